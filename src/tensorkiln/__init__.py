@@ -1,0 +1,1 @@
+"""tensorkiln compiles neural networks into small native libraries."""

@@ -1,0 +1,1 @@
+"""Element types, symbolic integers, errors and target descriptions."""

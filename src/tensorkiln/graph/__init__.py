@@ -1,0 +1,1 @@
+"""The tensor IR with its printer, verifier, interpreter and rewrite driver."""

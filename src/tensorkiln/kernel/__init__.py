@@ -1,0 +1,1 @@
+"""The loop language: algorithms, schedules, and their lowering to loop nests."""

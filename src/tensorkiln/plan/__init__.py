@@ -1,0 +1,1 @@
+"""The steps of a run, the arena and the weight pool."""

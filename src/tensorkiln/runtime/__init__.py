@@ -1,0 +1,1 @@
+"""The C runtime that every library carries, and the Python loader."""

@@ -1,0 +1,1 @@
+"""For each kernel family: its algorithm's default schedule, its config and its estimated cost."""

@@ -1,0 +1,1 @@
+"""The compiler and linker processes, and the object cache."""
