@@ -1,0 +1,19 @@
+"""Putting users' text into C source. Whatever it holds, the result is printable ASCII and means only itself."""
+
+import string
+
+_PLAIN = frozenset(string.ascii_letters + string.digits + " !#$%&'()+,-./:;<=>@[]^_`{|}~")
+"""Without the quote and the backslash, the `?` of trigraphs, and the `*` that could open or close a comment."""
+
+
+def c_string(text: str) -> str:
+    """A string literal in UTF-8."""
+    # Octal escapes end after three digits; hexadecimal ones would swallow the next character.
+    encoded = text.encode(errors="backslashreplace")
+    return '"' + "".join(chr(byte) if chr(byte) in _PLAIN else f"\\{byte:03o}" for byte in encoded) + '"'
+
+
+def c_comment_text(text: str) -> str:
+    """Text for one line of a `/* */` comment."""
+    escaped = text.encode("unicode_escape").decode("ascii")
+    return escaped.replace("*/", "*\\/").replace("/*", "/\\*").replace("??", "?\\?").replace("??", "?\\?")

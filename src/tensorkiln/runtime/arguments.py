@@ -1,0 +1,92 @@
+"""Checking a caller's arrays against a model's inputs and outputs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
+
+import numpy as np
+
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.errors import InputError
+from tensorkiln.runtime.manifest import Manifest, Tensor, describe
+from tensorkiln.runtime.native import Shape
+
+
+def list_tensors(tensors: Iterable[Tensor]) -> str:
+    return ", ".join(f"{tensor.name!r}: {tensor}" for tensor in tensors) or "nothing"
+
+
+def in_order(tensors: Sequence[Tensor], feed: Mapping[str, object]) -> list[object]:
+    """The values of `feed`, which must have exactly the tensors' names."""
+    if type(feed) is not dict and not isinstance(feed, Mapping):
+        raise InputError(f"expected a dict of arrays by name, got {type(feed).__name__}")
+    values = [feed[tensor.name] for tensor in tensors if tensor.name in feed]
+    if len(values) == len(tensors) == len(feed):
+        return values
+    names = [tensor.name for tensor in tensors]
+    problems = [f"unknown input {name!r}" for name in feed if name not in names]
+    problems += [f"missing input {name!r}" for name in names if name not in feed]
+    raise InputError(f"{', '.join(problems)}; the model takes {list_tensors(tensors)}")
+
+
+def as_input(tensor: Tensor, value: object) -> Array:
+    """`value` as C can read it: dense, aligned and in native byte order. It is copied only if it is not."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"input {tensor.name!r} must be {tensor}, got a {type(value).__name__}: {error}") from error
+    if array.dtype == tensor.dtype:
+        flags = array.flags
+        if flags.c_contiguous and flags.aligned:
+            return array
+    elif array.dtype.name != tensor.dtype.name:
+        raise InputError(f"input {tensor.name!r} must be {tensor}, got {describe(array.dtype, array.shape)}")
+    return np.array(array, tensor.dtype, order="C")
+
+
+def bind_dimensions(manifest: Manifest, shapes: Sequence[Shape]) -> dict[str, int]:
+    """The size that the inputs' shapes give to each dimension, in the order that prepare takes them."""
+    bound: dict[str, tuple[int, str]] = {}
+    for tensor, shape in zip(manifest.inputs, shapes, strict=True):
+        fits = len(shape) == len(tensor.shape) and all(
+            isinstance(wanted, str) or wanted == size for wanted, size in zip(tensor.shape, shape, strict=True)
+        )
+        if not fits:
+            raise InputError(f"input {tensor.name!r} must be {tensor}, got {describe(tensor.dtype, shape)}")
+        for wanted, size in zip(tensor.shape, shape, strict=True):
+            if isinstance(wanted, str):
+                first_size, source = bound.setdefault(wanted, (size, tensor.name))
+                if size != first_size:
+                    raise InputError(
+                        f"input {tensor.name!r} must be {tensor} with {wanted}={first_size} as in input {source!r}, "
+                        f"got {describe(tensor.dtype, shape)}"
+                    )
+    return {dim.name: bound[dim.name][0] if dim.name in bound else dim.typical or 0 for dim in manifest.dimensions}
+
+
+def check_out(tensors: Sequence[Tensor], shapes: Sequence[Shape], out: Mapping[str, Array]) -> None:
+    if not isinstance(out, Mapping):
+        raise InputError(f"out must be a dict of arrays by name, got {type(out).__name__}")
+    wanted = {tensor.name: (tensor.dtype, shape) for tensor, shape in zip(tensors, shapes, strict=True)}
+    for name, array in out.items():
+        if name not in wanted:
+            raise InputError(f"unknown output {name!r}; the model gives {list_tensors(tensors)}")
+        dtype, shape = wanted[name]
+        if not isinstance(array, np.ndarray):
+            raise InputError(
+                f"out[{name!r}] must be a NumPy array {describe(dtype, shape)}, got {type(array).__name__}"
+            )
+        if array.shape != shape or (array.dtype != dtype and array.dtype.name != dtype.name):
+            raise InputError(
+                f"out[{name!r}] must be {describe(dtype, shape)}, got {describe(array.dtype, array.shape)}"
+            )
+        if not array.flags.writeable:
+            raise InputError(f"out[{name!r}] must be writable")
+    for first, second in combinations(out, 2):
+        if np.shares_memory(out[first], out[second]):
+            raise InputError(f"out[{first!r}] and out[{second!r}] overlap")
+
+
+def can_write_directly(tensor: Tensor, array: Array, inputs: Sequence[Array]) -> bool:
+    if not (array.flags.carray and array.dtype == tensor.dtype):
+        return False
+    return not any(np.may_share_memory(array, source) for source in inputs)

@@ -1,0 +1,109 @@
+"""A bundle: the files of a compiled model, in memory or in a folder."""
+
+import hashlib
+import json
+import mmap
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.errors import BundleError
+from tensorkiln.runtime.atomic import replacing_folder
+from tensorkiln.runtime.manifest import FILE as MANIFEST_FILE
+from tensorkiln.runtime.manifest import Manifest
+from tensorkiln.runtime.weights_file import content_id
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    manifest: Manifest
+    library: bytes = field(repr=False)
+    weights: Array = field(repr=False)
+    """The whole weights file, aligned so that the library can use it in place."""
+    header: bytes | None = field(repr=False)
+    example: bytes | None = field(repr=False)
+    """Running needs neither the header nor the example, so a deployed bundle may lack them."""
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a folder, mapping its weights. The result stays valid if the folder is then replaced or removed."""
+        try:
+            return cls._read(Path(path))
+        except OSError as error:
+            raise BundleError(f"cannot load the bundle {path}: {_explain(error)}") from error
+        except BundleError as error:
+            raise BundleError(f"cannot load the bundle {path}: {error}") from error
+
+    @classmethod
+    def _read(cls, folder: Path) -> Self:
+        manifest = Manifest.parse((folder / MANIFEST_FILE).read_bytes())
+        paths = {role: folder / file for role, file in manifest.files.items()}
+        library, weights = paths["library"].read_bytes(), _map_file(paths["weights"])
+        if hashlib.sha256(library).hexdigest() != manifest.library_sha256:
+            raise BundleError(f"{paths['library'].name} is damaged, or belongs to another bundle")
+        if content_id(weights) is None:
+            raise BundleError(f"{paths['weights'].name} is cut off, or is not a weights file")
+        if content_id(weights) != manifest.weights_id:
+            raise BundleError(f"{paths['weights'].name} belongs to another bundle")
+        header, example = (paths[role].read_bytes() if paths[role].exists() else None for role in ("header", "example"))
+        return cls(manifest, library, weights, header, example)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the bundle to a new or empty folder, or over an earlier bundle: all of it, or nothing."""
+        contents = self._contents()
+        try:
+            folder = Path(os.path.realpath(path))
+            kept = _files_to_keep(folder)
+            if clashes := sorted(kept & contents.keys()):
+                raise BundleError(f"it would overwrite {clashes[0]}, which is not part of the bundle there")
+            with replacing_folder(folder) as staging:
+                for file, content in contents.items():
+                    (staging / file).write_bytes(content)
+                for file in kept:
+                    os.link(folder / file, staging / file, follow_symlinks=False)
+        except OSError as error:
+            raise BundleError(f"cannot save the bundle to {path}: {error.strerror}") from error
+        except BundleError as error:
+            raise BundleError(f"cannot save the bundle to {path}: {error}") from error
+
+    def _contents(self) -> dict[str, bytes | memoryview]:
+        files = self.manifest.files
+        contents: dict[str, bytes | memoryview | None] = {
+            files["library"]: self.library,
+            files["weights"]: self.weights.data,
+            files["header"]: self.header,
+            files["example"]: self.example,
+            MANIFEST_FILE: json.dumps(self.manifest.to_json(), indent=2).encode() + b"\n",
+        }
+        return {file: content for file, content in contents.items() if content is not None}
+
+
+def _map_file(path: Path) -> Array:
+    with path.open("rb") as file:
+        empty = os.fstat(file.fileno()).st_size == 0
+        return np.frombuffer(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+def _files_to_keep(folder: Path) -> set[str]:
+    """What the user has added to the bundle in `folder`, such as the built example. Refuses any other folder."""
+    if not folder.exists():
+        return set()
+    entries = {entry.name: entry for entry in os.scandir(folder)}
+    if folder.samefile("."):
+        raise BundleError("saving replaces the folder, so it cannot be the current one")
+    if not entries:
+        return set()
+    if MANIFEST_FILE not in entries:
+        raise BundleError("the folder is neither empty nor a bundle")
+    earlier = Manifest.parse((folder / MANIFEST_FILE).read_bytes())
+    if folders := sorted(name for name, entry in entries.items() if entry.is_dir(follow_symlinks=False)):
+        raise BundleError(f"the folder holds another folder, {folders[0]}")
+    return entries.keys() - {MANIFEST_FILE, *earlier.files.values()}
+
+
+def _explain(error: OSError) -> str:
+    return f"{Path(error.filename).name}: {error.strerror}" if error.filename else str(error)

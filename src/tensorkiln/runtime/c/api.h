@@ -1,0 +1,138 @@
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Shared by every generated header, so that several models fit in one program. ---- */
+#ifndef TENSORKILN_API_VERSION
+#define TENSORKILN_API_VERSION 1
+
+/* Weights, the derived block and workspaces start on a multiple of this many bytes.
+ * Inputs and outputs need only the alignment of their element type. */
+#define TENSORKILN_ALIGNMENT 64
+
+/* Later versions may add codes: treat anything but TENSORKILN_OK as a failure. */
+typedef int32_t tensorkiln_status;
+enum {
+    TENSORKILN_OK = 0,
+    TENSORKILN_BAD_ARGUMENT = 1,
+    TENSORKILN_NO_RESOURCES = 2,
+    TENSORKILN_UNREADABLE_FILE = 3,
+    TENSORKILN_DAMAGED_WEIGHTS = 4,
+    TENSORKILN_WRONG_WEIGHTS = 5,
+    TENSORKILN_UNSUPPORTED_CPU = 6,
+    TENSORKILN_BAD_DIMENSIONS = 7,
+    TENSORKILN_RUN_FAILED = 8
+};
+
+/* Numbered as in ONNX. A boolean is a byte that holds 0 or 1. */
+typedef int32_t tensorkiln_dtype;
+enum {
+    TENSORKILN_FLOAT32 = 1,
+    TENSORKILN_UINT8 = 2,
+    TENSORKILN_INT8 = 3,
+    TENSORKILN_UINT16 = 4,
+    TENSORKILN_INT16 = 5,
+    TENSORKILN_INT32 = 6,
+    TENSORKILN_INT64 = 7,
+    TENSORKILN_BOOL = 9,
+    TENSORKILN_FLOAT64 = 11,
+    TENSORKILN_UINT32 = 12,
+    TENSORKILN_UINT64 = 13
+};
+
+/* The next three structs belong to the library, and later versions may add fields at their ends. */
+
+/* A size that is chosen at run time. */
+typedef struct tensorkiln_dimension {
+    const char *name;
+    int64_t min, max, typical;
+} tensorkiln_dimension;
+
+/* An input or an output: a dense array in row-major order. */
+typedef struct tensorkiln_tensor {
+    const char *name;
+    tensorkiln_dtype dtype;
+    int32_t element_size;
+    int32_t rank;
+    const int64_t *shape;       /* -1 where the size depends on the dimensions */
+    const char *const *symbols; /* there, an input's dimension name or an output's formula; elsewhere NULL */
+} tensorkiln_tensor;
+
+typedef struct tensorkiln_description {
+    int32_t api_version;
+    int32_t dimension_count, input_count, output_count;
+    const tensorkiln_dimension *const *dimensions;
+    const tensorkiln_tensor *const *inputs;
+    const tensorkiln_tensor *const *outputs;
+    size_t derived_size;         /* bytes that opening the model computes from its weights */
+    const char *instruction_set; /* what the CPU must have */
+} tensorkiln_description;
+
+typedef void tensorkiln_work(void *argument, int32_t index);
+
+/* Threads. Take the built-in pool of any model, or fill this in to use your own.
+ * parallel_for calls work(argument, i) once for each i in [0, count), where count <= threads, and returns when all
+ * those calls have returned. It may make them in any order and on any threads, even one after another. */
+typedef struct tensorkiln_pool {
+    int32_t threads;
+    void (*parallel_for)(void *user, tensorkiln_work *work, void *argument, int32_t count);
+    void *user;
+} tensorkiln_pool;
+
+/* All zeros, like a NULL pointer to it, gives the defaults. */
+typedef struct tensorkiln_open_options {
+    const tensorkiln_pool *pool; /* used only while opening */
+    void *derived;               /* where to keep the derived block until the model is closed; NULL allocates it */
+    size_t derived_size;
+} tensorkiln_open_options;
+
+#endif
+
+/* ---- This model. No function aborts, prints or reads the environment. ---- */
+
+/* The weights. A model is read-only, and any number of threads may share it. */
+typedef struct NAME_model NAME_model;
+/* One caller's dimensions. Use it from one thread at a time; different contexts run concurrently. */
+typedef struct NAME_context NAME_context;
+
+const tensorkiln_description *NAME_describe(void);
+const char *NAME_status_message(tensorkiln_status status);
+
+/* Starts threads - 1 workers; the thread that calls run is the last one. They sleep between runs.
+ * While the pool is busy, and in a forked child, a caller does its work alone. */
+tensorkiln_status NAME_pool_create(int32_t threads, tensorkiln_pool **pool);
+/* Joins the workers of a pool that NAME_pool_create made. Destroy its contexts first. */
+void NAME_pool_destroy(tensorkiln_pool *pool);
+
+/* Maps NAME.weights. */
+tensorkiln_status NAME_model_open(const char *path, const tensorkiln_open_options *options, NAME_model **model);
+/* Uses the whole content of NAME.weights in place. The memory must outlive the model. */
+tensorkiln_status NAME_model_open_memory(const void *weights, size_t size, const tensorkiln_open_options *options,
+                                         NAME_model **model);
+/* Destroy the model's contexts first. */
+void NAME_model_close(NAME_model *model);
+
+/* With a NULL pool, runs use the calling thread alone. */
+tensorkiln_status NAME_context_create(const NAME_model *model, const tensorkiln_pool *pool, NAME_context **context);
+void NAME_context_destroy(NAME_context *context);
+
+/* Checks the dimensions, given in the order of the description (NULL if there are none), and works out the shapes
+ * and the workspace size. They hold for every run until the next prepare. Allocates nothing. */
+tensorkiln_status NAME_context_prepare(NAME_context *context, const int64_t *dimensions, size_t *workspace_size);
+/* A tensor's sizes, valid until the next prepare. NULL if the context is not prepared or has no such tensor. */
+const int64_t *NAME_context_input_shape(const NAME_context *context, int32_t index);
+const int64_t *NAME_context_output_shape(const NAME_context *context, int32_t index);
+
+/* Allocates nothing. Outputs and the workspace must not overlap each other or the inputs. An empty tensor may be
+ * NULL. The workspace needs no initial content and keeps nothing between runs. */
+tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inputs, void *const *outputs,
+                                   void *workspace, size_t workspace_size);
+/* Why the last prepare or run failed, in more detail than its status. Valid until the context is used again. */
+const char *NAME_context_message(const NAME_context *context);
+
+#ifdef __cplusplus
+}
+#endif

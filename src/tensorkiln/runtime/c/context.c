@@ -1,0 +1,169 @@
+/* The two phases of a call: prepare turns dimensions into sizes, and run checks the buffers and starts the job. */
+#include "job.h"
+#include "model.h"
+
+struct NAME_context {
+    const NAME_model *model;
+    tk_job *job;
+    const char *message;
+    bool prepared;
+    size_t arena_size, scratch_size, workspace_size;
+    int64_t *axes; /* the values of plan->axes */
+    int64_t values[];
+};
+
+tensorkiln_status NAME_context_create(const NAME_model *model, const tensorkiln_pool *pool, NAME_context **context) {
+    if (context) *context = NULL;
+    if (!context || !model || !tk_is_usable(pool)) return TENSORKILN_BAD_ARGUMENT;
+    NAME_context *made = tk_allocate(sizeof *made + (plan->slot_count + plan->axis_count) * sizeof(int64_t));
+    if (!made || !(made->job = tk_job_create(&plan->steps, pool))) {
+        free(made);
+        return TENSORKILN_NO_RESOURCES;
+    }
+    made->model = model;
+    made->message = "";
+    made->axes = made->values + plan->slot_count;
+    *context = made;
+    return TENSORKILN_OK;
+}
+
+void NAME_context_destroy(NAME_context *context) {
+    if (context) free(context->job);
+    free(context);
+}
+
+const char *NAME_context_message(const NAME_context *context) { return context ? context->message : "no context"; }
+
+static tensorkiln_status tk_report(NAME_context *context, tensorkiln_status status, const char *message) {
+    context->message = message;
+    return status;
+}
+
+/* Tensors are numbered with the inputs first. */
+static int32_t tk_tensor_count(void) { return plan->description.input_count + plan->description.output_count; }
+
+static const tensorkiln_tensor *tk_tensor(int32_t number) {
+    int32_t inputs = plan->description.input_count;
+    return number < inputs ? plan->description.inputs[number] : plan->description.outputs[number - inputs];
+}
+
+static const int64_t *tk_shape(const NAME_context *context, int32_t number) {
+    return context->axes + plan->first_axes[number];
+}
+
+/* In bytes, or -1 if there can be no such tensor. */
+static int64_t tk_tensor_size(const NAME_context *context, int32_t number) {
+    const int64_t *shape = tk_shape(context, number);
+    int64_t size = tk_tensor(number)->element_size;
+    for (int32_t axis = 0; axis < tk_tensor(number)->rank; axis++)
+        if (shape[axis] < 0 || __builtin_mul_overflow(size, shape[axis], &size)) return -1;
+    return size;
+}
+
+/* False on overflow. */
+static bool tk_apply(tk_opcode opcode, int64_t a, int64_t b, int64_t *result) {
+    int64_t divisor = b < 1 ? 1 : b;
+    switch (opcode) {
+    case TK_ADD: return !__builtin_add_overflow(a, b, result);
+    case TK_MUL: return !__builtin_mul_overflow(a, b, result);
+    case TK_DIV: *result = a / divisor - (a % divisor < 0); return true;
+    case TK_MOD: *result = a % divisor + (a % divisor < 0 ? divisor : 0); return true;
+    case TK_MIN: *result = a < b ? a : b; return true;
+    default: *result = a > b ? a : b; return true;
+    }
+}
+
+static bool tk_evaluate_sizes(const int64_t *dimensions, int64_t *values) {
+    for (tk_slot slot = 0; slot < plan->slot_count; slot++) {
+        tk_instruction instruction = plan->instructions[slot];
+        if (instruction.opcode == TK_CONSTANT)
+            values[slot] = instruction.a;
+        else if (instruction.opcode == TK_DIMENSION)
+            values[slot] = dimensions[instruction.a];
+        else if (!tk_apply(instruction.opcode, values[instruction.a], values[instruction.b], &values[slot]))
+            return false;
+    }
+    return true;
+}
+
+/* False if the size is negative or does not fit. */
+static bool tk_align_size(int64_t size, size_t *aligned) {
+    return size >= 0 && !__builtin_mul_overflow(tk_divide_up(size, TENSORKILN_ALIGNMENT), TENSORKILN_ALIGNMENT, aligned);
+}
+
+static bool tk_lay_out_workspace(NAME_context *context) {
+    size_t all_scratch;
+    return tk_align_size(context->values[plan->arena_size], &context->arena_size) &&
+           tk_align_size(context->values[plan->scratch_size], &context->scratch_size) &&
+           !__builtin_mul_overflow(context->scratch_size, context->job->workers, &all_scratch) &&
+           !__builtin_add_overflow(context->arena_size, all_scratch, &context->workspace_size);
+}
+
+/* Why the dimensions are refused, or NULL. */
+static const char *tk_bind_dimensions(NAME_context *context, const int64_t *dimensions) {
+    const char *too_large = "the dimensions are too large: a size overflows";
+    for (int32_t i = 0; i < plan->description.dimension_count; i++) {
+        const tensorkiln_dimension *dimension = plan->description.dimensions[i];
+        if (dimensions[i] < dimension->min || dimensions[i] > dimension->max) return plan->range_messages[i];
+    }
+    if (!tk_evaluate_sizes(dimensions, context->values)) return too_large;
+    for (int32_t i = 0; i < plan->requirement_count; i++)
+        if (context->values[plan->requirements[i].slot] < 0) return plan->requirements[i].message;
+    for (int32_t i = 0; i < plan->axis_count; i++)
+        if ((context->axes[i] = context->values[plan->axes[i]]) < 0) return "the dimensions make a size negative";
+    for (int32_t i = 0; i < tk_tensor_count(); i++)
+        if (tk_tensor_size(context, i) < 0) return too_large;
+    tk_job_prepare(context->job, context->values);
+    return tk_lay_out_workspace(context) ? NULL : too_large;
+}
+
+tensorkiln_status NAME_context_prepare(NAME_context *context, const int64_t *dimensions, size_t *workspace_size) {
+    if (!context) return TENSORKILN_BAD_ARGUMENT;
+    context->prepared = false;
+    if (!workspace_size || (!dimensions && plan->description.dimension_count > 0))
+        return tk_report(context, TENSORKILN_BAD_ARGUMENT, "dimensions or workspace_size is NULL");
+    const char *refusal = tk_bind_dimensions(context, dimensions);
+    if (refusal) return tk_report(context, TENSORKILN_BAD_DIMENSIONS, refusal);
+    context->prepared = true;
+    *workspace_size = context->workspace_size;
+    return tk_report(context, TENSORKILN_OK, "");
+}
+
+const int64_t *NAME_context_input_shape(const NAME_context *context, int32_t index) {
+    bool known = context && context->prepared && index >= 0 && index < plan->description.input_count;
+    return known ? tk_shape(context, index) : NULL;
+}
+
+const int64_t *NAME_context_output_shape(const NAME_context *context, int32_t index) {
+    bool known = context && context->prepared && index >= 0 && index < plan->description.output_count;
+    return known ? tk_shape(context, plan->description.input_count + index) : NULL;
+}
+
+/* Why the caller's memory is refused, or NULL. */
+static const char *tk_check_memory(const NAME_context *context, const tk_memory *memory, size_t workspace_size) {
+    int32_t inputs = plan->description.input_count;
+    if ((!memory->inputs && inputs > 0) || (!memory->outputs && plan->description.output_count > 0))
+        return "the list of inputs or outputs is NULL";
+    for (int32_t i = 0; i < tk_tensor_count(); i++) {
+        const void *data = i < inputs ? memory->inputs[i] : memory->outputs[i - inputs];
+        if (!data && tk_tensor_size(context, i) > 0) return "an input or output is NULL";
+        if (!tk_is_aligned(data, tk_tensor(i)->element_size)) return "an input or output is not aligned for its type";
+    }
+    if ((memory->arena ? workspace_size : 0) < context->workspace_size) return "the workspace is NULL or too small";
+    return tk_is_aligned(memory->arena, TENSORKILN_ALIGNMENT) ? NULL : "the workspace is not aligned to 64 bytes";
+}
+
+tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inputs, void *const *outputs,
+                                   void *workspace, size_t workspace_size) {
+    if (!context) return TENSORKILN_BAD_ARGUMENT;
+    tk_memory memory = {inputs, outputs, workspace, context->model->weights, context->model->derived};
+    const char *refusal =
+        context->prepared ? tk_check_memory(context, &memory, workspace_size) : "the context is not prepared";
+    if (refusal) return tk_report(context, TENSORKILN_BAD_ARGUMENT, refusal);
+
+    tk_job_run(context->job, &memory, memory.arena + context->arena_size, context->scratch_size);
+    for (int32_t i = 0; i < plan->check_count; i++)
+        if (!*(const uint8_t *)tk_address(&memory, context->values, plan->checks[i].passed))
+            return tk_report(context, TENSORKILN_RUN_FAILED, plan->checks[i].message);
+    return tk_report(context, TENSORKILN_OK, "");
+}

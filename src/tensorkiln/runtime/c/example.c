@@ -1,0 +1,129 @@
+/* Runs the model once at its typical dimensions and prints the start of each output. In this folder:
+ *
+ *     gcc example.c libNAME.so -Wl,-rpath,'$ORIGIN' -o example
+ *     ./example [INPUT_FILE ...]
+ *
+ * Each file holds the raw elements of one input, in the order that NAME.h lists. Inputs with no file are zero. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "NAME.h"
+
+enum { THREADS = 2, ELEMENTS_SHOWN = 6 };
+
+static void fail(const char *what, const char *why) {
+    fprintf(stderr, "%s: %s\n", what, why);
+    exit(1);
+}
+
+static void check(tensorkiln_status status, const char *what) {
+    if (status != TENSORKILN_OK) fail(what, NAME_status_message(status));
+}
+
+static void *allocate(size_t size) {
+    size = (size / TENSORKILN_ALIGNMENT + 1) * TENSORKILN_ALIGNMENT;
+    void *memory = aligned_alloc(TENSORKILN_ALIGNMENT, size);
+    if (!memory) fail("allocate", "out of memory");
+    return memset(memory, 0, size);
+}
+
+static size_t count_elements(const tensorkiln_tensor *tensor, const int64_t *shape) {
+    size_t count = 1;
+    for (int axis = 0; axis < tensor->rank; axis++) count *= (size_t)shape[axis];
+    return count;
+}
+
+static void read_file(const char *path, void *data, size_t size) {
+    FILE *file = fopen(path, "rb");
+    if (!file) fail(path, "cannot be opened");
+    if (fread(data, 1, size, file) != size || fgetc(file) != EOF) fail(path, "does not have the size of its input");
+    fclose(file);
+}
+
+static double element(tensorkiln_dtype dtype, const void *data, size_t i) {
+    switch (dtype) {
+    case TENSORKILN_FLOAT32: return ((const float *)data)[i];
+    case TENSORKILN_FLOAT64: return ((const double *)data)[i];
+    case TENSORKILN_INT8: return ((const int8_t *)data)[i];
+    case TENSORKILN_INT16: return ((const int16_t *)data)[i];
+    case TENSORKILN_INT32: return ((const int32_t *)data)[i];
+    case TENSORKILN_INT64: return (double)((const int64_t *)data)[i];
+    case TENSORKILN_UINT16: return ((const uint16_t *)data)[i];
+    case TENSORKILN_UINT32: return ((const uint32_t *)data)[i];
+    case TENSORKILN_UINT64: return (double)((const uint64_t *)data)[i];
+    default: return ((const uint8_t *)data)[i];
+    }
+}
+
+static void print_tensor(const tensorkiln_tensor *tensor, const int64_t *shape, const void *data) {
+    size_t count = count_elements(tensor, shape);
+    printf("%s [", tensor->name);
+    for (int axis = 0; axis < tensor->rank; axis++) printf(axis ? ", %lld" : "%lld", (long long)shape[axis]);
+    printf("]:");
+    for (size_t i = 0; i < count && i < ELEMENTS_SHOWN; i++) printf(" %g", element(tensor->dtype, data, i));
+    puts(count > ELEMENTS_SHOWN ? " ..." : "");
+}
+
+/* Looks for the weights beside the program, and then in the current folder. */
+static NAME_model *open_weights(const char *program, const tensorkiln_pool *pool) {
+    const char *slash = strrchr(program, '/');
+    char path[4096];
+    snprintf(path, sizeof path, "%.*sNAME.weights", slash ? (int)(slash + 1 - program) : 0, program);
+    tensorkiln_open_options options = {.pool = pool};
+    NAME_model *model;
+    tensorkiln_status status = NAME_model_open(path, &options, &model);
+    if (status == TENSORKILN_UNREADABLE_FILE) status = NAME_model_open("NAME.weights", &options, &model);
+    check(status, "NAME.weights");
+    return model;
+}
+
+int main(int argc, char **argv) {
+    const tensorkiln_description *about = NAME_describe();
+    if (argc - 1 > about->input_count) fail(argv[0], "more files than the model has inputs");
+
+    tensorkiln_pool *pool;
+    NAME_context *context;
+    check(NAME_pool_create(THREADS, &pool), "pool");
+    NAME_model *model = open_weights(argv[0], pool);
+    check(NAME_context_create(model, pool, &context), "context");
+
+    /* Prepare: from the dimensions to the shapes and the workspace size. */
+    int64_t *dimensions = allocate(about->dimension_count * sizeof *dimensions);
+    for (int i = 0; i < about->dimension_count; i++) dimensions[i] = about->dimensions[i]->typical;
+    size_t workspace_size;
+    if (NAME_context_prepare(context, dimensions, &workspace_size) != TENSORKILN_OK)
+        fail("prepare", NAME_context_message(context));
+
+    /* The caller owns all the memory of a run. */
+    void *workspace = allocate(workspace_size);
+    void **inputs = allocate(about->input_count * sizeof *inputs);
+    void **outputs = allocate(about->output_count * sizeof *outputs);
+    for (int i = 0; i < about->input_count; i++) {
+        const tensorkiln_tensor *input = about->inputs[i];
+        size_t size = count_elements(input, NAME_context_input_shape(context, i)) * input->element_size;
+        inputs[i] = allocate(size);
+        if (i + 1 < argc) read_file(argv[i + 1], inputs[i], size);
+    }
+    for (int i = 0; i < about->output_count; i++) {
+        const tensorkiln_tensor *output = about->outputs[i];
+        outputs[i] = allocate(count_elements(output, NAME_context_output_shape(context, i)) * output->element_size);
+    }
+
+    /* Run: as often as you like for one prepare. */
+    if (NAME_context_run(context, (const void *const *)inputs, outputs, workspace, workspace_size) != TENSORKILN_OK)
+        fail("run", NAME_context_message(context));
+    for (int i = 0; i < about->output_count; i++)
+        print_tensor(about->outputs[i], NAME_context_output_shape(context, i), outputs[i]);
+
+    for (int i = 0; i < about->input_count; i++) free(inputs[i]);
+    for (int i = 0; i < about->output_count; i++) free(outputs[i]);
+    free(inputs);
+    free(outputs);
+    free(workspace);
+    free(dimensions);
+    NAME_context_destroy(context);
+    NAME_model_close(model);
+    NAME_pool_destroy(pool);
+    return 0;
+}

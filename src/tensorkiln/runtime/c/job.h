@@ -1,0 +1,163 @@
+/* A job runs a program's calls in order, each spread over the workers of one parallel-for.
+ *
+ * Every worker walks the whole table. At each step it takes tasks from the front of its own share, so that the same
+ * rows stay on the same core from layer to layer, and then from the back of the others' shares. It moves on when the
+ * step's tasks are finished, whoever did them: any one worker can do the whole job, and a late one skips ahead. */
+#pragma once
+#include "cpu.h"
+
+/* Tasks are claimed in pieces. This many for each worker balance the load to 0.4% and bound the cost of claiming. */
+#define TK_PIECES_PER_SHARE 256
+
+/* The step's tag << 32 | pieces taken from the front << 16 | pieces taken from the back.
+ * An older tag means that nothing has been taken, so no one has to reset the shares between steps. */
+typedef struct {
+    _Alignas(TK_SEPARATION) _Atomic uint64_t claims;
+} tk_share;
+
+/* A call with its sizes worked out. */
+typedef struct {
+    tk_kernel *kernel;
+    void *const *buffers;
+    const int64_t *sizes;
+    int64_t tasks, tasks_per_piece, pieces;
+} tk_step;
+
+/* Where each tk_space starts. */
+typedef struct {
+    const void *const *inputs;
+    void *const *outputs;
+    char *arena;
+    const char *weights, *derived;
+} tk_memory;
+
+typedef struct {
+    const tk_program *program;
+    const int64_t *values; /* by slot */
+    tensorkiln_pool pool;
+    int32_t workers;
+    tk_step *steps;
+    void **buffers;
+    int64_t *sizes;
+    char *scratch;
+    size_t scratch_size; /* for each worker */
+    _Alignas(TK_SEPARATION) _Atomic int64_t finished; /* pieces, over all steps so far */
+    tk_share shares[];
+} tk_job;
+
+static bool tk_is_usable(const tensorkiln_pool *pool) { return !pool || (pool->threads >= 1 && pool->parallel_for); }
+
+/* One allocation, to be freed with free(). */
+static tk_job *tk_job_create(const tk_program *program, const tensorkiln_pool *pool) {
+    size_t threads = pool ? (size_t)pool->threads : 1;
+    tk_job *job = tk_allocate(sizeof(tk_job) + threads * sizeof(tk_share) + program->call_count * sizeof(tk_step) +
+                              program->size_count * sizeof(int64_t) + program->buffer_count * sizeof(void *));
+    if (!job) return NULL;
+    job->program = program;
+    job->pool = pool ? *pool : (tensorkiln_pool){.threads = 1};
+    job->steps = (tk_step *)(job->shares + threads);
+    job->sizes = (int64_t *)(job->steps + program->call_count);
+    job->buffers = (void **)(job->sizes + program->size_count);
+    return job;
+}
+
+static int64_t tk_divide_up(int64_t a, int64_t b) { return a / b + (a % b > 0); }
+
+static void tk_job_prepare(tk_job *job, const int64_t *values) {
+    const tk_program *program = job->program;
+    int64_t most_tasks = 1, most_pieces = (int64_t)job->pool.threads * TK_PIECES_PER_SHARE;
+    for (int32_t i = 0; i < program->size_count; i++) job->sizes[i] = values[program->sizes[i]];
+    for (int32_t i = 0; i < program->call_count; i++) {
+        const tk_call *call = &program->calls[i];
+        int64_t tasks = values[call->tasks] > 0 ? values[call->tasks] : 0;
+        int64_t tasks_per_piece = tasks > most_pieces ? tk_divide_up(tasks, most_pieces) : 1;
+        job->steps[i] = (tk_step){call->kernel, job->buffers + call->first_buffer, job->sizes + call->first_size,
+                                  tasks, tasks_per_piece, tk_divide_up(tasks, tasks_per_piece)};
+        if (tasks > most_tasks) most_tasks = tasks;
+    }
+    job->values = values;
+    job->workers = most_tasks < job->pool.threads ? (int32_t)most_tasks : job->pool.threads;
+}
+
+static void *tk_address(const tk_memory *memory, const int64_t *values, tk_location location) {
+    switch (location.space) {
+    case TK_INPUT: return (void *)memory->inputs[location.index];
+    case TK_OUTPUT: return memory->outputs[location.index];
+    case TK_ARENA: return memory->arena + values[location.index];
+    case TK_WEIGHTS: return (void *)(memory->weights + location.index);
+    default: return (void *)(memory->derived + location.index);
+    }
+}
+
+/* The number of a piece that is now the caller's to do, counted within the share, or -1 if none is left. */
+static int64_t tk_claim(tk_share *share, uint64_t tag, int64_t pieces, bool from_front) {
+    /* Relaxed is enough: `finished` alone orders the kernels' memory. */
+    uint64_t seen = atomic_load_explicit(&share->claims, memory_order_relaxed);
+    while (seen >> 32 <= tag) {
+        uint64_t claims = seen >> 32 == tag ? seen : tag << 32;
+        int64_t front = claims >> 16 & 0xFFFF, back = claims & 0xFFFF;
+        if (front + back == pieces) break;
+        if (atomic_compare_exchange_weak_explicit(&share->claims, &seen, claims + (from_front ? 1 << 16 : 1),
+                                                  memory_order_relaxed, memory_order_relaxed))
+            return from_front ? front : pieces - 1 - back;
+    }
+    return -1;
+}
+
+static void tk_do_tasks(const tk_step *step, int64_t first, int64_t count, void *scratch) {
+    for (int64_t task = first; task - first < count && task < step->tasks; task++)
+        step->kernel(step->buffers, step->sizes, task, scratch);
+}
+
+/* Does what is left of `owner`'s share of a step, and returns how many pieces that was. */
+static int64_t tk_drain_share(tk_job *job, int32_t number, int32_t owner, int32_t worker) {
+    const tk_step *step = &job->steps[number];
+    void *scratch = job->scratch + worker * job->scratch_size;
+    int64_t first = tk_divide_up(step->pieces * owner, job->workers);
+    int64_t pieces = tk_divide_up(step->pieces * (owner + 1), job->workers) - first;
+    int64_t done = 0, piece;
+    for (; done < pieces && (piece = tk_claim(&job->shares[owner], number + 1, pieces, owner == worker)) >= 0; done++)
+        tk_do_tasks(step, (first + piece) * step->tasks_per_piece, step->tasks_per_piece, scratch);
+    return done;
+}
+
+static void tk_work_together(void *argument, int32_t worker) {
+    tk_job *job = argument;
+    tk_float_mode callers_mode = tk_swap_float_mode(TK_IEEE_MODE);
+    int64_t goal = 0, finished = atomic_load_explicit(&job->finished, memory_order_acquire);
+    for (int32_t number = 0; number < job->program->call_count; number++) {
+        goal += job->steps[number].pieces;
+        for (int32_t i = 0; i < job->workers && finished < goal; i++) {
+            int64_t done = tk_drain_share(job, number, (worker + i) % job->workers, worker);
+            finished = done ? atomic_fetch_add_explicit(&job->finished, done, memory_order_acq_rel) + done
+                            : atomic_load_explicit(&job->finished, memory_order_acquire);
+        }
+        for (int turns = 0; finished < goal; finished = atomic_load_explicit(&job->finished, memory_order_acquire))
+            tk_relax(&turns);
+    }
+    tk_swap_float_mode(callers_mode);
+}
+
+static void tk_work_alone(const tk_job *job) {
+    tk_float_mode callers_mode = tk_swap_float_mode(TK_IEEE_MODE);
+    for (int32_t i = 0; i < job->program->call_count; i++)
+        tk_do_tasks(&job->steps[i], 0, job->steps[i].tasks, job->scratch);
+    tk_swap_float_mode(callers_mode);
+}
+
+static void tk_job_run(tk_job *job, const tk_memory *memory, char *scratch, size_t scratch_size) {
+    for (int32_t i = 0; i < job->program->buffer_count; i++) {
+        /* Most addresses are those of the last run. Left unwritten, they stay in the other cores' caches. */
+        void *address = tk_address(memory, job->values, job->program->buffers[i]);
+        if (job->buffers[i] != address) job->buffers[i] = address;
+    }
+    job->scratch = scratch;
+    job->scratch_size = scratch_size;
+    if (job->workers == 1) {
+        tk_work_alone(job);
+        return;
+    }
+    atomic_store_explicit(&job->finished, 0, memory_order_relaxed);
+    for (int32_t i = 0; i < job->workers; i++) atomic_store_explicit(&job->shares[i].claims, 0, memory_order_relaxed);
+    job->pool.parallel_for(job->pool.user, tk_work_together, job, job->workers);
+}

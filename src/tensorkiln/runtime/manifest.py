@@ -1,0 +1,99 @@
+"""manifest.json: what a bundle holds, and how to call it."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from tensorkiln.core.dim import Dim
+from tensorkiln.core.errors import BundleError, ModelError
+
+FILE = "manifest.json"
+FORMAT = "tensorkiln bundle"
+VERSION = 1
+
+NAME_PATTERN = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,199}")
+"""A model's name starts C symbols and is part of file names."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A model input or output. A string in its shape is an input's dimension name, or an output's formula."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+
+    def __str__(self) -> str:
+        return describe(self.dtype, self.shape)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "dtype": self.dtype.name, "shape": list(self.shape)}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(fields["name"], np.dtype(fields["dtype"]), tuple(fields["shape"]))
+
+
+def describe(dtype: np.dtype[Any], shape: tuple[int | str, ...]) -> str:
+    return f"{dtype.name}[{', '.join(map(str, shape))}]"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    target: str
+    instruction_set: str
+    dimensions: tuple[Dim, ...]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    library_sha256: str
+    weights_id: str
+
+    @property
+    def files(self) -> dict[str, str]:
+        """File names by role."""
+        name = self.name
+        return {"library": f"lib{name}.so", "header": f"{name}.h", "weights": f"{name}.weights", "example": "example.c"}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "name": self.name,
+            "target": self.target,
+            "instruction_set": self.instruction_set,
+            "dimensions": [asdict(dimension) for dimension in self.dimensions],
+            "inputs": [tensor.to_json() for tensor in self.inputs],
+            "outputs": [tensor.to_json() for tensor in self.outputs],
+            "files": self.files,
+            "library_sha256": self.library_sha256,
+            "weights_id": self.weights_id,
+        }
+
+    @classmethod
+    def parse(cls, text: bytes) -> Self:
+        try:
+            fields = json.loads(text)
+            if fields["format"] != FORMAT:
+                raise ValueError("another format")
+            if fields["version"] > VERSION:
+                raise BundleError(
+                    f"its format is version {fields['version']}, newer than {VERSION}: upgrade tensorkiln"
+                )
+            if not NAME_PATTERN.fullmatch(fields["name"]):
+                raise ValueError("not a model name")
+            return cls(
+                fields["name"],
+                fields["target"],
+                fields["instruction_set"],
+                tuple(Dim(d["name"], min=d["min"], max=d["max"], typical=d["typical"]) for d in fields["dimensions"]),
+                tuple(map(Tensor.from_json, fields["inputs"])),
+                tuple(map(Tensor.from_json, fields["outputs"])),
+                fields["library_sha256"],
+                fields["weights_id"],
+            )
+        except (ValueError, KeyError, TypeError, ModelError) as error:
+            raise BundleError(f"{FILE} is damaged, or is not a tensorkiln manifest") from error

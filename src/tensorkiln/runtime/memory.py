@@ -1,0 +1,57 @@
+"""Large blocks of memory: on huge pages, and reused once their arrays are gone."""
+
+import mmap
+import weakref
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+
+from tensorkiln.core.dtypes import Array
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocate_pages(size: int) -> Array:
+    """Zeroed bytes that start on a page boundary. From half a huge page up, they ask for huge pages."""
+    huge = size >= _HUGE_PAGE // 2
+    # Room to start on a huge page, and for the last one to be whole.
+    padded = (-(-size // _HUGE_PAGE) + 1) * _HUGE_PAGE if huge else max(size, 1)
+    try:
+        mapping = mmap.mmap(-1, padded, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError(f"cannot allocate {size} bytes") from None
+    block = np.frombuffer(mapping, np.uint8)
+    if not huge:
+        return block[:size]
+    with suppress(OSError):  # a kernel built without huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    start = -block.ctypes.data % _HUGE_PAGE
+    return block[start : start + size]
+
+
+class Recycler:
+    """Makes arrays whose memory comes back when they and all their views are gone.
+
+    Fresh memory costs a page fault and a clearing for each page, which for a large output can rival the run itself.
+    """
+
+    WORTHWHILE_BYTES = 256 << 10
+    """Below this, malloc reuses memory by itself."""
+
+    def __init__(self) -> None:
+        # `y = model(x)` in a loop alternates between two blocks.
+        self._spares: deque[Array] = deque(maxlen=2)
+
+    def take(self, size: int) -> Array:
+        """`size` bytes with arbitrary content."""
+        try:
+            block = self._spares.pop()
+        except IndexError:
+            block = allocate_pages(size)
+        if not size <= block.size <= 2 * size:
+            block = allocate_pages(size)
+        # NumPy makes views refer to the first array over a foreign buffer, so the lease outlives them all.
+        lease = np.frombuffer(block.data, np.uint8, size)
+        weakref.finalize(lease, self._spares.append, block).atexit = False
+        return lease

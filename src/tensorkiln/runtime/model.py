@@ -1,0 +1,143 @@
+"""A compiled model, ready to run. This needs NumPy and nothing else."""
+
+import math
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.errors import InputError, RunError
+from tensorkiln.runtime import arguments
+from tensorkiln.runtime.bundle import Bundle
+from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.runtime.manifest import Tensor
+from tensorkiln.runtime.memory import Recycler
+from tensorkiln.runtime.native import Context, OpenModel, Shape
+
+MOST_THREADS = 4096
+
+
+class Model:
+    """A compiled model, from `compile` or `load`. Any number of threads may run it at once."""
+
+    def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
+        if threads is not None and not (isinstance(threads, Integral) and 1 <= int(threads) <= MOST_THREADS):
+            raise InputError(f"threads must be None or an int from 1 to {MOST_THREADS}, got {threads!r}")
+        self.name: str = bundle.manifest.name
+        self.inputs: tuple[Tensor, ...] = bundle.manifest.inputs
+        self.outputs: tuple[Tensor, ...] = bundle.manifest.outputs
+        self.threads: int = usable_cpus() if threads is None else int(threads)
+        self._output_names = [tensor.name for tensor in self.outputs]
+        self._open: _Resources | None = _Resources(bundle, self.threads)
+        # One entry for each call in progress. Lists change atomically, so there is no lock to be held across a fork.
+        self._calls: list[None] = []
+        self._release = weakref.finalize(self, self._open.native.close)
+        self._release.atexit = False  # a daemon thread may still be running
+
+    def run(self, inputs: Mapping[str, ArrayLike], *, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        """The outputs by name. Those named in `out` are written into the given arrays; the others are new."""
+        return dict(zip(self._output_names, self._call(arguments.in_order(self.inputs, inputs), out), strict=False))
+
+    def __call__(self, *inputs: ArrayLike) -> Array | tuple[Array, ...]:
+        """Run on inputs given in order. Returns the only output, or a tuple of them."""
+        if len(inputs) != len(self.inputs):
+            raise InputError(f"got {len(inputs)} inputs; the model takes {arguments.list_tensors(self.inputs)}")
+        outputs = self._call(inputs, None)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a bundle, atomically, to a new or empty folder or over an earlier bundle."""
+        self._resources().bundle.save(path)
+
+    def close(self) -> None:
+        """Join the threads and unload the library. If calls are in progress, the last one to finish does that."""
+        self._open = None
+        if not self._calls:
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name} ({arguments.list_tensors(self.inputs)}) -> {arguments.list_tensors(self.outputs)}>"
+
+    def _resources(self) -> "_Resources":
+        resources = self._open
+        if resources is None:
+            raise RunError(f"the model {self.name} is closed")
+        return resources
+
+    def _call(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
+        inputs = list(map(arguments.as_input, self.inputs, values))
+        # Announce the call before looking at `_open`. As close does the reverse, one of the two sees the other.
+        self._calls.append(None)
+        try:
+            return self._resources().run(inputs, out)
+        except MemoryError as error:
+            raise RunError(f"not enough memory to run {self.name} at these sizes: {error}") from error
+        finally:
+            self._calls.pop()
+            if self._open is None:
+                self.close()
+
+
+class _Resources:
+    """What an open model holds, and reuses from call to call."""
+
+    def __init__(self, bundle: Bundle, threads: int) -> None:
+        self.bundle = bundle
+        self.native = OpenModel(bundle, threads)
+        self._outputs = bundle.manifest.outputs
+        self._recyclers = {tensor.name: Recycler() for tensor in self._outputs}
+        self._idle: list[Context] = []
+
+    def run(self, inputs: list[Array], out: Mapping[str, Array] | None) -> list[Array]:
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self.native.new_context()
+        try:
+            shapes = [array.shape for array in inputs]
+            if shapes != context.input_shapes:
+                context.prepare(shapes, arguments.bind_dimensions(self.bundle.manifest, shapes))
+            if out is not None:
+                return self._run_into(context, inputs, out)
+            outputs = list(map(self._new_output, self._outputs, context.output_shapes))
+            context.run(inputs, outputs)
+            return outputs
+        finally:
+            self._idle.append(context)
+
+    def _run_into(self, context: Context, inputs: list[Array], out: Mapping[str, Array]) -> list[Array]:
+        arguments.check_out(self._outputs, context.output_shapes, out)
+        written = [
+            out[tensor.name]
+            if tensor.name in out and arguments.can_write_directly(tensor, out[tensor.name], inputs)
+            else self._new_output(tensor, shape)
+            for tensor, shape in zip(self._outputs, context.output_shapes, strict=True)
+        ]
+        context.run(inputs, written)
+        results = [out.get(tensor.name, array) for tensor, array in zip(self._outputs, written, strict=True)]
+        for result, array in zip(results, written, strict=True):
+            if result is not array:
+                np.copyto(result, array)
+        return results
+
+    def _new_output(self, tensor: Tensor, shape: Shape) -> Array:
+        size = math.prod(shape) * tensor.dtype.itemsize
+        if size < Recycler.WORTHWHILE_BYTES:
+            return np.empty(shape, tensor.dtype)
+        return self._recyclers[tensor.name].take(size).view(tensor.dtype).reshape(shape)
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """Open a saved bundle. It holds native code, so load only what you would be willing to run."""
+    return Model(Bundle.read(path), threads)

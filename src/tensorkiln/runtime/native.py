@@ -1,0 +1,127 @@
+"""The C API of a bundle, through ctypes. See c/api.h."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from typing import Any
+
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.errors import BundleError, InputError, RunError
+from tensorkiln.runtime.bundle import Bundle
+from tensorkiln.runtime.library import load_library, unload_library
+from tensorkiln.runtime.memory import allocate_pages
+
+Shape = tuple[int, ...]
+
+_UNSUPPORTED_CPU = 6
+
+
+class _OpenOptions(ctypes.Structure):
+    _fields_ = (("pool", c_void_p), ("derived", c_void_p), ("derived_size", c_size_t))
+
+
+class _Api:
+    def __init__(self, library: ctypes.CDLL, prefix: str) -> None:
+        def function(name: str, result: Any, *arguments: Any) -> Any:
+            return ctypes.CFUNCTYPE(result, *arguments)((f"{prefix}_{name}", library))
+
+        status, pointer = c_int32, c_void_p
+        self.status_message = function("status_message", c_char_p, status)
+        self.pool_create = function("pool_create", status, c_int32, pointer)
+        self.pool_destroy = function("pool_destroy", None, pointer)
+        self.model_open_memory = function("model_open_memory", status, pointer, c_size_t, pointer, pointer)
+        self.model_close = function("model_close", None, pointer)
+        self.context_create = function("context_create", status, pointer, pointer, pointer)
+        self.context_destroy = function("context_destroy", None, pointer)
+        self.context_prepare = function("context_prepare", status, pointer, pointer, pointer)
+        self.context_output_shape = function("context_output_shape", POINTER(c_int64), pointer, c_int32)
+        self.context_run = function("context_run", status, pointer, pointer, pointer, pointer, c_size_t)
+        self.context_message = function("context_message", c_char_p, pointer)
+
+
+class Context:
+    """A C context with its workspace. One thread uses it at a time."""
+
+    def __init__(self, api: _Api, handle: c_void_p, bundle: Bundle) -> None:
+        self._api, self._handle = api, handle
+        self._output_ranks = [len(tensor.shape) for tensor in bundle.manifest.outputs]
+        self._inputs = (c_void_p * len(bundle.manifest.inputs))()
+        self._outputs = (c_void_p * len(bundle.manifest.outputs))()
+        self._grow_workspace(0)
+        self.input_shapes: list[Shape] | None = None
+        """What the context is prepared for."""
+        self.output_shapes: list[Shape] = []
+
+    def prepare(self, input_shapes: list[Shape], dimensions: dict[str, int]) -> None:
+        self.input_shapes = None
+        size = c_size_t()
+        if self._api.context_prepare(self._handle, (c_int64 * len(dimensions))(*dimensions.values()), byref(size)):
+            given = ", ".join(f"{name}={value}" for name, value in dimensions.items())
+            raise InputError(f"{self._message()}; got {given}" if given else self._message())
+        if size.value > self._workspace.size:
+            self._grow_workspace(size.value)
+        self.output_shapes = [
+            tuple(self._api.context_output_shape(self._handle, index)[:rank])
+            for index, rank in enumerate(self._output_ranks)
+        ]
+        self.input_shapes = input_shapes
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """The arrays must be dense and aligned, with the prepared shapes."""
+        self._inputs[:] = [array.ctypes.data for array in inputs]
+        self._outputs[:] = [array.ctypes.data for array in outputs]
+        if self._api.context_run(self._handle, self._inputs, self._outputs, *self._workspace_arguments):
+            raise RunError(self._message())
+
+    def _grow_workspace(self, size: int) -> None:
+        workspace = allocate_pages(size)
+        self._workspace, self._workspace_arguments = workspace, (c_void_p(workspace.ctypes.data), c_size_t(size))
+
+    def _message(self) -> str:
+        return str(self._api.context_message(self._handle), errors="replace")
+
+
+class OpenModel:
+    """A loaded library with its model, its pool, and every context made from them."""
+
+    def __init__(self, bundle: Bundle, threads: int) -> None:
+        self._bundle = bundle  # the C model reads its weights in place
+        try:
+            self._library = load_library(bundle.library)
+        except OSError as error:
+            raise BundleError(f"cannot load {bundle.manifest.files['library']}: {error}") from error
+        self._api = _Api(self._library, bundle.manifest.name)
+        self._pool, self._model = c_void_p(), c_void_p()
+        self._contexts: list[c_void_p] = []
+        try:
+            self._open(threads)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, threads: int) -> None:
+        manifest, weights = self._bundle.manifest, self._bundle.weights
+        if status := self._api.pool_create(threads, byref(self._pool)):
+            raise RunError(f"cannot start {threads} threads: {self._explain(status)}")
+        options = _OpenOptions(pool=self._pool)
+        if status := self._api.model_open_memory(weights.ctypes.data, weights.size, byref(options), byref(self._model)):
+            needs = f" ({manifest.instruction_set})" if status == _UNSUPPORTED_CPU else ""
+            raise BundleError(f"cannot open the model {manifest.name}: {self._explain(status)}{needs}")
+
+    def new_context(self) -> Context:
+        handle = c_void_p()
+        if status := self._api.context_create(self._model, self._pool, byref(handle)):
+            raise RunError(self._explain(status))
+        self._contexts.append(handle)
+        return Context(self._api, handle, self._bundle)
+
+    def close(self) -> None:
+        """Call it once, when no context is running."""
+        for handle in self._contexts:
+            self._api.context_destroy(handle)
+        self._api.model_close(self._model)
+        self._api.pool_destroy(self._pool)
+        unload_library(self._library)
+
+    def _explain(self, status: int) -> str:
+        return str(self._api.status_message(status), "ascii")

@@ -1,0 +1,83 @@
+"""A bounded, content-addressed store of build products.
+
+It takes no locks. An entry appears by an atomic rename and carries its own checksum, so a reader gets all of it or
+nothing. Any failure counts as a miss: the cache can make a build faster, but cannot stop it.
+"""
+
+import hashlib
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+_SHARDS = 64
+"""Each keeps its own part of the limit, so that a write lists one small folder rather than the whole cache."""
+_CHECKSUM_BYTES = 32
+_DISK_BLOCK = 4096
+
+
+def key_of(*parts: str) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(f"{len(part)}:{part}".encode())
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+    limit_bytes: int = 512 << 20
+
+    @classmethod
+    def default(cls) -> Self:
+        root = os.environ.get("TENSORKILN_CACHE_DIR")
+        if not root:
+            import platformdirs
+
+            root = platformdirs.user_cache_dir("tensorkiln")
+        return cls(Path(root) / "objects")
+
+    def get(self, key: str) -> bytes | None:
+        path = self._path(key)
+        try:
+            entry = path.read_bytes()
+        except OSError:
+            return None
+        content = entry[_CHECKSUM_BYTES:]
+        if entry[:_CHECKSUM_BYTES] != _checksum(key, content):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return content
+
+    def put(self, key: str, content: bytes) -> None:
+        path = self._path(key)
+        partial = path.with_suffix(f".{os.urandom(8).hex()}")
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                partial.write_bytes(_checksum(key, content) + content)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+            self._trim(path.parent)
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{int(key, 16) % _SHARDS:02x}" / key
+
+    def _trim(self, shard: Path) -> None:
+        """Remove what was least recently used. Partial files that a killed process left age out likewise."""
+        entries = []
+        for entry in os.scandir(shard):
+            with suppress(FileNotFoundError):
+                entries.append((entry.stat().st_mtime_ns, max(entry.stat().st_size, _DISK_BLOCK), entry.path))
+        room = self.limit_bytes // _SHARDS
+        for _, size, path in sorted(entries, reverse=True):
+            room -= size
+            if room < 0:
+                Path(path).unlink(missing_ok=True)
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
