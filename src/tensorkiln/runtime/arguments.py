@@ -15,17 +15,15 @@ def list_tensors(tensors: Iterable[Tensor]) -> str:
     return ", ".join(f"{tensor.name!r}: {tensor}" for tensor in tensors) or "nothing"
 
 
-def in_order(tensors: Sequence[Tensor], feed: Mapping[str, object]) -> list[object]:
+def in_order(tensors: Mapping[str, Tensor], feed: Mapping[str, object]) -> list[object]:
     """The values of `feed`, which must have exactly the tensors' names."""
     if type(feed) is not dict and not isinstance(feed, Mapping):
         raise InputError(f"expected a dict of arrays by name, got {type(feed).__name__}")
-    values = [feed[tensor.name] for tensor in tensors if tensor.name in feed]
-    if len(values) == len(tensors) == len(feed):
-        return values
-    names = [tensor.name for tensor in tensors]
-    problems = [f"unknown input {name!r}" for name in feed if name not in names]
-    problems += [f"missing input {name!r}" for name in names if name not in feed]
-    raise InputError(f"{', '.join(problems)}; the model takes {list_tensors(tensors)}")
+    if feed.keys() == tensors.keys():
+        return [*map(feed.__getitem__, tensors)]
+    problems = [f"unknown input {name!r}" for name in feed if name not in tensors]
+    problems += [f"missing input {name!r}" for name in tensors if name not in feed]
+    raise InputError(f"{', '.join(problems)}; the model takes {list_tensors(tensors.values())}")
 
 
 def as_input(tensor: Tensor, value: object) -> Array:

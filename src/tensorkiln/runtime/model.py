@@ -32,6 +32,7 @@ class Model:
         self.inputs: tuple[Tensor, ...] = bundle.manifest.inputs
         self.outputs: tuple[Tensor, ...] = bundle.manifest.outputs
         self.threads: int = usable_cpus() if threads is None else int(threads)
+        self._inputs_by_name = {tensor.name: tensor for tensor in self.inputs}
         self._output_names = [tensor.name for tensor in self.outputs]
         self._open: _Resources | None = _Resources(bundle, self.threads)
         # One entry for each call in progress. Lists change atomically, so there is no lock to be held across a fork.
@@ -41,7 +42,8 @@ class Model:
 
     def run(self, inputs: Mapping[str, ArrayLike], *, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """The outputs by name. Those named in `out` are written into the given arrays; the others are new."""
-        return dict(zip(self._output_names, self._call(arguments.in_order(self.inputs, inputs), out), strict=False))
+        outputs = self._call(arguments.in_order(self._inputs_by_name, inputs), out)
+        return dict(zip(self._output_names, outputs))  # noqa: B905 (the keyword would cost 0.3 us)
 
     def __call__(self, *inputs: ArrayLike) -> Array | tuple[Array, ...]:
         """Run on inputs given in order. Returns the only output, or a tuple of them."""
@@ -76,7 +78,7 @@ class Model:
         return resources
 
     def _call(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
-        inputs = list(map(arguments.as_input, self.inputs, values))
+        inputs = [*map(arguments.as_input, self.inputs, values)]
         # Announce the call before looking at `_open`. As close does the reverse, one of the two sees the other.
         self._calls.append(None)
         try:
@@ -110,7 +112,7 @@ class _Resources:
                 context.prepare(shapes, arguments.bind_dimensions(self.bundle.manifest, shapes))
             if out is not None:
                 return self._run_into(context, inputs, out)
-            outputs = list(map(self._new_output, self._outputs, context.output_shapes))
+            outputs = [*map(self._new_output, self._outputs, context.output_shapes)]
             context.run(inputs, outputs)
             return outputs
         finally:

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, addressof, byref, c_char, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
 from tensorkiln.core.dtypes import Array
@@ -39,6 +39,13 @@ class _Api:
         self.context_message = function("context_message", c_char_p, pointer)
 
 
+def _address(array: Array) -> int:
+    try:
+        return addressof(c_char.from_buffer(array))  # 0.3 us, against 1.5 us for the general way
+    except (TypeError, ValueError):  # read-only or empty
+        return array.ctypes.data
+
+
 class Context:
     """A C context with its workspace. One thread uses it at a time."""
 
@@ -68,8 +75,8 @@ class Context:
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """The arrays must be dense and aligned, with the prepared shapes."""
-        self._inputs[:] = [array.ctypes.data for array in inputs]
-        self._outputs[:] = [array.ctypes.data for array in outputs]
+        self._inputs[:] = [*map(_address, inputs)]
+        self._outputs[:] = [*map(_address, outputs)]
         if self._api.context_run(self._handle, self._inputs, self._outputs, *self._workspace_arguments):
             raise RunError(self._message())
 
