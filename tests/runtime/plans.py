@@ -113,3 +113,7 @@ def slot_values(sizes):
         (Port("values", I64, (len(slots),), (count,)),),
         (Call("write_sizes", (Location(Space.OUTPUT, 0),), slots, count),),
     )
+
+
+def assert_right(model, x, **variant):
+    np.testing.assert_equal(model.run({"x": x}), layers_reference(x, **variant))

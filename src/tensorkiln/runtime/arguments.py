@@ -5,9 +5,10 @@ from itertools import combinations
 
 import numpy as np
 
+from tensorkiln.core.dim import Dim
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError
-from tensorkiln.runtime.manifest import Manifest, Tensor, describe
+from tensorkiln.runtime.manifest import Tensor, describe
 from tensorkiln.runtime.native import Shape
 
 
@@ -41,10 +42,10 @@ def as_input(tensor: Tensor, value: object) -> Array:
     return np.array(array, tensor.dtype, order="C")
 
 
-def bind_dimensions(manifest: Manifest, shapes: Sequence[Shape]) -> dict[str, int]:
-    """The size that the inputs' shapes give to each dimension, in the order that prepare takes them."""
+def bind_dimensions(dimensions: Sequence[Dim], tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> dict[str, int]:
+    """Each dimension's size, in order: what the tensors' shapes make it, or else its typical one."""
     bound: dict[str, tuple[int, str]] = {}
-    for tensor, shape in zip(manifest.inputs, shapes, strict=True):
+    for tensor, shape in zip(tensors, shapes, strict=True):
         fits = len(shape) == len(tensor.shape) and all(
             isinstance(wanted, str) or wanted == size for wanted, size in zip(tensor.shape, shape, strict=True)
         )
@@ -58,7 +59,7 @@ def bind_dimensions(manifest: Manifest, shapes: Sequence[Shape]) -> dict[str, in
                         f"input {tensor.name!r} must be {tensor} with {wanted}={first_size} as in input {source!r}, "
                         f"got {describe(tensor.dtype, shape)}"
                     )
-    return {dim.name: bound[dim.name][0] if dim.name in bound else dim.typical or 0 for dim in manifest.dimensions}
+    return {dim.name: bound[dim.name][0] if dim.name in bound else dim.typical or 0 for dim in dimensions}
 
 
 def check_out(tensors: Sequence[Tensor], shapes: Sequence[Shape], out: Mapping[str, Array]) -> None:

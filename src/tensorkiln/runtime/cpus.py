@@ -1,6 +1,5 @@
 """How many CPUs this process may use."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,4 +30,4 @@ def cgroup_quotas(membership: Path, mount: Path) -> Iterator[int]:
                 continue
             if quota > 0:
                 # Rounded down: workers spin, so one more would get the whole group throttled.
-                yield max(1, math.floor(quota / period))
+                yield max(1, quota // period)

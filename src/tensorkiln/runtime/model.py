@@ -109,7 +109,8 @@ class _Resources:
         try:
             shapes = [array.shape for array in inputs]
             if shapes != context.input_shapes:
-                context.prepare(shapes, arguments.bind_dimensions(self.bundle.manifest, shapes))
+                manifest = self.bundle.manifest
+                context.prepare(shapes, arguments.bind_dimensions(manifest.dimensions, manifest.inputs, shapes))
             if out is not None:
                 return self._run_into(context, inputs, out)
             outputs = [*map(self._new_output, self._outputs, context.output_shapes)]

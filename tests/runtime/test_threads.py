@@ -1,0 +1,107 @@
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import tensorkiln as tk
+from runtime.plans import assert_right, rows_of
+from tensorkiln.runtime.cpus import cgroup_quotas
+
+
+def thread_ids():
+    return set(os.listdir("/proc/self/task"))
+
+
+def eventually(condition):
+    for _ in range(3000):
+        if condition():
+            return True
+        time.sleep(0.01)
+    return False
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 16])
+def test_results_are_the_same_at_every_thread_count(bundle, threads):
+    with tk.Model(bundle, threads) as model:
+        for seed, rows in enumerate([0, 1, 2, 3, 17, 511, 512, 513, 4097, 99_999, 5] * 2):
+            assert_right(model, rows_of(rows, seed))
+
+
+def test_many_threads_run_one_model(model):
+    with ThreadPoolExecutor(8) as executor:
+        list(executor.map(lambda seed: assert_right(model, rows_of(seed * 37 % 2000, seed)), range(200)))
+
+
+def test_closing_lets_running_calls_finish(model):
+    running = threading.Barrier(5)
+
+    def run_until_closed():
+        x = rows_of(20_000)
+        running.wait()
+        while True:
+            assert_right(model, x)
+
+    with ThreadPoolExecutor(4) as executor:
+        futures = [executor.submit(run_until_closed) for _ in range(4)]
+        running.wait()
+        assert_right(model, rows_of(20_000))
+        model.close()
+    assert [str(future.exception()) for future in futures] == ["the model net is closed"] * 4
+
+
+def test_workers_sleep_when_idle_and_end_on_close(bundle):
+    before = thread_ids()
+    with tk.Model(bundle, 4) as model:
+        workers = thread_ids() - before
+        assert len(workers) == 3
+        assert_right(model, rows_of(1000))
+        assert eventually(lambda: all(") S " in Path(f"/proc/self/task/{id}/stat").read_text() for id in workers))
+    assert eventually(lambda: not workers & thread_ids())
+
+
+def test_a_forgotten_model_releases_its_threads(bundle):
+    before = thread_ids()
+    assert_right(tk.Model(bundle, 3), rows_of(9))
+    assert eventually(lambda: thread_ids() <= before)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_runs_and_closes_the_model(model):
+    assert_right(model, rows_of(1000))
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(60)
+            assert_right(model, rows_of(1000, seed=1))
+            model.close()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert_right(model, rows_of(1000, seed=2))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_the_default_thread_count_follows_the_affinity_mask(bundle):
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert tk.Model(bundle).threads == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def test_quotas_are_read_from_both_versions_of_control_groups(tmp_path):
+    files = {
+        "membership": "3:cpuset:/x\n2:cpu,cpuacct:/hidden\n0::/a/b\n",
+        "cpu,cpuacct/cpu.cfs_quota_us": "50000\n",
+        "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+        "a/b/cpu.max": "max 100000\n",
+        "a/cpu.max": "350000 100000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(cgroup_quotas(tmp_path / "membership", tmp_path)) == [1, 3]
