@@ -1,0 +1,38 @@
+"""The `tensorkiln` command. Each subcommand is a module with a `command` function, listed here."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from tensorkiln import __version__
+from tensorkiln.cli import bench, compile, run
+from tensorkiln.core.errors import TensorkilnError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("compile")(compile.command)
+app.command("run")(run.command)
+app.command("bench")(bench.command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tensorkiln {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Compile neural networks into small native libraries."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exit with 0 on success, 1 if the job failed, and 2 on wrong usage."""
+    try:
+        app(arguments, prog_name="tensorkiln")
+    except (TensorkilnError, OSError, MemoryError) as error:
+        print(f"error: {str(error) or type(error).__name__}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,70 @@
+"""`tensorkiln bench`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln.cli import options
+from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, printable, show_progress
+from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.runtime.manifest import Tensor
+
+if TYPE_CHECKING:
+    from tensorkiln.tools.bench import Measurement, Report
+
+
+def command(
+    source: options.SourceOrBundle,
+    input: options.Inputs = None,
+    shape: options.Shapes = None,
+    constant: options.Constants = None,
+    threads: options.Threads = None,
+    seconds: Annotated[float, typer.Option(min=0.001, max=86400, metavar="S", help="Time for each engine.")] = 2.0,
+    peers: Annotated[bool, typer.Option(help="Compare with ONNX Runtime and OpenVINO, where installed.")] = True,
+    json: options.Json = False,
+) -> None:
+    """Measure latency, throughput, memory and load time. Inputs that are not given are generated."""
+    from tensorkiln.frontend import hub
+    from tensorkiln.tools.bench import bench
+    from tensorkiln.tools.samples import complete_inputs
+
+    shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
+    given, threads = options.read_inputs(input), threads or usable_cpus()
+    onnx_file = hub.fetch(source) if source.startswith(hub.PREFIX) else None if Path(source).is_dir() else Path(source)
+    with show_progress() as progress:
+        if onnx_file:
+            bundle = options.compile_bundle(str(onnx_file), progress, shapes=shapes, constants=constants)
+        else:
+            bundle = options.read_bundle(source, shapes, constants)
+        inputs = complete_inputs(bundle.manifest, given)
+        report = bench(bundle, inputs, threads, seconds, progress, onnx_file if peers else None, constants)
+
+    tensors = [Tensor(name, array.dtype, array.shape) for name, array in inputs.items()]
+    if json:
+        print_json({"model": source, "threads": threads, "inputs": [t.to_json() for t in tensors], **asdict(report)})
+    else:
+        print(", ".join([*(printable(f"{tensor.name}: {tensor}") for tensor in tensors), f"threads: {threads}"]))
+        print_report(report)
+
+
+def print_report(report: "Report") -> None:
+    ours, *peers = report.engines
+    titles = ("engine", "median", "p90", "p99", "runs/s", "peak memory", "load", "first run")
+    print_table([titles, *map(_row, report.engines)])
+    for peer in peers:
+        agreement = "DO NOT MATCH" if peer.difference is None else f"differ by {peer.difference:.0e} of their peak"
+        print(f"{ours.engine} runs at {peer.speedup:.2f} times the speed of {peer.engine}; the outputs {agreement}.")
+    for engine, reason in report.failures.items():
+        print(f"{engine} could not run the model: {printable(reason)}")
+
+
+def _row(measured: "Measurement") -> tuple[str, ...]:
+    return (
+        f"{measured.engine} {measured.version}",
+        *map(format_seconds, (measured.median_seconds, measured.p90_seconds, measured.p99_seconds)),
+        f"{measured.runs_per_second:.1f}",
+        format_bytes(measured.peak_memory_bytes),
+        *map(format_seconds, (measured.load_seconds, measured.first_run_seconds)),
+    )

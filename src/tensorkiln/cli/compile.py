@@ -1,0 +1,61 @@
+"""`tensorkiln compile`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorkiln.cli import options
+from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, show_progress
+from tensorkiln.runtime.bundle import Bundle
+
+
+def command(
+    source: options.Source,
+    folder: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write the bundle.")],
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The prefix of C symbols. Default: the file's stem.")
+    ] = None,
+    shape: options.Shapes = None,
+    constant: options.Constants = None,
+    keep: options.Keep = None,
+    target: Annotated[str, typer.Option("--target", metavar="TARGET", help="Such as x86_64-linux:avx2.")] = "host",
+    timings: Annotated[bool, typer.Option("--timings", help="Show the time of each phase.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Compile a model into a bundle: a library, its header, its weights and an example."""
+    shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
+    start = time.perf_counter()
+    with show_progress() as progress:
+        bundle = options.compile_bundle(
+            source, progress, shapes=shapes, constants=constants, outputs=keep, name=name, target=target
+        )
+        with progress.phase("save"):
+            bundle.save(folder)
+    seconds = time.perf_counter() - start
+
+    if json:
+        sizes = {"library_bytes": len(bundle.library), "weights_bytes": bundle.weights.size}
+        times = {"seconds": seconds, "timings": progress.seconds}
+        print_json({"bundle": str(folder), **sizes, **times, "manifest": bundle.manifest.to_json()})
+        return
+    print(f"Compiled {bundle.manifest.name} into {folder} in {format_seconds(seconds)}.")
+    print_summary(bundle)
+    if timings:
+        print()
+        rows = [(phase, format_seconds(took), f"{took / seconds:.0%}") for phase, took in progress.seconds.items()]
+        print_table([("phase", "time", "share"), *rows])
+
+
+def print_summary(bundle: Bundle) -> None:
+    manifest = bundle.manifest
+    rows = [
+        *(("  input", tensor.name, str(tensor)) for tensor in manifest.inputs),
+        *(("  output", tensor.name, str(tensor)) for tensor in manifest.outputs),
+        ("  library", manifest.files["library"], format_bytes(len(bundle.library))),
+        ("  weights", manifest.files["weights"], format_bytes(bundle.weights.size)),
+    ]
+    print_table(rows, text_columns=3)
+    if manifest.target == "host":
+        print(f"It is built for this CPU only ({manifest.instruction_set}). For others, choose a --target.")

@@ -1,0 +1,117 @@
+"""The options that several commands share, and how their text is read."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tensorkiln.cli.arrays import read_archive, read_array
+from tensorkiln.core.dim import Dim
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.errors import ModelError
+from tensorkiln.core.progress import Progress
+from tensorkiln.runtime.bundle import Bundle
+from tensorkiln.runtime.model import MOST_THREADS
+
+Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf:ORG/REPO/FILE.")]
+SourceOrBundle = Annotated[str, typer.Argument(metavar="MODEL|DIR", help="An ONNX file, hf:ORG/REPO/FILE or a bundle.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="INPUT=SIZES", help="An input's shape, such as x=batch,3,224,224. Repeatable."),
+]
+Constants = Annotated[
+    list[str] | None,
+    typer.Option("--constant", metavar="INPUT=VALUE", help="Fix an input to a number, list or .npy file. Repeatable."),
+]
+Keep = Annotated[
+    list[str] | None,
+    typer.Option("--keep", metavar="VALUE", help="Output this value instead of the model's outputs. Repeatable."),
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", metavar="INPUT=FILE", help="x=x.npy, or an .npz file of named inputs. Repeatable."),
+]
+Threads = Annotated[
+    int | None, typer.Option(min=1, max=MOST_THREADS, metavar="N", help="Default: the CPUs that this process may use.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+Shape = tuple[int | str | Dim, ...]
+
+_NAMED_SIZE = re.compile(r"([^\W\d][\w.]*)((?::(?:min|max|typical)=\d+)*)")
+
+
+def parse_shapes(texts: Iterable[str] | None) -> dict[str, Shape]:
+    return {
+        name: tuple(_parse_size(size.strip()) for size in sizes.split(",")) if sizes else ()
+        for name, sizes in _assignments(texts, "--shape", "x=batch,3,224,224").items()
+    }
+
+
+def _parse_size(text: str) -> int | str | Dim:
+    if text.isdecimal():
+        return int(text)
+    match = _NAMED_SIZE.fullmatch(text)
+    if not match:
+        raise _misuse("--shape", f"{text!r} is not a size; write 224, batch or seq:min=1:max=512:typical=128")
+    bounds = {key: int(size) for key, size in re.findall(r":(\w+)=(\d+)", match[2])}
+    try:
+        return Dim(match[1], **bounds) if bounds else match[1]
+    except ModelError as error:
+        raise _misuse("--shape", str(error)) from error
+
+
+def parse_constants(texts: Iterable[str] | None) -> dict[str, Any]:
+    return {name: _parse_value(text) for name, text in _assignments(texts, "--constant", "sr=16000").items()}
+
+
+def _parse_value(text: str) -> Any:
+    if text.endswith(".npy"):
+        return read_array(Path(text))
+    try:
+        value = json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        value = None
+    if not isinstance(value, int | float | list):
+        raise _misuse("--constant", f"{text!r} is not a number, true, false, a list such as [1,2] or an .npy file")
+    return value
+
+
+def read_inputs(texts: list[str] | None) -> dict[str, Array]:
+    archives = [text for text in texts or () if text.endswith(".npz")]
+    files = _assignments([text for text in texts or () if text not in archives], "--input", "x=x.npy")
+    inputs = {name: array for archive in archives for name, array in read_archive(Path(archive)).items()}
+    return inputs | {name: read_array(Path(file)) for name, file in files.items()}
+
+
+def compile_bundle(source: str, progress: Progress, **options: Any) -> Bundle:
+    """Empty options count as not given."""
+    # Imported late, so that --help and running a bundle do not wait for the compiler.
+    from tensorkiln.compiler import Options, build
+
+    return build(source, Options(**{key: value for key, value in options.items() if value}), progress)
+
+
+def read_bundle(path: str, *compile_options: object) -> Bundle:
+    if any(compile_options):
+        raise _misuse("MODEL|DIR", f"{path} is already compiled, so it takes no compile options")
+    return Bundle.read(path)
+
+
+def _assignments(texts: Iterable[str] | None, option: str, example: str) -> dict[str, str]:
+    values = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise _misuse(option, f"expected something like {example}, got {text!r}")
+        if name in values:
+            raise _misuse(option, f"{name!r} is given twice")
+        values[name] = value
+    return values
+
+
+def _misuse(option: str, message: str) -> typer.BadParameter:
+    return typer.BadParameter(message, param_hint=option)

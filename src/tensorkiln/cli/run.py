@@ -1,0 +1,53 @@
+"""`tensorkiln run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorkiln.cli import options
+from tensorkiln.cli.arrays import write_archive
+from tensorkiln.cli.display import print_json, print_table, show_progress
+from tensorkiln.core.dtypes import Array
+from tensorkiln.runtime.manifest import Tensor, describe
+from tensorkiln.runtime.model import Model
+
+_ELEMENTS_SHOWN = 6
+
+
+def command(
+    source: options.SourceOrBundle,
+    input: options.Inputs = None,
+    file: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the outputs to this .npz file.")
+    ] = None,
+    shape: options.Shapes = None,
+    constant: options.Constants = None,
+    keep: options.Keep = None,
+    threads: options.Threads = None,
+    json: options.Json = False,
+) -> None:
+    """Run a model or a bundle once."""
+    shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
+    inputs = options.read_inputs(input)
+    if Path(source).is_dir():
+        bundle = options.read_bundle(source, shapes, constants, keep)
+    else:
+        shapes = {name: array.shape for name, array in inputs.items()} | shapes
+        with show_progress() as progress:
+            bundle = options.compile_bundle(source, progress, shapes=shapes, constants=constants, outputs=keep)
+    with Model(bundle, threads) as model:
+        outputs = model.run(inputs)
+    if file:
+        write_archive(file, outputs)
+
+    if json:
+        tensors = [Tensor(name, array.dtype, array.shape).to_json() for name, array in outputs.items()]
+        print_json({"outputs": tensors, "file": str(file) if file else None})
+    else:
+        print_table([(name, describe(a.dtype, a.shape), _preview(a)) for name, a in outputs.items()], text_columns=3)
+
+
+def _preview(array: Array) -> str:
+    values = [f"{value:.6g}" if array.dtype.kind == "f" else str(value) for value in array.flat[:_ELEMENTS_SHOWN]]
+    return " ".join(values) + (" ..." if array.size > _ELEMENTS_SHOWN else "")

@@ -1,0 +1,41 @@
+"""Plausible inputs for a model, when the user has none at hand."""
+
+import numpy as np
+
+from tensorkiln.core.dtypes import Array
+from tensorkiln.runtime.arguments import as_input, bind_dimensions, in_order
+from tensorkiln.runtime.manifest import Manifest, Tensor
+
+_SMALL_VOCABULARY = 100
+
+
+def complete_inputs(manifest: Manifest, given: dict[str, Array]) -> dict[str, Array]:
+    """`given`, checked, and a sample for each other input. Dimensions that `given` leaves open are typical."""
+    tensors = {tensor.name: tensor for tensor in manifest.inputs}
+    in_order(tensors, dict.fromkeys(tensors) | given)
+    given = {name: as_input(tensors[name], array) for name, array in given.items()}
+    sizes = bind_dimensions(manifest.dimensions, [tensors[name] for name in given], [a.shape for a in given.values()])
+    random = np.random.default_rng(0)
+    return {name: given[name] if name in given else _sample(tensor, sizes, random) for name, tensor in tensors.items()}
+
+
+def _sample(tensor: Tensor, sizes: dict[str, int], random: np.random.Generator) -> Array:
+    """Integers are mostly indices or masks, and only their names tell which values are valid."""
+    shape = tuple(sizes[size] if isinstance(size, str) else size for size in tensor.shape)
+    name = tensor.name.lower()
+    values: object
+    if "mask" in name:
+        values = 1
+    elif tensor.dtype.kind == "f":
+        values = random.random(shape)
+    elif tensor.dtype == np.uint8:
+        values = random.integers(256, size=shape)
+    elif "type" in name or "segment" in name:
+        values = 0
+    elif "position" in name and shape:
+        values = np.arange(shape[-1])
+    elif "ids" in name or "token" in name:
+        values = random.integers(_SMALL_VOCABULARY, size=shape)
+    else:
+        values = 1
+    return np.full(shape, values, tensor.dtype)
