@@ -27,7 +27,9 @@ class Dim:
         for field in ("min", "max", "typical"):
             size = getattr(self, field)
             if size is not None and not (isinstance(size, int) and 0 <= size <= LARGEST_DIMENSION):
-                raise ModelError(f"Dim {self.name!r}: {field} must be an int from 0 to {LARGEST_DIMENSION}, got {size!r}")
+                raise ModelError(
+                    f"Dim {self.name!r}: {field} must be an int from 0 to {LARGEST_DIMENSION}, got {size!r}"
+                )
         given = [size for size in (self.min, self.typical, self.max) if size is not None]
         if given != sorted(given):
             raise ModelError(f"Dim {self.name!r}: min <= typical <= max does not hold")

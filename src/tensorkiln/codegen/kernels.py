@@ -1,0 +1,124 @@
+"""Lowered functions as C."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from importlib.resources import files
+
+from tensorkiln.codegen.scopes import Scopes
+from tensorkiln.codegen.values import Lanes, ValuePrinter
+from tensorkiln.core.symbolic import Symbol
+from tensorkiln.kernel.lowering import WIDEST_VECTOR_BYTES
+from tensorkiln.kernel.statements import (
+    Allocate,
+    Block,
+    For,
+    Function,
+    If,
+    Let,
+    LoopKind,
+    Prefetch,
+    StartPrefetch,
+    Store,
+)
+
+
+@dataclass(frozen=True)
+class CFunction:
+    symbol: str
+    """Made from the text, so equal functions have one name."""
+    text: str
+
+
+def prelude() -> str:
+    return files(__package__).joinpath("prelude.h").read_text()
+
+
+def c_function(function: Function, family: str) -> CFunction:
+    body = "".join(f"  {line}\n" for line in _Printer().function(function))
+    symbol = f"tk_{family}_{hashlib.sha256(body.encode()).hexdigest()[:12]}"
+    head = f"void {symbol}(void *const *buffers, const int64_t *sizes, int64_t task, void *scratch)"
+    return CFunction(symbol, f"{head} {{\n{body}}}\n")
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self._scopes = Scopes()
+        self._values = ValuePrinter(self._scopes)
+
+    def function(self, function: Function) -> list[str]:
+        for number, buffer in enumerate(function.buffers):
+            qualifier = "" if buffer is function.buffers[-1] else "const "
+            self._scopes.line(
+                f"{qualifier}{buffer.dtype.c_name} *const {self._values.buffer(buffer)} = buffers[{number}];"
+            )
+        for number, size in enumerate(function.sizes):
+            self._let(size, f"sizes[{number}]", "size")
+        self._scopes.bind(function.task, "task")
+        self._block(function.body)
+        return self._scopes.lines
+
+    def _let(self, variable: Symbol, text: str, hint: str) -> None:
+        name = self._scopes.fresh(hint)
+        self._scopes.line(f"const int64_t {name} = {text};")
+        self._scopes.bind(variable, name)
+
+    def _block(self, block: Block) -> None:
+        size, line = self._scopes.size, self._scopes.line
+        self._values.forget()
+        for statement in block:
+            match statement:
+                case Store():
+                    self._values.store(statement, None)
+                case For(kind=LoopKind.VECTOR, body=(Store() as store,)):
+                    self._values.store(store, Lanes(statement.variable, statement.extent, statement.width))
+                case For():
+                    self._loop(statement)
+                case If():
+                    self._branches(statement)
+                case Let():
+                    self._let(statement.variable, size(statement.value), statement.variable.name)
+                case Allocate():
+                    self._allocate(statement)
+                case StartPrefetch(buffer, offset):
+                    cursor = self._scopes.name((buffer, "cursor"), "ahead")
+                    line(
+                        f"uintptr_t {cursor} = (uintptr_t){self._values.buffer(buffer)} + ({size(offset * buffer.dtype.bytes)});"
+                    )
+                case Prefetch(buffer, step_bytes):
+                    cursor = self._scopes.name((buffer, "cursor"), "ahead")
+                    line(f"__builtin_prefetch((const void *){cursor}, 0, 2);")
+                    line(f"{cursor} += {step_bytes};")
+        self._values.forget()
+
+    def _loop(self, loop: For) -> None:
+        name, extent = self._scopes.fresh(loop.variable.name), self._scopes.size(loop.extent)
+        is_unrolled = loop.kind == LoopKind.UNROLLED
+        pragma = [f"#pragma GCC unroll {loop.width}"] * is_unrolled
+        # A constant trip count lets the C compiler unroll early, and so keep what the loop indexes in registers.
+        stop = loop.width if is_unrolled else extent
+        with self._scopes.block(*pragma, f"for (int64_t {name} = 0; {name} < {stop}; {name}++)"):
+            if is_unrolled and loop.extent != loop.width:
+                self._scopes.line(f"if ({name} >= {extent}) continue;")
+            self._scopes.bind(loop.variable, name)
+            self._block(loop.body)
+
+    def _branches(self, branch: If) -> None:
+        test = " && ".join(f"{self._scopes.size(margin)} >= 0" for margin in branch.margins)
+        with self._scopes.block(f"if ({test})" if test else ""):
+            self._block(branch.then)
+        if branch.otherwise:
+            with self._scopes.block("else"):
+                self._block(branch.otherwise)
+
+    def _allocate(self, allocation: Allocate) -> None:
+        buffer = allocation.buffer
+        name, element = self._values.buffer(buffer), buffer.dtype.c_name
+        self._values.private.add(buffer)
+        if allocation.scratch_offset is None:
+            length = buffer.size + WIDEST_VECTOR_BYTES // buffer.dtype.bytes
+            self._scopes.line(f"_Alignas({WIDEST_VECTOR_BYTES}) {element} {name}[{length}];")
+        else:
+            offset = self._scopes.size(allocation.scratch_offset)
+            self._scopes.line(f"{element} *const {name} = ({element} *)((char *)scratch + {offset});")

@@ -1,0 +1,73 @@
+/* What every generated kernel is written with. */
+#include <stdint.h>
+
+#define TK_INLINE static inline __attribute__((always_inline, unused))
+
+TK_INLINE int64_t tk_min(int64_t a, int64_t b) { return a < b ? a : b; }
+TK_INLINE int64_t tk_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* Divisors are positive. Only the floor versions take a negative dividend. */
+TK_INLINE int64_t tk_quotient(int64_t a, int64_t b) { return (int64_t)((uint64_t)a / (uint64_t)b); }
+TK_INLINE int64_t tk_remainder(int64_t a, int64_t b) { return (int64_t)((uint64_t)a % (uint64_t)b); }
+TK_INLINE int64_t tk_floor_quotient(int64_t a, int64_t b) { return tk_quotient(a ^ (a >> 63), b) ^ (a >> 63); }
+TK_INLINE int64_t tk_floor_remainder(int64_t a, int64_t b) { return a - b * tk_floor_quotient(a, b); }
+
+/* Each vector type T comes with T_loose, which is aligned as its elements are. */
+#define TK_VECTOR(element, name, lanes)                                          \
+  typedef element name __attribute__((vector_size(sizeof(element) * lanes)));    \
+  typedef name name##_loose __attribute__((aligned(sizeof(element)), may_alias));
+#define TK_VECTORS(element, name) \
+  TK_VECTOR(element, name##x2, 2) \
+  TK_VECTOR(element, name##x4, 4) \
+  TK_VECTOR(element, name##x8, 8) \
+  TK_VECTOR(element, name##x16, 16)
+TK_VECTORS(int8_t, i8)
+TK_VECTORS(int16_t, i16)
+TK_VECTORS(int32_t, i32)
+TK_VECTORS(int64_t, i64)
+TK_VECTORS(uint8_t, u8)
+TK_VECTORS(uint16_t, u16)
+TK_VECTORS(uint32_t, u32)
+TK_VECTORS(uint64_t, u64)
+TK_VECTORS(float, f32)
+TK_VECTORS(double, f64)
+
+#define TK_LANES(T) ((int)(sizeof(T) / sizeof((T){0}[0])))
+#define TK_LOAD(T, address) (*(const T##_loose *)(address))
+#define TK_STORE(T, address, value) (*(T##_loose *)(address) = (value))
+/* x - 0 is x for every x, where 0 + x would lose a negative zero. */
+#define TK_SPLAT(T, x) ((__typeof__((T){0}[0]))(x) - (T){0})
+#define TK_SELECT(M, mask, yes, no) ((__typeof__(yes))(((M)(yes) & (M)(mask)) | ((M)(no) & ~(M)(mask))))
+#define TK_BITS(To, From, x) ((union { From from; To to; }){x}.to)
+#define TK_SQRT(x) __builtin_elementwise_sqrt(x)
+#ifdef __FMA__
+#define TK_FMA(a, b, c) __builtin_elementwise_fma(a, b, c)
+#else
+#define TK_FMA(a, b, c) ((a) * (b) + (c))
+#endif
+
+/* The first `count` lanes. With a constant count these become a few narrower moves; masked moves
+   would be shorter, but take over ten cycles each on AMD cores. */
+#define TK_EACH_LANE(T, count) _Pragma("GCC unroll 16") for (int lane = 0; lane < TK_LANES(T); lane++) if (lane < (count))
+#define TK_LOAD_FIRST(T, address, count)                     \
+  ({                                                         \
+    T part = {0};                                            \
+    if ((count) == TK_LANES(T)) part = TK_LOAD(T, address);  \
+    else TK_EACH_LANE(T, count) part[lane] = (address)[lane]; \
+    part;                                                    \
+  })
+#define TK_STORE_FIRST(T, address, value, count)              \
+  do {                                                        \
+    const T part = (value);                                   \
+    if ((count) == TK_LANES(T)) TK_STORE(T, address, part);   \
+    else TK_EACH_LANE(T, count) (address)[lane] = part[lane]; \
+  } while (0)
+/* For a thread's own padded buffers: writing a whole vector lets it stay in a register. */
+#define TK_BLEND_FIRST(T, address, value, count)                                        \
+  do {                                                                                  \
+    T ramp = {0};                                                                       \
+    TK_EACH_LANE(T, TK_LANES(T)) ramp[lane] = lane;                                     \
+    const __auto_type keep = ramp < TK_SPLAT(T, count);                                 \
+    const T part = (value), before = TK_LOAD(T, address);                               \
+    TK_STORE(T, address, TK_SELECT(__typeof__(keep), keep, part, before));              \
+  } while (0)

@@ -1,0 +1,298 @@
+"""Value expressions as C, in scalars or in GNU vector types.
+
+A vector of booleans is a vector of int32 masks. Whatever has no vector form, such as a strided
+load, is computed lane by lane.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tensorkiln.codegen.scopes import Scopes
+from tensorkiln.core.dtypes import BOOL, F32, I32, I64, DType
+from tensorkiln.core.indexing import stride_along
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, symbols_of
+from tensorkiln.kernel.expr import (
+    COMPARISONS,
+    Case,
+    Constant,
+    Expr,
+    Guard,
+    Index,
+    Load,
+    Lookup,
+    Opcode,
+    Operation,
+    walk,
+)
+from tensorkiln.kernel.statements import Buffer, Store
+
+_INFIX = {
+    Opcode.ADD: "+",
+    Opcode.SUB: "-",
+    Opcode.MUL: "*",
+    Opcode.DIV: "/",
+    Opcode.LT: "<",
+    Opcode.LE: "<=",
+    Opcode.EQ: "==",
+    Opcode.NE: "!=",
+    Opcode.AND: "&",
+    Opcode.OR: "|",
+    Opcode.XOR: "^",
+    Opcode.SHL: "<<",
+    Opcode.SHR: ">>",
+}
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A vector loop: `variable` runs up to `count`, which is at most `width`."""
+
+    variable: Symbol
+    count: Size
+    width: int
+
+    def first(self, size: Size) -> Size:
+        return Substitution({self.variable: 0})(size)
+
+
+def literal(dtype: DType, value: float) -> str:
+    if not dtype.is_float:
+        suffix = "ull" if not dtype.is_signed else "ll"
+        return f"({dtype.c_name})({'INT64_MIN' if value == -(2**63) else f'{int(value)}{suffix}'})"
+    suffix = "f" if dtype == F32 else ""
+    if math.isfinite(value):
+        digits = str(dtype.numpy.type(abs(value))) + suffix
+    else:
+        digits = f'__builtin_nan{suffix}("")' if math.isnan(value) else f"__builtin_inf{suffix}()"
+    return f"(-{digits})" if math.copysign(1, value) < 0 else digits
+
+
+def _mask_of(dtype: DType) -> DType:
+    return I32 if dtype == BOOL else DType(f"int{8 * dtype.bytes}")
+
+
+class ValuePrinter:
+    """Prints stores, naming each distinct subexpression once."""
+
+    def __init__(self, scopes: Scopes) -> None:
+        self._scopes = scopes
+        self._lanes: Lanes | None = None
+        self._known: ChainMap[Expr, str] = ChainMap()
+        self.private: set[Buffer] = set()
+        """The buffers that no other thread sees."""
+
+    def forget(self) -> None:
+        """Called wherever the names printed so far go out of scope or out of date."""
+        self._known = ChainMap()
+
+    def buffer(self, buffer: Buffer) -> str:
+        return self._scopes.name(buffer, buffer.name)
+
+    def store(self, store: Store, lanes: Lanes | None) -> None:
+        if lanes != self._lanes:
+            self._lanes = lanes
+            self.forget()
+        if lanes is None:
+            self._scopes.line(f"{self._element(store.buffer, store.offset)} = {self._value(store.value)};")
+        else:
+            self._store_vector(store, lanes)
+        if any(isinstance(node, Load) and node.buffer is store.buffer for node in self._known):
+            self.forget()
+
+    def _store_vector(self, store: Store, lanes: Lanes) -> None:
+        dtype, value = store.buffer.dtype, self._vector(store.value)
+        kind = self._memory_type(dtype)
+        if dtype == BOOL:
+            value = self._define(kind, f"__builtin_convertvector({value} & 1, {kind})")
+        if stride_along(store.offset, lanes.variable) != 1:
+            with self._each_lane() as lane:
+                self._scopes.line(f"{self._element(store.buffer, store.offset)} = {value}[{lane}];")
+            return
+        address = "&" + self._element(store.buffer, lanes.first(store.offset))
+        if lanes.count == lanes.width or store.may_overrun:
+            self._scopes.line(f"TK_STORE({kind}, {address}, {value});")
+        else:
+            how = "BLEND" if store.buffer in self.private else "STORE"
+            self._scopes.line(f"TK_{how}_FIRST({kind}, {address}, {value}, {self._scopes.size(lanes.count)});")
+
+    def _element(self, buffer: Buffer, offset: Size) -> str:
+        return f"{self.buffer(buffer)}[{self._scopes.size(offset)}]"
+
+    def _varies(self, node: Expr) -> bool:
+        return self._lanes is not None and self._lanes.variable in node.symbols
+
+    def _memory_type(self, dtype: DType) -> str:
+        assert self._lanes
+        return f"{'u8' if dtype == BOOL else dtype}x{self._lanes.width}"
+
+    def _vector_type(self, dtype: DType) -> str:
+        return self._memory_type(I32 if dtype == BOOL else dtype)
+
+    def _type(self, node: Expr) -> str:
+        return self._vector_type(node.dtype) if self._varies(node) else node.dtype.c_name
+
+    def _define(self, kind: str, text: str) -> str:
+        name = self._scopes.fresh("v")
+        self._scopes.line(f"const {kind} {name} = {text};")
+        return name
+
+    def _value(self, root: Expr) -> str:
+        """A name or a literal: a vector if the expression varies between lanes, else a scalar."""
+        for node in walk(root, enter=lambda node: isinstance(node, Operation) and node not in self._known):
+            if node not in self._known:
+                self._known[node] = self._compute(node)
+        return self._known[root]
+
+    def _vector(self, node: Expr) -> str:
+        value = self._value(node)
+        if self._varies(node):
+            return value
+        return f"TK_SPLAT({self._vector_type(node.dtype)}, {'-' * (node.dtype == BOOL)}{value})"
+
+    def _compute(self, node: Expr) -> str:
+        match node:
+            case Constant():
+                return literal(node.dtype, node.value)
+            case Operation() if not self._varies(node):
+                return self._define(self._type(node), self._scalar_operation(node))
+            case Operation() if node.opcode != Opcode.DIV or node.dtype.is_float:
+                return self._define(self._type(node), self._vector_operation(node))
+            case Operation():
+                a, b = map(self._vector, node.operands)
+                return self._gather(node, lambda lane: _integer_division(node.dtype, f"{a}[{lane}]", f"{b}[{lane}]"))
+            case Index() if not self._varies(node):
+                return self._define(I64.c_name, self._scopes.size(node.size))
+            case Load() if not self._varies(node):
+                return self._define(self._type(node), self._element(node.buffer, node.offset))
+            case Load() if self._lanes and stride_along(node.offset, self._lanes.variable) == 1:
+                return self._load_vector(node, self._lanes)
+            case Guard() if (margin := self._uniform_margin(node.margin)) is not None:
+                return self._choose(node, [f"if ({self._scopes.size(margin)} >= 0)", "else"])
+            case Case() if not (self._lanes and self._lanes.variable in symbols_of(node.position)):
+                tests = [f"if ({self._scopes.size(node.position)} == {n})" for n in range(len(node.options) - 1)]
+                return self._choose(
+                    node, [*tests[:1], *(f"else {test}" for test in tests[1:]), "else" if tests else ""]
+                )
+            case Lookup() if not self._varies(node.value):
+                return self._look_up(node)
+        return self._gather(node, lambda _: self._value(node))
+
+    def _load_vector(self, load: Load, lanes: Lanes) -> str:
+        kind, address = self._memory_type(load.dtype), "&" + self._element(load.buffer, lanes.first(load.offset))
+        if lanes.count == lanes.width or load.buffer.is_padded:
+            text = f"TK_LOAD({kind}, {address})"
+        else:
+            text = f"TK_LOAD_FIRST({kind}, {address}, {self._scopes.size(lanes.count)})"
+        if load.dtype == BOOL:
+            text = f"__builtin_convertvector({text} != 0, {self._vector_type(BOOL)})"
+        return self._define(self._type(load), text)
+
+    def _uniform_margin(self, margin: Size) -> Size | None:
+        """A margin of the same sign that is equal in all lanes, if there is one."""
+        if self._lanes is None or self._lanes.variable not in symbols_of(margin):
+            return margin
+        coarse = margin // self._lanes.width
+        return None if self._lanes.variable in symbols_of(coarse) else coarse
+
+    @contextmanager
+    def _branch(self, *head: str) -> Iterator[None]:
+        self._known = self._known.new_child()
+        with self._scopes.block(*head):
+            yield
+        self._known = self._known.parents
+
+    def _choose(self, node: Expr, heads: list[str]) -> str:
+        result = self._scopes.fresh("v")
+        self._scopes.line(f"{self._type(node)} {result};")
+        for head, side in zip(heads, node.children, strict=True):
+            with self._branch(head):
+                self._scopes.line(f"{result} = {(self._vector if self._varies(node) else self._value)(side)};")
+        return result
+
+    def _look_up(self, node: Lookup) -> str:
+        value, result, position = self._value(node.value), self._scopes.fresh("v"), self._scopes.fresh("position")
+        self._scopes.line(f"{self._type(node)} {result} = {{0}};")
+        last = self._scopes.size(node.position.high)
+        with self._branch(f"if ({last} >= 0)"):
+            self._scopes.line(f"const int64_t {position} = tk_min(tk_max({value}, 0), {last});")
+            self._scopes.bind(node.position, position)
+            self._scopes.line(f"{result} = {self._value(node.body)};")
+        return result
+
+    @contextmanager
+    def _each_lane(self) -> Iterator[str]:
+        """A scalar loop in place of the vector."""
+        lanes, known = self._lanes, self._known
+        assert lanes
+        lane, count = self._scopes.fresh("lane"), self._scopes.size(lanes.count)
+        self._lanes, self._known = None, ChainMap()
+        unroll = [f"#pragma GCC unroll {lanes.width}"] * isinstance(lanes.count, int)
+        with self._scopes.block(*unroll, f"for (int64_t {lane} = 0; {lane} < {count}; {lane}++)"):
+            self._scopes.bind(lanes.variable, lane)
+            yield lane
+        self._lanes, self._known = lanes, known
+
+    def _gather(self, node: Expr, element: Callable[[str], str]) -> str:
+        result = self._scopes.fresh("v")
+        self._scopes.line(f"{self._type(node)} {result} = {{0}};")
+        with self._each_lane() as lane:
+            self._scopes.line(f"{result}[{lane}] = {'-' * (node.dtype == BOOL)}{element(lane)};")
+        return result
+
+    def _scalar_operation(self, node: Operation) -> str:
+        a, b, c = (*map(self._value, node.operands), "", "")[:3]
+        source = node.operands[0].dtype
+        match node.opcode:
+            case Opcode.DIV if not source.is_float:
+                return _integer_division(source, a, b)
+            case Opcode.MUL | Opcode.SHL if source.is_integer:
+                return f"(uint64_t){a} {_INFIX[node.opcode]} {b}"  # Unsigned, so that overflow wraps.
+            case Opcode.FMA:
+                return f"TK_FMA({a}, {b}, {c})"
+            case Opcode.NEG:
+                return f"-{a}"
+            case Opcode.MIN | Opcode.MAX:
+                return f"{a} {'<' if node.opcode == Opcode.MIN else '>'} {b} ? {a} : {b}"
+            case Opcode.SQRT:
+                return f"TK_SQRT({a})"
+            case Opcode.SELECT:
+                return f"{a} ? {b} : {c}"
+            case Opcode.CAST:
+                return f"({node.dtype.c_name}){a}"
+            case Opcode.BITCAST:
+                return f"TK_BITS({node.dtype.c_name}, {source.c_name}, {a})"
+        return f"{a} {_INFIX[node.opcode]} {b}"
+
+    def _vector_operation(self, node: Operation) -> str:
+        a, b, c = (*map(self._vector, node.operands), "", "")[:3]
+        kind, mask, source = self._type(node), self._vector_type(_mask_of(node.dtype)), node.operands[0].dtype
+        match node.opcode:
+            case Opcode.FMA:
+                return f"TK_FMA({a}, {b}, {c})"
+            case Opcode.NEG:
+                return f"-{a}"
+            case Opcode.MIN | Opcode.MAX:
+                return f"TK_SELECT({mask}, {a} {'<' if node.opcode == Opcode.MIN else '>'} {b}, {a}, {b})"
+            case Opcode.SQRT:
+                return f"TK_SQRT({a})"
+            case Opcode.SELECT:
+                return f"TK_SELECT({mask}, __builtin_convertvector({a}, {mask}), {b}, {c})"
+            case Opcode.CAST:
+                return f"__builtin_convertvector({a}{' & 1' * (source == BOOL)}, {kind})"
+            case Opcode.BITCAST:
+                return f"({kind}){a}"
+        if node.opcode in COMPARISONS:
+            if source == BOOL:
+                a, b = f"-{a}", f"-{b}"  # True is -1 in a mask, and must compare as 1.
+            return f"__builtin_convertvector({a} {_INFIX[node.opcode]} {b}, {kind})"
+        return f"{a} {_INFIX[node.opcode]} {b}"
+
+
+def _integer_division(dtype: DType, a: str, b: str) -> str:
+    negated = f"{b} == -1 ? ({dtype.c_name})(0 - (uint64_t){a}) : " * dtype.is_signed
+    return f"({b} == 0 ? 0 : {negated}{a} / {b})"

@@ -1,0 +1,77 @@
+"""Row-major positions: between an index for each axis and one flat number."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.symbolic import (
+    Atom,
+    Binary,
+    Maximum,
+    Minimum,
+    Quotient,
+    Remainder,
+    Size,
+    Symbol,
+    linear_in,
+    recombine,
+    symbols_of,
+    terms_of,
+)
+
+_ON_ARRAYS: dict[type, Callable[[Array, Array], Array]] = {
+    Quotient: np.floor_divide,
+    Remainder: np.remainder,
+    Minimum: np.minimum,
+    Maximum: np.maximum,
+}
+
+
+def is_static(shape: Sequence[Size]) -> bool:
+    return all(isinstance(extent, int) for extent in shape)
+
+
+def static_shape(shape: Sequence[Size]) -> tuple[int, ...]:
+    """A shape that is known to hold no symbols, typed as such."""
+    assert is_static(shape), f"{shape} is not static"
+    return tuple(extent for extent in shape if isinstance(extent, int))
+
+
+def flatten(indices: Sequence[Size], shape: Sequence[Size]) -> Size:
+    position: Size = 0
+    for at, extent in zip(indices, shape, strict=True):
+        position = position * extent + at
+    return recombine(position)
+
+
+def unflatten(position: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
+    """The inverse of `flatten`, for a position inside the shape."""
+    indices: list[Size] = []
+    for extent in shape[:0:-1]:
+        if extent == 0:
+            return (0,) * len(shape)
+        indices.append(position % extent)
+        position = position // extent
+    return (position, *reversed(indices))[: len(shape)]
+
+
+def stride_along(size: Size, moving: Symbol) -> Size | None:
+    """How much `size` grows with each step of a symbol, or None if that varies."""
+    line = linear_in(size, moving)
+    return None if line is None or moving in symbols_of(line[0]) | symbols_of(line[1]) else line[0]
+
+
+def evaluate_over(size: Size, positions: Mapping[Symbol, Array]) -> Array:
+    """The value of an index at many positions at once."""
+
+    def evaluate(atom: Atom) -> Array:
+        if isinstance(atom, Symbol):
+            return positions[atom]
+        assert isinstance(atom, Binary)
+        return _ON_ARRAYS[type(atom)](evaluate_over(atom.left, positions), evaluate_over(atom.right, positions))
+
+    return np.asarray(
+        sum(math.prod(map(evaluate, monomial), start=factor) for monomial, factor in terms_of(size).items())
+    )

@@ -1,0 +1,257 @@
+"""The tensor graph.
+
+Each node is the one value that it computes. Three optimisations hold by construction: adding a
+node folds it if its operands are known, equal nodes are one node, and a replaced node takes with
+it whatever only it used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.core.dtypes import BOOL, I64, Array, DType
+from tensorkiln.core.errors import ModelError
+from tensorkiln.core.indexing import is_static, static_shape
+from tensorkiln.core.symbolic import Shape, Size, Symbol, at_most, highest
+from tensorkiln.graph.leaves import Constant, Input, KnownSizes, Results
+from tensorkiln.graph.types import Dimensions, Op, TensorType
+
+FOLD_LIMIT_BYTES = 1 << 20
+"""A constant is folded if it is below this size, or at most four times as large as its operands."""
+_LONGEST_SIZE_LIST = 64
+
+
+class Value:
+    def __init__(self, graph: Graph, op: Op, operands: tuple[Value, ...], type: TensorType) -> None:
+        self.graph, self.op, self.operands, self.type = graph, op, operands, type
+        self.users: dict[Value, None] = {}
+        self.origins: tuple[str, ...] = graph.origins
+        """The names of the source model's nodes that this stands for."""
+        self.is_live = True
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def data(self) -> Array | None:
+        """The elements, if this is a constant."""
+        return self.op.data if isinstance(self.op, Constant) else None
+
+    @property
+    def scalar(self) -> float | None:
+        """The only element, if this is a constant that has one."""
+        return self.op.data.item() if isinstance(self.op, Constant) and self.op.data.size == 1 else None
+
+    @property
+    def known_sizes(self) -> Array | None:
+        """The elements as an object array of `Size`s, if they are few, whole and known at compile time."""
+        if isinstance(self.op, KnownSizes):
+            return np.array(self.op.elements, object).reshape(static_shape(self.shape))
+        if self.data is None or self.dtype.is_float or self.data.size > _LONGEST_SIZE_LIST:
+            return None
+        return self.data.astype(object)
+
+    def __repr__(self) -> str:
+        return f"{self.op}: {self.type}"
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """Only dimensions that make the margin at least zero are valid."""
+
+    margin: Size
+    message: str
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.inputs: dict[str, Value] = {}
+        self.requirements: dict[Size, Requirement] = {}
+        self.origins: tuple[str, ...] = ()
+        self.created: list[Value] = []
+        """The nodes added since `prune` last ran."""
+        self._nodes: dict[tuple[Op, tuple[Value, ...]], Value] = {}
+        self._result_names: list[str | None] = []
+        self._check_messages: list[str] = []
+        self.results = Value(self, Results(), (), TensorType(BOOL, (0,)))
+
+    @property
+    def outputs(self) -> dict[str, Value]:
+        named = zip(self._result_names, self.results.operands, strict=True)
+        return {name: value for name, value in named if name is not None}
+
+    @property
+    def checks(self) -> list[tuple[Value, str]]:
+        """One-element boolean values that must be true after a run, each with what to say if it is not."""
+        values = (v for name, v in zip(self._result_names, self.results.operands, strict=True) if name is None)
+        return list(zip(values, self._check_messages, strict=True))
+
+    @property
+    def dimensions(self) -> list[Symbol]:
+        return list(dict.fromkeys(s for value in self.inputs.values() for s in value.shape if isinstance(s, Symbol)))
+
+    def add_input(self, name: str, type: TensorType) -> Value:
+        """Each axis has an int or a plain symbol for its size."""
+        self.inputs[name] = self.add(Input(name, type))
+        return self.inputs[name]
+
+    def add_output(self, name: str, value: Value) -> None:
+        self._result_names.append(name)
+        self.set_operands(self.results, (*self.results.operands, value))
+
+    def add_check(self, passed: Value, message: str) -> None:
+        """Make a run fail if this one-element boolean is false."""
+        if passed.scalar is None:
+            self._result_names.append(None)
+            self._check_messages.append(self._located(message))
+            self.set_operands(self.results, (*self.results.operands, passed))
+        elif not passed.scalar:
+            raise ModelError(message)
+
+    def require(self, margin: Size, message: str) -> None:
+        """Make prepare refuse the dimensions for which `margin` is negative."""
+        if at_most(margin, -1):
+            raise ModelError(message)
+        if not at_most(0, margin):
+            self.requirements.setdefault(margin, Requirement(margin, self._located(message)))
+
+    def require_equal(self, a: Size, b: Size, message: str) -> None:
+        self.require(a - b, message)
+        self.require(b - a, message)
+
+    def _located(self, message: str) -> str:
+        return f"{self.origins[0]}: {message}" if self.origins else message
+
+    @contextmanager
+    def deriving_from(self, origins: Iterable[str]) -> Iterator[None]:
+        """Nodes added meanwhile stand for these source nodes."""
+        before, self.origins = self.origins, tuple(origins)
+        try:
+            yield
+        finally:
+            self.origins = before
+
+    def constant(self, data: Array | float | Sequence[float], dtype: DType | None = None) -> Value:
+        with np.errstate(over="ignore"):
+            return self.add(Constant(np.asarray(data, dtype and dtype.numpy)))
+
+    def sizes(self, elements: Size | Sequence[Size] | Array, dtype: DType = I64) -> Value:
+        """The integer tensor with these elements, symbolic or not."""
+        array = np.array(elements, object)
+        flat = tuple(array.ravel().tolist())
+        if is_static(flat):
+            return self.constant(np.array(flat, np.int64).astype(dtype.numpy).reshape(array.shape))
+        return self.add(KnownSizes(flat, TensorType(dtype, array.shape)))
+
+    def add(self, op: Op, *operands: Value) -> Value:
+        if (op, operands) in self._nodes:
+            return self._nodes[op, operands]
+        type = op.infer(*(operand.type for operand in operands))
+        return self.fold(op, operands, type) or self._insert(op, operands, type)
+
+    def add_unfolded(self, op: Op, *operands: Value) -> Value:
+        return self._insert(op, operands, op.infer(*(operand.type for operand in operands)))
+
+    def _insert(self, op: Op, operands: tuple[Value, ...], type: TensorType) -> Value:
+        value = self._nodes[op, operands] = Value(self, op, operands, type)
+        for operand in operands:
+            operand.users[value] = None
+        self.created.append(value)
+        return value
+
+    def fold(self, op: Op, operands: tuple[Value, ...], type: TensorType) -> Value | None:
+        """The result of an operator as a leaf, if it can be worked out now and is not much larger than its operands."""
+        if isinstance(op, Input | Constant | KnownSizes | Results) or not is_static(type.shape):
+            return None
+        if type.elements == 0:
+            return self.constant(np.empty(static_shape(type.shape), type.dtype.numpy))
+        arrays = [operand.data for operand in operands if operand.data is not None]
+        if len(arrays) == len(operands) and is_static(op.sizes):
+            if highest(type.bytes) > max(FOLD_LIMIT_BYTES, 4 * sum(array.nbytes for array in arrays)):
+                return None
+            with np.errstate(all="ignore"):
+                return self.constant(op.evaluate(Dimensions({}), *arrays), type.dtype)
+        if type.dtype.is_float or highest(type.elements) > _LONGEST_SIZE_LIST:
+            return None
+        known = [sizes for operand in operands if (sizes := operand.known_sizes) is not None]
+        result = op.evaluate_sizes(*known) if len(known) == len(operands) else None
+        return None if result is None else self.sizes(result, type.dtype)
+
+    def replace(self, old: Value, new: Value) -> list[Value]:
+        """Make every user of `old` use `new`, which must not depend on it. Returns the users that changed."""
+        changed: list[Value] = []
+        pending = [(old, new)]
+        merged_into: dict[Value, Value] = {}
+        while pending:
+            old, new = pending.pop()
+            while new in merged_into:
+                new = merged_into[new]
+            if old is new or old in merged_into:
+                continue
+            assert old.type == new.type, f"{old} cannot be replaced by {new}"
+            merged_into[old] = new
+            for user in list(old.users):
+                twin = self.set_operands(user, tuple(new if operand is old else operand for operand in user.operands))
+                pending += [(user, twin)] * (twin is not user)
+                changed.append(user)
+        for old, new in merged_into.items():
+            inherited = (name for value in reversed(self._remove_unused([old])) for name in value.origins)
+            new.origins = tuple(dict.fromkeys((*inherited, *new.origins))) if new.operands else new.origins
+        return changed
+
+    def set_operands(self, value: Value, operands: tuple[Value, ...]) -> Value:
+        """Returns the node that stands for the changed one, which is another if an equal one exists."""
+        self._unlink(value)
+        value.operands = operands
+        for operand in operands:
+            operand.users[value] = None
+        return self._nodes.setdefault((value.op, operands), value)
+
+    def prune(self) -> list[Value]:
+        """Remove the recently added nodes that nothing uses, and return the rest of them."""
+        created, self.created = self.created, []
+        self._remove_unused(created)
+        return [value for value in created if value.is_live]
+
+    def _remove_unused(self, candidates: Sequence[Value]) -> list[Value]:
+        removed, stack = [], list(candidates)
+        while stack:
+            value = stack.pop()
+            if value.is_live and not value.users and not isinstance(value.op, Input):
+                value.is_live = False
+                self._unlink(value)
+                stack += value.operands
+                removed += [value] * bool(value.operands)
+        return removed
+
+    def _unlink(self, value: Value) -> None:
+        if self._nodes.get((value.op, value.operands)) is value:
+            del self._nodes[value.op, value.operands]
+        for operand in value.operands:
+            operand.users.pop(value, None)
+
+    def order(self) -> list[Value]:
+        """The values that the results need, each after its operands. Depth first, which keeps few of them alive."""
+        done: dict[Value, None] = {}
+        stack = [(value, False) for value in reversed(self.results.operands)]
+        while stack:
+            value, expanded = stack.pop()
+            if expanded:
+                done[value] = None
+            elif value not in done:
+                stack.append((value, True))
+                stack.extend((operand, False) for operand in reversed(value.operands))
+        return list(done)

@@ -1,0 +1,22 @@
+"""Graphs as text."""
+
+from tensorkiln.graph.graph import Graph, Value
+
+
+def value_names(graph: Graph) -> dict[Value, str]:
+    return {value: f"%{number}" for number, value in enumerate(dict.fromkeys([*graph.inputs.values(), *graph.order()]))}
+
+
+def format_value(value: Value, names: dict[Value, str]) -> str:
+    operands = f"({', '.join(names[operand] for operand in value.operands)})" if value.operands else ""
+    source = f"  # {', '.join(map(ascii, value.origins))}" if value.origins and value.operands else ""
+    return f"{names[value]}: {value.type} = {value.op}{operands}{source}"
+
+
+def format_graph(graph: Graph) -> str:
+    names = value_names(graph)
+    lines = [f"require {requirement.margin} >= 0" for requirement in graph.requirements.values()]
+    lines += [format_value(value, names) for value in names]
+    lines += [f"check {names[value]}" for value, _ in graph.checks]
+    lines += [f"output {name!a} = {names[value]}" for name, value in graph.outputs.items()]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,173 @@
+"""Algorithms: what each element of each tensor is, with no word on order, storage or threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from tensorkiln.core.dtypes import DType
+from tensorkiln.core.symbolic import Shape, Size, Symbol, index
+from tensorkiln.kernel.expr import (
+    Constant,
+    Expr,
+    Opcode,
+    Operation,
+    Read,
+    apply,
+    constant,
+    fma,
+    not_equal,
+    select,
+    substitute,
+    walk,
+)
+
+
+@dataclass(eq=False)
+class Tensor:
+    """Something to read elements from. Unless it is a `Stage`, it is an argument of the kernel."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    is_constant: bool = field(default=False, kw_only=True)
+    """Known at compile time, so a schedule may choose its layout."""
+
+    def __getitem__(self, indices: Size | Sequence[Size]) -> Expr:
+        at = tuple(indices) if isinstance(indices, Sequence) else (indices,)
+        if len(at) != len(self.shape):
+            raise IndexError(f"{self.name} has {len(self.shape)} axes, and is read with {len(at)} indices")
+        return Read(self.dtype, self, at)
+
+
+def greater(a: Expr, b: Expr) -> Expr:
+    """The maximum, which is NaN if either operand is."""
+    return _keeping_nan(Opcode.MAX, a, b)
+
+
+def lesser(a: Expr, b: Expr) -> Expr:
+    """The minimum, which is NaN if either operand is."""
+    return _keeping_nan(Opcode.MIN, a, b)
+
+
+def _keeping_nan(opcode: Opcode, a: Expr, b: Expr) -> Expr:
+    if isinstance(b, Constant):
+        a, b = b, a
+    if not a.dtype.is_float or (isinstance(a, Constant) and a.value == a.value):
+        return apply(opcode, a, b)
+    return select(not_equal(a, a), a, apply(opcode, a, b))
+
+
+class Reducer(Enum):
+    """An associative and commutative way to combine elements."""
+
+    SUM = "sum"
+    PRODUCT = "product"
+    MAX = "max"
+    MIN = "min"
+    MAX_NUMBER = "max_number"
+    """Skips NaNs, in one instruction."""
+
+    def identity(self, dtype: DType) -> Constant:
+        low, high = dtype.limits
+        return constant(dtype, {Reducer.SUM: 0, Reducer.PRODUCT: 1, Reducer.MIN: high}.get(self, low))
+
+    def combine(self, total: Expr, term: Expr) -> Expr:
+        match self:
+            case Reducer.SUM if isinstance(term, Operation) and term.opcode == Opcode.MUL:
+                return fma(term.operands[0], term.operands[1], total)
+            case Reducer.SUM:
+                return total + term
+            case Reducer.PRODUCT:
+                return total * term
+            case Reducer.MAX:
+                return greater(term, total)
+            case Reducer.MIN:
+                return lesser(term, total)
+            case Reducer.MAX_NUMBER:
+                return apply(Opcode.MAX, term, total)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """`term`, combined over every value of `axes`."""
+
+    reducer: Reducer
+    axes: tuple[Symbol, ...]
+    term: Expr
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Where an output's elements go when that is not row-major order. Both parts are in terms of its axes."""
+
+    offset: Size
+    margins: tuple[Size, ...] = ()
+    """An element with a negative margin is neither computed nor stored."""
+
+
+@dataclass(eq=False)
+class Stage(Tensor):
+    """A tensor defined by a formula: `body` at each value of `axes`, reduced over `reduced` if there is a reducer."""
+
+    axes: tuple[Symbol, ...]
+    body: Expr
+    reducer: Reducer | None = None
+    reduced: tuple[Symbol, ...] = ()
+    scatter: Scatter | None = None
+
+    def at(self, indices: Sequence[Size]) -> Expr:
+        """The body, with these indices in place of the axes."""
+        return substitute(self.body, dict(zip(self.axes, indices, strict=True)))
+
+    def regrouped(self, axes: Sequence[Symbol], indices: Sequence[Size]) -> Stage:
+        """The stage whose element at `axes` is this one's at `indices`."""
+        body = self.at(indices)
+        return define(self.name, axes, Reduction(self.reducer, self.reduced, body) if self.reducer else body)
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return list(dict.fromkeys(read.tensor for read in reads(self.body)))
+
+
+def axes_of(extents: Mapping[str, Size] | Sequence[Size], prefix: str = "i") -> tuple[Symbol, ...]:
+    """An index for each extent, named by its key or else by its position."""
+    named = extents if isinstance(extents, Mapping) else {f"{prefix}{n}": size for n, size in enumerate(extents)}
+    return tuple(index(name, extent) for name, extent in named.items())
+
+
+def extent_of(axis: Symbol) -> Size:
+    return axis.high + 1
+
+
+def define(name: str, axes: Sequence[Symbol], formula: Expr | Reduction, scatter: Scatter | None = None) -> Stage:
+    shape = tuple(map(extent_of, axes))
+    if isinstance(formula, Expr):
+        return Stage(name, formula.dtype, shape, tuple(axes), formula, scatter=scatter)
+    assert set(axes).isdisjoint(formula.axes), "an axis is both kept and reduced"
+    return Stage(name, formula.term.dtype, shape, tuple(axes), formula.term, formula.reducer, formula.axes, scatter)
+
+
+def compute(name: str, shape: Sequence[Size], formula: Callable[..., Expr | Reduction]) -> Stage:
+    """The stage whose element at each index is `formula(*index)`."""
+    axes = axes_of(shape)
+    return define(name, axes, formula(*axes))
+
+
+def reads(expr: Expr) -> Iterator[Read]:
+    return (node for node in walk(expr) if isinstance(node, Read))
+
+
+def tensors_behind(*outputs: Tensor) -> list[Tensor]:
+    """The outputs and everything they read, producers first."""
+    order: dict[Tensor, None] = {}
+    stack = [(output, False) for output in reversed(outputs)]
+    while stack:
+        tensor, expanded = stack.pop()
+        if expanded or not isinstance(tensor, Stage):
+            order[tensor] = None
+        elif tensor not in order:
+            stack.append((tensor, True))
+            stack.extend((source, False) for source in reversed(tensor.sources))
+    return list(order)

@@ -1,0 +1,366 @@
+"""An algorithm and its schedule to loop nests.
+
+Each root stage becomes one function. Its nest is built from the outside in, and a producer's
+region is inferred on reaching the loop that it is computed in. So each peeled copy of a loop body
+gets producers of exactly its own size, with no simplification afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tensorkiln.core.indexing import unflatten
+from tensorkiln.core.symbolic import (
+    Size,
+    Substitution,
+    Symbol,
+    at_most,
+    highest,
+    index,
+    largest,
+    linear_in,
+    minimum,
+    product,
+    round_up,
+    symbols_of,
+)
+from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, extent_of
+from tensorkiln.kernel.expr import Case, Expr, Guard, Load, Read, substitute, transform, walk
+from tensorkiln.kernel.layout import Layout
+from tensorkiln.kernel.nest import Nest
+from tensorkiln.kernel.placement import Placement
+from tensorkiln.kernel.schedule import Loop, Schedule, ScheduleError, Split
+from tensorkiln.kernel.spans import Region, Span
+from tensorkiln.kernel.specialize import specialized
+from tensorkiln.kernel.statements import (
+    Allocate,
+    Block,
+    Buffer,
+    For,
+    Function,
+    If,
+    Let,
+    LoopKind,
+    Prefetch,
+    StartPrefetch,
+    Statement,
+    Store,
+    free_symbols,
+    loaded_buffers,
+)
+from tensorkiln.kernel.storage import Storage
+
+STACK_BYTES = 4096
+"""Local buffers up to this size go on the stack, from where the C compiler can move them to registers."""
+WIDEST_VECTOR_BYTES = 64
+LONGEST_UNROLL = 256
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Functions to run in order. The last one writes the output, and each other one a temporary."""
+
+    functions: tuple[Function, ...]
+    arguments: Mapping[Buffer, Tensor]
+    """The input that each buffer holds."""
+    layouts: Mapping[Buffer, Layout]
+    """The layout that each input is expected in."""
+
+
+def lower(schedule: Schedule) -> Kernel:
+    placement = Placement(schedule)
+    roots = placement.roots()
+    inputs = [tensor for tensor in schedule.tensors if not isinstance(tensor, Stage)]
+    names = _unique_names(schedule.tensors)
+    storage = {tensor: Storage.whole(tensor, names[tensor], _layout(schedule, tensor)) for tensor in (*inputs, *roots)}
+    functions = tuple(_FunctionBuilder(schedule, placement, names).build(stage, storage) for stage in roots)
+    arguments = {storage[tensor].buffer: tensor for tensor in inputs}
+    return Kernel(functions, arguments, {storage[tensor].buffer: storage[tensor].layout for tensor in inputs})
+
+
+def _layout(schedule: Schedule, tensor: Tensor) -> Layout:
+    return schedule.layouts.get(tensor) or Layout.row_major(len(tensor.shape))
+
+
+def _unique_names(tensors: Sequence[Tensor]) -> dict[Tensor, str]:
+    counts: dict[str, int] = {}
+    names = {}
+    for tensor in tensors:
+        counts[tensor.name] = count = counts.get(tensor.name, 0) + 1
+        names[tensor] = tensor.name if count == 1 else f"{tensor.name}.{count}"
+    return names
+
+
+@dataclass(frozen=True)
+class _Point:
+    """Where lowering is: in which stage, how far into its loops, and what storage is in scope."""
+
+    stage: Stage
+    body: Expr
+    nest: Nest
+    storage: Mapping[Tensor, Storage]
+    scratch_used: Size
+    write: Callable[[_Point], Block] | None = None
+    """Makes the innermost statement. None until it is known whether that starts, updates or stores a value."""
+    is_initializing: bool = False
+
+
+class _FunctionBuilder:
+    def __init__(self, schedule: Schedule, placement: Placement, names: Mapping[Tensor, str]) -> None:
+        self._schedule, self._placement, self._names = schedule, placement, names
+        self._variables: set[Symbol] = set()
+        self._scratch_ends: dict[Size, None] = {0: None}
+
+    def build(self, stage: Stage, storage: Mapping[Tensor, Storage]) -> Function:
+        region = tuple(map(Span.whole, stage.shape))
+        point = _Point(stage, self._placement.bodies[stage], self._nest(stage, region), storage, 0)
+        loops = self._schedule.loops(stage)
+        parallel = [loop for loop in loops if loop.kind == LoopKind.PARALLEL]
+        if parallel != loops[: len(parallel)]:
+            raise ScheduleError(f"the parallel loops of {stage.name} must be its outermost")
+        extents = [point.nest.extent(loop) for loop in parallel]
+        task = index("task", product(extents))
+        lets = []
+        for loop, extent, position in zip(parallel, extents, unflatten(task, extents), strict=True):
+            variable = 0 if extent == 1 else self._variable(loop, extent)
+            lets += [Let(variable, position)] if isinstance(variable, Symbol) else []
+            point = replace(point, nest=point.nest.entering(loop, variable))
+        body = (*lets, *self._inside(point, parallel, loops[len(parallel) :]))
+
+        output = storage[stage].buffer
+        inputs = [s.buffer for s in storage.values() if s.buffer is not output]
+        loaded = loaded_buffers(body)
+        sizes = sorted(free_symbols(body) - {task}, key=lambda symbol: symbol.rank)
+        tasks = product(extents) * minimum(product(stage.shape), 1)
+        buffers = (*(buffer for buffer in inputs if buffer in loaded), output)
+        return Function(buffers, tuple(sizes), task, tasks, largest(self._scratch_ends), body)
+
+    def _nest(self, stage: Stage, region: Region) -> Nest:
+        return Nest(dict(zip(stage.axes, region, strict=True)) | {a: Span.whole(extent_of(a)) for a in stage.reduced})
+
+    def _variable(self, loop: Loop, extent: Size) -> Symbol:
+        variable = index(f"{self._names[loop.stage]}.{loop.name}", extent)
+        self._variables.add(variable)
+        return variable
+
+    def _inside(self, point: _Point, entered: Sequence[Loop], rest: Sequence[Loop]) -> Block:
+        """The body of the loops just entered: peeled copies, then producers, then the remaining loops."""
+        if split := next(filter(None, map(point.nest.pending_peel, rest)), None):
+            return self._peel(point, split, lambda peeled: self._inside(peeled, entered, rest))
+        block: list[Statement] = []
+        for loop in () if point.is_initializing else entered:
+            point = self._prepare_iteration(point, loop, block)
+        block += self._loops(point, rest)
+        if not point.is_initializing and self._schedule.specialized.intersection(entered):
+            return specialized(tuple(block), self._variables)
+        return tuple(block)
+
+    def _peel(self, point: _Point, split: Split, build: Callable[[_Point], Block]) -> Block:
+        whole, block = point.nest.extent(split.parent), point.nest.value(split.outer)
+        assert block is not None
+        margin = whole - (block + 1) * split.factor
+        full, tail = (replace(point, nest=point.nest.peeling(split, n)) for n in (split.factor, whole % split.factor))
+        if at_most(0, margin):
+            return build(full)
+        return build(tail) if at_most(margin, -1) else (If((margin,), build(full), build(tail)),)
+
+    def _prepare_iteration(self, point: _Point, loop: Loop, block: list[Statement]) -> _Point:
+        """Add the prefetches and producers that an iteration starts with."""
+        rules = self._schedule.prefetches
+        block += [Prefetch(point.storage[r.tensor].buffer, r.step_bytes) for r in rules if r.during is loop]
+        producers = self._placement.computed_at(loop)
+        prefetched = [rule.tensor for rule in rules if rule.after is loop]
+        if not producers and not prefetched:
+            return point
+        if loop.kind == LoopKind.VECTOR:
+            raise ScheduleError(f"nothing can be computed inside the vector loop {loop.name}")
+        regions = self._placement.regions(
+            loop, point.body, self._spans(point), {*producers, *prefetched}, self._variables
+        )
+        for tensor in prefetched:
+            stored = point.storage[tensor]
+            block.append(StartPrefetch(stored.buffer, stored.offset([span.stop - 1 for span in regions[tensor]]) + 1))
+        for stage in filter(regions.__contains__, producers):
+            point = self._allocate(point, stage, regions[stage], block)
+            for region, body in self._pieces(stage, regions[stage], self._placement.bodies[stage]):
+                start = _Point(stage, body, self._nest(stage, region), point.storage, point.scratch_used)
+                block += self._inside(start, (), self._schedule.loops(stage))
+        return point
+
+    def _spans(self, point: _Point) -> dict[Symbol, Span]:
+        loops = self._schedule.axis_loops(point.stage)
+        return dict(zip(point.stage.axes + point.stage.reduced, map(point.nest.axis_span, loops), strict=True))
+
+    def _allocate(self, point: _Point, stage: Stage, region: Region, block: list[Statement]) -> _Point:
+        lanes = max((loop.lanes for loop in self._schedule.loops(stage) if not loop.is_reduction), default=1)
+        stored = Storage.local(stage, self._names[stage], _layout(self._schedule, stage), region, lanes)
+        size = stored.buffer.size * stage.dtype.bytes
+        on_stack = isinstance(size, int) and size <= STACK_BYTES
+        block.append(Allocate(stored.buffer, None if on_stack else point.scratch_used))
+        used = point.scratch_used + (0 if on_stack else round_up(size, WIDEST_VECTOR_BYTES) + WIDEST_VECTOR_BYTES)
+        self._scratch_ends[used] = None
+        return replace(point, storage={**point.storage, stage: stored}, scratch_used=used)
+
+    def _pieces(self, stage: Stage, region: Region, body: Expr) -> Iterator[tuple[Region, Expr]]:
+        """The boxes of a partitioned stage, each with the body that holds in it."""
+        if stage in self._schedule.partitioned and isinstance(body, Guard) and not stage.reducer:
+            axes = [axis for axis in stage.axes if axis in symbols_of(body.margin)]
+            line = linear_in(body.margin, axes[0]) if len(axes) == 1 else None
+            if line and line[0] in (1, -1) and axes[0] not in symbols_of(line[1]):
+                place, rises = stage.axes.index(axes[0]), line[0] == 1
+                cut = -line[1] if rises else line[1] + 1
+                sides = (body.outside, body.inside) if rises else (body.inside, body.outside)
+                for span, side in zip(
+                    (region[place].clipped(stop=cut), region[place].clipped(start=cut)), sides, strict=True
+                ):
+                    if span.extent != 0:
+                        yield from self._pieces(stage, (*region[:place], span, *region[place + 1 :]), side)
+                return
+        yield region, body
+
+    def _loops(self, point: _Point, loops: Sequence[Loop]) -> Block:
+        if point.write is None and (not loops or loops[0].is_reduction):
+            return self._reduce(point, loops) if point.stage.reducer else self._store(point, self._value(point))
+        if not loops:
+            assert point.write
+            return point.write(point)
+        loop, rest = loops[0], loops[1:]
+        if loop.kind == LoopKind.PARALLEL:
+            raise ScheduleError(f"{loop.name} is parallel, but {point.stage.name} is computed inside another loop")
+        if loop.kind == LoopKind.VECTOR and rest:
+            raise ScheduleError(f"the vector loop {loop.name} of {point.stage.name} must be innermost")
+
+        def iteration(at: _Point, position: Size) -> Block:
+            return self._inside(replace(at, nest=at.nest.entering(loop, position)), [loop], rest)
+
+        def repeat(at: _Point, extent: Size) -> Block:
+            if extent in (0, 1) or (loop.kind == LoopKind.UNROLLED and isinstance(extent, int) and _has_case(at.body)):
+                assert isinstance(extent, int)
+                return tuple(statement for position in range(extent) for statement in _scoped(iteration(at, position)))
+            variable = self._variable(loop, extent)
+            return self._for(loop, variable, extent, at.nest.most(loop), iteration(at, variable))
+
+        split = loop.origin
+        if isinstance(split, Split) and loop is split.outer and point.nest.wants_peel(split):
+            whole = point.nest.extent(split.parent)
+            blocks, rest_extent = whole // split.factor, whole % split.factor
+            full, tail = (replace(point, nest=point.nest.peeling(split, n)) for n in (split.factor, rest_extent))
+            return (*repeat(full, blocks), *_when([rest_extent - 1], _scoped(iteration(tail, blocks))))
+        return repeat(point, point.nest.extent(loop))
+
+    def _for(self, loop: Loop, variable: Symbol, extent: Size, most: Size, body: Block) -> Block:
+        if loop.kind == LoopKind.UNROLLED:
+            width = min(highest(extent), highest(most))
+            if width > LONGEST_UNROLL:
+                raise ScheduleError(f"cannot unroll {loop.name} of {loop.stage.name}: its extent is {extent}")
+            return (For(variable, extent, loop.kind, width, body),)
+        if loop.kind == LoopKind.VECTOR:
+            match body:
+                case (Store(),):
+                    return (For(variable, extent, loop.kind, loop.lanes, body),)
+                case (If(margins, then, ()),) if all(variable not in symbols_of(margin) for margin in margins):
+                    return (If(margins, self._for(loop, variable, extent, most, then)),)
+        return (For(variable, extent, LoopKind.SERIAL, 1, body),)
+
+    def _reduce(self, point: _Point, loops: Sequence[Loop]) -> Block:
+        """The loops from a stage's first reduction loop on: start each total, then update it."""
+        reducer = point.stage.reducer
+        assert reducer
+        kept = [loop for loop in loops if not loop.is_reduction]
+        if any(loop.has_partial_totals for loop in loops):
+            if kept:
+                raise ScheduleError(f"{kept[0].name} must be outside the reduction loops, which keep partial totals")
+            return _scoped(self._reduce_in_parts(point, reducer, loops))
+
+        def start(at: _Point) -> Block:
+            return self._store(at, reducer.identity(at.stage.dtype))
+
+        def update(at: _Point) -> Block:
+            total = Load(at.stage.dtype, at.storage[at.stage].buffer, self._offset(at))
+            return self._store(at, reducer.combine(total, self._value(at)))
+
+        return (
+            *self._inside(replace(point, write=start, is_initializing=True), (), kept),
+            *self._loops(replace(point, write=update), loops),
+        )
+
+    def _reduce_in_parts(self, point: _Point, reducer: Reducer, loops: Sequence[Loop]) -> Block:
+        """Keep a total for each lane and each factored iteration, and fold them in halves at the end."""
+        dtype, parts = point.stage.dtype, [loop for loop in loops if loop.has_partial_totals]
+        widths = [max(loop.lanes, min(highest(point.nest.most(loop)), LONGEST_UNROLL)) for loop in parts]
+        count = 1 << (int(highest(product(widths))) - 1).bit_length()
+        totals = Buffer(f"{self._names[point.stage]}.totals", dtype, count, is_padded=True)
+
+        def update(at: _Point) -> Block:
+            offset: Size = 0
+            for loop, width in zip(parts, widths, strict=True):
+                offset = offset * width + at.nest.entered[loop]
+            return (Store(totals, offset, reducer.combine(Load(dtype, totals, offset), self._value(at))),)
+
+        def assign(length: int, value: Callable[[Size], Expr]) -> Iterator[Statement]:
+            lanes = min(length, parts[-1].lanes)
+            lane = index(f"{totals.name}.lane", lanes)
+            for first in range(0, length, lanes):
+                store = (
+                    Store(totals, first + lane, value(first + lane))
+                    if lanes > 1
+                    else Store(totals, first, value(first))
+                )
+                yield For(lane, lanes, LoopKind.VECTOR, lanes, (store,)) if lanes > 1 else store
+
+        block = [Allocate(totals, None), *assign(count, lambda _: reducer.identity(dtype))]
+        block += self._loops(replace(point, write=update), loops)
+        while count := count // 2:
+            block += assign(count, lambda at: reducer.combine(Load(dtype, totals, at), Load(dtype, totals, at + count)))
+        return (*block, *self._store(point, Load(dtype, totals, 0)))
+
+    def _value(self, point: _Point) -> Expr:
+        def load(node: Expr) -> Expr:
+            return point.storage[node.tensor].load(node.indices) if isinstance(node, Read) else node
+
+        return transform(substitute(point.body, {axis: span.start for axis, span in self._spans(point).items()}), load)
+
+    def _position(self, point: _Point) -> dict[Symbol, Size]:
+        """The element being stored. On a rounded-up axis it may lie past the one being computed."""
+        loops = self._schedule.axis_loops(point.stage)
+        return {
+            a: point.nest.region[a].start + point.nest.span(loop).start
+            for a, loop in zip(point.stage.axes, loops, strict=False)
+        }
+
+    def _offset(self, point: _Point) -> Size:
+        position, scatter = self._position(point), point.stage.scatter
+        return (
+            Substitution(position)(scatter.offset)
+            if scatter
+            else point.storage[point.stage].offset(list(position.values()))
+        )
+
+    def _store(self, point: _Point, value: Expr) -> Block:
+        stored, scatter = point.storage[point.stage], point.stage.scatter
+        store = Store(stored.buffer, self._offset(point), value, self._may_overrun(point.stage, stored))
+        return _when(list(map(Substitution(self._position(point)), scatter.margins)), (store,)) if scatter else (store,)
+
+    def _may_overrun(self, stage: Stage, stored: Storage) -> bool:
+        """Whether a short vector can only be the last of a padded row."""
+        if stored.padded_axis is None or stage in self._schedule.partitioned:
+            return False
+        loop = vector = self._schedule.loops(stage)[-1]
+        while isinstance(split := loop.origin, Split) and loop is split.inner and split.factor % vector.lanes == 0:
+            loop = split.parent
+        return vector.kind == LoopKind.VECTOR and loop.origin is stage.axes[stored.padded_axis]
+
+
+def _has_case(body: Expr) -> bool:
+    return any(isinstance(node, Case) for node in walk(body))
+
+
+def _when(margins: Sequence[Size], block: Block) -> Block:
+    open_margins = tuple(margin for margin in margins if not at_most(0, margin))
+    return (If(open_margins, block),) if open_margins else block
+
+
+def _scoped(block: Block) -> Block:
+    """Keep a block's declarations from clashing with those of its copies."""
+    return (If((), block),) if any(isinstance(s, Allocate | StartPrefetch) for s in block) else block

@@ -1,0 +1,1 @@
+"""Elementary functions, built from the primitive operations."""

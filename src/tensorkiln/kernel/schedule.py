@@ -1,0 +1,206 @@
+"""Schedules: the order, storage and threading of an algorithm.
+
+A schedule never changes what is computed, except that reordering or vectorising a reduction
+changes the order in which its terms are rounded.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from tensorkiln.core.errors import TensorkilnError
+from tensorkiln.core.symbolic import Symbol
+from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
+from tensorkiln.kernel.layout import Layout
+from tensorkiln.kernel.statements import LoopKind
+
+
+class ScheduleError(TensorkilnError):
+    """A schedule asks for something that cannot be done."""
+
+
+class Tail(Enum):
+    """What a split does when its factor does not divide the extent."""
+
+    SHORTEN = "shorten"
+    """The inner loop runs fewer times in the last block. One copy of the code."""
+    PEEL = "peel"
+    """The last block gets its own copy of the code, so that the others have a constant extent."""
+
+
+@dataclass(eq=False)
+class Loop:
+    """A handle on one loop of a stage. It stays valid as a name for its range after it is split or fused."""
+
+    stage: Stage = field(repr=False)
+    name: str
+    is_reduction: bool
+    origin: Symbol | Split | Fuse = field(repr=False)
+    successor: Split | Fuse | None = field(default=None, repr=False)
+    kind: LoopKind = LoopKind.SERIAL
+    lanes: int = 1
+    is_rounded_up: bool = False
+    has_partial_totals: bool = False
+
+
+@dataclass(eq=False)
+class Split:
+    parent: Loop
+    factor: int
+    tail: Tail
+    outer: Loop = field(init=False)
+    inner: Loop = field(init=False)
+
+
+@dataclass(eq=False)
+class Fuse:
+    outer: Loop
+    inner: Loop
+    fused: Loop = field(init=False)
+
+
+@dataclass(frozen=True)
+class PrefetchRule:
+    tensor: Tensor
+    after: Loop
+    during: Loop
+    step_bytes: int
+
+
+class Schedule:
+    """The choices for one algorithm. Left alone, a reduction is computed whole beforehand, and all else is inlined."""
+
+    def __init__(self, output: Stage) -> None:
+        self.output = output
+        self.tensors = tensors_behind(output)
+        self.stages = [tensor for tensor in self.tensors if isinstance(tensor, Stage)]
+        self.placements: dict[Stage, Loop | None] = {s: None for s in self.stages if s.reducer or s is output}
+        """The stages that are stored, each with the loop that it is computed in; None is the root."""
+        self.layouts: dict[Tensor, Layout] = {}
+        self.prefetches: list[PrefetchRule] = []
+        self.specialized: set[Loop] = set()
+        self.partitioned: set[Stage] = set()
+        self._axis_loops = {
+            stage: [Loop(stage, axis.name, axis in stage.reduced, axis) for axis in stage.axes + stage.reduced]
+            for stage in self.stages
+        }
+        self._nests = {stage: list(loops) for stage, loops in self._axis_loops.items()}
+
+    def axis_loops(self, stage: Stage) -> list[Loop]:
+        """A loop for each axis, as before any move: the kept axes, then the reduced ones."""
+        return list(self._axis_loops[stage])
+
+    def loops(self, stage: Stage) -> list[Loop]:
+        """The stage's loops as they are now, outermost first."""
+        return list(self._nests[stage])
+
+    def split(self, loop: Loop, factor: int, tail: Tail = Tail.SHORTEN) -> tuple[Loop, Loop]:
+        """Replace a loop by one over blocks of `factor` and one inside a block."""
+        if factor < 1:
+            raise ScheduleError(f"cannot split {loop.name} by {factor}")
+        nest, place = self._find_plain(loop)
+        split = loop.successor = Split(loop, factor, tail)
+        split.outer, split.inner = (Loop(loop.stage, f"{loop.name}_{end}", loop.is_reduction, split) for end in "oi")
+        nest[place : place + 1] = split.outer, split.inner
+        return split.outer, split.inner
+
+    def fuse(self, outer: Loop, inner: Loop) -> Loop:
+        """Replace two adjacent loops by one over both."""
+        nest, place = self._find_plain(outer)
+        if self._find_plain(inner) != (nest, place + 1) or outer.is_reduction != inner.is_reduction:
+            raise ScheduleError(f"cannot fuse {outer.name} and {inner.name}: they must be adjacent and of one kind")
+        fuse = outer.successor = inner.successor = Fuse(outer, inner)
+        fuse.fused = Loop(outer.stage, f"{outer.name}_{inner.name}", outer.is_reduction, fuse)
+        nest[place : place + 2] = [fuse.fused]
+        return fuse.fused
+
+    def reorder(self, *loops: Loop) -> None:
+        """Put these loops in this order, outermost first, in the places that they hold between them."""
+        if len(set(loops)) != len(loops) or len({loop.stage for loop in loops}) > 1:
+            raise ScheduleError("reorder takes different loops of one stage")
+        for loop, place in zip(loops, sorted(self._find(loop)[1] for loop in loops), strict=True):
+            self._nests[loop.stage][place] = loop
+
+    def parallel(self, *loops: Loop) -> None:
+        """Make each iteration a task. These must end up as the outermost loops of a root stage."""
+        for loop in loops:
+            if loop.is_reduction:
+                raise ScheduleError(f"{loop.name} is a reduction, so its iterations cannot run in parallel")
+            self._find_plain(loop)
+            loop.kind = LoopKind.PARALLEL
+
+    def unroll(self, *loops: Loop) -> None:
+        """Repeat the body in place of each loop, whose extent must have a constant bound."""
+        for loop in loops:
+            self._find_plain(loop)
+            loop.kind = LoopKind.UNROLLED
+
+    def vectorize(self, loop: Loop, lanes: int, tail: Tail = Tail.PEEL) -> tuple[Loop, Loop]:
+        """Split by `lanes`, and do the inner loop, which must end up innermost, as one vector operation."""
+        if lanes & (lanes - 1):
+            raise ScheduleError(f"cannot vectorize {loop.name}: {lanes} lanes is not a power of two")
+        vectors, lane = self.split(loop, lanes, tail)
+        lane.kind, lane.lanes, lane.has_partial_totals = LoopKind.VECTOR, lanes, loop.is_reduction
+        return vectors, lane
+
+    def rfactor(self, loop: Loop) -> None:
+        """Unroll a reduction loop with a partial total for each iteration, so that they do not wait for each other."""
+        if not loop.is_reduction:
+            raise ScheduleError(f"rfactor needs a reduction loop, and {loop.name} is not one")
+        self.unroll(loop)
+        loop.has_partial_totals = True
+
+    def round_up(self, loop: Loop) -> None:
+        """On this axis of a stage computed in a loop, always compute the largest extent that is ever needed.
+
+        A register tile then has one shape. Its surplus elements are never read.
+        """
+        if not isinstance(loop.origin, Symbol) or loop.is_reduction:
+            raise ScheduleError(f"round_up needs the loop of a kept axis, and {loop.name} is not one")
+        loop.is_rounded_up = True
+
+    def compute_root(self, stage: Stage) -> None:
+        """Compute and store all of a stage in a step of its own."""
+        self.placements[stage] = None
+
+    def compute_at(self, stage: Stage, loop: Loop) -> None:
+        """In each iteration of a consumer's loop, compute and store the part of a stage that it needs."""
+        self._find(loop)
+        if self.stages.index(loop.stage) <= self.stages.index(stage):
+            raise ScheduleError(f"{stage.name} cannot be computed inside {loop.stage.name}, which does not use it")
+        self.placements[stage] = loop
+
+    def store_as(self, tensor: Tensor, layout: Layout) -> None:
+        """Choose the layout of a constant or of an intermediate stage."""
+        if tensor is self.output or not (tensor.is_constant or isinstance(tensor, Stage)):
+            raise ScheduleError(f"the caller decides the layout of {tensor.name}")
+        if sorted(layout.order) != list(range(len(tensor.shape))):
+            raise ScheduleError(f"{layout.order} is not an order of the axes of {tensor.name}")
+        self.layouts[tensor] = layout
+
+    def prefetch(self, tensor: Tensor, after: Loop, during: Loop, step_bytes: int) -> None:
+        """Fetch what follows the part of a tensor that one iteration of `after` reads, a step each `during`."""
+        self.prefetches.append(PrefetchRule(tensor, after, during, step_bytes))
+
+    def specialize(self, loop: Loop) -> None:
+        """Give the loop's body a second copy without guards, for the iterations in which all of them hold."""
+        self._find(loop)
+        self.specialized.add(loop)
+
+    def partition(self, stage: Stage) -> None:
+        """Compute a stage such as a pad or a concatenation box by box, each with the side of the guards it takes."""
+        self.partitioned.add(stage)
+
+    def _find(self, loop: Loop) -> tuple[list[Loop], int]:
+        nest = self._nests.get(loop.stage, [])
+        if loop not in nest:
+            names = ", ".join(other.name for other in nest)
+            raise ScheduleError(f"{loop.stage.name} has no loop {loop.name}; its loops are {names}")
+        return nest, nest.index(loop)
+
+    def _find_plain(self, loop: Loop) -> tuple[list[Loop], int]:
+        if loop.kind != LoopKind.SERIAL or loop in self.placements.values():
+            reason = "has a stage computed in it" if loop.kind == LoopKind.SERIAL else f"is already {loop.kind.value}"
+            raise ScheduleError(f"loop {loop.name} of {loop.stage.name} {reason}")
+        return self._find(loop)

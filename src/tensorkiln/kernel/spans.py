@@ -1,0 +1,137 @@
+"""Bounds inference: the range that an index covers while some loops run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorkiln.core.symbolic import (
+    Atom,
+    Binary,
+    Quotient,
+    Remainder,
+    Size,
+    Substitution,
+    Symbol,
+    at_most,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+    symbols_of,
+    terms_of,
+)
+
+
+@dataclass(frozen=True)
+class Span:
+    """`extent` positions from `start`. Both may depend on the enclosing loops."""
+
+    start: Size
+    extent: Size
+    most: Size
+    """A bound on `extent` that depends on no loop, by which storage is sized."""
+
+    @staticmethod
+    def whole(extent: Size) -> Span:
+        return Span(0, extent, extent)
+
+    @staticmethod
+    def point(position: Size) -> Span:
+        return Span(position, 1, 1)
+
+    @property
+    def stop(self) -> Size:
+        return self.start + self.extent
+
+    def clipped(self, start: Size | None = None, stop: Size | None = None) -> Span:
+        """The part from `start` up to `stop`, which may be empty."""
+        first = self.start if start is None else maximum(self.start, start)
+        last = self.stop if stop is None else minimum(self.stop, stop)
+        extent = maximum(last - first, 0)
+        most = self.most if start is None or stop is None else minimum(self.most, maximum(stop - start, 0))
+        return Span(first, extent, extent if isinstance(extent, int) else most)
+
+    def joined(self, other: Span) -> Span | None:
+        """A span that covers both, if they keep a fixed distance."""
+        distance = other.start - self.start
+        if not isinstance(distance, int):
+            return None
+        if distance < 0:
+            return other.joined(self)
+        return Span(
+            self.start, maximum(self.extent, distance + other.extent), maximum(self.most, distance + other.most)
+        )
+
+
+Region: TypeAlias = tuple[Span, ...]
+
+
+class SpanFinder:
+    """Finds the spans of indices while some symbols move over theirs."""
+
+    def __init__(self, moving: Mapping[Symbol, Span], loop_variables: Set[Symbol]) -> None:
+        self._pin = Substitution({symbol: span.start for symbol, span in moving.items() if span.extent == 1})
+        self._moving = {symbol: span for symbol, span in moving.items() if span.extent != 1}
+        self._loop_variables = loop_variables
+
+    def __call__(self, position: Size) -> Span | None:
+        """A span that covers the index, or None if it has no simple one."""
+        return self._of_sum(self._pin(position))
+
+    def is_tight(self, position: Size) -> bool:
+        """Whether the index is sure to reach both ends of its span: it is affine, or one quotient."""
+        atoms = [atom for monomial in terms_of(self._pin(position)) for atom in monomial if self._moves(atom)]
+        if len(atoms) == 1 and isinstance(atoms[0], Quotient):
+            return self.is_tight(atoms[0].left)
+        return all(isinstance(atom, Symbol) for atom in atoms) and len(set(atoms)) == len(atoms)
+
+    def _moves(self, size: Size) -> bool:
+        return not symbols_of(size).isdisjoint(self._moving)
+
+    def _is_fixed(self, size: Size) -> bool:
+        return not self._moves(size) and self._loop_variables.isdisjoint(symbols_of(size))
+
+    def _of_sum(self, position: Size) -> Span | None:
+        if not self._moves(position):
+            return Span.point(position)
+        total = Span.point(0)
+        for monomial, factor in terms_of(position).items():
+            moving = [atom for atom in monomial if self._moves(atom)]
+            slope = factor * product(atom for atom in monomial if atom not in moving)
+            if not moving:
+                total = Span(total.start + slope, total.extent, total.most)
+                continue
+            span = self._of_atom(moving[0]) if len(moving) == 1 and self._is_fixed(slope) else None
+            rises = at_most(0, slope)
+            if span is None or not (rises or at_most(slope, 0)):
+                return None
+            start, step = (slope * span.start, slope) if rises else (slope * (span.stop - 1), -slope)
+            total = Span(
+                total.start + start, total.extent + step * (span.extent - 1), total.most + step * (span.most - 1)
+            )
+        return Span(total.start, total.extent, total.extent) if self._is_fixed(total.extent) else total
+
+    def _of_atom(self, atom: Atom) -> Span | None:
+        if isinstance(atom, Symbol):
+            return self._moving[atom]
+        assert isinstance(atom, Binary)
+        left = self._of_sum(atom.left)
+        if isinstance(atom, Quotient | Remainder):
+            divisor = atom.right
+            if left is None or not self._is_fixed(divisor):
+                return None
+            phase = left.start % divisor
+            if isinstance(atom, Remainder):
+                return (
+                    Span(phase, left.extent, left.most) if at_most(phase + left.most, divisor) else Span.whole(divisor)
+                )
+            latest = phase if isinstance(phase, int) else divisor - 1
+            extent, most = ceil_div(phase + left.extent, divisor), ceil_div(latest + left.most, divisor)
+            return Span(left.start // divisor, extent, most)
+        right = self._of_sum(atom.right)
+        if left is None or right is None:
+            return None
+        start = atom.apply(left.start, right.start)
+        return Span(start, atom.apply(left.stop, right.stop) - start, maximum(left.most, right.most))

@@ -1,0 +1,148 @@
+"""Loop nests over flat buffers: what lowering makes of an algorithm and its schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeAlias
+
+from tensorkiln.core.dtypes import DType
+from tensorkiln.core.symbolic import Size, Symbol, symbols_of
+from tensorkiln.kernel.expr import Expr, Load, walk
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    dtype: DType
+    size: Size
+    """In elements."""
+    is_padded: bool
+    """A whole vector may be read at any element, even the last."""
+
+
+class LoopKind(Enum):
+    SERIAL = "for"
+    PARALLEL = "parallel"
+    UNROLLED = "unrolled"
+    VECTOR = "vector"
+
+
+@dataclass(frozen=True)
+class For:
+    """Runs `variable` from 0 up to `extent`. The body of a vector loop is one store."""
+
+    variable: Symbol
+    extent: Size
+    kind: LoopKind
+    width: int
+    """The constant bound on `extent` of an unrolled loop, or the lanes of a vector loop."""
+    body: Block
+
+
+@dataclass(frozen=True)
+class If:
+    """Runs `then` if no margin is negative."""
+
+    margins: tuple[Size, ...]
+    then: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    offset: Size
+    value: Expr
+    may_overrun: bool = False
+    """In a short vector loop, the unused lanes fall on padding, so they need no mask."""
+
+
+@dataclass(frozen=True)
+class Let:
+    """Gives a symbol its value for the rest of the block."""
+
+    variable: Symbol
+    value: Size
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Declares a buffer for the rest of the block: on the stack, or at a byte offset in the thread's scratch."""
+
+    buffer: Buffer
+    scratch_offset: Size | None
+
+
+@dataclass(frozen=True)
+class StartPrefetch:
+    """Points the buffer's prefetch cursor at an offset, which may be past its end."""
+
+    buffer: Buffer
+    offset: Size
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Fetches the cache line at the buffer's cursor, then moves the cursor on."""
+
+    buffer: Buffer
+    step_bytes: int
+
+
+Statement: TypeAlias = For | If | Store | Let | Allocate | StartPrefetch | Prefetch
+Block: TypeAlias = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Function:
+    """One parallel step: `body` runs once for each `task` below `tasks`, in any order."""
+
+    buffers: tuple[Buffer, ...]
+    """What it reads, then the one buffer that it writes."""
+    sizes: tuple[Symbol, ...]
+    task: Symbol
+    tasks: Size
+    scratch_bytes: Size
+    body: Block
+
+
+def statements_in(block: Block) -> Iterator[Statement]:
+    """Every statement at any depth, in program order."""
+    for statement in block:
+        yield statement
+        if isinstance(statement, For):
+            yield from statements_in(statement.body)
+        elif isinstance(statement, If):
+            yield from statements_in(statement.then + statement.otherwise)
+
+
+def loads_in(value: Expr) -> Iterator[Load]:
+    return (node for node in walk(value) if isinstance(node, Load))
+
+
+def loaded_buffers(block: Block) -> set[Buffer]:
+    values = (statement.value for statement in statements_in(block) if isinstance(statement, Store))
+    return {node.buffer for node in walk(*values) if isinstance(node, Load)}
+
+
+def free_symbols(block: Block) -> set[Symbol]:
+    """The symbols that a block uses and does not define."""
+    free: set[Symbol] = set()
+    for statement in reversed(block):
+        match statement:
+            case For():
+                free |= (free_symbols(statement.body) - {statement.variable}) | symbols_of(statement.extent)
+            case If():
+                free = free.union(free_symbols(statement.then), free_symbols(statement.otherwise))
+                free = free.union(*map(symbols_of, statement.margins))
+            case Store():
+                free |= statement.value.symbols | symbols_of(statement.offset)
+            case Let():
+                free = (free - {statement.variable}) | symbols_of(statement.value)
+            case Allocate():
+                free |= symbols_of(statement.scratch_offset or 0)
+            case StartPrefetch():
+                free |= symbols_of(statement.offset)
+    return free

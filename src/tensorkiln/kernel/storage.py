@@ -1,0 +1,48 @@
+"""Where the elements of a tensor are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln.core.symbolic import Shape, Size, round_up
+from tensorkiln.kernel.algorithm import Tensor
+from tensorkiln.kernel.expr import Expr, Load
+from tensorkiln.kernel.layout import Layout
+from tensorkiln.kernel.spans import Region
+from tensorkiln.kernel.statements import Buffer
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A box of a tensor, `shape` elements from `origin`, laid out in a buffer."""
+
+    buffer: Buffer
+    layout: Layout
+    origin: Shape
+    shape: Shape
+    padded_axis: int | None = None
+    """The innermost axis, if each of its rows has room for a whole number of vectors."""
+
+    @staticmethod
+    def whole(tensor: Tensor, name: str, layout: Layout) -> Storage:
+        buffer = Buffer(name, tensor.dtype, layout.size(tensor.shape), is_padded=tensor.is_constant)
+        return Storage(buffer, layout, (0,) * len(tensor.shape), tensor.shape)
+
+    @staticmethod
+    def local(tensor: Tensor, name: str, layout: Layout, region: Region, lanes: int) -> Storage:
+        """Storage that one task owns."""
+        shape = [span.most for span in region]
+        innermost = layout.panel_axis if layout.panel_axis is not None else layout.order[-1] if shape else None
+        if layout.panel_axis is not None and layout.panel_width % lanes:
+            innermost = None
+        elif innermost is not None:
+            shape[innermost] = round_up(shape[innermost], lanes)
+        buffer = Buffer(name, tensor.dtype, layout.size(shape), is_padded=True)
+        return Storage(buffer, layout, tuple(span.start for span in region), tuple(shape), innermost)
+
+    def offset(self, indices: Sequence[Size]) -> Size:
+        return self.layout.offset([at - start for at, start in zip(indices, self.origin, strict=True)], self.shape)
+
+    def load(self, indices: Sequence[Size]) -> Expr:
+        return Load(self.buffer.dtype, self.buffer, self.offset(indices))
