@@ -1,1 +1,248 @@
-"""Elementary functions, built from the primitive operations."""
+"""Elementary functions, built from the primitive operations with no branches and no tables.
+
+The transcendental ones take float32. All follow C at NaN, infinities and signed zeros. Each bound
+is the largest error measured, with and without fused multiply-add; an ulp is that of the exact result.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tensorkiln.core.dtypes import F32, F64, I32, I64, DType
+from tensorkiln.kernel.expr import Expr, Opcode, apply, equal, fma, not_equal, select
+
+# From scripts/fit_polynomials.py, lowest degree first, each with the error of the fit.
+_EXP = (1.0, 1.0, 0.49999994, 0.16666523, 0.041668292, 0.008368532, 0.0013818296)  # 3.1e-09
+_EXP_SHORT = (1.0, 0.9999997, 0.4999915, 0.16667648, 0.041897826, 0.008289707)  # 9.2e-08
+_COTANGENT = (2.0, 0.16666625, -0.0027667128)  # 2.2e-09
+_LOG = (0.66666776, 0.39977583, 0.29870796)  # 8.1e-10
+_SINE = (1.0, -1.644934, 0.811742, -0.19074538, 0.026104743, -0.0022154797)  # 7.5e-11
+_ERF_NEAR = (0.12837917, -0.37612626, 0.11283579, -0.026853347, 0.005187162, -0.0007997853, 7.806903e-05)  # 1.4e-09
+_ERF_FAR = (-1.8496056, -2.6389627, -0.8431724, -0.041262165, 0.00945244, -0.0014806791, 8.99248e-05)  # 8.1e-09
+_GELU = (
+    7.135353,
+    0.22927964,
+    0.50479126,
+    -0.012696947,
+    0.10614634,
+    -0.056620818,
+    0.018109621,
+    -0.0020177828,
+)  # 7.8e-06
+_GELU_TANH = (
+    7.1352954,
+    0.23180692,
+    0.48757958,
+    0.030374866,
+    0.051138237,
+    -0.023081323,
+    0.007933718,
+    -0.0005855552,
+)  # 3.7e-06
+_TURNS_PER_RADIAN = (
+    0.15915494272485375,
+    3.6704158115630214e-10,
+    5.690025167992954e-19,
+    1.4703036846932608e-27,
+    2.5867171752090537e-36,
+    9.458140970740169e-46,
+)
+
+_LN2 = math.log(2)
+_LN2_HIGH = round(_LN2 * 2**16) / 2**16
+"""So short that its product with an exponent is exact, even with no fused multiply-add."""
+_LN2_LOW = _LN2 - _LN2_HIGH
+_LOG_SMALLEST_NORMAL = -87.33654
+"""The lowest float32 whose exponential is normal."""
+
+_FRACTION_BITS = {F32: 23, F64: 52}
+_EXPONENT_BIAS = {F32: 127, F64: 1023}
+_SAME_WIDTH: dict[DType, DType] = {F32: I32, F64: I64}
+
+
+def _bits(x: Expr) -> Expr:
+    return x.bitcast(_SAME_WIDTH[x.dtype])
+
+
+def _sign_bit(x: Expr) -> Expr:
+    return _bits(x) & _SAME_WIDTH[x.dtype].limits[0]
+
+
+def _flipped(x: Expr, sign_bit: Expr) -> Expr:
+    return (_bits(x) ^ sign_bit).bitcast(x.dtype)
+
+
+def _capped(x: Expr, high: float) -> Expr:
+    """NaN stays NaN."""
+    return apply(Opcode.MIN, high, x)
+
+
+def _clamped(x: Expr, low: float, high: float) -> Expr:
+    return _capped(apply(Opcode.MAX, low, x), high)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def absolute(x: Expr) -> Expr:
+    """The lowest value of a signed integer type stays as it is."""
+    if x.dtype.is_float:
+        return (_bits(x) & _SAME_WIDTH[x.dtype].limits[1]).bitcast(x.dtype)
+    return apply(Opcode.MAX, x, -x) if x.dtype.is_signed else x
+
+
+def round_even(x: Expr) -> Expr:
+    """The nearest integer, and the even one at a tie. Exact, as are `floor` and `ceil`."""
+    size, whole = absolute(x), 2.0 ** _FRACTION_BITS[x.dtype]  # From here up, floats have no fraction.
+    return _flipped(select(size < whole, size + whole - whole, size), _sign_bit(x))
+
+
+def floor(x: Expr) -> Expr:
+    nearest = round_even(x)
+    return select(nearest > x, nearest - 1, nearest)
+
+
+def ceil(x: Expr) -> Expr:
+    return -floor(-x)
+
+
+def _nearest_exponent(x: Expr, scale: float) -> tuple[Expr, Expr]:
+    """`n`, the integer nearest to `x * scale`, and `2 ** n` if that is normal."""
+    # Adding the shifter rounds to an integer, and leaves it in the low bits with the exponent's bias added.
+    shifter = 1.5 * 2 ** _FRACTION_BITS[x.dtype] + _EXPONENT_BIAS[x.dtype]
+    shifted = fma(x, scale, shifter)
+    return shifted - shifter, (_bits(shifted) << _FRACTION_BITS[x.dtype]).bitcast(x.dtype)
+
+
+def _plus_ln2_times(x: Expr, n: Expr, sign: int) -> Expr:
+    return fma(n, sign * _LN2_LOW, fma(n, sign * _LN2_HIGH, x))
+
+
+def exp(x: Expr) -> Expr:
+    """Within 1.5 ulp, subnormal results included."""
+    x = _clamped(x, -105, 89)
+    n, _ = _nearest_exponent(x, 1 / _LN2)
+    half, first = _nearest_exponent(n, 0.5)  # 2 ** n may be out of range where its two halves are not.
+    _, second = _nearest_exponent(n - half, 1)
+    return _polynomial(_plus_ln2_times(x, n, -1), _EXP) * first * second
+
+
+def exp_nonpositive(x: Expr) -> Expr:
+    """`exp` of what is not above zero, within 3 ulp. A result that would be subnormal is zero."""
+    n, scale = _nearest_exponent(x, 1 / _LN2)
+    return select(x < _LOG_SMALLEST_NORMAL, 0, _polynomial(_plus_ln2_times(x, n, -1), _EXP_SHORT) * scale)
+
+
+def _cotangent(r: Expr) -> Expr:
+    """`c = r * coth(r / 2)`, so that `exp(r) = (c + r) / (c - r)`: half the terms, for a caller that divides anyway."""
+    return _polynomial(r * r, _COTANGENT)
+
+
+def sigmoid(x: Expr) -> Expr:
+    """From 0 to 1, and within 3 ulp where the result is normal. A subnormal one may be zero."""
+    x = _clamped(x, -88, 20)  # At -88 the divisor overflows, which gives zero.
+    n, scale = _nearest_exponent(x, -1 / _LN2)
+    r = _plus_ln2_times(x, n, 1)
+    c = _cotangent(r)
+    return (c + r) / fma(c - r, scale, c + r)
+
+
+def tanh(x: Expr) -> Expr:
+    """From -1 to 1, and within 3 ulp."""
+    doubled = _capped(absolute(x), 10) * 2
+    n, scale = _nearest_exponent(doubled, 1 / _LN2)
+    r = _plus_ln2_times(doubled, n, -1)
+    c = _cotangent(r)
+    excess = fma(scale - 1, c + r, r + r)  # (exp(2x) - 1) * (c - r), with nothing cancelled around zero.
+    return _flipped(excess / fma(c - r, 2, excess), _sign_bit(x))
+
+
+def erf(x: Expr) -> Expr:
+    """From -1 to 1, and within 2 ulp."""
+    size = _capped(absolute(x), 4)
+    near = fma(_polynomial(size * size, _ERF_NEAR), size, size)
+    far = 1 - exp_nonpositive(_polynomial(size - 1, _ERF_FAR))
+    return _flipped(select(size < 1, near, far), _sign_bit(x))
+
+
+def _gelu(x: Expr, reach: float, divisor: Sequence[float]) -> Expr:
+    """`max(x, 0) - |x| * tail(|x|)`. The tail's fourth root is nearly rational, and is taken as zero from `reach` on."""
+    size = _capped(absolute(x), reach)
+    root = (reach - size) / _polynomial(size, divisor)
+    square = root * root
+    return fma(-size, square * square, apply(Opcode.MAX, 0, x))
+
+
+def gelu(x: Expr) -> Expr:
+    """`x` times the normal distribution function, within `2e-7 * max(1, |x|)`. It is zero at minus infinity."""
+    return _gelu(x, 6, _GELU)
+
+
+def gelu_tanh(x: Expr) -> Expr:
+    """The tanh form of `gelu`, within `2e-7 * max(1, |x|)`. It is zero at minus infinity."""
+    return _gelu(x, 6, _GELU_TANH)
+
+
+def _exponent_and_fraction(x: Expr) -> tuple[Expr, Expr]:
+    """`(e, f)` with `x == 2 ** e * (1 + f)` and `1 + f` within a factor of root 2 of one, for a positive finite `x`."""
+    is_subnormal = x < 2.0**-126
+    bits = _bits(select(is_subnormal, x * 2.0**23, x))
+    exponent = (bits - 0x3F3504F3) >> 23  # The bits of 1 / root 2.
+    fraction = (bits - (exponent << 23)).bitcast(F32) - 1
+    return select(is_subnormal, exponent - 23, exponent).cast(F32), fraction
+
+
+def _log_or_special(x: Expr, ordinary: Expr) -> Expr:
+    special = select(equal(x, 0), -math.inf, select(x < 0, math.nan, x)).cast(ordinary.dtype)
+    return select((x > 0) & (x < math.inf), ordinary, special)
+
+
+def log(x: Expr) -> Expr:
+    """Within 1.5 ulp."""
+    exponent, f = _exponent_and_fraction(x)
+    # log(1 + f) = 2 atanh(s) = 2s + s^3 p(s^2). As 2s = f - s f, the leading term needs no rounding.
+    s = f / (f + 2)
+    near_one = fma(s, fma(s * s, _polynomial(s * s, _LOG), -f), f)
+    return _log_or_special(x, fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, near_one)))
+
+
+def power(x: Expr, y: Expr) -> Expr:
+    """C's `pow`, within 0.51 ulp, so a result that float32 can hold is exact."""
+    size = absolute(x)
+    # The exponential multiplies the logarithm's error by up to 100, so both are series in float64.
+    exponent, f = (part.cast(F64) for part in _exponent_and_fraction(size))
+    s = f / (f + 2)
+    logarithm = fma(exponent, _LN2, s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(7)]))
+    product = _clamped(y.cast(F64) * _log_or_special(size, logarithm), -110, 110)
+    n, scale = _nearest_exponent(product, 1 / _LN2)
+    series = _polynomial(fma(n, -_LN2, product), [1 / math.factorial(k) for k in range(9)])
+    magnitude = select(equal(size, 1) | equal(y, 0), 1, (series * scale).cast(F32))
+
+    is_whole = equal(round_even(y), y)
+    is_odd = is_whole & not_equal(round_even(y * 0.5), y * 0.5)
+    signed = _flipped(magnitude, select(is_odd, _sign_bit(x), 0))
+    return select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
+
+
+def _sine_of_turns(size: Expr, phase: float) -> Expr:
+    """`sin(size + 2 pi phase)` for any `size` that is not negative: whole turns are dropped exactly, in float64."""
+    wide, whole = size.cast(F64), 2.0**52
+    parts = [_capped(wide * piece, whole) for piece in _TURNS_PER_RADIAN[:-1]]
+    first, *others = (part - (part + whole - whole) for part in parts)
+    turns = fma(wide, _TURNS_PER_RADIAN[-1], sum(others, first + phase if phase else first))
+    shifted = fma(turns, 2, 1.5 * whole)  # Its lowest bit says whether the nearest half turn is odd.
+    r = fma(turns, 2, 1.5 * whole - shifted)
+    return _flipped(r * math.pi * _polynomial(r * r, _SINE), _bits(shifted) << 63).cast(F32)
+
+
+def sin(x: Expr) -> Expr:
+    """Within 1 ulp, however large the argument."""
+    return _flipped(_sine_of_turns(absolute(x), 0), _sign_bit(x))
+
+
+def cos(x: Expr) -> Expr:
+    """Within 1 ulp, however large the argument."""
+    return _sine_of_turns(absolute(x), 0.25)
