@@ -68,12 +68,32 @@ def erf_far():
     return polynomial(x - 1, np.log(erfc(x)), erfc(x), 7)
 
 
-def gelu_tail(tail, reach, terms):
-    """`q` with `tail(a) = ((reach - a) / q(a)) ** 4`, weighted by the error that results in the GELU."""
+def gelu_tail(tail, p_degree, q_degree, reach=5.375):
+    """A monic `p`, less its leading 1, and `q`, with `tail(a) = ((reach - a) * p(a) / q(a)) ** 2`.
+
+    The degrees and the reach are the cheapest that a search found for an error near 1e-7.
+    """
     a = grid(0, reach)
-    q = (reach - a) / tail(a) ** 0.25
-    # The floor on the weight keeps the relative error small around zero.
-    return polynomial(a, q, 4 * tail(a) / q * np.clip(a, 0.25, 1), terms)
+    weight = np.clip(a, 0.25, 1)  # As the GELU's error, but with a floor that keeps it relatively small around zero.
+    above = np.vander(a, p_degree + 1, increasing=True) * (reach - a)[:, None]
+    below = np.vander(a, q_degree + 1, increasing=True)
+    root = np.sqrt(tail(a))
+    columns = np.hstack([above[:, :-1], -root[:, None] * below])
+    both = np.linalg.lstsq(columns * root[:, None], -above[:, -1] * root)[0]
+
+    def linearized():
+        q = below @ both[p_degree:]
+        ratio = (above[:, :-1] @ both[:p_degree] + above[:, -1]) / q
+        slopes = np.hstack([above[:, :-1], -ratio[:, None] * below]) * (2 * ratio * weight / q)[:, None]
+        return slopes, (tail(a) - ratio**2) * weight
+
+    for done in range(len(both)):
+        for _ in range(3 if done else 20):  # Gauss-Newton steps.
+            slopes, errors = linearized()
+            both[done:] += minimax(slopes[:, done:], errors, rounds=100)
+        both[done] = np.float32(both[done])
+    error = np.abs(linearized()[1]).max()
+    return (both[:p_degree], error), (both[p_degree:], error)
 
 
 def normal_tail(a):
@@ -107,9 +127,9 @@ def main():
         "_SINE": sine(),
         "_ERF_NEAR": erf_near(),
         "_ERF_FAR": erf_far(),
-        "_GELU": gelu_tail(normal_tail, 6, 8),
-        "_GELU_TANH": gelu_tail(tanh_tail, 6, 8),
     }
+    fits["_GELU_P"], fits["_GELU_Q"] = gelu_tail(normal_tail, 2, 5)
+    fits["_GELU_TANH_P"], fits["_GELU_TANH_Q"] = gelu_tail(tanh_tail, 3, 4)
     for name, (coefficients, error) in fits.items():
         print(f"{name} = ({', '.join(str(np.float32(c)) for c in coefficients)})  # {error:.1e}")
     print(f"_TURNS_PER_RADIAN = {turns_per_radian()}")

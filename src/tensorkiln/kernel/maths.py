@@ -18,26 +18,10 @@ _LOG = (0.66666776, 0.39977583, 0.29870796)  # 8.1e-10
 _SINE = (1.0, -1.644934, 0.811742, -0.19074538, 0.026104743, -0.0022154797)  # 7.5e-11
 _ERF_NEAR = (0.12837917, -0.37612626, 0.11283579, -0.026853347, 0.005187162, -0.0007997853, 7.806903e-05)  # 1.4e-09
 _ERF_FAR = (-1.8496056, -2.6389627, -0.8431724, -0.041262165, 0.00945244, -0.0014806791, 8.99248e-05)  # 8.1e-09
-_GELU = (
-    7.135353,
-    0.22927964,
-    0.50479126,
-    -0.012696947,
-    0.10614634,
-    -0.056620818,
-    0.018109621,
-    -0.0020177828,
-)  # 7.8e-06
-_GELU_TANH = (
-    7.1352954,
-    0.23180692,
-    0.48757958,
-    0.030374866,
-    0.051138237,
-    -0.023081323,
-    0.007933718,
-    -0.0005855552,
-)  # 3.7e-06
+_GELU_P = (27.472748, -10.151415)  # 1.0e-07
+_GELU_Q = (208.8312, -32.703896, 25.525265, -1.1015134, 0.54544103, 0.14058949)  # 1.0e-07
+_GELU_TANH_P = (-135.65393, 77.10715, -15.01965)  # 7.8e-08
+_GELU_TANH_Q = (-1031.1598, 366.6067, -159.13115, 31.074455, -4.0585175)  # 7.8e-08
 _TURNS_PER_RADIAN = (
     0.15915494272485375,
     3.6704158115630214e-10,
@@ -46,6 +30,7 @@ _TURNS_PER_RADIAN = (
     2.5867171752090537e-36,
     9.458140970740169e-46,
 )
+_GELU_REACH = 5.375
 
 _LN2 = math.log(2)
 _LN2_HIGH = round(_LN2 * 2**16) / 2**16
@@ -81,7 +66,7 @@ def _clamped(x: Expr, low: float, high: float) -> Expr:
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = fma(x, coefficients[-1], coefficients[-2])
+    total = x + coefficients[-2] if coefficients[-1] == 1 else fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = fma(total, x, coefficient)
     return total
@@ -168,22 +153,21 @@ def erf(x: Expr) -> Expr:
     return _flipped(select(size < 1, near, far), _sign_bit(x))
 
 
-def _gelu(x: Expr, reach: float, divisor: Sequence[float]) -> Expr:
-    """`max(x, 0) - |x| * tail(|x|)`. The tail's fourth root is nearly rational, and is taken as zero from `reach` on."""
-    size = _capped(absolute(x), reach)
-    root = (reach - size) / _polynomial(size, divisor)
-    square = root * root
-    return fma(-size, square * square, apply(Opcode.MAX, 0, x))
+def _gelu(x: Expr, monic: Sequence[float], divisor: Sequence[float]) -> Expr:
+    """`max(x, 0) - |x| * tail(|x|)`, where the tail is the square of a rational function, and ends at zero."""
+    size = _capped(absolute(x), _GELU_REACH)
+    root = (_GELU_REACH - size) * _polynomial(size, (*monic, 1)) / _polynomial(size, divisor)
+    return fma(-size, root * root, apply(Opcode.MAX, 0, x))
 
 
 def gelu(x: Expr) -> Expr:
     """`x` times the normal distribution function, within `2e-7 * max(1, |x|)`. It is zero at minus infinity."""
-    return _gelu(x, 6, _GELU)
+    return _gelu(x, _GELU_P, _GELU_Q)
 
 
 def gelu_tanh(x: Expr) -> Expr:
     """The tanh form of `gelu`, within `2e-7 * max(1, |x|)`. It is zero at minus infinity."""
-    return _gelu(x, 6, _GELU_TANH)
+    return _gelu(x, _GELU_TANH_P, _GELU_TANH_Q)
 
 
 def _exponent_and_fraction(x: Expr) -> tuple[Expr, Expr]:
