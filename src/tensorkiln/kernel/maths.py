@@ -128,7 +128,7 @@ def _cotangent(r: Expr) -> Expr:
 
 def sigmoid(x: Expr) -> Expr:
     """From 0 to 1, and within 3 ulp where the result is normal. A subnormal one may be zero."""
-    x = _clamped(x, -88, 20)  # At -88 the divisor overflows, which gives zero.
+    x = _clamped(x, -88.25, 20)  # At the lower end the divisor overflows, which gives zero.
     n, scale = _nearest_exponent(x, -1 / _LN2)
     r = _plus_ln2_times(x, n, 1)
     c = _cotangent(r)
