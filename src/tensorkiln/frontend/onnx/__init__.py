@@ -1,0 +1,1 @@
+"""ONNX files, names and versions to the operators of `ops`."""

@@ -1,0 +1,212 @@
+"""Walks an ONNX graph, translating each node that the outputs need.
+
+A node that is refused leaves its results unknown, and the walk goes on. The nodes after it can still have their
+operators and attributes checked, so one error lists everything that is missing.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeAlias
+
+from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.frontend.inputs import DeclaredInput, InputOptions, quoted
+from tensorkiln.frontend.onnx import arguments
+from tensorkiln.frontend.onnx.functions import standard_body
+from tensorkiln.frontend.onnx.operators import find_operator
+from tensorkiln.frontend.onnx.ordering import describe, needed_nodes, node_name, stored_tensors
+from tensorkiln.frontend.onnx.proto import pb
+from tensorkiln.frontend.onnx.reader import DataFiles
+from tensorkiln.frontend.onnx.registry import Node
+from tensorkiln.frontend.onnx.tensors import TensorReader, read_input
+from tensorkiln.graph.graph import Graph, Value
+
+DEEPEST_NESTING = 32
+"""Of functions and branches. It also ends a function that calls itself."""
+HIGHEST_RANK = 16
+"""NumPy, which folds constants, broadcasts up to 32 axes, and operators such as Tile double the rank on the way."""
+_STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+class _Refused(Exception):
+    """Raised on reading a value whose refusal has been recorded already."""
+
+
+Binding: TypeAlias = Value | pb.TensorProto | pb.SparseTensorProto | type[_Refused] | None
+"""A stored tensor is read on its first use. None is an optional input that a function's caller left out."""
+
+
+@dataclass(frozen=True)
+class _Scope:
+    names: ChainMap[str, Binding]
+    opset: int | None
+    attributes: Mapping[str, pb.AttributeProto] = field(default_factory=dict)
+    """Those of the function that is being inlined."""
+    depth: int = 0
+
+    def nested(self, names: ChainMap[str, Binding]) -> _Scope:
+        if self.depth == DEEPEST_NESTING:
+            raise ModelError(f"functions and branches are nested more than {DEEPEST_NESTING} deep")
+        return replace(self, names=names, depth=self.depth + 1)
+
+
+def import_onnx(model: pb.ModelProto, files: DataFiles, options: InputOptions, outputs: Iterable[str] | None) -> Graph:
+    wanted = _wanted_outputs(model.graph, outputs)
+    if not all(isinstance(name, str) and name for name in (*wanted, *(value.name for value in model.graph.input))):
+        raise ModelError("the model is damaged: the name of an input or output is empty, or is not text")
+    if not model.opset_import:
+        raise ModelError("the model names no opset: it is truncated, or older than ONNX 1.0")
+    importer = _Importer(model, files)
+    scope = _Scope(ChainMap(dict(stored_tensors(model.graph))), _standard_opset(model.opset_import))
+    importer.add_inputs(model.graph.input, options, scope)
+    try:
+        results = importer.import_nodes(model.graph.node, wanted, scope)
+    except _Refused:
+        results = []
+    if importer.refusals:
+        raise UnsupportedError(_summarize(importer.refusals))
+    for name, value in zip(wanted, results, strict=True):
+        importer.graph.add_output(name, value)
+    return importer.graph
+
+
+def _wanted_outputs(graph: pb.GraphProto, outputs: Iterable[str] | None) -> list[str]:
+    declared = [value.name for value in graph.output]
+    wanted = declared if outputs is None else list(outputs) if isinstance(outputs, Iterable) else []
+    if outputs is not None:
+        if isinstance(outputs, str) or not wanted or not all(isinstance(name, str) for name in wanted):
+            raise ModelError(f"outputs must be a list of one or more names, not {outputs!r}")
+        known = {*stored_tensors(graph), *(v.name for v in graph.input), *(n for i in graph.node for n in i.output)}
+        if unknown := [name for name in wanted if not name or name not in known]:
+            raise ModelError(f"the model has no value named {quoted(unknown)}; its outputs are {quoted(declared)}")
+    if not wanted:
+        raise ModelError("the model has no outputs; name the values to compute in outputs=")
+    return list(dict.fromkeys(wanted))
+
+
+def _standard_opset(imports: Iterable[pb.OperatorSetIdProto]) -> int | None:
+    return max((entry.version for entry in imports if entry.domain in _STANDARD_DOMAINS), default=None)
+
+
+def _summarize(refusals: Mapping[tuple[str, str], Iterable[str]]) -> str:
+    lines = [f"{kind} {quoted(names, most=3)}: {reason}" for (kind, reason), names in refusals.items()]
+    return lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} things in the model are unsupported:", *lines])
+
+
+class _Importer:
+    def __init__(self, model: pb.ModelProto, files: DataFiles) -> None:
+        self.graph = Graph()
+        self.refusals: dict[tuple[str, str], dict[str, None]] = {}
+        """The names of what was refused, by its kind and the reason."""
+        self._tensors = TensorReader(files)
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+
+    @contextmanager
+    def _blaming(self, kind: str, name: str) -> Iterator[None]:
+        """Record a refusal and go on, or say where a fault in the model lies."""
+        try:
+            yield
+        except _Refused:
+            pass
+        except UnsupportedError as error:
+            self.refusals.setdefault((kind, str(error)), {})[name] = None
+        except ModelError as error:
+            raise ModelError(f"{kind} {name!r}: {error}") from error.__cause__
+        except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
+            # There is no checker before the import, so a rank or a list length that ONNX forbids ends up here.
+            raise ModelError(f"{kind} {name!r} is malformed: {error}") from error
+
+    def add_inputs(self, inputs: Sequence[pb.ValueInfoProto], options: InputOptions, scope: _Scope) -> None:
+        options.check_names([value.name for value in inputs])
+        declared: dict[str, DeclaredInput] = {}
+        for value in inputs:
+            # An input with an initializer is a weight, unless an option speaks of it.
+            if value.name not in scope.names or value.name in options.shapes or value.name in options.constants:
+                scope.names[value.name] = _Refused
+                with self._blaming("input", value.name):
+                    declared[value.name] = read_input(value)
+        scope.names.update(options.bind(self.graph, list(declared.values())))
+
+    def import_nodes(self, nodes: Iterable[pb.NodeProto], wanted: Sequence[str], scope: _Scope) -> list[Value]:
+        for node in needed_nodes(nodes, wanted, scope.names):
+            results: dict[str, Binding] = dict.fromkeys(node.output, _Refused)
+            # The nodes of a function's body stand for the node that calls it.
+            origins = self.graph.origins or [node_name(node)]
+            with self._blaming(node.op_type, origins[0]), self.graph.deriving_from(origins):
+                values = self._translate(node, scope)
+                if any(value and value.rank > HIGHEST_RANK for value in values):
+                    raise UnsupportedError(f"a tensor may have at most {HIGHEST_RANK} axes")
+                results |= zip(node.output, values, strict=False)
+                if any(node.output[len(values) :]):
+                    raise UnsupportedError(f"only the first {len(values)} of its outputs can be computed")
+            scope.names.update(results)
+        found = [value for value in self._read(wanted, scope) if value is not None]
+        if len(found) < len(wanted):
+            raise ModelError("an output is an input that was left out")
+        return found
+
+    def _read(self, names: Sequence[str], scope: _Scope) -> list[Value | None]:
+        bindings = [self._look_up(name, scope) if name else None for name in names]
+        if _Refused in bindings:
+            raise _Refused
+        return [binding if isinstance(binding, Value) else None for binding in bindings]
+
+    def _look_up(self, name: str, scope: _Scope) -> Binding:
+        owner = next(names for names in scope.names.maps if name in names)
+        if isinstance(stored := owner[name], pb.TensorProto | pb.SparseTensorProto):
+            owner[name] = _Refused
+            with self._blaming("initializer", name):
+                owner[name] = self.graph.constant(self._tensors.read(stored))
+        return owner[name]
+
+    def _translate(self, node: pb.NodeProto, scope: _Scope) -> Sequence[Value | None]:
+        attributes = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
+        given = {name: attribute for name, attribute in attributes.items() if attribute is not None}
+        if function := self._functions.get((node.domain, node.op_type, node.overload)):
+            return self._inline(function, node, given, scope)
+        if node.domain not in _STANDARD_DOMAINS:
+            raise UnsupportedError(f"operators of the domain {node.domain!r} are not implemented")
+        if scope.opset is None:
+            raise ModelError("the model names no opset for the standard operators")
+        operator = find_operator(node.op_type, scope.opset)
+        if operator.translate is None:
+            body = standard_body(node, scope.opset, given, self._read(node.input, scope))
+            return self._inline(body, node, given, scope)
+
+        settings, import_branch = {}, partial(self._import_branch, scope)
+        for name, attribute in given.items():
+            try:
+                settings[name] = arguments.read_attribute(operator, name, attribute, self._tensors, import_branch)
+            except UnsupportedError as error:
+                self.refusals.setdefault((node.op_type, str(error)), {})[self.graph.origins[0]] = None
+        inputs = self._read(node.input, scope)
+        if len(settings) < len(given):
+            raise _Refused
+        return arguments.call(operator, Node(self.graph, scope.opset, len(node.output)), inputs, settings)
+
+    def _import_branch(self, scope: _Scope, body: pb.GraphProto) -> list[Value]:
+        inner = scope.nested(scope.names.new_child(dict(stored_tensors(body))))
+        return self.import_nodes(body.node, [value.name for value in body.output], inner)
+
+    def _inline(
+        self, function: pb.FunctionProto, node: pb.NodeProto, given: dict[str, pb.AttributeProto], scope: _Scope
+    ) -> list[Value | None]:
+        defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+        if unknown := [name for name in given if name not in defaults and name not in function.attribute]:
+            raise UnsupportedError(f"the attribute {quoted(unknown)} is not implemented")
+        if len(node.input) > len(function.input):
+            raise ModelError(f"it cannot take {len(node.input)} inputs")
+        names: dict[str, Binding] = dict.fromkeys(function.input)
+        names |= {
+            own: self._look_up(name, scope) for own, name in zip(function.input, node.input, strict=False) if name
+        }
+        opset = _standard_opset(function.opset_import) or scope.opset
+        inner = replace(scope.nested(ChainMap(names)), opset=opset, attributes=defaults | given)
+        # A body need not compute the outputs that its caller leaves out.
+        used = [own for own, name in zip(function.output, node.output, strict=False) if name]
+        results = dict(zip(used, self.import_nodes(function.node, used, inner), strict=True))
+        return [results.get(own) for own in function.output[: len(node.output)]]

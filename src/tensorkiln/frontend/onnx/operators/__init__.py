@@ -1,0 +1,22 @@
+"""The translations, by family. Importing a family registers its operators."""
+
+from tensorkiln.core.errors import UnsupportedError
+from tensorkiln.frontend.onnx.operators import arithmetic, layers, movement, reductions, resampling, structure
+from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
+
+__all__ = ["arithmetic", "find_operator", "layers", "movement", "reductions", "resampling", "structure"]
+
+
+def find_operator(name: str, opset: int) -> Operator:
+    """The meaning that the name has in this opset."""
+    if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        raise UnsupportedError(
+            f"opset {opset} is not implemented, only {OLDEST_OPSET} to {NEWEST_OPSET}; "
+            "export the model again, or use onnx.version_converter"
+        )
+    if name not in OPERATORS:
+        raise UnsupportedError("the operator is not implemented")
+    meanings = [operator for operator in OPERATORS[name] if operator.since <= opset]
+    if not meanings:
+        raise UnsupportedError(f"the operator needs opset {OPERATORS[name][0].since}, and the model has {opset}")
+    return meanings[-1]

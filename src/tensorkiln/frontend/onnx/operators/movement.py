@@ -1,0 +1,158 @@
+"""The operators that rearrange or pick elements."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from tensorkiln.core.dtypes import I64
+from tensorkiln.core.errors import ModelError
+from tensorkiln.core.symbolic import Shape, Size, ceil_div, maximum, minimum, product
+from tensorkiln.frontend.onnx.arguments import not_known
+from tensorkiln.frontend.onnx.registry import Ints, Node, translates
+from tensorkiln.graph.graph import Value
+from tensorkiln.ops import grids, indexing, movement, reindex, shaping
+from tensorkiln.ops.elementwise import cast, where
+from tensorkiln.ops.primitive import normalize_axes, normalize_axis
+
+
+@translates("Reshape")
+def reshape(x: Value, shape: Shape, *, allowzero: bool = False) -> Value:
+    if not allowzero and 0 in shape[x.rank :]:
+        raise ModelError(f"a 0 in {list(shape)} stands for an axis that {x.type} does not have")
+    sizes = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)]
+    return shaping.reshape_inferring(x, sizes)
+
+
+@translates("Flatten")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    split = axis if axis == x.rank else normalize_axis(axis, x.rank)
+    return reindex.reshape(x, (product(x.shape[:split]), product(x.shape[split:])))
+
+
+@translates("Squeeze")
+def squeeze(x: Value, axes: Ints | None = None) -> Value:
+    if axes is not None:
+        return shaping.squeeze(x, normalize_axes(axes, x.rank))
+    for size in x.shape:
+        if not isinstance(size, int):
+            # The rank is fixed at compile time, and a size of 1 would change it.
+            message = f"without axes it needs {size} not to be 1; fix that dimension with shapes="
+            x.graph.require(maximum(size - 2, -size), message)
+    return shaping.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
+
+
+@translates("Unsqueeze")
+def unsqueeze(x: Value, axes: Ints) -> Value:
+    return shaping.unsqueeze(x, normalize_axes(axes, x.rank + len(axes)))
+
+
+@translates("Transpose")
+def transpose(x: Value, *, perm: Ints | None = None) -> Value:
+    return reindex.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@translates("Expand", 8)
+def expand(x: Value, shape: Shape) -> Value:
+    shaping.require_sizes(x.graph, shape)
+    return reindex.broadcast_to(x, shape)
+
+
+@translates("Tile")
+def tile(x: Value, repeats: Shape) -> Value:
+    return shaping.tile(x, repeats)
+
+
+@translates("Concat")
+def concat(*parts: Value, axis: int) -> Value:
+    return movement.concat(parts, normalize_axis(axis, parts[0].rank))
+
+
+@translates("Split")
+def split(
+    x: Value, split: Shape | None = None, *, node: Node, axis: int = 0, num_outputs: int | None = None
+) -> Sequence[Value]:
+    axis, count = normalize_axis(axis, x.rank), num_outputs or node.outputs
+    if not split:
+        each = ceil_div(x.shape[axis], count) if num_outputs else x.shape[axis] // count
+        last = x.shape[axis] - each * (count - 1) if num_outputs else each
+        split = (*[each] * (node.outputs - 1), last)
+    if len(split) != node.outputs or count != node.outputs:
+        raise ModelError(f"it has {node.outputs} outputs for {num_outputs or len(split)} parts")
+    return shaping.split(x, axis, split)
+
+
+@translates("Slice")
+def slice_(x: Value, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Ints | None = None) -> Value:
+    chosen = normalize_axes(range(len(starts)) if axes is None else axes, x.rank)
+    steps = (1,) * len(starts) if steps is None else steps
+    if not len(starts) == len(ends) == len(chosen) == len(steps):
+        raise ModelError("starts, ends, axes and steps must have the same length")
+    for axis, start, end, step in zip(chosen, starts, ends, steps, strict=True):
+        x = shaping.clamped_slice(x, axis, start, end, step)
+    return x
+
+
+@translates("Pad")
+def pad_by_attributes(x: Value, *, pads: Ints, mode: shaping.PadMode = "constant", value: float = 0.0) -> Value:
+    return pad(x, pads, x.graph.constant(value, x.dtype), mode=mode)
+
+
+@translates("Pad", 11)
+def pad(
+    x: Value, pads: Shape, fill: Value | None = None, axes: Ints | None = None, *, mode: shaping.PadMode = "constant"
+) -> Value:
+    chosen = range(x.rank) if axes is None else normalize_axes(axes, x.rank)
+    if len(pads) != 2 * len(chosen):
+        raise ModelError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(pads)}")
+    amounts = {axis: (pads[n], pads[n + len(chosen)]) for n, axis in enumerate(chosen)}
+    scalar = 0 if fill is None or fill.type.elements == 0 else reindex.reshape(fill, ())
+    return shaping.pad_or_crop(x, [amounts.get(axis, (0, 0)) for axis in range(x.rank)], mode, scalar)
+
+
+@translates("CenterCropPad", 18)
+def center_crop_pad(x: Value, shape: Shape, *, axes: Ints | None = None) -> Value:
+    padding: list[tuple[Size, Size]] = [(0, 0)] * x.rank
+    for axis, size in zip(range(x.rank) if axes is None else normalize_axes(axes, x.rank), shape, strict=True):
+        growth = size - x.shape[axis]
+        before = maximum(growth, 0) // 2 - (-minimum(growth, 0)) // 2
+        padding[axis] = (before, growth - before)
+    return shaping.pad_or_crop(x, padding)
+
+
+@translates("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    return shaping.depth_to_space(x, blocksize, channel_major=mode == "CRD")
+
+
+@translates("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    return shaping.space_to_depth(x, blocksize, channel_major=mode == "CRD")
+
+
+@translates("Gather")
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return indexing.take(x, indices, normalize_axis(axis, x.rank))
+
+
+@translates("GatherElements", 11)
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return indexing.take_along_axis(x, indices, normalize_axis(axis, x.rank))
+
+
+@translates("GatherND", 11)
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return indexing.take_by_coordinates(x, indices, batch_dims)
+
+
+@translates("Trilu", 14)
+def trilu(x: Value, k: Value | None = None, *, upper: bool = True) -> Value:
+    return grids.triangle(x, 0 if k is None else reindex.reshape(k, ()), upper)
+
+
+@translates("OneHot", 9)
+def one_hot(indices: Value, depth: Value, values: Value, *, node: Node, axis: int = -1) -> Value:
+    classes = cast(depth, I64).known_sizes
+    if classes is None:
+        raise not_known("depth", depth)
+    off, on = (reindex.reshape(part, ()) for part in shaping.split(values, 0, (1, 1)))
+    axis = normalize_axis(axis, indices.rank + 1)
+    return where(indexing.one_hot(indices, classes.item(), axis, wrap=node.opset >= 11), on, off)

@@ -1,0 +1,66 @@
+"""The table of ONNX operators.
+
+An operator is translated by a plain function whose signature is all that the importer knows of it. The node's
+inputs fill the positional parameters, and its attributes the parameters of their names, so one function serves
+the versions before and after an attribute became an input. Annotations say what each must be: a `Value`, or
+something known at compile time (see `arguments`). An attribute without a parameter is refused.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias, TypeVar
+
+from tensorkiln.graph.graph import Graph, Value
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+
+Ints: TypeAlias = tuple[int, ...]
+Floats: TypeAlias = tuple[float, ...]
+Branch: TypeAlias = Callable[[], Sequence[Value]]
+"""A subgraph without inputs. Calling it imports it."""
+Translation: TypeAlias = Callable[..., Value | Sequence[Value]]
+_T = TypeVar("_T", bound=Translation)
+
+
+@dataclass(frozen=True)
+class Node:
+    """What a translation gets if it has a keyword parameter `node`."""
+
+    graph: Graph
+    opset: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Operator:
+    since: int
+    translate: Translation | None
+    """None: the function body that the standard gives for it is imported."""
+    limits: str
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        assert self.translate is not None
+        return inspect.signature(self.translate, eval_str=True).parameters
+
+
+OPERATORS: dict[str, list[Operator]] = {}
+"""The meanings of each name, oldest first."""
+
+
+def register(name: str, translate: Translation | None, since: int = OLDEST_OPSET, limits: str = "") -> None:
+    """`translate` gives the meaning from opset `since` until the next one registered. `limits` goes into the docs."""
+    meanings = [*OPERATORS.get(name, []), Operator(since, translate, limits)]
+    OPERATORS[name] = sorted(meanings, key=lambda meaning: meaning.since)
+
+
+def translates(name: str, since: int = OLDEST_OPSET, limits: str = "") -> Callable[[_T], _T]:
+    def decorate(translate: _T) -> _T:
+        register(name, translate, since, limits)
+        return translate
+
+    return decorate

@@ -1,0 +1,96 @@
+"""ONNX's element types, stored tensors and declared inputs."""
+
+import math
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln.core.dim import LARGEST_DIMENSION
+from tensorkiln.core.dtypes import BOOL, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, DType
+from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.frontend.inputs import Axis, DeclaredInput
+from tensorkiln.frontend.onnx.proto import pb
+from tensorkiln.frontend.onnx.reader import GIT_LFS_POINTER, DataFiles
+
+TYPE_CODES: dict[DType, int] = {
+    dtype: pb.TensorProto.DataType.Value({F32: "FLOAT", F64: "DOUBLE"}.get(dtype, dtype.value.upper()))
+    for dtype in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F32, F64)
+}
+_DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
+_NUMBER_FIELDS = {F32: "float_data", F64: "double_data", I64: "int64_data", U32: "uint64_data", U64: "uint64_data"}
+
+
+def read_dtype(code: int) -> DType:
+    if code in _DTYPES:
+        return _DTYPES[code]
+    names = {number: name.lower() for name, number in pb.TensorProto.DataType.items()}
+    raise UnsupportedError(f"the element type {names.get(code, code)} is not implemented")
+
+
+def read_input(declared: pb.ValueInfoProto) -> DeclaredInput:
+    kind, tensor = declared.type.WhichOneof("value"), declared.type.tensor_type
+    if kind != "tensor_type":
+        raise UnsupportedError(f"inputs must be tensors, not of {kind or 'no type'}".replace("_", " "))
+    axes = tuple(map(_read_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return DeclaredInput(declared.name, read_dtype(tensor.elem_type), axes)
+
+
+def _read_axis(axis: pb.TensorShapeProto.Dimension) -> Axis:
+    """Exporters have many ways to write "any size"."""
+    if axis.dim_value > LARGEST_DIMENSION:
+        raise UnsupportedError(f"an axis of {axis.dim_value} elements is above the limit of {LARGEST_DIMENSION}")
+    if axis.dim_value > 0:
+        return axis.dim_value
+    return None if axis.dim_param in ("", "?", "-1", "0", "None") else str(axis.dim_param)
+
+
+class TensorReader:
+    """Reads a model's tensors, as views of its bytes or of its mapped data files wherever it can."""
+
+    def __init__(self, files: DataFiles) -> None:
+        self._files, self._map = files, cache(_map_file)
+
+    def read(self, tensor: pb.TensorProto | pb.SparseTensorProto) -> Array:
+        if isinstance(tensor, pb.SparseTensorProto):
+            return self._read_sparse(tensor)
+        dtype, shape = read_dtype(tensor.data_type), tuple(tensor.dims)
+        if min(shape, default=0) < 0:
+            raise ModelError(f"a tensor cannot have the shape {list(shape)}")
+        needed = math.prod(shape) * dtype.bytes
+        if tensor.data_location == pb.TensorProto.EXTERNAL:
+            content = self._external_bytes(tensor, needed)
+        elif tensor.HasField("raw_data"):
+            content = np.frombuffer(tensor.raw_data, np.uint8)
+        else:
+            content = np.array(getattr(tensor, _NUMBER_FIELDS.get(dtype, "int32_data"))).astype(dtype.numpy).view("u1")
+        if content.size != needed:
+            raise ModelError(f"{dtype}{list(shape)} takes {needed} bytes, but the model holds {content.size}")
+        return (content != 0 if dtype == BOOL else content.view(dtype.numpy)).reshape(shape)
+
+    def _external_bytes(self, tensor: pb.TensorProto, needed: int) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        offset, length = entries.get("offset", "0"), entries.get("length", str(needed))
+        if not (offset.isdecimal() and length.isdecimal() and entries.get("location")):
+            raise ModelError(f"its external data is described wrongly: {entries}")
+        path, start, end = self._files(entries["location"]), int(offset), int(offset) + int(length)
+        content = self._map(path)
+        if end > content.size:
+            raise ModelError(f"its external data is truncated: {path} has {content.size} bytes, and {end} are needed")
+        return content[start:end]
+
+    def _read_sparse(self, tensor: pb.SparseTensorProto) -> Array:
+        values, indices = self.read(tensor.values), self.read(tensor.indices)
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        np.put(dense, indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
+        return dense
+
+
+def _map_file(path: Path) -> Array:
+    try:
+        content = np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.empty(0, np.uint8)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    if content[: len(GIT_LFS_POINTER)].tobytes() == GIT_LFS_POINTER:
+        raise ModelError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
+    return content
