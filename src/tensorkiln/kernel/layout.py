@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.indexing import flatten, static_shape
-from tensorkiln.core.symbolic import Shape, Size, ceil_div, product
+from tensorkiln.core.symbolic import Shape, Size, ceil_div, product, recombine
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Layout:
     order: tuple[int, ...]
     panel_axis: int | None = None
     panel_width: int = 1
+    skew: tuple[int, int] | None = None
+    """An axis, and how many unused elements follow each position on it. They spread its stride over the cache sets."""
 
     @staticmethod
     def row_major(rank: int) -> "Layout":
@@ -31,15 +33,23 @@ class Layout:
         return (*extents, self.panel_width)
 
     def size(self, shape: Sequence[Size]) -> Size:
-        return product(self.stored_shape(shape))
+        outer, inner, gap = self._around_skew(self.stored_shape(shape))
+        return product(outer) * (product(inner) + gap)
 
     def offset(self, indices: Sequence[Size], shape: Sequence[Size]) -> Size:
         digits = [indices[a] // self.panel_width if a == self.panel_axis else indices[a] for a in self.order]
         within = 0 if self.panel_axis is None else indices[self.panel_axis] % self.panel_width
-        return flatten((*digits, within), self.stored_shape(shape))
+        outer, inner, gap = self._around_skew(self.stored_shape(shape))
+        slab = flatten(digits[: len(outer)], outer)
+        return recombine(slab * (product(inner) + gap) + flatten((*digits[len(outer) :], within), inner))
+
+    def _around_skew(self, stored: Shape) -> tuple[Shape, Shape, int]:
+        cut, gap = (self.order.index(self.skew[0]) + 1, self.skew[1]) if self.skew else (0, 0)
+        return stored[:cut], stored[cut:], gap
 
     def pack(self, array: Array, into: Array) -> None:
         """Copy an array into flat, zeroed storage with this layout."""
+        assert self.skew is None, "only intermediate stages are skewed"
         stored = into.reshape(static_shape(self.stored_shape(array.shape)))
         source = array.transpose(self.order)
         if self.panel_axis is None:

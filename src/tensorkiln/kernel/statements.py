@@ -11,6 +11,9 @@ from tensorkiln.core.dtypes import DType
 from tensorkiln.core.symbolic import Size, Symbol, symbols_of
 from tensorkiln.kernel.expr import Expr, Load, walk
 
+WIDEST_VECTOR_BYTES = 64
+"""How local buffers are aligned, and how far a padded buffer may be read past its end."""
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -19,7 +22,7 @@ class Buffer:
     size: Size
     """In elements."""
     is_padded: bool
-    """A whole vector may be read at any element, even the last."""
+    """A vector of up to `WIDEST_VECTOR_BYTES` may be read at any element, even the last."""
 
 
 class LoopKind(Enum):
@@ -48,6 +51,8 @@ class If:
     margins: tuple[Size, ...]
     then: Block
     otherwise: Block = ()
+    is_guard: bool = False
+    """It fails only at an edge, so a copy of the code for the interior can do without it."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,7 @@ Statement: TypeAlias = For | If | Store | Let | Allocate | StartPrefetch | Prefe
 Block: TypeAlias = tuple[Statement, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Function:
     """One parallel step: `body` runs once for each `task` below `tasks`, in any order."""
 
@@ -122,9 +127,12 @@ def loads_in(value: Expr) -> Iterator[Load]:
     return (node for node in walk(value) if isinstance(node, Load))
 
 
-def loaded_buffers(block: Block) -> set[Buffer]:
-    values = (statement.value for statement in statements_in(block) if isinstance(statement, Store))
-    return {node.buffer for node in walk(*values) if isinstance(node, Load)}
+def read_buffers(block: Block) -> set[Buffer]:
+    """Those that are loaded from or prefetched."""
+    statements = list(statements_in(block))
+    values = (statement.value for statement in statements if isinstance(statement, Store))
+    loaded = {node.buffer for node in walk(*values) if isinstance(node, Load)}
+    return loaded | {statement.buffer for statement in statements if isinstance(statement, StartPrefetch)}
 
 
 def free_symbols(block: Block) -> set[Symbol]:

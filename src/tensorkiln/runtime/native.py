@@ -50,7 +50,7 @@ class Context:
     """A C context with its workspace. One thread uses it at a time."""
 
     def __init__(self, api: _Api, handle: c_void_p, bundle: Bundle) -> None:
-        self._api, self._handle = api, handle
+        self._api, self.handle = api, handle
         self._output_ranks = [len(tensor.shape) for tensor in bundle.manifest.outputs]
         self._inputs = (c_void_p * len(bundle.manifest.inputs))()
         self._outputs = (c_void_p * len(bundle.manifest.outputs))()
@@ -62,13 +62,13 @@ class Context:
     def prepare(self, input_shapes: list[Shape], dimensions: dict[str, int]) -> None:
         self.input_shapes = None
         size = c_size_t()
-        if self._api.context_prepare(self._handle, (c_int64 * len(dimensions))(*dimensions.values()), byref(size)):
+        if self._api.context_prepare(self.handle, (c_int64 * len(dimensions))(*dimensions.values()), byref(size)):
             given = ", ".join(f"{name}={value}" for name, value in dimensions.items())
             raise InputError(f"{self._message()}; got {given}" if given else self._message())
         if size.value > self._workspace.size:
             self._grow_workspace(size.value)
         self.output_shapes = [
-            tuple(self._api.context_output_shape(self._handle, index)[:rank])
+            tuple(self._api.context_output_shape(self.handle, index)[:rank])
             for index, rank in enumerate(self._output_ranks)
         ]
         self.input_shapes = input_shapes
@@ -77,7 +77,7 @@ class Context:
         """The arrays must be dense and aligned, with the prepared shapes."""
         self._inputs[:] = [*map(_address, inputs)]
         self._outputs[:] = [*map(_address, outputs)]
-        if self._api.context_run(self._handle, self._inputs, self._outputs, *self._workspace_arguments):
+        if self._api.context_run(self.handle, self._inputs, self._outputs, *self._workspace_arguments):
             raise RunError(self._message())
 
     def _grow_workspace(self, size: int) -> None:
@@ -85,7 +85,7 @@ class Context:
         self._workspace, self._workspace_arguments = workspace, (c_void_p(workspace.ctypes.data), c_size_t(size))
 
     def _message(self) -> str:
-        return str(self._api.context_message(self._handle), errors="replace")
+        return str(self._api.context_message(self.handle), errors="replace")
 
 
 class OpenModel:
@@ -121,6 +121,11 @@ class OpenModel:
             raise RunError(self._explain(status))
         self._contexts.append(handle)
         return Context(self._api, handle, self._bundle)
+
+    def record(self, context: Context, timeline: Array) -> None:
+        """In a timed build, make the context's runs fill an int64 array `[threads, steps, 2]`. See c/context.c."""
+        record = self._library[f"{self._bundle.manifest.name}_context_record"]
+        record(context.handle, c_void_p(timeline.ctypes.data))
 
     def close(self) -> None:
         """Call it once, when no context is running."""

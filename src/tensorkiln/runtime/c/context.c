@@ -167,3 +167,10 @@ tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inp
             return tk_report(context, TENSORKILN_RUN_FAILED, plan->checks[i].message);
     return tk_report(context, TENSORKILN_OK, "");
 }
+
+#ifdef TK_TIMED
+/* Not part of the API. Later runs fill `timeline`, leaving an end untouched where a worker did no task. */
+__attribute__((visibility("default"))) void NAME_context_record(NAME_context *context, int64_t *timeline) {
+    context->job->timeline = timeline;
+}
+#endif

@@ -41,6 +41,9 @@ typedef struct {
     int64_t *sizes;
     char *scratch;
     size_t scratch_size; /* for each worker */
+#ifdef TK_TIMED
+    int64_t *timeline; /* [worker][step][start, end] in nanoseconds, or NULL */
+#endif
     _Alignas(TK_SEPARATION) _Atomic int64_t finished; /* pieces, over all steps so far */
     tk_share shares[];
 } tk_job;
@@ -104,6 +107,15 @@ static int64_t tk_claim(tk_share *share, uint64_t tag, int64_t pieces, bool from
     return -1;
 }
 
+/* In a timed build, notes when a worker starts a step (edge 0) and when it ends its last task there (edge 1). */
+static void tk_mark(const tk_job *job, int32_t worker, int32_t number, int edge) {
+#ifdef TK_TIMED
+    if (job->timeline) job->timeline[2 * ((int64_t)worker * job->program->call_count + number) + edge] = tk_now();
+#else
+    (void)job, (void)worker, (void)number, (void)edge;
+#endif
+}
+
 static void tk_do_tasks(const tk_step *step, int64_t first, int64_t count, void *scratch) {
     for (int64_t task = first; task - first < count && task < step->tasks; task++)
         step->kernel(step->buffers, step->sizes, task, scratch);
@@ -127,8 +139,10 @@ static void tk_work_together(void *argument, int32_t worker) {
     int64_t goal = 0, finished = atomic_load_explicit(&job->finished, memory_order_acquire);
     for (int32_t number = 0; number < job->program->call_count; number++) {
         goal += job->steps[number].pieces;
+        tk_mark(job, worker, number, 0);
         for (int32_t i = 0; i < job->workers && finished < goal; i++) {
             int64_t done = tk_drain_share(job, number, (worker + i) % job->workers, worker);
+            if (done) tk_mark(job, worker, number, 1);
             finished = done ? atomic_fetch_add_explicit(&job->finished, done, memory_order_acq_rel) + done
                             : atomic_load_explicit(&job->finished, memory_order_acquire);
         }
@@ -140,8 +154,11 @@ static void tk_work_together(void *argument, int32_t worker) {
 
 static void tk_work_alone(const tk_job *job) {
     tk_float_mode callers_mode = tk_swap_float_mode(TK_IEEE_MODE);
-    for (int32_t i = 0; i < job->program->call_count; i++)
+    for (int32_t i = 0; i < job->program->call_count; i++) {
+        tk_mark(job, 0, i, 0);
         tk_do_tasks(&job->steps[i], 0, job->steps[i].tasks, job->scratch);
+        tk_mark(job, 0, i, 1);
+    }
     tk_swap_float_mode(callers_mode);
 }
 

@@ -28,12 +28,6 @@ typedef struct tk_team {
     tk_worker workers[]; /* the first stands for the caller and has no thread */
 } tk_team;
 
-static int64_t tk_nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 /* A sleeper counts itself and then reads its state; a waker writes the state and then reads the count.
  * All four are sequentially consistent, so at least one of the two sees the other. */
 static void tk_sleep(tk_worker *worker) {
@@ -61,12 +55,12 @@ static bool tk_settle_offer(tk_worker *worker, int outcome) {
 static void *tk_serve(void *self) {
     tk_worker *worker = self;
     while (atomic_load(&worker->state) != TK_DISMISSED) {
-        int64_t bedtime = tk_nanoseconds() + TK_AWAKE_NANOSECONDS;
-        for (int turns = 0; atomic_load(&worker->state) == TK_IDLE && tk_nanoseconds() < bedtime;) tk_relax(&turns);
+        int64_t bedtime = tk_now() + TK_AWAKE_NANOSECONDS;
+        for (int turns = 0; atomic_load(&worker->state) == TK_IDLE && tk_now() < bedtime;) tk_relax(&turns);
         if (tk_settle_offer(worker, TK_WORKING)) {
             worker->team->work(worker->team->argument, worker->index);
             atomic_store_explicit(&worker->state, TK_IDLE, memory_order_release);
-        } else if (tk_nanoseconds() >= bedtime) {
+        } else if (tk_now() >= bedtime) {
             tk_sleep(worker);
         }
     }

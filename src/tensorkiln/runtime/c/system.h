@@ -68,4 +68,11 @@ static void *tk_allocate(size_t size) {
     return posix_memalign(&memory, TK_SEPARATION, size) ? NULL : memset(memory, 0, size);
 }
 
+/* In nanoseconds. */
+static int64_t tk_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
 static bool tk_is_aligned(const void *address, size_t alignment) { return ((uintptr_t)address & (alignment - 1)) == 0; }
