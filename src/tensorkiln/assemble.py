@@ -30,7 +30,13 @@ _USUAL_FILES = 8
 
 
 def assemble(
-    plan: Plan, prelude: str, functions: Mapping[str, str], name: str, target: Target, progress: Progress
+    plan: Plan,
+    prelude: str,
+    functions: Mapping[str, str],
+    name: str,
+    target: Target,
+    progress: Progress,
+    timed: bool = False,
 ) -> Bundle:
     """`functions` holds each kernel's definition by symbol, and `prelude` is what they all need above them."""
     if not NAME_PATTERN.fullmatch(name):
@@ -43,7 +49,7 @@ def assemble(
         packing = background.submit(build_weights_file, plan.weights.size, plan.weights.write_into, layout)
         sources = [
             *(Source.kernels(text, target) for text in kernel_files),
-            Source.baseline(c_source("library.c", name)),
+            Source.baseline("#define TK_TIMED\n" * timed + c_source("library.c", name)),
             Source.data(c_source("plan.h", name) + print_tables(plan, name, target.tier, layout)),
         ]
         library = build_library(sources, f"lib{name}.so", target, usable_cpus(), progress)

@@ -1,12 +1,12 @@
 """How a compile tells its caller what it is doing."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
 class Progress:
-    """Times each phase. A display overrides `report`."""
+    """Times each phase. A display overrides `report`, and a dump `artifact`."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
@@ -20,3 +20,6 @@ class Progress:
 
     def report(self, phase: str, done: int, total: int | None) -> None:
         """Called when a phase starts, and as it finishes each of its `total` pieces."""
+
+    def artifact(self, name: str, text: Callable[[], str]) -> None:
+        """Offers an intermediate form. `text` is valid only during the call, and costs nothing unless it is called."""

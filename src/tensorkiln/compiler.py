@@ -1,0 +1,124 @@
+"""The whole pipeline, from a source model to a bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln.assemble import assemble
+from tensorkiln.codegen.kernels import CFunction, c_function, prelude
+from tensorkiln.core.dim import Dim
+from tensorkiln.core.progress import Progress
+from tensorkiln.core.target import Target, find_target
+from tensorkiln.core.techniques import CHANGE_ROUNDING, Technique
+from tensorkiln.frontend.source import Source, default_name, import_model
+from tensorkiln.graph.graph import Graph
+from tensorkiln.graph.printer import format_graph
+from tensorkiln.graph.rewrite import NearMiss
+from tensorkiln.kernel.statements import Function
+from tensorkiln.lower.groups import lower_groups
+from tensorkiln.ops.group import Group, format_groups
+from tensorkiln.passes.fusion import fuse
+from tensorkiln.passes.pipeline import passes
+from tensorkiln.plan.planner import Planned, make_plan
+from tensorkiln.runtime.bundle import Bundle
+from tensorkiln.runtime.model import Model
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `compile`, and two that only the tools use."""
+
+    shapes: Mapping[str, Sequence[int | str | Dim]] | None = None
+    constants: Mapping[str, Any] | None = None
+    outputs: Sequence[str] | None = None
+    name: str | None = None
+    target: str = "host"
+    strict_math: bool = False
+    without: frozenset[Technique] = frozenset()
+    timed: bool = False
+    """Build the library with a timer around each step."""
+
+    @property
+    def techniques(self) -> frozenset[Technique]:
+        return frozenset(Technique) - self.without - (CHANGE_ROUNDING if self.strict_math else frozenset())
+
+
+@dataclass(frozen=True)
+class Optimized:
+    graph: Graph
+    groups: list[Group]
+    near_misses: list[NearMiss]
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """A bundle, with what the tools need to explain it."""
+
+    target: Target
+    optimized: Optimized
+    planned: Planned
+    bundle: Bundle
+
+
+def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
+    with progress.phase("import"):
+        graph = import_model(source, options.shapes, options.constants, options.outputs)
+        progress.artifact("imported.txt", lambda: format_graph(graph))
+    with progress.phase("optimise"):
+        near_misses = []
+        for step in passes(options.techniques):
+            near_misses += step.run(graph)
+            progress.artifact(f"{step.name}.txt", lambda: format_graph(graph))
+        groups, unfused = fuse(graph)
+        progress.artifact("fusion.txt", lambda: format_groups(graph, groups))
+    return Optimized(graph, groups, near_misses + unfused)
+
+
+def compile_model(source: Source, options: Options, progress: Progress | None = None) -> Compilation:
+    progress, target = progress or Progress(), find_target(options.target)
+    optimized = optimize(source, options, progress)
+    with progress.phase("schedule"):
+        lowered = lower_groups(optimized.groups, target, options.techniques)
+    with progress.phase("generate C"):
+        code: dict[Function, CFunction] = {}
+        for scheduled in dict.fromkeys(group.scheduled for group in lowered):
+            code |= {function: c_function(function, scheduled.family) for function in scheduled.kernel.functions}
+        texts = {function.symbol: function.text for function in code.values()}
+        progress.artifact("kernels.c", lambda: "\n".join([prelude(), *texts.values()]))
+    with progress.phase("plan"):
+        symbols = {function: printed.symbol for function, printed in code.items()}
+        planned = make_plan(optimized.graph, lowered, symbols, in_place=Technique.IN_PLACE in options.techniques)
+    name = default_name(source) if options.name is None else options.name
+    bundle = assemble(planned.plan, prelude(), texts, name, target, progress, options.timed)
+    return Compilation(target, optimized, planned, bundle)
+
+
+def build(source: Source, options: Options, progress: Progress | None = None) -> Bundle:
+    return compile_model(source, options, progress).bundle
+
+
+def compile(
+    source: Source,
+    *,
+    shapes: Mapping[str, Sequence[int | str | Dim]] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
+    name: str | None = None,
+    target: str = "host",
+    threads: int | None = None,
+    strict_math: bool = False,
+) -> Model:
+    """Compile an ONNX model, given as a path, `hf:ORG/REPO/FILE`, bytes or a ModelProto, and open the result.
+
+    Args:
+        shapes: Input shapes by name. A size is an int, a name or a `Dim`. The default is what the model declares.
+        constants: Inputs to fix at compile time.
+        outputs: The names of the values to keep. The default is the model's outputs.
+        name: The prefix of the C symbols. The default comes from the file's name.
+        target: The CPU to build for. `host` is this one alone.
+        threads: How many threads a run uses. The default is the CPUs that the process may use.
+        strict_math: Leave out the rewrites that hold only in exact arithmetic, such as Winograd convolution.
+    """
+    return Model(build(source, Options(shapes, constants, outputs, name, target, strict_math)), threads)

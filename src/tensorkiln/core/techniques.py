@@ -1,0 +1,13 @@
+"""The optimisations that can be switched off: to keep the rounding as written, or to measure what each gives."""
+
+from enum import Enum
+
+
+class Technique(Enum):
+    WINOGRAD = "winograd"
+    FUSED_ATTENTION = "fused attention"
+    IN_PLACE = "in-place updates"
+
+
+CHANGE_ROUNDING = frozenset({Technique.WINOGRAD})
+"""These compute something that is equal only in exact arithmetic."""

@@ -1,0 +1,158 @@
+"""Which kernel families can compute a fused group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Set
+from typing import Any
+
+from tensorkiln.core.dtypes import F32
+from tensorkiln.core.indexing import flatten, is_static, static_shape, unflatten
+from tensorkiln.core.symbolic import Shape, at_most, product
+from tensorkiln.core.target import Target
+from tensorkiln.core.techniques import Technique
+from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, compute
+from tensorkiln.lower.operands import Operands, alias
+from tensorkiln.ops.attention import Attention
+from tensorkiln.ops.matmul import MatMul
+from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
+from tensorkiln.ops.window import Conv, Depthwise, Pool, Window
+from tensorkiln.ops.winograd import POINT_COUNTS, Transform, winograd
+from tensorkiln.schedules.access import Access
+from tensorkiln.schedules.attention import BlockedAttention
+from tensorkiln.schedules.channelwise import Channelwise
+from tensorkiln.schedules.contraction import Contraction, Halo
+from tensorkiln.schedules.costs import sized
+from tensorkiln.schedules.problem import Epilogue, Problem
+from tensorkiln.schedules.streaming import Map, Rows, Total
+from tensorkiln.schedules.winograd import Winograd
+
+_FEWEST_WINOGRAD_CHANNELS = 8
+"""With fewer, the transforms' vectors would be part empty."""
+_CHEAP_NODES = 8
+"""Winograd tiles overlap, so an inlined input is computed about twice."""
+
+
+def problems(operands: Operands, target: Target, techniques: Set[Technique]) -> Iterator[Problem[Any]]:
+    anchor, epilogue = operands.group.anchor, operands.epilogue
+    if anchor is None:
+        yield Map(target, epilogue, alias("element", operands.tensors[operands.group.output]))
+        return
+    x, *others = operands.of(anchor)
+    match op := anchor.op:
+        case MatMul():
+            yield _matmul(target, epilogue, x, others[0], anchor.shape)
+        case Conv():
+            yield from _direct_convolutions(target, epilogue, op, x, others[0])
+            if Technique.WINOGRAD in techniques:
+                yield from _winograd_convolutions(target, epilogue, op.window, x, others[0])
+        case Depthwise() | Pool():
+            totals = op.algorithm(x, *others)
+            source = _padded_source(totals)
+            is_view = _is_view(source, contiguous=True)
+            yield Channelwise(target, epilogue, totals, source, is_view, next(iter(others), None), _halo(op.window))
+        case Reduce():
+            along_rows = all(size == 1 for size in x.shape[op.axes[-1] + 1 :])
+            yield Total(target, epilogue, op.algorithm(x), along_rows)
+        case Softmax() | Normalize():
+            row = alias("row", x)
+            yield Rows(target, epilogue, op.algorithm(row), row, _is_view(row, contiguous=True))
+        case Attention():
+            yield _attention(target, epilogue, op, x, *others)
+        case _:
+            raise AssertionError(f"{op} has no kernel family")
+
+
+def _is_view(stage: Stage, contiguous: bool = False) -> bool:
+    """Whether a stage is an argument read at a steady stride along the last axis, so that it needs no copy."""
+    stride = Access(stage).stride(stage.axes[-1])
+    return stride is not None and (stride == 1 or not contiguous or stage.shape[-1] == 1)
+
+
+def _panelled(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_constant else alias("panels", tensor)
+
+
+def _matmul(target: Target, epilogue: Epilogue, a: Tensor, b: Tensor, shape: Shape) -> Contraction:
+    """All the rows that meet the same right operand form one axis."""
+    shared = len(shape) - 2 if len(b.shape) > 2 else 0
+    batch, rows = (a.shape[:shared], a.shape[shared:-1]) if shared else ((), a.shape[:-1])
+    left = compute("left", (*batch, product(rows), a.shape[-1]), lambda *i: a[*i[:-2], *unflatten(i[-2], rows), i[-1]])
+    right = _panelled(b)
+    sums = MatMul().algorithm(left, right)
+    *outer, _, row, column = axes = axes_of((*sums.shape[:-2], 1, *sums.shape[-2:]))
+    position = (*outer, *unflatten(row, rows), column)
+    return Contraction(
+        target, epilogue, sums.regrouped(axes, (*outer, row, column)), position, left, _is_view(left), right
+    )
+
+
+def _padded_source(sums: Stage) -> Stage:
+    source = sums.sources[0]
+    assert isinstance(source, Stage)
+    return source
+
+
+def _halo(window: Window, row_length: int | None = None) -> Halo:
+    (*_, down, across), (*_, height, width) = (1, *window.strides), (1, *window.reach)
+    return Halo((down, across), (height, width), row_length)
+
+
+def _direct_convolutions(
+    target: Target, epilogue: Epilogue, op: Conv, x: Tensor, filters: Tensor
+) -> Iterator[Contraction]:
+    """A tile's rows are pixels: of one image row, or, to fill the tiles of a small image, of the whole image."""
+    right = _panelled(filters)
+    sums = op.algorithm(x, right)
+    source = _padded_source(sums)
+    (images, *space, _), groups, outputs = sums.shape, filters.shape[0], filters.shape[-1]
+    forms: list[tuple[Shape, int | None]] = [((1, *space)[-max(len(space), 2) :], None)]
+    if len(space) > 1 and is_static(space):
+        forms.append(((1, product(space)), max(static_shape(space)[-1], 1)))
+    for form, row_length in forms:
+        image, group, *pixel, output = axes = axes_of((images, groups, *form, outputs))
+        at = unflatten(pixel[-1], space) if row_length else pixel[-len(space) :]
+        position = (image, *at, flatten((group, output), (groups, outputs)))
+        halo = _halo(op.window, row_length)
+        yield Contraction(
+            target, epilogue, sums.regrouped(axes, position), position, source, _is_view(source), right, halo
+        )
+
+
+def _winograd_convolutions(
+    target: Target, epilogue: Epilogue, window: Window, x: Tensor, filters: Tensor
+) -> Iterator[Winograd]:
+    groups, *_, inputs, outputs = filters.shape
+    is_plain = groups == 1 and max(window.strides + window.dilations) == 1 and len(window.size) <= 2
+    if not (is_plain and filters.is_constant and x.dtype == F32 and at_most(_FEWEST_WINOGRAD_CHANNELS, inputs)):
+        return
+    source = alias("source", x)
+    access = Access(source)
+    is_cheap = len(access.nodes) <= _CHEAP_NODES and access.contiguous_axis() == len(x.shape) - 1
+    direct = sized(product(window.result_shape(x.shape, 1))) * math.prod(window.size)
+    for points in POINT_COUNTS if max(window.size) > 1 else ():
+        if points > max(window.size):
+            transforms = [Transform(points - taps + 1 if taps > 1 else 1, taps) for taps in window.size]
+            stages = winograd(source, filters, window, transforms)
+            yield Winograd(target, epilogue, *stages, direct, None if is_cheap else source)
+
+
+def _attention(target: Target, epilogue: Epilogue, op: Attention, *operands: Tensor) -> BlockedAttention:
+    queries, keys, values = (alias(name, x) for name, x in zip(("queries", "keys", "values"), operands, strict=False))
+    stages = op.stages(queries, keys, values, *operands[3:])
+    key_access = Access(keys)
+    keys_are_view = None not in map(key_access.stride, keys.axes[-2:])
+    copied = (keys,) * (not keys_are_view) + (values,) * (not _is_view(values, contiguous=True))
+    masks = tuple(x for x in operands[3:] if x.is_constant and len(x.shape) > 1)
+    return BlockedAttention(
+        target,
+        epilogue,
+        queries,
+        stages.scores,
+        stages.logits,
+        stages.scale,
+        stages.mixed,
+        stages.result,
+        copied,
+        masks,
+    )

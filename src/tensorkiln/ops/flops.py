@@ -1,0 +1,30 @@
+"""How much arithmetic a node nominally has: two operations for each product in a sum, else one for each element."""
+
+from tensorkiln.core.symbolic import Size, product
+from tensorkiln.graph.graph import Value
+from tensorkiln.ops.attention import Attention
+from tensorkiln.ops.elementwise import Elementwise
+from tensorkiln.ops.matmul import MatMul
+from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
+from tensorkiln.ops.window import Conv, Depthwise, Pool
+
+
+def nominal_flops(value: Value) -> Size:
+    elements, shapes = value.type.elements, [operand.shape for operand in value.operands]
+    match op := value.op:
+        case MatMul():
+            return 2 * elements * shapes[0][-1]
+        case Conv():
+            return 2 * elements * product(shapes[1][1:-1])
+        case Depthwise():
+            return 2 * elements * product(op.window.size)
+        case Pool():
+            return elements * product(op.window.size)
+        case Attention():
+            scores = product(value.shape[:-1]) * shapes[1][-1]
+            return scores * (2 * shapes[0][-1] + 2 * value.shape[-1] + len(op.adjustments) + 4)
+        case Reduce():
+            return product(shapes[0])
+        case Softmax() | Normalize():
+            return 5 * elements
+    return elements if isinstance(op, Elementwise) and op.label != "copy" else 0

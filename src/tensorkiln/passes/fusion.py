@@ -1,0 +1,147 @@
+"""Operator fusion: which nodes share a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln.core.indexing import flatten, stride_along
+from tensorkiln.core.symbolic import Shape, typical
+from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.graph.leaves import Constant, Input, KnownSizes
+from tensorkiln.graph.rewrite import NearMiss
+from tensorkiln.kernel.algorithm import axes_of
+from tensorkiln.ops.elementwise import Elementwise, copy
+from tensorkiln.ops.group import Group, epilogue_positions
+from tensorkiln.ops.movement import Concat, Gather, Iota, Pad
+from tensorkiln.ops.reindex import Reindex
+
+LONGEST_CHAIN = 48
+"""Nodes in an epilogue, or inlined into one group. It keeps each kernel's compile time bounded."""
+_MOST_REPEATS = 4
+"""A pad or a concatenation that is read in more places than this is stored instead."""
+_INLINABLE = (Elementwise, Reindex, Pad, Concat, Gather, Iota)
+
+
+def fuse(graph: Graph) -> tuple[list[Group], list[NearMiss]]:
+    """The groups in an order in which they can run, and why some elementwise nodes are not in an epilogue."""
+    _give_results_their_own_nodes(graph)
+    order = [value for value in graph.order() if not isinstance(value.op, Input | Constant | KnownSizes)]
+    place = {value: number for number, value in enumerate(order)}
+    chains: dict[Value, list[Value]] = {}
+    claimed: set[Value] = set()
+    misses: list[NearMiss] = []
+    # Last first, so that a sum of two anchors joins the later one, and only one of them waits in memory.
+    for anchor in reversed(order):
+        if not isinstance(anchor.op, _INLINABLE):
+            chain = _epilogue_of(anchor, place, claimed)
+            claimed.update(chain)
+            chains[chain[-1]] = chain
+    members = _assign(order, chains)
+    groups = []
+    for output in sorted(members, key=place.__getitem__):
+        anchor, *epilogue = chains.get(output) or [None]
+        groups.append(Group(anchor, tuple(epilogue), tuple(reversed(members[output]))))
+    for group in groups:
+        misses += _near_misses(group, members)
+    return groups, misses
+
+
+def _give_results_their_own_nodes(graph: Graph) -> None:
+    """A result needs a kernel to write it, even if it is an input, a constant or another result."""
+    results: list[Value] = []
+    for value in graph.results.operands:
+        results.append(copy(value) if not value.operands or value in results else value)
+    graph.set_operands(graph.results, tuple(results))
+
+
+def _epilogue_of(anchor: Value, place: dict[Value, int], claimed: set[Value]) -> list[Value]:
+    """The anchor and the longest run of nodes after it, from which nothing but the last is used elsewhere."""
+    chain, best = [anchor], 1
+    positions = {anchor: axes_of(anchor.shape)}
+    waiting = set(anchor.users)
+    while waiting and len(chain) < LONGEST_CHAIN:
+        value = min(waiting, key=lambda user: place.get(user, len(place)))
+        inside = [operand for operand in value.operands if operand in positions]
+        if isinstance(value.op, Elementwise):
+            fits = all(x.shape == value.shape and positions[x] == positions[inside[0]] for x in inside)
+        else:
+            fits = isinstance(value.op, Reindex) and value.op.inverse is not None
+        if value in claimed or not fits:
+            break
+        chain.append(value)
+        positions[value] = epilogue_positions(inside[0], [value], positions[inside[0]])[value]
+        waiting.remove(value)
+        if not waiting and _is_worth_storing(value, positions[value], anchor):
+            best = len(chain)
+        waiting.update(value.users)
+    return chain[:best]
+
+
+def _is_worth_storing(value: Value, position: Shape, anchor: Value) -> bool:
+    """A reader can follow a move for nothing, so an epilogue ends in one only if that spares a copy."""
+    if value.graph.results in value.users:
+        return True
+    lanes_axis = axes_of(anchor.shape)[-1:]
+    stays_contiguous = all(
+        axis.high == 0 or stride_along(flatten(position, value.shape), axis) == 1 for axis in lanes_axis
+    )
+    return stays_contiguous and not isinstance(value.op, Reindex)
+
+
+def _assign(order: Sequence[Value], chains: dict[Value, list[Value]]) -> dict[Value, list[Value]]:
+    """For each stored value, the members of its group, users first."""
+    owner = {value: chain[-1] for chain in chains.values() for value in chain}
+    members: dict[Value, list[Value]] = {}
+    # A reading is a group, and the node in it that decides at which positions a value is read.
+    readings: dict[Value, dict[tuple[Value, Value], None]] = {value: {} for value in order}
+    for value in reversed(order):
+        if value in owner:
+            mine = [(owner[value], owner[value])]
+        elif _can_inline(value, list(readings[value]), members):
+            mine = list(readings[value])
+        else:
+            mine = [(value, value)]
+        for group in dict.fromkeys(group for group, _ in mine):
+            members.setdefault(group, []).append(value)
+        for operand in filter(readings.__contains__, value.operands):
+            keeps_position = isinstance(value.op, Elementwise) and operand.shape == value.shape
+            readings[operand] |= dict.fromkeys((group, via if keeps_position else value) for group, via in mine)
+    return members
+
+
+def _can_inline(value: Value, readings: Sequence[tuple[Value, Value]], members: dict[Value, list[Value]]) -> bool:
+    if value.graph.results in value.users:
+        return False
+    if isinstance(value.op, Reindex | Iota):
+        return True
+    if any(len(members[group]) >= LONGEST_CHAIN for group, _ in readings):
+        return False
+    if isinstance(value.op, Pad | Concat):
+        return len(readings) <= _MOST_REPEATS
+    return len(readings) == 1 and not _is_repeated(value, readings[0][1])
+
+
+def _is_repeated(value: Value, reader: Value) -> bool:
+    """Whether the reader, by broadcasting, would compute each element several times."""
+    if not isinstance(reader.op, Elementwise | Reindex | Gather):
+        return False
+    return typical(reader.type.elements) > 2 * typical(value.type.elements) or any(
+        isinstance(user.op, Elementwise) and typical(user.type.elements) > 2 * typical(value.type.elements)
+        for user in (reader.users if isinstance(reader.op, Reindex) else ())
+    )
+
+
+def _near_misses(group: Group, stored: dict[Value, list[Value]]) -> list[NearMiss]:
+    """An elementwise kernel of its own right after an anchor is a pass over memory that fusion usually saves."""
+    if group.anchor or not any(isinstance(member.op, Elementwise) for member in group.members):
+        return []
+    for source in filter(stored.__contains__, group.inputs):
+        if not all(isinstance(member.op, _INLINABLE) for member in stored[source]):
+            if source.graph.results in source.users:
+                reason = "its operand is an output of the model, so that is stored first"
+            elif any(user not in group.members for user in source.users):
+                reason = "its operand has other users, so that is stored first"
+            else:
+                reason = "its elements do not correspond one to one with those of its operand"
+            return [NearMiss("fuse_into_epilogue", group.origins, reason)]
+    return []

@@ -1,0 +1,34 @@
+"""The graph passes, in order. Constant folding, CSE and dead-code removal are part of each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+
+from tensorkiln.core.techniques import Technique
+from tensorkiln.graph.graph import Graph
+from tensorkiln.graph.rewrite import NearMiss, Rule, rewrite
+from tensorkiln.passes import affine, layout, recognize, reductions
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    rules: tuple[Rule, ...]
+    revisit: bool = True
+
+    def run(self, graph: Graph) -> list[NearMiss]:
+        return rewrite(graph, self.rules, self.revisit)
+
+
+def passes(techniques: Set[Technique]) -> Iterator[Pass]:
+    yield Pass("simplify", (affine.drop_unit_factor,))
+    if Technique.FUSED_ATTENTION in techniques:
+        # Before layout, which would put transposes between a scale and its scores.
+        yield Pass("attention", (recognize.recognize_attention,))
+    # One sweep: an operand that had no order of its own gets a transpose, which a second would move back.
+    yield Pass("layout", (layout.merge_index_maps, layout.follow_producers_order), revisit=False)
+    # After layout, so that a norm over channels is along the last axis; before folding takes a GELU's factors apart.
+    yield Pass("recognize", (recognize.recognize_activation, recognize.recognize_norm))
+    yield Pass("affine", (affine.pointwise_conv_to_matmul, affine.fold_scale_into_weights, affine.merge_biases))
+    yield Pass("reductions", (reductions.reduce_in_two_steps,))

@@ -1,0 +1,53 @@
+"""Symbolic sizes and arena offsets as instructions of the size program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial, reduce
+
+from tensorkiln.core.errors import ModelError
+from tensorkiln.core.symbolic import Binary, Maximum, Minimum, Quotient, Remainder, Size, Symbol, terms_of
+from tensorkiln.plan.arena import Allocation
+from tensorkiln.plan.sizes import Opcode, SizeProgram, Slot
+
+_OPCODES = {Quotient: Opcode.DIV, Remainder: Opcode.MOD, Minimum: Opcode.MIN, Maximum: Opcode.MAX}
+_LARGEST = 2**62
+
+
+class Slots:
+    def __init__(self, dimensions: Sequence[Symbol]) -> None:
+        self.program = SizeProgram()
+        self._known: dict[Size, Slot] = {symbol: self.program.dimension(n) for n, symbol in enumerate(dimensions)}
+
+    def of(self, size: Size) -> Slot:
+        if size not in self._known:
+            if isinstance(size, int):
+                if abs(size) > _LARGEST:
+                    raise ModelError(f"the model needs a size of {size}, which is too large to address")
+                slot = self.program.constant(size)
+            elif isinstance(size, Binary):
+                slot = self.program.apply(_OPCODES[type(size)], self.of(size.left), self.of(size.right))
+            else:
+                terms = (
+                    [*monomial, factor][: len(monomial) + (factor != 1 or not monomial)]
+                    for monomial, factor in terms_of(size).items()
+                )
+                slot = self._fold(Opcode.ADD, (self._fold(Opcode.MUL, map(self.of, factors)) for factors in terms))
+            self._known[size] = slot
+        return self._known[size]
+
+    def largest(self, slots: Iterable[Slot]) -> Slot:
+        """Of sizes, so 0 if there are none."""
+        return self._fold(Opcode.MAX, dict.fromkeys(slots) or [self.of(0)])
+
+    def offsets(self, arrangement: Mapping[Allocation, Sequence[Allocation]]) -> tuple[dict[Allocation, Slot], Slot]:
+        """Each allocation's offset, and the size of the arena."""
+        starts: dict[Allocation, Slot] = {}
+        ends: dict[Allocation, Slot] = {}
+        for allocation, below in arrangement.items():
+            starts[allocation] = self.largest(ends[other] for other in below)
+            ends[allocation] = self.program.apply(Opcode.ADD, starts[allocation], self.of(allocation.aligned_bytes))
+        return starts, self.largest(ends.values())
+
+    def _fold(self, opcode: Opcode, slots: Iterable[Slot]) -> Slot:
+        return reduce(partial(self.program.apply, opcode), slots)

@@ -1,0 +1,174 @@
+"""Matrix products and direct convolutions: register tiles over panels of the right operand."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from tensorkiln.core.symbolic import Shape, Size
+from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
+from tensorkiln.kernel.layout import Layout
+from tensorkiln.kernel.schedule import Loop, Schedule, Tail
+from tensorkiln.schedules import costs
+from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized
+from tensorkiln.schedules.moves import spread, stage_copy, unrolled_vectors
+from tensorkiln.schedules.problem import Problem
+from tensorkiln.schedules.tile import Tile, accumulate, split_columns, split_rows, tiles
+
+_TILES_CONSIDERED = 3
+
+
+class Staging(Enum):
+    """Where the left operand is computed."""
+
+    IN_PLACE = "in place"
+    TASK = "in each task"
+    STEP = "in a step before"
+
+
+@dataclass(frozen=True)
+class Blocking:
+    tile: Tile
+    band: int
+    """For each task: positions on the axis outside the rows, ..."""
+    row_tiles: int
+    """... tiles along the rows, ..."""
+    panels: int
+    """... and panels of columns."""
+    rows_outside: bool
+    """A task finishes a row of tiles before the next, instead of a panel before the next."""
+    staging: Staging
+
+
+@dataclass(frozen=True)
+class Halo:
+    """For the band and the rows: how far a step moves in the left operand, and how far each position reads."""
+
+    strides: tuple[int, int] = (1, 1)
+    reach: tuple[int, int] = (1, 1)
+    row_length: int | None = None
+    """If the rows run through a whole image, its width."""
+
+    def positions(self, band: int, rows: int) -> int:
+        """How many positions of the left operand a block reads."""
+        if self.row_length:
+            band, rows = blocks(rows, self.row_length) + (rows % self.row_length > 0), self.row_length
+        return math.prod(
+            (n - 1) * step + far for n, step, far in zip((band, rows), self.strides, self.reach, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Contraction(Problem[Blocking]):
+    """`sums[..., band, row, column]`, where only `right` varies along the columns, which are its last axis."""
+
+    family = "contraction"
+    sums: Stage
+    position: Shape
+    """Where an element of `sums` is in the operator's result."""
+    left: Stage
+    left_is_view: bool
+    right: Tensor
+    halo: Halo = Halo()
+
+    @cached_property
+    def _extents(self) -> tuple[int, int, Size, Size, int]:
+        *batch, band, rows, columns = self.sums.shape
+        depth = math.prod(sized(extent_of(axis)) for axis in self.sums.reduced)
+        return math.prod(map(sized, batch)), sized(band), rows, columns, depth
+
+    def _tile_cycles(self, tile: Tile) -> float:
+        batch, band, rows, columns, depth = self._extents
+        return batch * band * tile.cycles(self.target, rows, columns, depth, self.epilogue.operations)
+
+    def configs(self) -> Iterator[Blocking]:
+        _, band, rows, columns, _ = self._extents
+        ranked = sorted(tiles(self.target, self.lanes(self.sums.dtype), rows, columns), key=self._tile_cycles)
+        stagings = [Staging.IN_PLACE] if self.left_is_view else [Staging.TASK, Staging.STEP]
+        for tile in ranked[:_TILES_CONSIDERED]:
+            row_tiles = list(even_blocks(blocks(sized(rows), tile.rows)))
+            bands = list(even_blocks(band)) if self.halo.reach[0] > 1 else [1]
+            panels = even_blocks(blocks(sized(columns), tile.columns))
+            for choice in itertools.product(bands, row_tiles[: 3 if len(bands) > 1 else None], panels, stagings):
+                for rows_outside in (False, True)[: 1 + (choice[2] > 1)]:
+                    yield Blocking(tile, *choice[:3], rows_outside, choice[3])
+
+    def cycles(self, config: Blocking) -> float:
+        batch, band, symbolic_rows, symbolic_columns, depth = self._extents
+        rows, columns, tile, width = sized(symbolic_rows), sized(symbolic_columns), config.tile, self.sums.dtype.bytes
+        block_rows, panels = min(config.row_tiles * tile.rows, rows), blocks(columns, tile.columns)
+        row_blocks = batch * blocks(band, config.band) * blocks(rows, block_rows)
+        row_tiles, column_blocks = batch * band * blocks(rows, tile.rows), blocks(panels, config.panels)
+        left = self.halo.positions(config.band, block_rows) * sized(extent_of(self.sums.reduced[-1])) * width
+        panel, l1, l2 = depth * tile.columns * width, self.target.l1_bytes * 0.75, self.target.l2_bytes * 0.6
+
+        # Consecutive tasks of a thread share their rows, so the left block stays in L2 if it fits.
+        if config.rows_outside:
+            near = row_tiles * panels * panel * (config.panels * panel > l1)
+            far = left * row_blocks * (column_blocks if left > l2 else 1)
+            far += panels * panel * (row_tiles if config.panels * panel > l2 else row_blocks * (panels * panel > l2))
+        else:
+            near = panels * (left * row_blocks * (left + panel > l1) + row_tiles * panel * (panel > l1))
+            far = left * row_blocks * (panels if left + 2 * panel > l2 else 1)
+            far += panels * panel * row_blocks * (panels * panel + left > l2)
+        cycles = (
+            self._tile_cycles(tile) + 0.1 * near / costs.L2_BYTES_PER_CYCLE + 0.4 * far / costs.SHARED_BYTES_PER_CYCLE
+        )
+        # The output is written a few lines at a time, which the hardware prefetcher does not follow.
+        run = tile.columns * (config.panels if config.rows_outside else 1) * width
+        cycles += batch * band * rows * blocks(columns * width, run) * 6 * (run < columns * width)
+        if config.rows_outside:  # Nothing fetches the weights ahead of their first use.
+            cycles += 0.7 * panels * panel / costs.MEMORY_BYTES_PER_CYCLE
+        if config.staging == Staging.TASK:
+            cycles += left * row_blocks * column_blocks / costs.L2_BYTES_PER_CYCLE
+        elif config.staging == Staging.STEP:
+            whole = batch * self.halo.positions(band, rows) * left / self.halo.positions(config.band, block_rows)
+            cycles += costs.STEP_CYCLES + 2 * whole / costs.SHARED_BYTES_PER_CYCLE
+        return as_tasks(cycles, row_blocks * column_blocks)
+
+    def schedule(self, config: Blocking) -> Schedule:
+        tile, out = config.tile, self.epilogue.after(self.sums, self.position)
+        s = Schedule(out)
+        *batch, band, rows, columns = s.loops(out)
+        bands, in_band = s.split(band, config.band)
+        row_tiles, row = split_rows(s, rows, out.shape[-2], tile)
+        row_blocks, row_tile = s.split(row_tiles, config.row_tiles)
+        panels, vector, lane = split_columns(s, columns, tile)
+        column_blocks, panel = s.split(panels, config.panels)
+        within = (in_band, row_tile, panel) if config.rows_outside else (panel, in_band, row_tile)
+        s.reorder(*batch, bands, row_blocks, column_blocks, *within, row, vector, lane)
+        s.parallel(*batch, bands, row_blocks, column_blocks)
+
+        passes, terms = accumulate(s, self.sums, within[-1], tile)
+        if config.staging != Staging.IN_PLACE:
+            at = column_blocks if config.staging == Staging.TASK else None
+            stage_copy(s, self.left, at, tile.lanes, any_order=True)
+        pack_panels(s, self.right, len(self.sums.reduced), tile)
+        if not config.rows_outside:
+            tiles_in_panel = config.band * config.row_tiles
+            prefetch_next_panel(s, self.right, panel, passes, terms * tile.columns, tiles_in_panel)
+        return s
+
+
+def pack_panels(s: Schedule, right: Tensor, depth_axes: int, tile: Tile) -> None:
+    """Lay `[..., *depth, columns]` out so that a tile reads it in one run: at compile time, or else in a step before."""
+    last = len(right.shape) - 1
+    first = last - depth_axes
+    s.store_as(right, Layout((*range(first), last, *range(first, last)), last, tile.columns))
+    if isinstance(right, Stage):
+        *outer, columns = s.loops(right)
+        panels, within = s.split(columns, tile.columns, Tail.PEEL)
+        s.reorder(*outer[:first], panels, *outer[first:], *unrolled_vectors(s, within, tile.lanes))
+        s.compute_root(right)
+        extents = (*right.shape[:first], (right.shape[-1] + tile.columns - 1) // tile.columns)
+        depth = math.prod(map(sized, right.shape[first:last]))
+        spread(s, list(zip((*outer[:first], panels), extents, strict=True)), 2 * depth * tile.vectors)
+
+
+def prefetch_next_panel(s: Schedule, right: Tensor, panel: Loop, passes: Loop, read_each_pass: int, tiles: int) -> None:
+    """Weights come from memory, and a panel's first tile would wait for them. So fetch the next during all `tiles`."""
+    s.prefetch(right, panel, passes, min(blocks(read_each_pass * right.dtype.bytes, tiles), 64))

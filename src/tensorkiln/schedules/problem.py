@@ -1,0 +1,59 @@
+"""What every kernel family provides: a small space of configs, a cost for each, and a schedule for each."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+from tensorkiln.core.dtypes import DType
+from tensorkiln.core.symbolic import Shape, Size
+from tensorkiln.core.target import Target
+from tensorkiln.kernel.algorithm import Scatter, Stage, define
+from tensorkiln.kernel.expr import Expr
+from tensorkiln.kernel.schedule import Schedule
+
+Config = TypeVar("Config", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """The elementwise work between a family's result and memory."""
+
+    apply: Callable[[Shape, Expr], tuple[Expr, Size]]
+    """Takes an element's position and value; gives the value to store and its offset."""
+    operations: int
+    """Roughly how many instructions that takes."""
+
+    def after(self, core: Stage, position: Sequence[Size] | None = None, margins: Shape = ()) -> Stage:
+        """The kernel's output, on the axes of `core`. Give the `position` in the result if `core` has regrouped it."""
+        value, offset = self.apply(tuple(core.axes if position is None else position), core[core.axes])
+        return define("out", core.axes, value, Scatter(offset, margins))
+
+
+@dataclass(frozen=True)
+class Problem(ABC, Generic[Config]):
+    """One way to compute one fused group."""
+
+    family: ClassVar[str]
+    target: Target
+    epilogue: Epilogue
+
+    @abstractmethod
+    def configs(self) -> Iterable[Config]:
+        """Every config that is worth considering. Each gives a legal schedule."""
+
+    @abstractmethod
+    def cycles(self, config: Config) -> float:
+        """The estimated cost at typical sizes, summed over all cores."""
+
+    @abstractmethod
+    def schedule(self, config: Config) -> Schedule: ...
+
+    def arithmetic_share(self, config: Config) -> float:
+        """The floating-point operations that it does, over those that its operator nominally has."""
+        return 1.0
+
+    def lanes(self, dtype: DType) -> int:
+        return min(self.target.lanes(dtype), 16)

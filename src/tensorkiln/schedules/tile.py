@@ -1,0 +1,95 @@
+"""The register tile at the heart of every contraction: rows of broadcast scalars times vectors of columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorkiln.core.symbolic import Size
+from tensorkiln.core.target import Target
+from tensorkiln.kernel.algorithm import Stage, extent_of
+from tensorkiln.kernel.layout import Layout
+from tensorkiln.kernel.schedule import Loop, Schedule, Tail
+from tensorkiln.schedules.costs import blocks, sized
+from tensorkiln.schedules.moves import unrolled_vectors
+
+_MOST_ROWS = 12
+"""Each row may need a pointer, and x86-64 has 15 general registers."""
+_TILE_CYCLES = 18
+"""Zeroing the sums, the loop's mispredicted end, and the last products' latency."""
+_PEEL_WHEN_WASTE = 0.01
+"""A short last tile gets code of its own if computing it whole would waste this share."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def peels_rows(self, rows: Size) -> bool:
+        return isinstance(rows, int) and -rows % self.rows > _PEEL_WHEN_WASTE * rows
+
+    def cycles(self, target: Target, rows: Size, columns: Size, depth: int, epilogue: int) -> float:
+        """For a whole `rows` by `columns` product whose operands are in cache."""
+
+        def one(height: int, width: int) -> float:
+            products = height * width * (1 if target.has_fma else 1.5) / target.fma_units
+            loads = (height + width) / target.loads_per_cycle
+            # Loads that nearly fill their ports, or sums that barely cover the latency, cost a little as well.
+            step = max(products, loads, target.fma_latency) + 0.08 * min(loads, products) + 0.05 * target.fma_latency
+            return depth * step + _TILE_CYCLES + height * width * (1 + epilogue / target.fma_units)
+
+        tall, short = divmod(sized(rows), self.rows)
+        wide, narrow = divmod(blocks(sized(columns), self.lanes), self.vectors)
+        heights = ((self.rows, tall), (short if self.peels_rows(rows) else self.rows, short > 0))
+        return sum(
+            m * n * one(h, w) for h, m in heights for w, n in ((self.vectors, wide), (narrow, narrow > 0)) if m * n
+        )
+
+
+def tiles(target: Target, lanes: int, rows: Size, columns: Size) -> Iterator[Tile]:
+    """Those whose sums, one vector for each column, and one broadcast fit in the registers."""
+    spare = target.registers - (1 if target.has_fma else 2)
+    for vectors in range(1, min(blocks(sized(columns), lanes), 8) + 1):
+        # With a single row, each column vector is used once and needs no register.
+        tallest = min(max((spare - vectors) // vectors, 1), _MOST_ROWS, sized(rows))
+        for height in range(max(tallest - 2, 1), tallest + 1):
+            yield Tile(height, vectors, lanes)
+
+
+def split_rows(s: Schedule, loop: Loop, extent: Size, tile: Tile) -> tuple[Loop, Loop]:
+    outer, inner = s.split(loop, tile.rows, Tail.PEEL if tile.peels_rows(extent) else Tail.SHORTEN)
+    s.unroll(inner)
+    return outer, inner
+
+
+def split_columns(s: Schedule, loop: Loop, tile: Tile) -> tuple[Loop, Loop, Loop]:
+    """The loops over panels, over a panel's vectors and over lanes."""
+    panels, within = s.split(loop, tile.columns, Tail.PEEL)
+    return panels, *unrolled_vectors(s, within, tile.lanes)
+
+
+def accumulate(
+    s: Schedule, sums: Stage, at: Loop, tile: Tile, row_axis: int = -2, column_axis: int = -1
+) -> tuple[Loop, int]:
+    """Keep a tile of a reduction in registers. Returns its innermost real loop, and the terms that each pass adds."""
+    loops = s.axis_loops(sums)
+    kept, reduced = loops[: len(sums.axes)], loops[len(sums.axes) :]
+    row, column = kept[row_axis], kept[column_axis]
+    s.compute_at(sums, at)
+    s.round_up(row)
+    depth = extent_of(sums.reduced[-1])
+    # Four terms a pass hide the loop's own instructions; more would only lengthen the compile.
+    unroll = next(n for n in (4, 3, 2, 1) if depth % n == 0) if isinstance(depth, int) else 1
+    passes, term = s.split(reduced[-1], unroll)
+    s.unroll(term, row)
+    others = [loop for loop in kept if loop not in (row, column)]
+    s.reorder(*others, *reduced[:-1], passes, term, row, *unrolled_vectors(s, column, tile.lanes))
+    order = sorted(range(len(kept)), key=lambda axis: (kept[axis] is column, kept[axis] is row))
+    s.store_as(sums, Layout(tuple(order)))
+    return passes, unroll

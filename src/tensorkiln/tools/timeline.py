@@ -1,0 +1,67 @@
+"""When each thread worked on each step, read from the timers of a timed build."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from tensorkiln.compiler import Compilation
+from tensorkiln.core.dtypes import Array
+from tensorkiln.runtime import arguments
+from tensorkiln.runtime.memory import allocate_pages
+from tensorkiln.runtime.native import OpenModel
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """One run, in seconds from its start. The arrays are `[thread, step]`, with NaN where a thread did no task."""
+
+    starts: Array
+    ends: Array
+
+    @property
+    def step_seconds(self) -> Array:
+        """From the end of the step before to each step's own end, so that they add up to the run."""
+        finished = np.maximum.accumulate(np.nan_to_num(self.ends).max(axis=0, initial=0))
+        return np.diff(finished, prepend=0)
+
+    @property
+    def busy_seconds(self) -> Array:
+        """For each step, summed over the threads."""
+        return np.asarray(np.nansum(self.ends - self.starts, axis=0))
+
+
+class TimedModel:
+    """Runs a compilation that was built with `timed` on one feed, again and again."""
+
+    def __init__(self, compilation: Compilation, feed: Mapping[str, Array], threads: int) -> None:
+        manifest = compilation.bundle.manifest
+        values = arguments.in_order({tensor.name: tensor for tensor in manifest.inputs}, feed)
+        self._inputs = [*map(arguments.as_input, manifest.inputs, values)]
+        shapes = [array.shape for array in self._inputs]
+        self.dimensions = arguments.bind_dimensions(manifest.dimensions, manifest.inputs, shapes)
+        self._native = OpenModel(compilation.bundle, threads)
+        self._context = self._native.new_context()
+        self._context.prepare(shapes, self.dimensions)
+        self.outputs = [
+            allocate_pages(int(np.prod(shape)) * tensor.dtype.itemsize).view(tensor.dtype).reshape(shape)
+            for tensor, shape in zip(manifest.outputs, self._context.output_shapes, strict=True)
+        ]
+        self._marks = np.zeros((threads, len(compilation.planned.plan.steps), 2), np.int64)
+        self._native.record(self._context, self._marks)
+
+    def run(self) -> Timeline:
+        self._marks[:] = 0
+        self._context.run(self._inputs, self.outputs)
+        seconds = np.where(self._marks[..., 1:] > 0, (self._marks - self._marks.max(initial=0)) / 1e9, np.nan)
+        first = np.fmin.reduce(seconds, axis=None, initial=np.inf)
+        return Timeline(seconds[..., 0] - first, seconds[..., 1] - first)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._native.close()
