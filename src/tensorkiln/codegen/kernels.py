@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+from collections import ChainMap
 from dataclasses import dataclass
 from importlib.resources import files
 
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.codegen.values import Lanes, ValuePrinter
 from tensorkiln.core.symbolic import Symbol
-from tensorkiln.kernel.lowering import WIDEST_VECTOR_BYTES
 from tensorkiln.kernel.statements import (
+    WIDEST_VECTOR_BYTES,
     Allocate,
     Block,
+    Buffer,
     For,
     Function,
     If,
@@ -46,6 +48,7 @@ class _Printer:
     def __init__(self) -> None:
         self._scopes = Scopes()
         self._values = ValuePrinter(self._scopes)
+        self._cursors: ChainMap[Buffer, str] = ChainMap()
 
     def function(self, function: Function) -> list[str]:
         for number, buffer in enumerate(function.buffers):
@@ -67,6 +70,7 @@ class _Printer:
     def _block(self, block: Block) -> None:
         size, line = self._scopes.size, self._scopes.line
         self._values.forget()
+        self._cursors = self._cursors.new_child()
         for statement in block:
             match statement:
                 case Store():
@@ -82,14 +86,13 @@ class _Printer:
                 case Allocate():
                     self._allocate(statement)
                 case StartPrefetch(buffer, offset):
-                    cursor = self._scopes.name((buffer, "cursor"), "ahead")
-                    line(
-                        f"uintptr_t {cursor} = (uintptr_t){self._values.buffer(buffer)} + ({size(offset * buffer.dtype.bytes)});"
-                    )
+                    self._cursors[buffer] = cursor = self._scopes.fresh("ahead")
+                    start = size(offset * buffer.dtype.bytes)
+                    line(f"uintptr_t {cursor} = (uintptr_t){self._values.buffer(buffer)} + ({start});")
                 case Prefetch(buffer, step_bytes):
-                    cursor = self._scopes.name((buffer, "cursor"), "ahead")
-                    line(f"__builtin_prefetch((const void *){cursor}, 0, 2);")
-                    line(f"{cursor} += {step_bytes};")
+                    line(f"__builtin_prefetch((const void *){self._cursors[buffer]}, 0, 2);")
+                    line(f"{self._cursors[buffer]} += {step_bytes};")
+        self._cursors = self._cursors.parents
         self._values.forget()
 
     def _loop(self, loop: For) -> None:

@@ -16,11 +16,13 @@ TK_INLINE int64_t tk_floor_remainder(int64_t a, int64_t b) { return a - b * tk_f
 #define TK_VECTOR(element, name, lanes)                                          \
   typedef element name __attribute__((vector_size(sizeof(element) * lanes)));    \
   typedef name name##_loose __attribute__((aligned(sizeof(element)), may_alias));
-#define TK_VECTORS(element, name) \
-  TK_VECTOR(element, name##x2, 2) \
-  TK_VECTOR(element, name##x4, 4) \
-  TK_VECTOR(element, name##x8, 8) \
-  TK_VECTOR(element, name##x16, 16)
+#define TK_VECTORS(element, name)   \
+  TK_VECTOR(element, name##x2, 2)   \
+  TK_VECTOR(element, name##x4, 4)   \
+  TK_VECTOR(element, name##x8, 8)   \
+  TK_VECTOR(element, name##x16, 16) \
+  TK_VECTOR(element, name##x32, 32) \
+  TK_VECTOR(element, name##x64, 64)
 TK_VECTORS(int8_t, i8)
 TK_VECTORS(int16_t, i16)
 TK_VECTORS(int32_t, i32)

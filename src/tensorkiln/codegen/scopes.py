@@ -45,7 +45,7 @@ class Scopes:
 
     @contextmanager
     def block(self, *head: str) -> Iterator[None]:
-        """Lines go inside braces. What is hoisted out meanwhile lands before `head`, or before the `if` of an `else`."""
+        """Lines go inside braces. What is hoisted meanwhile lands before `head`, or before the `if` of an `else`."""
         start = len(self.lines)
         self._stack.append(_Scope())
         yield

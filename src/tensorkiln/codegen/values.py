@@ -29,7 +29,7 @@ from tensorkiln.kernel.expr import (
     Operation,
     walk,
 )
-from tensorkiln.kernel.statements import Buffer, Store
+from tensorkiln.kernel.statements import WIDEST_VECTOR_BYTES, Buffer, Store
 
 _INFIX = {
     Opcode.ADD: "+",
@@ -58,6 +58,10 @@ class Lanes:
 
     def first(self, size: Size) -> Size:
         return Substitution({self.variable: 0})(size)
+
+    def fit_padding(self, buffer: Buffer) -> bool:
+        """Whether all lanes may be touched, however few count."""
+        return buffer.is_padded and self.width * buffer.dtype.bytes <= WIDEST_VECTOR_BYTES
 
 
 def literal(dtype: DType, value: float) -> str:
@@ -117,7 +121,7 @@ class ValuePrinter:
         if lanes.count == lanes.width or store.may_overrun:
             self._scopes.line(f"TK_STORE({kind}, {address}, {value});")
         else:
-            how = "BLEND" if store.buffer in self.private else "STORE"
+            how = "BLEND" if store.buffer in self.private and lanes.fit_padding(store.buffer) else "STORE"
             self._scopes.line(f"TK_{how}_FIRST({kind}, {address}, {value}, {self._scopes.size(lanes.count)});")
 
     def _element(self, buffer: Buffer, offset: Size) -> str:
@@ -184,7 +188,7 @@ class ValuePrinter:
 
     def _load_vector(self, load: Load, lanes: Lanes) -> str:
         kind, address = self._memory_type(load.dtype), "&" + self._element(load.buffer, lanes.first(load.offset))
-        if lanes.count == lanes.width or load.buffer.is_padded:
+        if lanes.count == lanes.width or lanes.fit_padding(load.buffer):
             text = f"TK_LOAD({kind}, {address})"
         else:
             text = f"TK_LOAD_FIRST({kind}, {address}, {self._scopes.size(lanes.count)})"
@@ -276,6 +280,8 @@ class ValuePrinter:
                 return f"TK_FMA({a}, {b}, {c})"
             case Opcode.NEG:
                 return f"-{a}"
+            case Opcode.MIN | Opcode.MAX if source == BOOL:
+                return f"{a} {'&' if node.opcode == Opcode.MIN else '|'} {b}"
             case Opcode.MIN | Opcode.MAX:
                 return f"TK_SELECT({mask}, {a} {'<' if node.opcode == Opcode.MIN else '>'} {b}, {a}, {b})"
             case Opcode.SQRT:

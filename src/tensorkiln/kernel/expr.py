@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -63,7 +63,7 @@ COMPARISONS = frozenset({Opcode.LT, Opcode.LE, Opcode.EQ, Opcode.NE})
 
 
 class _Interned(type):
-    _nodes: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+    _nodes: ClassVar[WeakValueDictionary[Hashable, Any]] = WeakValueDictionary()
 
     def __call__(cls, *fields: Hashable) -> Any:
         # Floats are keyed by their bits, since 0.0 == -0.0 and NaN != NaN.

@@ -7,8 +7,8 @@ gets producers of exactly its own size, with no simplification afterwards.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from tensorkiln.core.indexing import unflatten
 from tensorkiln.core.symbolic import (
@@ -19,21 +19,22 @@ from tensorkiln.core.symbolic import (
     highest,
     index,
     largest,
-    linear_in,
     minimum,
     product,
     round_up,
     symbols_of,
 )
 from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, extent_of
-from tensorkiln.kernel.expr import Case, Expr, Guard, Load, Read, substitute, transform, walk
+from tensorkiln.kernel.expr import Case, Expr, Load, Read, substitute, transform, walk
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.nest import Nest
+from tensorkiln.kernel.partition import boxes
 from tensorkiln.kernel.placement import Placement
-from tensorkiln.kernel.schedule import Loop, Schedule, ScheduleError, Split
+from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, ScheduleError, Split
 from tensorkiln.kernel.spans import Region, Span
 from tensorkiln.kernel.specialize import specialized
 from tensorkiln.kernel.statements import (
+    WIDEST_VECTOR_BYTES,
     Allocate,
     Block,
     Buffer,
@@ -47,13 +48,13 @@ from tensorkiln.kernel.statements import (
     Statement,
     Store,
     free_symbols,
-    loaded_buffers,
+    read_buffers,
 )
 from tensorkiln.kernel.storage import Storage
+from tensorkiln.kernel.totals import PartialTotals
 
 STACK_BYTES = 4096
 """Local buffers up to this size go on the stack, from where the C compiler can move them to registers."""
-WIDEST_VECTOR_BYTES = 64
 LONGEST_UNROLL = 256
 
 
@@ -100,7 +101,11 @@ class _Point:
     body: Expr
     nest: Nest
     storage: Mapping[Tensor, Storage]
-    scratch_used: Size
+    scratch_used: Size = 0
+    limits: Mapping[Tensor, Region] = field(default_factory=dict)
+    """The regions inferred at the enclosing loops."""
+    prefetches: tuple[PrefetchRule, ...] = ()
+    """Those whose cursor is in scope."""
     write: Callable[[_Point], Block] | None = None
     """Makes the innermost statement. None until it is known whether that starts, updates or stores a value."""
     is_initializing: bool = False
@@ -110,11 +115,12 @@ class _FunctionBuilder:
     def __init__(self, schedule: Schedule, placement: Placement, names: Mapping[Tensor, str]) -> None:
         self._schedule, self._placement, self._names = schedule, placement, names
         self._variables: set[Symbol] = set()
+        self._loop_names: dict[Loop, str] = {}
         self._scratch_ends: dict[Size, None] = {0: None}
 
     def build(self, stage: Stage, storage: Mapping[Tensor, Storage]) -> Function:
         region = tuple(map(Span.whole, stage.shape))
-        point = _Point(stage, self._placement.bodies[stage], self._nest(stage, region), storage, 0)
+        point = _Point(stage, self._placement.bodies[stage], self._nest(stage, region), storage)
         loops = self._schedule.loops(stage)
         parallel = [loop for loop in loops if loop.kind == LoopKind.PARALLEL]
         if parallel != loops[: len(parallel)]:
@@ -130,7 +136,7 @@ class _FunctionBuilder:
 
         output = storage[stage].buffer
         inputs = [s.buffer for s in storage.values() if s.buffer is not output]
-        loaded = loaded_buffers(body)
+        loaded = read_buffers(body)
         sizes = sorted(free_symbols(body) - {task}, key=lambda symbol: symbol.rank)
         tasks = product(extents) * minimum(product(stage.shape), 1)
         buffers = (*(buffer for buffer in inputs if buffer in loaded), output)
@@ -140,7 +146,11 @@ class _FunctionBuilder:
         return Nest(dict(zip(stage.axes, region, strict=True)) | {a: Span.whole(extent_of(a)) for a in stage.reduced})
 
     def _variable(self, loop: Loop, extent: Size) -> Symbol:
-        variable = index(f"{self._names[loop.stage]}.{loop.name}", extent)
+        if loop not in self._loop_names:
+            # Symbols with one name and one extent are one symbol, and axes of different extents may share a name.
+            name = f"{self._names[loop.stage]}.{loop.name}"
+            self._loop_names[loop] = f"{name}.{len(self._loop_names)}" if name in self._loop_names.values() else name
+        variable = index(self._loop_names[loop], extent)
         self._variables.add(variable)
         return variable
 
@@ -167,26 +177,33 @@ class _FunctionBuilder:
 
     def _prepare_iteration(self, point: _Point, loop: Loop, block: list[Statement]) -> _Point:
         """Add the prefetches and producers that an iteration starts with."""
-        rules = self._schedule.prefetches
-        block += [Prefetch(point.storage[r.tensor].buffer, r.step_bytes) for r in rules if r.during is loop]
         producers = self._placement.computed_at(loop)
-        prefetched = [rule.tensor for rule in rules if rule.after is loop]
-        if not producers and not prefetched:
-            return point
-        if loop.kind == LoopKind.VECTOR:
-            raise ScheduleError(f"nothing can be computed inside the vector loop {loop.name}")
-        regions = self._placement.regions(
-            loop, point.body, self._spans(point), {*producers, *prefetched}, self._variables
-        )
-        for tensor in prefetched:
-            stored = point.storage[tensor]
-            block.append(StartPrefetch(stored.buffer, stored.offset([span.stop - 1 for span in regions[tensor]]) + 1))
+        rules = [rule for rule in self._schedule.prefetches if rule.after is loop]
+        regions: Mapping[Tensor, Region] = {}
+        if wanted := {*producers, *(rule.tensor for rule in rules)}:
+            regions = self._placement.regions(
+                loop, point.body, self._spans(point), wanted, self._variables, point.limits
+            )
+            rules = [rule for rule in rules if rule.tensor in regions]
+            point = replace(point, limits={**point.limits, **regions}, prefetches=(*point.prefetches, *rules))
+        for rule in rules:
+            stored, last = point.storage[rule.tensor], [span.stop - 1 for span in regions[rule.tensor]]
+            block.append(StartPrefetch(stored.buffer, stored.offset(last) + 1))
+        block += [Prefetch(point.storage[r.tensor].buffer, r.step_bytes) for r in point.prefetches if r.during is loop]
         for stage in filter(regions.__contains__, producers):
             point = self._allocate(point, stage, regions[stage], block)
-            for region, body in self._pieces(stage, regions[stage], self._placement.bodies[stage]):
-                start = _Point(stage, body, self._nest(stage, region), point.storage, point.scratch_used)
-                block += self._inside(start, (), self._schedule.loops(stage))
+            block += self._produce(point, stage, regions[stage])
         return point
+
+    def _produce(self, point: _Point, stage: Stage, region: Region) -> Block:
+        body, block = self._placement.bodies[stage], list[Statement]()
+        is_cut = stage in self._schedule.partitioned and not stage.reducer
+        for box, side in boxes(stage.axes, region, body) if is_cut else [(region, body)]:
+            start = replace(point, stage=stage, body=side, nest=self._nest(stage, box), write=None)
+            block += _scoped(self._inside(start, (), self._schedule.loops(stage)))
+        # A rounded-up axis repeats its last element, so it needs one.
+        axes = zip(region, self._schedule.axis_loops(stage), strict=False)
+        return _when([span.extent - 1 for span, loop in axes if loop.is_rounded_up], tuple(block))
 
     def _spans(self, point: _Point) -> dict[Symbol, Span]:
         loops = self._schedule.axis_loops(point.stage)
@@ -201,23 +218,6 @@ class _FunctionBuilder:
         used = point.scratch_used + (0 if on_stack else round_up(size, WIDEST_VECTOR_BYTES) + WIDEST_VECTOR_BYTES)
         self._scratch_ends[used] = None
         return replace(point, storage={**point.storage, stage: stored}, scratch_used=used)
-
-    def _pieces(self, stage: Stage, region: Region, body: Expr) -> Iterator[tuple[Region, Expr]]:
-        """The boxes of a partitioned stage, each with the body that holds in it."""
-        if stage in self._schedule.partitioned and isinstance(body, Guard) and not stage.reducer:
-            axes = [axis for axis in stage.axes if axis in symbols_of(body.margin)]
-            line = linear_in(body.margin, axes[0]) if len(axes) == 1 else None
-            if line and line[0] in (1, -1) and axes[0] not in symbols_of(line[1]):
-                place, rises = stage.axes.index(axes[0]), line[0] == 1
-                cut = -line[1] if rises else line[1] + 1
-                sides = (body.outside, body.inside) if rises else (body.inside, body.outside)
-                for span, side in zip(
-                    (region[place].clipped(stop=cut), region[place].clipped(start=cut)), sides, strict=True
-                ):
-                    if span.extent != 0:
-                        yield from self._pieces(stage, (*region[:place], span, *region[place + 1 :]), side)
-                return
-        yield region, body
 
     def _loops(self, point: _Point, loops: Sequence[Loop]) -> Block:
         if point.write is None and (not loops or loops[0].is_reduction):
@@ -259,8 +259,10 @@ class _FunctionBuilder:
             match body:
                 case (Store(),):
                     return (For(variable, extent, loop.kind, loop.lanes, body),)
-                case (If(margins, then, ()),) if all(variable not in symbols_of(margin) for margin in margins):
-                    return (If(margins, self._for(loop, variable, extent, most, then)),)
+                case (If(margins, then, ()) as branch,) if all(
+                    variable not in symbols_of(margin) for margin in margins
+                ):
+                    return (replace(branch, then=self._for(loop, variable, extent, most, then)),)
         return (For(variable, extent, LoopKind.SERIAL, 1, body),)
 
     def _reduce(self, point: _Point, loops: Sequence[Loop]) -> Block:
@@ -271,7 +273,7 @@ class _FunctionBuilder:
         if any(loop.has_partial_totals for loop in loops):
             if kept:
                 raise ScheduleError(f"{kept[0].name} must be outside the reduction loops, which keep partial totals")
-            return _scoped(self._reduce_in_parts(point, reducer, loops))
+            return _scoped(self._if_stored(point, self._reduce_in_parts(point, reducer, loops)))
 
         def start(at: _Point) -> Block:
             return self._store(at, reducer.identity(at.stage.dtype))
@@ -286,34 +288,15 @@ class _FunctionBuilder:
         )
 
     def _reduce_in_parts(self, point: _Point, reducer: Reducer, loops: Sequence[Loop]) -> Block:
-        """Keep a total for each lane and each factored iteration, and fold them in halves at the end."""
-        dtype, parts = point.stage.dtype, [loop for loop in loops if loop.has_partial_totals]
+        parts = [loop for loop in loops if loop.has_partial_totals]
         widths = [max(loop.lanes, min(highest(point.nest.most(loop)), LONGEST_UNROLL)) for loop in parts]
-        count = 1 << (int(highest(product(widths))) - 1).bit_length()
-        totals = Buffer(f"{self._names[point.stage]}.totals", dtype, count, is_padded=True)
+        totals = PartialTotals(self._names[point.stage], reducer, point.stage.dtype, widths, parts[-1].lanes)
 
         def update(at: _Point) -> Block:
-            offset: Size = 0
-            for loop, width in zip(parts, widths, strict=True):
-                offset = offset * width + at.nest.entered[loop]
-            return (Store(totals, offset, reducer.combine(Load(dtype, totals, offset), self._value(at))),)
+            return (totals.add([at.nest.entered[loop] for loop in parts], self._value(at)),)
 
-        def assign(length: int, value: Callable[[Size], Expr]) -> Iterator[Statement]:
-            lanes = min(length, parts[-1].lanes)
-            lane = index(f"{totals.name}.lane", lanes)
-            for first in range(0, length, lanes):
-                store = (
-                    Store(totals, first + lane, value(first + lane))
-                    if lanes > 1
-                    else Store(totals, first, value(first))
-                )
-                yield For(lane, lanes, LoopKind.VECTOR, lanes, (store,)) if lanes > 1 else store
-
-        block = [Allocate(totals, None), *assign(count, lambda _: reducer.identity(dtype))]
-        block += self._loops(replace(point, write=update), loops)
-        while count := count // 2:
-            block += assign(count, lambda at: reducer.combine(Load(dtype, totals, at), Load(dtype, totals, at + count)))
-        return (*block, *self._store(point, Load(dtype, totals, 0)))
+        fold, total = totals.fold()
+        return (*totals.start(), *self._loops(replace(point, write=update), loops), *fold, *self._store(point, total))
 
     def _value(self, point: _Point) -> Expr:
         def load(node: Expr) -> Expr:
@@ -338,9 +321,14 @@ class _FunctionBuilder:
         )
 
     def _store(self, point: _Point, value: Expr) -> Block:
-        stored, scatter = point.storage[point.stage], point.stage.scatter
+        stored = point.storage[point.stage]
         store = Store(stored.buffer, self._offset(point), value, self._may_overrun(point.stage, stored))
-        return _when(list(map(Substitution(self._position(point)), scatter.margins)), (store,)) if scatter else (store,)
+        return self._if_stored(point, (store,))
+
+    def _if_stored(self, point: _Point, block: Block) -> Block:
+        if (scatter := point.stage.scatter) is None:
+            return block
+        return _when(list(map(Substitution(self._position(point)), scatter.margins)), block, is_guard=True)
 
     def _may_overrun(self, stage: Stage, stored: Storage) -> bool:
         """Whether a short vector can only be the last of a padded row."""
@@ -356,9 +344,9 @@ def _has_case(body: Expr) -> bool:
     return any(isinstance(node, Case) for node in walk(body))
 
 
-def _when(margins: Sequence[Size], block: Block) -> Block:
+def _when(margins: Sequence[Size], block: Block, is_guard: bool = False) -> Block:
     open_margins = tuple(margin for margin in margins if not at_most(0, margin))
-    return (If(open_margins, block),) if open_margins else block
+    return (If(open_margins, block, is_guard=is_guard),) if open_margins else block
 
 
 def _scoped(block: Block) -> Block:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Set
 
-from tensorkiln.core.symbolic import Symbol
+from tensorkiln.core.symbolic import Symbol, at_most
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of, reads
-from tensorkiln.kernel.expr import Expr, Guard, Lookup, Read, substitute, transform, walk
-from tensorkiln.kernel.schedule import Loop, Schedule, ScheduleError
+from tensorkiln.kernel.expr import Case, Expr, Guard, Lookup, Read, substitute, transform, walk
+from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, ScheduleError
 from tensorkiln.kernel.spans import Region, Span, SpanFinder
+from tensorkiln.kernel.statements import LoopKind
 
 
 class Placement:
@@ -42,6 +43,8 @@ class Placement:
                     readers.setdefault(read.tensor, []).append(stage)
         for stage in self.bodies:
             self._check(stage, readers[stage])
+        for rule in schedule.prefetches:
+            self._check_prefetch(rule)
 
     def roots(self) -> list[Stage]:
         return [stage for stage in self.bodies if self._schedule.placements[stage] is None]
@@ -50,26 +53,39 @@ class Placement:
         return [stage for stage in self.bodies if self._schedule.placements[stage] is loop]
 
     def is_inside(self, stage: Stage, loop: Loop) -> bool:
-        place = self._schedule.placements[stage]
-        while place is not None and place.stage is not loop.stage:
-            place = self._schedule.placements.get(place.stage)
-        nest = self._schedule.loops(loop.stage)
-        return place is not None and nest.index(place) >= nest.index(loop)
+        return self._runs_in(self._schedule.placements.get(stage), loop)
+
+    def _runs_in(self, inner: Loop | None, outer: Loop) -> bool:
+        while inner is not None and inner.stage is not outer.stage:
+            inner = self._schedule.placements.get(inner.stage)
+        nest = self._schedule.loops(outer.stage)
+        return inner in nest and outer in nest[: nest.index(inner) + 1]
 
     def regions(
-        self, loop: Loop, body: Expr, spans: Mapping[Symbol, Span], wanted: Set[Tensor], variables: Set[Symbol]
+        self,
+        loop: Loop,
+        body: Expr,
+        spans: Mapping[Symbol, Span],
+        wanted: Set[Tensor],
+        variables: Set[Symbol],
+        limits: Mapping[Tensor, Region],
     ) -> dict[Tensor, Region]:
-        """The region of each wanted tensor that one iteration of a loop reads, directly or through stages inside it."""
+        """What one iteration of a loop reads of each wanted tensor, and of the stages inside it that lead there.
+
+        `limits` are the regions found at the enclosing loops. Producers were sized by those, so an
+        estimate that is too large must not reach beyond them.
+        """
         inside = [stage for stage in self.bodies if self.is_inside(stage, loop)]
         first = min((self._schedule.tensors.index(tensor) for tensor in wanted), default=0)
         tracked = {stage for stage in inside if self._schedule.tensors.index(stage) > first} | wanted
         regions: dict[Tensor, Region] = {}
         loose: set[Tensor] = set()  # Those whose region may reach outside the tensor.
+        rough: set[Tensor] = set()  # Those whose region may be larger than what is read.
 
-        def require(formula: Expr, moving: Mapping[Symbol, Span], is_loose: bool) -> None:
+        def require(reader: Stage, formula: Expr, moving: Mapping[Symbol, Span]) -> None:
             looked_up = {n.position: Span.whole(extent_of(n.position)) for n in walk(formula) if isinstance(n, Lookup)}
             find = SpanFinder({**moving, **looked_up}, variables)
-            guarded = set(_guarded_tensors(formula))
+            guarded = set(_guarded_reads(reader, formula))
             for read in reads(formula):
                 if (tensor := read.tensor) not in tracked:
                     continue
@@ -77,31 +93,58 @@ class Placement:
                 if tensor in regions:
                     found = [new and new.joined(old) for new, old in zip(found, regions[tensor], strict=True)]
                 regions[tensor] = tuple(s or Span.whole(size) for s, size in zip(found, tensor.shape, strict=True))
-                if is_loose or tensor in guarded or not all(map(find.is_tight, read.indices)):
+                is_tight = all(map(find.is_tight, read.indices))
+                if not is_tight or reader in loose or (read in guarded and not _stays_inside(read)):
                     loose.add(tensor)
+                if not is_tight or reader in rough or None in found:
+                    rough.add(tensor)
 
-        require(body, spans, is_loose=False)
+        require(loop.stage, body, spans)
         for stage in reversed(inside):
             if stage in regions:
-                if stage in loose:
+                if stage in rough and stage in limits:
+                    regions[stage] = tuple(map(Span.within, regions[stage], limits[stage]))
+                elif stage in loose:
                     regions[stage] = tuple(
                         s.clipped(0, size) for s, size in zip(regions[stage], stage.shape, strict=True)
                     )
                 moving = dict(zip(stage.axes, regions[stage], strict=True))
                 moving |= {axis: Span.whole(extent_of(axis)) for axis in stage.reduced}
-                require(self.bodies[stage], moving, stage in loose)
-        return {tensor: region for tensor, region in regions.items() if tensor in wanted}
+                require(stage, self.bodies[stage], moving)
+        return regions
 
     def _check(self, stage: Stage, readers: list[Stage]) -> None:
         if (loop := self._schedule.placements[stage]) is None:
             return
         if loop.stage not in self._schedule.placements:
             raise ScheduleError(f"{stage.name} is computed in a loop of {loop.stage.name}, which is inlined")
+        if loop.kind == LoopKind.VECTOR:
+            raise ScheduleError(f"nothing can be computed inside the vector loop {loop.name}")
+        if stage in self._schedule.partitioned and any(a.is_rounded_up for a in self._schedule.axis_loops(stage)):
+            raise ScheduleError(f"{stage.name} is partitioned, so rounding up a box would overwrite the next one")
         for reader in readers:
             if reader is not loop.stage and not self.is_inside(reader, loop):
                 raise ScheduleError(f"{stage.name} is computed in {loop.name}, but {reader.name} reads it outside that")
 
+    def _check_prefetch(self, rule: PrefetchRule) -> None:
+        tensor, places = rule.tensor, self._schedule.placements
+        if not self._runs_in(rule.during, rule.after) or rule.during.kind == LoopKind.VECTOR:
+            raise ScheduleError(
+                f"to prefetch {tensor.name}, {rule.during.name} must be a scalar loop in {rule.after.name}"
+            )
+        if isinstance(tensor, Stage) and (tensor not in places or self.is_inside(tensor, rule.after)):
+            raise ScheduleError(f"to be prefetched, {tensor.name} must be stored outside {rule.after.name}")
 
-def _guarded_tensors(formula: Expr) -> Iterator[Tensor]:
-    sides = [side for node in walk(formula) if isinstance(node, Guard) for side in node.children]
-    return (node.tensor for node in walk(*sides) if isinstance(node, Read))
+
+def _guarded_reads(stage: Stage, formula: Expr) -> Iterator[Read]:
+    """Those that are not made for every element."""
+    if stage.scatter and stage.scatter.margins:
+        return reads(formula)
+    sides = [side for node in walk(formula) if isinstance(node, Guard | Case) for side in node.children]
+    return (node for node in walk(*sides) if isinstance(node, Read))
+
+
+def _stays_inside(read: Read) -> bool:
+    return all(
+        at_most(0, at) and at_most(at, size - 1) for at, size in zip(read.indices, read.tensor.shape, strict=True)
+    )

@@ -15,6 +15,8 @@ from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.statements import LoopKind
 
+MOST_LANES = 64
+
 
 class ScheduleError(TensorkilnError):
     """A schedule asks for something that cannot be done."""
@@ -138,8 +140,8 @@ class Schedule:
 
     def vectorize(self, loop: Loop, lanes: int, tail: Tail = Tail.PEEL) -> tuple[Loop, Loop]:
         """Split by `lanes`, and do the inner loop, which must end up innermost, as one vector operation."""
-        if lanes & (lanes - 1):
-            raise ScheduleError(f"cannot vectorize {loop.name}: {lanes} lanes is not a power of two")
+        if lanes & (lanes - 1) or lanes > MOST_LANES:
+            raise ScheduleError(f"cannot vectorize {loop.name}: {lanes} is not a power of two up to {MOST_LANES}")
         vectors, lane = self.split(loop, lanes, tail)
         lane.kind, lane.lanes, lane.has_partial_totals = LoopKind.VECTOR, lanes, loop.is_reduction
         return vectors, lane
@@ -177,10 +179,16 @@ class Schedule:
             raise ScheduleError(f"the caller decides the layout of {tensor.name}")
         if sorted(layout.order) != list(range(len(tensor.shape))):
             raise ScheduleError(f"{layout.order} is not an order of the axes of {tensor.name}")
+        if layout.panel_axis not in (None, *layout.order) or layout.panel_width < 1:
+            raise ScheduleError(f"{tensor.name} has no panels of {layout.panel_width} on axis {layout.panel_axis}")
         self.layouts[tensor] = layout
 
     def prefetch(self, tensor: Tensor, after: Loop, during: Loop, step_bytes: int) -> None:
         """Fetch what follows the part of a tensor that one iteration of `after` reads, a step each `during`."""
+        if tensor not in self.tensors:
+            raise ScheduleError(f"cannot prefetch {tensor.name}, which {self.output.name} does not read")
+        if any(rule.tensor is tensor and rule.after is after for rule in self.prefetches):
+            raise ScheduleError(f"{tensor.name} is already prefetched after {after.name}")
         self.prefetches.append(PrefetchRule(tensor, after, during, step_bytes))
 
     def specialize(self, loop: Loop) -> None:

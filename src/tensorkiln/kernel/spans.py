@@ -53,6 +53,11 @@ class Span:
         most = self.most if start is None or stop is None else minimum(self.most, maximum(stop - start, 0))
         return Span(first, extent, extent if isinstance(extent, int) else most)
 
+    def within(self, other: Span) -> Span:
+        """The part that lies in both, which may be empty."""
+        first = maximum(self.start, other.start)
+        return Span(first, maximum(minimum(self.stop, other.stop) - first, 0), minimum(self.most, other.most))
+
     def joined(self, other: Span) -> Span | None:
         """A span that covers both, if they keep a fixed distance."""
         distance = other.start - self.start
@@ -78,7 +83,9 @@ class SpanFinder:
 
     def __call__(self, position: Size) -> Span | None:
         """A span that covers the index, or None if it has no simple one."""
-        return self._of_sum(self._pin(position))
+        span = self._of_sum(self._pin(position))
+        # Over an empty span, an index with a stride comes out with a negative extent.
+        return span and Span(span.start, maximum(span.extent, 0), maximum(span.most, 0))
 
     def is_tight(self, position: Size) -> bool:
         """Whether the index is sure to reach both ends of its span: it is affine, or one quotient."""

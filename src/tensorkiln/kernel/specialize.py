@@ -13,7 +13,7 @@ def specialized(block: Block, loop_variables: Set[Symbol]) -> Block:
     statements = list(statements_in(block))
     nodes = list(walk(*(statement.value for statement in statements if isinstance(statement, Store))))
     margins = [node.margin for node in nodes if isinstance(node, Guard)]
-    margins += [margin for s in statements if isinstance(s, If) and not s.otherwise for margin in s.margins]
+    margins += [margin for s in statements if isinstance(s, If) and s.is_guard for margin in s.margins]
 
     inner = {loop.variable: Span.whole(loop.extent) for loop in statements if isinstance(loop, For)}
     unknown = {node.position for node in nodes if isinstance(node, Lookup)} | inner.keys()
@@ -42,12 +42,11 @@ def _without(margins: Set[Size], block: Block) -> Block:
                 result.append(replace(statement, value=transform(statement.value, unguard)))
             case For():
                 result.append(replace(statement, body=_without(margins, statement.body)))
-            case If() if not statement.otherwise and margins >= set(statement.margins):
+            case If() if statement.is_guard and margins >= set(statement.margins):
                 result.extend(_without(margins, statement.then))
             case If():
-                result.append(
-                    If(statement.margins, *(_without(margins, b) for b in (statement.then, statement.otherwise)))
-                )
+                then, otherwise = _without(margins, statement.then), _without(margins, statement.otherwise)
+                result.append(replace(statement, then=then, otherwise=otherwise))
             case _:
                 result.append(statement)
     return tuple(result)

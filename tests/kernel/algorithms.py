@@ -1,0 +1,194 @@
+"""Small multi-stage algorithms on an `m` by `n` input, each with its meaning in NumPy.
+
+Inputs hold small integers, so every order of summing gives exactly the same result.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.core.dtypes import F32, I32, I64
+from tensorkiln.core.symbolic import Shape, ceil_div, index, maximum, minimum, symbol
+from tensorkiln.kernel.algorithm import Reducer, Reduction, Scatter, Stage, Tensor, axes_of, compute, define, greater
+from tensorkiln.kernel.expr import Index, case, constant, guard, lookup, select
+
+
+@dataclass
+class Problem:
+    output: Stage
+    inputs: tuple[Tensor, ...]
+    expected: Callable
+    shape: Shape | None = None
+    """That of the result, if the output scatters."""
+
+
+def doubled(x):
+    return compute("doubled", x.shape, lambda *i: x[i] * 2)
+
+
+def padded(x):
+    m, n = x.shape
+    return compute("padded", (m + 2, n + 2), lambda i, j: guard([i - 1, m - i, j - 1, n - j], x[i - 1, j - 1], 0))
+
+
+def windows(x):
+    m, n = x.shape
+    return np.array([[np.pad(x, 1)[i : i + m, j : j + n] for j in range(3)] for i in range(3)])
+
+
+def matmul(m, n):
+    a, w, k = Tensor("a", F32, (m, n)), Tensor("w", F32, (n, 19), is_constant=True), index("k", n)
+    bias, left = Tensor("bias", F32, (19,), is_constant=True), doubled(a)
+    total = compute("total", (m, 19), lambda i, j: Reduction(Reducer.SUM, (k,), left[i, k] * w[k, j]))
+    out = compute("out", (m, 19), lambda i, j: greater(total[i, j] + bias[j], constant(F32, 0)))
+    return Problem(out, (a, w, bias), lambda a, w, bias: np.maximum(2 * a @ w + bias, 0))
+
+
+def stencils(m, n):
+    x, w, (u, v) = Tensor("x", F32, (m, n)), Tensor("w", F32, (3, 3), is_constant=True), axes_of({"u": 3, "v": 3})
+    first = padded(x)
+    blur = compute("blur", (m, n), lambda i, j: Reduction(Reducer.SUM, (u, v), first[i + u, j + v] * w[u, v]))
+    second = padded(blur)
+    out = compute("out", (m, n), lambda i, j: second[i, j + 1] - second[i + 2, j + 2] + second[i + 1, j])
+
+    def expected(x, w):
+        around = windows(np.einsum("uvij,uv->ij", windows(x), w))
+        return around[0, 1] - around[2, 2] + around[1, 0]
+
+    return Problem(out, (x, w), expected)
+
+
+def pooling(m, n):
+    x, (u, v) = Tensor("x", F32, (m, n)), axes_of({"u": 3, "v": 3})
+    source, shape = padded(doubled(x)), (ceil_div(m, 2), ceil_div(n, 2))
+    out = compute("out", shape, lambda i, j: Reduction(Reducer.MAX, (u, v), source[2 * i + u, 2 * j + v]))
+    return Problem(out, (x,), lambda x: windows(2 * x).max((0, 1))[::2, ::2])
+
+
+def upsampling(m, n):
+    x = Tensor("x", F32, (m, n))
+    source = doubled(x)
+    large = compute("large", (2 * m, 3 * n), lambda i, j: source[i // 2, j // 3] + Index(j).cast(F32))
+    out = compute("out", large.shape, lambda i, j: large[2 * m - 1 - i, j] + 1)
+    return Problem(out, (x,), lambda x: (2 * x).repeat(2, 0).repeat(3, 1)[::-1] + np.arange(3 * x.shape[1]) + 1)
+
+
+def edges(m, n):
+    x = Tensor("x", F32, (m, n))
+    source = doubled(x)
+    near = compute("near", (m, n), lambda i, j: source[maximum(i - 1, 0), minimum(j + 2, n - 1)])
+    out = compute("out", (m, n), lambda i, j: near[i, (j + 1) % maximum(n, 1)] + near[i, j])
+
+    def expected(x):
+        rows, columns = map(np.arange, x.shape)
+        near = 2 * x[np.maximum(rows - 1, 0)][:, np.minimum(columns + 2, len(columns) - 1)]
+        return np.roll(near, -1, 1) + near
+
+    return Problem(out, (x,), expected)
+
+
+def reshaping(m, n):
+    x = Tensor("x", F32, (m, n))
+    source = doubled(x)
+    flat = compute("flat", (m * n,), lambda i: source[i // n, i % n] + 1)
+    out = compute("out", (m, n), lambda i, j: flat[j * m + i] * 3)
+    return Problem(out, (x,), lambda x: 3 * (2 * x + 1).reshape(x.shape[::-1]).T)
+
+
+def concatenation(m, n):
+    x, y = Tensor("x", F32, (m, n)), Tensor("y", F32, (m, 8))
+    first, last = doubled(y), doubled(x)
+
+    def element(i, j):
+        return guard([7 - j], first[i, j], guard([n + 7 - j], x[i, j - 8], last[i, j - n - 8]))
+
+    joined = compute("joined", (m, 2 * n + 8), element)
+    out = compute("out", joined.shape, lambda i, j: joined[i, j] - 1)
+    return Problem(out, (x, y), lambda x, y: np.hstack([2 * y, x, 2 * x]) - 1)
+
+
+def lookups(m, n):
+    table, rows, columns = Tensor("table", F32, (4, n)), Tensor("rows", I32, (m,)), Tensor("columns", I32, (m, n))
+    source = doubled(table)
+    picked = compute("picked", (m, n), lambda i, j: lookup("row", rows[i], 4, lambda row: source[row, j]))
+    out = compute("out", (m, n), lambda i, j: lookup("column", columns[i, j], n, lambda column: picked[i, column]))
+
+    def expected(table, rows, columns):
+        return np.take_along_axis(2 * table[rows.clip(0, 3)], columns.clip(0, table.shape[1] - 1), 1)
+
+    return Problem(out, (table, rows, columns), expected)
+
+
+def cases(m, n):
+    x, y, k = Tensor("x", F32, (m, n)), Tensor("y", F32, (m, n)), index("k", 3)
+    source = doubled(x)
+    forms = compute("forms", (m, 3, n), lambda i, c, j: case(c, [source[i, j], y[i, j], source[i, j] - y[i, j]]))
+    out = compute("out", (m, n), lambda i, j: Reduction(Reducer.SUM, (k,), forms[i, k, j] * Index(k + 1).cast(F32)))
+    return Problem(out, (x, y), lambda x, y: 8 * x - y)
+
+
+def row_statistics(m, n):
+    x, k = Tensor("x", F32, (m, n)), index("k", n)
+    top = compute("top", (m,), lambda i: Reduction(Reducer.MAX_NUMBER, (k,), x[i, k]))
+    shifted = compute("shifted", (m, n), lambda i, j: x[i, j] - top[i])
+    total = compute("total", (m,), lambda i: Reduction(Reducer.SUM, (k,), shifted[i, k] * shifted[i, k]))
+    out = compute("out", (m, n), lambda i, j: shifted[i, j] + total[i])
+
+    def expected(x):
+        shifted = x - x.max(1, keepdims=True, initial=-9)
+        return shifted + (shifted**2).sum(1, keepdims=True)
+
+    return Problem(out, (x,), expected)
+
+
+def counting(m, n):
+    x, (u, v) = Tensor("x", I32, (m, n)), axes_of({"u": m, "v": n})
+    positive = compute("positive", (m, n), lambda i, j: x[i, j] > 0)
+    count = compute("count", (), lambda: Reduction(Reducer.SUM, (u, v), positive[u, v].cast(I32)))
+    out = compute("out", (m, n), lambda i, j: select(positive[i, j], count[()], x[i, j]))
+    return Problem(out, (x,), lambda x: np.where(x > 0, (x > 0).sum(), x))
+
+
+def diagonal(m, n):
+    """Two reads that keep no fixed distance, so their region can only be estimated."""
+    x = Tensor("x", I64, (m, n), is_constant=True)
+    source = doubled(x)
+    middle = compute("middle", (m, n), lambda i, j: source[i, j] + 1)
+    out = compute("out", (m // 2, n // 2), lambda i, j: middle[i, j] - middle[2 * i, j] * middle[i, 2 * j])
+
+    def expected(x):
+        middle, i, j = 2 * x + 1, *np.ogrid[: len(x) // 2, : x.shape[1] // 2]
+        return middle[i, j] - middle[2 * i, j] * middle[i, 2 * j]
+
+    return Problem(out, (x,), expected)
+
+
+def strided_sums(m, n):
+    """The reduced axis shares its name with a kept one, and reads with a stride even when it is empty."""
+    x, k = Tensor("x", F32, (m, n)), index("i0", n // 3)
+    source, i = doubled(x), symbol("i0", 0, m - 1, typical=1)
+    out = define("out", (i,), Reduction(Reducer.SUM, (k,), source[i, 3 * k + 2]))
+    return Problem(out, (x,), lambda x: 2 * x[:, 2::3].sum(1))
+
+
+def scattering(m, n):
+    """Tiles of 4 columns that overhang the edge, as a Winograd convolution's do."""
+    x, k = Tensor("x", F32, (m, n)), index("k", 2)
+    tile, i, j = axes = axes_of({"tile": ceil_div(n, 4), "i": m, "j": 4})
+    tiles = define("tiles", axes, guard([n - 1 - 4 * tile - j], x[i, 4 * tile + j], 0))
+    place = Scatter(i * n + 4 * tile + j, (n - 1 - 4 * tile - j,))
+    out = define("out", axes, Reduction(Reducer.SUM, (k,), tiles[axes] + 1), place)
+    return Problem(out, (x,), lambda x: 2 * x + 2, (m, n))
+
+
+def transposing(m, n):
+    x, (i, j) = Tensor("x", F32, (m, n)), axes_of((m + 1, n))
+    out = define("out", (i, j), doubled(x)[i, j] + 1, Scatter(j * m + i, (m - 1 - i,)))
+    return Problem(out, (x,), lambda x: 2 * x.T + 1, (n, m))
+
+
+ALGORITHMS = [
+    *(matmul, stencils, pooling, upsampling, edges, reshaping, concatenation),
+    *(lookups, cases, row_statistics, counting, diagonal, strided_sums, scattering, transposing),
+]
