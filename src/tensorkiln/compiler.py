@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.assemble import assemble
@@ -28,7 +28,7 @@ from tensorkiln.runtime.model import Model
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `compile`, and two that only the tools use."""
+    """The arguments of `compile`, and some that only the tools use."""
 
     shapes: Mapping[str, Sequence[int | str | Dim]] | None = None
     constants: Mapping[str, Any] | None = None
@@ -39,6 +39,8 @@ class Options:
     without: frozenset[Technique] = frozenset()
     timed: bool = False
     """Build the library with a timer around each step."""
+    choices: Mapping[str, str] = field(default_factory=dict)
+    """The label of a candidate to use, by kernel key."""
 
     @property
     def techniques(self) -> frozenset[Technique]:
@@ -80,7 +82,7 @@ def compile_model(source: Source, options: Options, progress: Progress | None = 
     progress, target = progress or Progress(), find_target(options.target)
     optimized = optimize(source, options, progress)
     with progress.phase("schedule"):
-        lowered = lower_groups(optimized.groups, target, options.techniques)
+        lowered = lower_groups(optimized.groups, target, options.techniques, options.choices)
     with progress.phase("generate C"):
         code: dict[Function, CFunction] = {}
         for scheduled in dict.fromkeys(group.scheduled for group in lowered):

@@ -104,6 +104,8 @@ class _Printer:
         with self._scopes.block(*pragma, f"for (int64_t {name} = 0; {name} < {stop}; {name}++)"):
             if is_unrolled and loop.extent != loop.width:
                 self._scopes.line(f"if ({name} >= {extent}) continue;")
+            if is_unrolled and _unrolled_depth(loop.body) >= 2:
+                self._scopes.line("TK_KEEP_ORDER;")
             self._scopes.bind(loop.variable, name)
             self._block(loop.body)
 
@@ -125,3 +127,8 @@ class _Printer:
         else:
             offset = self._scopes.size(allocation.scratch_offset)
             self._scopes.line(f"{element} *const {name} = ({element} *)((char *)scratch + {offset});")
+
+
+def _unrolled_depth(block: Block) -> int:
+    loops = (loop for loop in block if isinstance(loop, For) and loop.kind == LoopKind.UNROLLED)
+    return max((1 + _unrolled_depth(loop.body) for loop in loops), default=0)

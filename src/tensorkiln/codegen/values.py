@@ -283,6 +283,8 @@ class ValuePrinter:
             case Opcode.MIN | Opcode.MAX if source == BOOL:
                 return f"{a} {'&' if node.opcode == Opcode.MIN else '|'} {b}"
             case Opcode.MIN | Opcode.MAX:
+                if node.dtype == F32:
+                    return f"TK_{node.opcode.name}_F32({a}, {b})"
                 return f"TK_SELECT({mask}, {a} {'<' if node.opcode == Opcode.MIN else '>'} {b}, {a}, {b})"
             case Opcode.SQRT:
                 return f"TK_SQRT({a})"

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from tensorkiln.core.symbolic import symbols_of, typical
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
 from tensorkiln.graph.graph import Value
@@ -13,16 +16,39 @@ from tensorkiln.kernel.statements import Buffer
 from tensorkiln.lower.operands import Operands, is_literal
 from tensorkiln.lower.problems import problems
 from tensorkiln.ops.group import Group
+from tensorkiln.schedules.problem import Problem
+
+
+class Candidate(NamedTuple):
+    problem: Problem[Any]
+    config: Hashable
+    cycles: float
+
+    @property
+    def label(self) -> str:
+        """Names the candidate among those of its kernel, in every process."""
+        return self.problem.describe(self.config)
 
 
 @dataclass(frozen=True, eq=False)
 class ScheduledKernel:
-    family: str
-    config: Hashable
+    key: str
+    candidate: Candidate
     kernel: Kernel
     input_numbers: Mapping[Buffer, int]
     """Which of a group's inputs each argument is."""
-    arithmetic_share: float
+
+    @property
+    def family(self) -> str:
+        return self.candidate.problem.family
+
+    @property
+    def config(self) -> Hashable:
+        return self.candidate.config
+
+    @property
+    def arithmetic_share(self) -> float:
+        return self.candidate.problem.arithmetic_share(self.config)
 
 
 @dataclass(frozen=True)
@@ -36,28 +62,43 @@ class LoweredGroup:
         return {buffer: inputs[number] for buffer, number in self.scheduled.input_numbers.items()}
 
 
-def lower_groups(groups: Sequence[Group], target: Target, techniques: Set[Technique]) -> list[LoweredGroup]:
-    kernels: dict[Hashable, ScheduledKernel] = {}
+def lower_groups(
+    groups: Sequence[Group], target: Target, techniques: Set[Technique], choices: Mapping[str, str]
+) -> list[LoweredGroup]:
+    """`choices` holds a candidate's label by kernel key. Other kernels get the one with the lowest estimate."""
+    kernels: dict[str, ScheduledKernel] = {}
     lowered = []
     for group in groups:
-        if (key := _signature(group)) not in kernels:
-            kernels[key] = _schedule(group, target, techniques)
+        if (key := kernel_key(group)) not in kernels:
+            operands = Operands(group)
+            options = candidates(operands, target, techniques)
+            chosen = [option for option in options if option.label == choices[key]] if key in choices else []
+            kernels[key] = _schedule(key, operands, min(chosen or options, key=lambda option: option.cycles))
         lowered.append(LoweredGroup(group, kernels[key]))
     return lowered
 
 
-def _signature(group: Group) -> Hashable:
-    numbers = {value: number for number, value in enumerate((*group.inputs, *group.members))}
-    inputs = tuple((x.type, x.op if is_literal(x) else x.data is None) for x in group.inputs)
-    members = tuple((x.op, x in group.epilogue, *map(numbers.__getitem__, x.operands)) for x in group.members)
-    return inputs, members
+def candidates(operands: Operands, target: Target, techniques: Set[Technique]) -> list[Candidate]:
+    found = problems(operands, target, techniques)
+    return [Candidate(problem, config, problem.cycles(config)) for problem in found for config in problem.configs()]
 
 
-def _schedule(group: Group, target: Target, techniques: Set[Technique]) -> ScheduledKernel:
-    operands = Operands(group)
-    choices = ((problem, config) for problem in problems(operands, target, techniques) for config in problem.configs())
-    problem, config = min(choices, key=lambda choice: choice[0].cycles(choice[1]))
-    kernel = lower(problem.schedule(config))
-    numbers = {operands.tensors[value]: number for number, value in enumerate(group.inputs)}
-    input_numbers = {buffer: numbers[tensor] for buffer, tensor in kernel.arguments.items()}
-    return ScheduledKernel(problem.family, config, kernel, input_numbers, problem.arithmetic_share(config))
+def kernel_key(group: Group) -> str:
+    """Equal for two groups, of any models, exactly when the same code serves both."""
+    inputs = group.inputs
+    numbers = {value: number for number, value in enumerate((*inputs, *group.members))}
+    dimensions = {
+        symbol for value in numbers for size in (*value.shape, *value.op.sizes) for symbol in symbols_of(size)
+    }
+    description = (
+        sorted((symbol.name, symbol.low, symbol.high, typical(symbol)) for symbol in dimensions),
+        [(str(x.type), str(x.op) if is_literal(x) else x.data is None) for x in inputs],
+        [(repr(x.op), x.shape, x in group.epilogue, *map(numbers.__getitem__, x.operands)) for x in group.members],
+    )
+    return hashlib.sha256(ascii(description).encode()).hexdigest()[:24]
+
+
+def _schedule(key: str, operands: Operands, candidate: Candidate) -> ScheduledKernel:
+    kernel = lower(candidate.problem.schedule(candidate.config))
+    numbers = {operands.tensors[value]: number for number, value in enumerate(operands.group.inputs)}
+    return ScheduledKernel(key, candidate, kernel, {buffer: numbers[x] for buffer, x in kernel.arguments.items()})

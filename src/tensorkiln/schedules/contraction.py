@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 from functools import cached_property
 
 from tensorkiln.core.symbolic import Shape, Size
@@ -22,17 +22,19 @@ from tensorkiln.schedules.tile import Tile, accumulate, split_columns, split_row
 _TILES_CONSIDERED = 3
 
 
-class Staging(Enum):
+class Staging(StrEnum):
     """Where the left operand is computed."""
 
-    IN_PLACE = "in place"
-    TASK = "in each task"
-    STEP = "in a step before"
+    IN_PLACE = "none"
+    TASK = "task"
+    STEP = "step"
 
 
 @dataclass(frozen=True)
 class Blocking:
     tile: Tile
+    whole_image: bool
+    """The rows run through all of an image's pixels."""
     band: int
     """For each task: positions on the axis outside the rows, ..."""
     row_tiles: int
@@ -95,7 +97,7 @@ class Contraction(Problem[Blocking]):
             panels = even_blocks(blocks(sized(columns), tile.columns))
             for choice in itertools.product(bands, row_tiles[: 3 if len(bands) > 1 else None], panels, stagings):
                 for rows_outside in (False, True)[: 1 + (choice[2] > 1)]:
-                    yield Blocking(tile, *choice[:3], rows_outside, choice[3])
+                    yield Blocking(tile, self.halo.row_length is not None, *choice[:3], rows_outside, choice[3])
 
     def cycles(self, config: Blocking) -> float:
         batch, band, symbolic_rows, symbolic_columns, depth = self._extents

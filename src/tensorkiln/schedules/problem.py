@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import ClassVar, Generic, TypeVar
 
 from tensorkiln.core.dtypes import DType
@@ -54,6 +54,10 @@ class Problem(ABC, Generic[Config]):
     def arithmetic_share(self, config: Config) -> float:
         """The floating-point operations that it does, over those that its operator nominally has."""
         return 1.0
+
+    def describe(self, config: Config) -> str:
+        settings = vars(config) if is_dataclass(config) else {"scale": config}
+        return " ".join([self.family, *(f"{name}={value}".replace(" ", "") for name, value in settings.items())])
 
     def lanes(self, dtype: DType) -> int:
         return min(self.target.lanes(dtype), 16)

@@ -16,6 +16,8 @@ _KERNEL_FLAGS = (
     "-O2",
     # The schedule has already decided these, and they would be most of the compile time.
     *("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops"),
+    # Instructions stay in the schedule's order, which is known to fit the registers.
+    *("-mllvm", "-enable-misched=false"),
     # Rounding is as written, integers wrap, and the arena holds different types in turn.
     *("-fno-math-errno", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing"),
 )
