@@ -48,6 +48,30 @@ TK_VECTORS(double, f64)
 #define TK_FMA(a, b, c) ((a) * (b) + (c))
 #endif
 
+/* a < b ? a : b is one instruction, but the optimiser turns a chain of them into comparisons and blends. */
+#ifdef __AVX2__
+#define TK_WHOLE_REGISTER f32x8
+#define TK_EXTREME(name, a, b) __builtin_ia32_##name##ps256(a, b)
+#else
+#define TK_WHOLE_REGISTER f32x4
+#define TK_EXTREME(name, a, b) __builtin_ia32_##name##ps(a, b)
+#endif
+#ifdef __AVX512F__
+#undef TK_WHOLE_REGISTER
+#undef TK_EXTREME
+#define TK_WHOLE_REGISTER f32x16
+#define TK_EXTREME(name, a, b) __builtin_ia32_##name##ps512(a, b, 4 /* the current rounding */)
+#endif
+#define TK_IF_WHOLE(x) _Generic(x, TK_WHOLE_REGISTER: x, default: (TK_WHOLE_REGISTER){0})
+#define TK_PICK(name, a, order, b)                                                \
+  _Generic(a, TK_WHOLE_REGISTER: TK_EXTREME(name, TK_IF_WHOLE(a), TK_IF_WHOLE(b)), \
+           default: TK_SELECT(__typeof__(a order b), a order b, a, b))
+#define TK_MIN_F32(a, b) TK_PICK(min, (a), <, (b))
+#define TK_MAX_F32(a, b) TK_PICK(max, (a), >, (b))
+
+/* No load moves across this. One that went early would need a register, and a full tile has none to spare. */
+#define TK_KEEP_ORDER __asm__ volatile("" ::: "memory")
+
 /* The first `count` lanes. With a constant count these become a few narrower moves; masked moves
    would be shorter, but take over ten cycles each on AMD cores. */
 #define TK_EACH_LANE(T, count) _Pragma("GCC unroll 16") for (int lane = 0; lane < TK_LANES(T); lane++) if (lane < (count))
