@@ -66,5 +66,6 @@ class Op(ABC):
         return type(self).__name__.lower()
 
     def __str__(self) -> str:
-        attributes = [f"{f.name}={getattr(self, f.name)}" for f in fields(self) if f.repr] if is_dataclass(self) else []
+        shown: list[str] = [f.name for f in fields(self) if f.repr] if is_dataclass(self) else []
+        attributes = [f"{name}={getattr(self, name)}" for name in shown]
         return f"{self.name}<{', '.join(attributes)}>" if attributes else self.name

@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 
-from tensorkiln.core.dtypes import I64
+from tensorkiln.core.dtypes import F32, F64, I64
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import elementwise as ew
@@ -64,9 +64,20 @@ def _integer_power(x: Value, exponent: Value) -> Value:
 
 def remainder(a: Value, b: Value) -> Value:
     """With the sign of `a`, as in C."""
-    if a.dtype.is_float:
-        raise UnsupportedError("the remainder of floating-point numbers is not implemented")
-    return ew.subtract(a, ew.multiply(ew.divide(a, b), b))
+    if a.dtype == F64:
+        raise UnsupportedError("the remainder is not implemented for float64")
+    return _float_remainder(a, b) if a.dtype == F32 else ew.subtract(a, ew.multiply(ew.divide(a, b), b))
+
+
+def _float_remainder(a: Value, b: Value) -> Value:
+    """Exact, by long division in float64: 28 bits of quotient times 24 of divisor fit, and no quotient has 280."""
+    rest, divisor = (ew.cast(ew.absolute(x), F64) for x in (a, b))
+    for shift in range(252, -1, -28):
+        step = ew.multiply(divisor, 2.0**shift)
+        rest = ew.where(
+            ew.less(rest, step), rest, ew.subtract(rest, ew.multiply(ew.floor(ew.divide(rest, step)), step))
+        )
+    return ew.multiply(ew.cast(rest, F32), sign(a))
 
 
 def modulo(a: Value, b: Value) -> Value:

@@ -176,7 +176,7 @@ hard_swish = Elementwise("hard_swish", lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
 
 
 @cache
-def _cast_to(dtype: DType) -> Elementwise:
+def cast_to(dtype: DType) -> Elementwise:
     def keep(size: Size) -> Size | None:
         # Shapes pass through int32 in many exports, and no single dimension is too large for it.
         return size if dtype in (I32, I64) and not isinstance(size, bool) else None
@@ -185,7 +185,20 @@ def _cast_to(dtype: DType) -> Elementwise:
 
 
 def cast(x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else _cast_to(dtype)(x)
+    return x if x.dtype == dtype else cast_to(dtype)(x)
+
+
+@cache
+def _bitcast_to(dtype: DType) -> Elementwise:
+    return Elementwise(f"as_{dtype}", lambda x: x.view(dtype.numpy), lambda x: x.bitcast(dtype), NUMBERS, dtype)
+
+
+def bitcast(x: Value, dtype: DType) -> Value:
+    if x.dtype.bytes != dtype.bytes:
+        raise ModelError(f"cannot read the bits of {x.type} as {dtype}, which has another width")
+    if dtype == BOOL:
+        return cast(x, BOOL)  # A stored boolean is 0 or 1.
+    return cast(x, dtype) if x.dtype in (BOOL, dtype) else _bitcast_to(dtype)(x)
 
 
 def copy(x: Value) -> Value:

@@ -10,12 +10,12 @@ from tensorkiln.core.indexing import flatten
 from tensorkiln.core.symbolic import Size, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
-from tensorkiln.ops.elementwise import add, bit_and, cast, equal, less, less_equal, multiply, where
+from tensorkiln.ops.elementwise import add, bit_and, cast, equal, less, less_equal, multiply, subtract, where
 from tensorkiln.ops.grids import positions
 from tensorkiln.ops.movement import Gather
 from tensorkiln.ops.reduce import reduce
-from tensorkiln.ops.reindex import Reindex, reindex, reshape
-from tensorkiln.ops.shaping import from_either_end, require_sizes, split, unsqueeze
+from tensorkiln.ops.reindex import Reindex, broadcast_to, reindex, reshape
+from tensorkiln.ops.shaping import along_axis, from_either_end, require_sizes, split, unsqueeze
 
 
 def take(x: Value, indices: Value, axis: int) -> Value:
@@ -71,7 +71,7 @@ def _checked(indices: Value, length: Size) -> Value:
     return wrapped
 
 
-def _take_rows(x: Value, coordinates: Sequence[Value]) -> Value:
+def pick(x: Value, coordinates: Sequence[Value]) -> Value:
     """`x[*coordinates]`, for valid coordinates that broadcast with each other."""
     row = cast(coordinates[0], I64)
     for coordinate, size in zip(coordinates[1:], x.shape[1:], strict=False):
@@ -89,7 +89,7 @@ def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
     coordinates[axis] = _checked(indices, x.shape[axis])
     for other in set(range(x.rank)) - {axis}:
         x.graph.require(x.shape[other] - indices.shape[other], message)
-    return _take_rows(x, coordinates)
+    return pick(x, coordinates)
 
 
 def take_by_coordinates(x: Value, indices: Value, batch_axes: int = 0) -> Value:
@@ -104,7 +104,15 @@ def take_by_coordinates(x: Value, indices: Value, batch_axes: int = 0) -> Value:
         x.graph.require_equal(x.shape[axis], outer[axis], message)
     batch = [positions(x.graph, outer[axis], axis, len(outer)) for axis in range(batch_axes)]
     columns = [reshape(column, outer) for column in split(indices, len(outer), [1] * count)]
-    return _take_rows(x, [*batch, *map(_checked, columns, x.shape[batch_axes:])])
+    return pick(x, [*batch, *map(_checked, columns, x.shape[batch_axes:])])
+
+
+def reverse_prefixes(x: Value, lengths: Value, batch_axis: int, time_axis: int) -> Value:
+    """Reverses the first `lengths[n]` steps of sequence `n`."""
+    ends = along_axis(cast(lengths, I64), x, batch_axis)
+    step = positions(x.graph, x.shape[time_axis], time_axis, x.rank)
+    source = where(less(step, ends), subtract(subtract(ends, 1), step), step)
+    return take_along_axis(x, broadcast_to(source, x.shape), time_axis)
 
 
 def one_hot(indices: Value, classes: Size, axis: int, wrap: bool = True) -> Value:

@@ -54,7 +54,7 @@ class Reindex(Primitive):
             slopes = [[stride_along(at, axis) for at in position] for axis in axes]
             if all(isinstance(slope, int) for row in slopes for slope in row):
                 source = x.ravel() if source is None else source
-                first = source[(*(slice(terms_of(at).get((), 0), None) for at in position), ...)]
+                first = np.asarray(source[tuple(slice(terms_of(at).get((), 0), None) for at in position)])
                 strides = [int(np.dot(np.array(row, np.int64), source.strides)) for row in slopes]
                 return np.lib.stride_tricks.as_strided(first, shape, strides, writeable=False)
         grid = dict(zip(axes, np.indices(shape, sparse=True), strict=True))

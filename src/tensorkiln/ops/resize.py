@@ -175,7 +175,8 @@ def _interpolate(x: Value, at: Value, stretch: Stretch, sampling: Sampling) -> V
     if 2 * radius > _WIDEST_FILTER:
         raise UnsupportedError(f"an antialiasing filter may span at most {_WIDEST_FILTER} elements")
     taps = [add(ew.floor(at), offset) for offset in range(1 - radius, radius + 1)]
-    weights = [_filter(multiply(ew.absolute(subtract(tap, at)), narrowing), sampling) for tap in taps]
+    distances = [multiply(ew.absolute(subtract(tap, at)), narrowing) for tap in taps]
+    weights = [filter_weight(distance, sampling.interpolation, sampling.cubic_coefficient) for distance in distances]
     if sampling.exclude_outside:
         beyond = [ew.bit_or(less(tap, 0), less(_real(x.graph, old - 1), tap)) for tap in taps]
         weights = [where(is_beyond, 0, weight) for is_beyond, weight in zip(beyond, weights, strict=True)]
@@ -196,13 +197,12 @@ def _known_scale(old: Size, stretch: Stretch) -> float:
     raise UnsupportedError("antialiasing needs scales or fixed sizes; fix them with shapes=")
 
 
-def _filter(distance: Value, sampling: Sampling) -> Value:
-    """The weight of a sample: a triangle, or Keys's cubic."""
-    if sampling.interpolation == "linear":
+def filter_weight(distance: Value, interpolation: Interpolation, a: float = -0.75) -> Value:
+    """The weight of a sample: a triangle, or Keys's cubic with the coefficient `a`."""
+    if interpolation == "linear":
         return ew.maximum(subtract(1, distance), 0)
-    a = sampling.cubic_coefficient
     near, far = (
-        reduce(lambda total, c: add(multiply(total, distance), c), rest, distance.graph.constant(first, F32))
+        reduce(lambda total, c: add(multiply(total, distance), c), rest, distance.graph.constant(first, distance.dtype))
         for first, *rest in ((a + 2, -(a + 3), 0, 1), (a, -5 * a, 8 * a, -4 * a))
     )
     return where(less(distance, 1), near, where(less(distance, 2), far, 0))

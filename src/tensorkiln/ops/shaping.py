@@ -102,15 +102,17 @@ def clamped_slice(x: Value, axis: int, start: Size, stop: Size, step: int = 1) -
 def pad_or_crop(
     x: Value, padding: Sequence[tuple[Size, Size]], mode: PadMode = "constant", fill: Value | float = 0
 ) -> Value:
-    """Negative amounts crop, before anything is added."""
+    """Negative amounts crop. What is cropped is not reflected or repeated."""
     shape = [before + size + after for size, (before, after) in zip(x.shape, padding, strict=True)]
+    require_sizes(x.graph, shape)
+    added = [(maximum(before, 0), maximum(after, 0)) for before, after in padding]
+    if mode == "constant":
+        starts = [maximum(-before, 0) for before, _ in padding]
+        return reindex(pad(x, added, fill), shape, lambda *i: [at + start for at, start in zip(i, starts, strict=True)])
     for axis, (before, after) in enumerate(padding):
         length = x.shape[axis] + minimum(before, 0) + minimum(after, 0)
         x.graph.require(length, f"cannot crop {-before} and {-after} from axis {axis} of {x.type}")
         x = slice_axis(x, axis, maximum(-before, 0), length)
-    added = [(maximum(before, 0), maximum(after, 0)) for before, after in padding]
-    if mode == "constant":
-        return respell(pad(x, added, fill), shape)
     for size, amounts in zip(x.shape, added, strict=True):
         x.graph.require(size - minimum(sum(amounts), 1), f"cannot repeat the elements of an empty axis of {x.type}")
 

@@ -75,7 +75,7 @@ class Window:
 
     def shifted(self, dimensions: Dimensions, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
         """Each tap, with the elements that pass under it."""
-        x = np.pad(x, [(0, 0), *(dimensions.shape(pair) for pair in self.padding), (0, 0)], constant_values=fill)  # type: ignore[arg-type]
+        x = np.pad(x, [(0, 0), *(dimensions.shape(pair) for pair in self.padding), (0, 0)], constant_values=fill)
         for tap in itertools.product(*map(range, self.size)):
             moves = zip(tap, self.dilations, x.shape[1:-1], self.reach, self.strides, strict=True)
             yield tap, x[:, *(slice(t * d, t * d + size - reach + 1, stride) for t, d, size, reach, stride in moves)]
@@ -104,7 +104,7 @@ class Conv(Windowed):
         total: Array = np.zeros((), x.dtype)
         for tap, under in self.window.shifted(dimensions, x, 0):
             rows = under.reshape(-1, groups, inputs).transpose(1, 0, 2)
-            total = total + (rows @ filters[:, *tap]).transpose(1, 0, 2).reshape(*under.shape[:-1], groups * outputs)
+            total = total + (rows @ np.moveaxis(filters, 0, -3)[tap]).transpose(1, 0, 2).reshape(*under.shape[:-1], groups * outputs)
         return total
 
     def algorithm(self, *operands: Tensor) -> Stage:

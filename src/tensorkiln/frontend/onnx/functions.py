@@ -1,6 +1,7 @@
 """The function bodies by which the ONNX standard defines some operators in terms of others."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.proto import pb
@@ -16,7 +17,8 @@ def standard_body(
     from onnx import defs
 
     try:
-        schema = defs.get_schema(node.op_type, opset)
+        # Its type stubs leave out the function bodies.
+        schema: Any = defs.get_schema(node.op_type, opset)
     except defs.SchemaError:
         raise UnsupportedError("the installed onnx package is too old to define it; upgrade onnx") from None
     if schema.has_context_dependent_function:

@@ -10,6 +10,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import partial
 from typing import TypeAlias
 
@@ -18,7 +19,7 @@ from tensorkiln.frontend.inputs import DeclaredInput, InputOptions, quoted
 from tensorkiln.frontend.onnx import arguments
 from tensorkiln.frontend.onnx.functions import standard_body
 from tensorkiln.frontend.onnx.operators import find_operator
-from tensorkiln.frontend.onnx.ordering import describe, needed_nodes, node_name, stored_tensors
+from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_name, stored_tensors
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import DataFiles
 from tensorkiln.frontend.onnx.registry import Node
@@ -36,7 +37,11 @@ class _Refused(Exception):
     """Raised on reading a value whose refusal has been recorded already."""
 
 
-Binding: TypeAlias = Value | pb.TensorProto | pb.SparseTensorProto | type[_Refused] | None
+class _Unknown(Enum):
+    REFUSED = "refused"
+
+
+Binding: TypeAlias = Value | pb.TensorProto | pb.SparseTensorProto | _Unknown | None
 """A stored tensor is read on its first use. None is an optional input that a function's caller left out."""
 
 
@@ -126,14 +131,16 @@ class _Importer:
         for value in inputs:
             # An input with an initializer is a weight, unless an option speaks of it.
             if value.name not in scope.names or value.name in options.shapes or value.name in options.constants:
-                scope.names[value.name] = _Refused
+                scope.names[value.name] = _Unknown.REFUSED
                 with self._blaming("input", value.name):
                     declared[value.name] = read_input(value)
         scope.names.update(options.bind(self.graph, list(declared.values())))
 
     def import_nodes(self, nodes: Iterable[pb.NodeProto], wanted: Sequence[str], scope: _Scope) -> list[Value]:
-        for node in needed_nodes(nodes, wanted, scope.names):
-            results: dict[str, Binding] = dict.fromkeys(node.output, _Refused)
+        needed = needed_nodes(nodes, wanted, scope.names)
+        used = {*wanted, *(name for node in needed for name in names_read(node))}
+        for node in needed:
+            results: dict[str, Binding] = dict.fromkeys(node.output, _Unknown.REFUSED)
             # The nodes of a function's body stand for the node that calls it.
             origins = self.graph.origins or [node_name(node)]
             with self._blaming(node.op_type, origins[0]), self.graph.deriving_from(origins):
@@ -141,7 +148,7 @@ class _Importer:
                 if any(value and value.rank > HIGHEST_RANK for value in values):
                     raise UnsupportedError(f"a tensor may have at most {HIGHEST_RANK} axes")
                 results |= zip(node.output, values, strict=False)
-                if any(node.output[len(values) :]):
+                if not used.isdisjoint(node.output[len(values) :]):
                     raise UnsupportedError(f"only the first {len(values)} of its outputs can be computed")
             scope.names.update(results)
         found = [value for value in self._read(wanted, scope) if value is not None]
@@ -151,14 +158,15 @@ class _Importer:
 
     def _read(self, names: Sequence[str], scope: _Scope) -> list[Value | None]:
         bindings = [self._look_up(name, scope) if name else None for name in names]
-        if _Refused in bindings:
+        if _Unknown.REFUSED in bindings:
             raise _Refused
         return [binding if isinstance(binding, Value) else None for binding in bindings]
 
     def _look_up(self, name: str, scope: _Scope) -> Binding:
         owner = next(names for names in scope.names.maps if name in names)
-        if isinstance(stored := owner[name], pb.TensorProto | pb.SparseTensorProto):
-            owner[name] = _Refused
+        stored = owner[name]
+        if isinstance(stored, pb.TensorProto | pb.SparseTensorProto):
+            owner[name] = _Unknown.REFUSED
             with self._blaming("initializer", name):
                 owner[name] = self.graph.constant(self._tensors.read(stored))
         return owner[name]

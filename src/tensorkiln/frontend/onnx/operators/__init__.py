@@ -1,10 +1,29 @@
 """The translations, by family. Importing a family registers its operators."""
 
 from tensorkiln.core.errors import UnsupportedError
-from tensorkiln.frontend.onnx.operators import arithmetic, layers, movement, reductions, resampling, structure
+from tensorkiln.frontend.onnx.operators import (
+    arithmetic,
+    defined,
+    layers,
+    movement,
+    quantized,
+    reductions,
+    resampling,
+    structure,
+)
 from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
 
-__all__ = ["arithmetic", "find_operator", "layers", "movement", "reductions", "resampling", "structure"]
+__all__ = [
+    "arithmetic",
+    "defined",
+    "find_operator",
+    "layers",
+    "movement",
+    "quantized",
+    "reductions",
+    "resampling",
+    "structure",
+]
 
 
 def find_operator(name: str, opset: int) -> Operator:

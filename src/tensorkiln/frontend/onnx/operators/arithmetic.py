@@ -6,11 +6,12 @@ from typing import Literal
 
 import numpy as np
 
-from tensorkiln.core.dtypes import BOOL, DType
+from tensorkiln.core.dtypes import I32, I64, DType
 from tensorkiln.frontend.onnx.registry import OLDEST_OPSET, register, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import activations, arithmetic, transcendental
 from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.float_sizes import truncated_sizes
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
@@ -101,7 +102,7 @@ def mean(*operands: Value) -> Value:
     return ew.divide(reduce(ew.add, operands), len(operands))
 
 
-@translates("Mod", 10, "Integers only.")
+@translates("Mod", 10, "Not float64.")
 def mod(a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> Value:
     return arithmetic.remainder(a, b) if fmod else arithmetic.modulo(a, b)
 
@@ -126,7 +127,13 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 # `saturate` and `round_mode` only bear on the 8-bit float types.
 @translates("Cast")
 def cast(x: Value, *, to: DType, saturate: bool = True, round_mode: str = "up") -> Value:
-    return ew.bit_not(ew.equal(x, 0)) if to == BOOL and x.dtype != BOOL else ew.cast(x, to)
+    sizes = truncated_sizes(x, to) if x.dtype.is_float and x.data is None and to in (I32, I64) else None
+    return sizes or ew.cast(x, to)
+
+
+@translates("BitCast", 26)
+def bit_cast(x: Value, *, to: DType) -> Value:
+    return ew.bitcast(x, to)
 
 
 @translates("CastLike", 15)

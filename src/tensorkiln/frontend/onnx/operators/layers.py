@@ -7,16 +7,17 @@ from tensorkiln.core.dtypes import F32, DType
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.symbolic import Size, ceil_div, maximum
-from tensorkiln.frontend.onnx.registry import Ints, translates
+from tensorkiln.frontend.onnx.registry import Ints, Node, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops import norms, pooling, window
 from tensorkiln.ops.conv_transpose import conv_transpose
+from tensorkiln.ops.einsum import einsum
 from tensorkiln.ops.elementwise import add, cast, divide, multiply
 from tensorkiln.ops.matmul import matmul
 from tensorkiln.ops.movement import Padding
 from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.reindex import move_axis, transpose
+from tensorkiln.ops.reindex import move_axis
 from tensorkiln.ops.shaping import along_axis
 from tensorkiln.ops.window import Window
 
@@ -26,6 +27,11 @@ AutoPad: TypeAlias = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 @translates("MatMul")
 def matrix_product(a: Value, b: Value) -> Value:
     return matmul(a, b)
+
+
+@translates("Einsum", 12)
+def einstein_sum(*operands: Value, equation: str) -> Value:
+    return einsum(equation, operands)
 
 
 @translates("Gemm")
@@ -39,11 +45,11 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    if (a.rank, b.rank) != (2, 2):
-        raise ModelError(f"it takes two matrices, not {a.type} and {b.type}")
+    if b.rank != 2:
+        raise ModelError(f"its second input must be a matrix, not {b.type}")
     if not a.dtype.is_float and (alpha % 1 or beta % 1):
         raise UnsupportedError("a fractional alpha or beta is not implemented for integers")
-    y = matmul(transpose(a, (1, 0)) if transA else a, transpose(b, (1, 0)) if transB else b)
+    y = matmul(move_axis(a, -1, -2) if transA and a.rank > 1 else a, move_axis(b, -1, -2) if transB else b)
     y = y if alpha == 1 else multiply(y, alpha)
     return y if c is None or beta == 0 else add(y, c if beta == 1 else multiply(c, beta))
 
@@ -142,7 +148,7 @@ def max_pool(
     return move_axis(pooling.pool(Reducer.MAX, move_axis(x, 1, -1), sliding, ceil_mode), -1, 1)
 
 
-@translates("AveragePool")
+@translates("AveragePool", limits="Not dilations, ceil_mode and count_include_pad all at once.")
 def average_pool(
     x: Value,
     *,
@@ -155,6 +161,10 @@ def average_pool(
     strides: Ints = (),
 ) -> Value:
     sliding = _auto_padded(x, _window(x, kernel_shape, strides, dilations, pads), auto_pad)
+    if ceil_mode and count_include_pad and max(sliding.dilations) > 1 and max(sliding.strides) > 1:
+        raise UnsupportedError(
+            "with dilations, ceil_mode and count_include_pad, the standard and ONNX Runtime disagree on the divisor"
+        )
     return move_axis(pooling.average_pool(move_axis(x, 1, -1), sliding, ceil_mode, count_include_pad), -1, 1)
 
 
@@ -182,11 +192,15 @@ def batch_norm(
     mean: Value,
     variance: Value,
     *,
+    node: Node,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: Literal[1] = 1,
-    training_mode: Literal[0] = 0,
+    training_mode: bool = False,
 ) -> Value:
+    # Before opset 14, asking for the statistics is what selects training.
+    if training_mode or node.outputs > 1:
+        raise UnsupportedError("training mode is not implemented; export the model in evaluation mode")
     return norms.batch_norm(x, scale, bias, mean, variance, epsilon)
 
 

@@ -143,6 +143,11 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return indexing.take_by_coordinates(x, indices, batch_dims)
 
 
+@translates("ReverseSequence", 10)
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    return indexing.reverse_prefixes(x, lengths, *normalize_axes((batch_axis, time_axis), x.rank))
+
+
 @translates("Trilu", 14)
 def trilu(x: Value, k: Value | None = None, *, upper: bool = True) -> Value:
     return grids.triangle(x, 0 if k is None else reindex.reshape(k, ()), upper)

@@ -1,4 +1,4 @@
-"""Resize, and Upsample, which it replaced."""
+"""Resize, Upsample, which it replaced, and GridSample."""
 
 from typing import Literal, TypeAlias
 
@@ -10,7 +10,9 @@ from tensorkiln.core.symbolic import Shape
 from tensorkiln.frontend.onnx.arguments import not_known
 from tensorkiln.frontend.onnx.registry import Floats, Ints, translates
 from tensorkiln.graph.graph import Value
+from tensorkiln.ops.grid_sample import Border, grid_sample
 from tensorkiln.ops.primitive import normalize_axes
+from tensorkiln.ops.reindex import move_axis
 from tensorkiln.ops.resize import Alignment, Interpolation, Rounding, Sampling, Stretch, resize, scaled_length
 
 AspectPolicy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
@@ -79,3 +81,16 @@ def _keeping_aspect(old: Shape, new: Shape, policy: AspectPolicy) -> tuple[float
     ratios = [after / before for before, after in zip(static_shape(old), static_shape(new), strict=True)]
     scale = min(ratios) if policy == "not_larger" else max(ratios)
     return scale, tuple(int(np.floor(scale * size + 0.5)) for size in static_shape(old))
+
+
+@translates("GridSample", 16)
+def sample_grid(
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: bool = False,
+    mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear",
+    padding_mode: Border = "zeros",
+) -> Value:
+    interpolation: Interpolation = "nearest" if mode == "nearest" else "linear" if "linear" in mode else "cubic"
+    return move_axis(grid_sample(move_axis(x, 1, -1), grid, interpolation, padding_mode, align_corners), -1, 1)

@@ -1,0 +1,22 @@
+"""The operators that are imported through the function bodies that the standard gives for them."""
+
+from tensorkiln.frontend.onnx.registry import register
+
+_FIRST_OPSETS = {
+    "AffineGrid": 20,
+    "Attention": 23,
+    "BlackmanWindow": 17,
+    "CausalConvWithState": 27,
+    "GeGLU": 29,
+    "GroupedMatMul": 29,
+    "HammingWindow": 17,
+    "HannWindow": 17,
+    "MeanVarianceNormalization": 9,
+    "NegativeLogLikelihoodLoss": 12,
+    "RotaryEmbedding": 23,
+    "SoftmaxCrossEntropyLoss": 12,
+    "SwiGLU": 28,
+}
+
+for _name, _since in _FIRST_OPSETS.items():
+    register(_name, None, _since)

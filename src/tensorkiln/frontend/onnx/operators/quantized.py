@@ -1,0 +1,145 @@
+"""Quantisation, and the products and convolutions of quantised tensors."""
+
+from collections.abc import Sequence
+
+from tensorkiln.core.dtypes import U8, DType
+from tensorkiln.core.errors import ModelError
+from tensorkiln.frontend.onnx.operators.layers import AutoPad, conv
+from tensorkiln.frontend.onnx.registry import Ints, translates
+from tensorkiln.graph.graph import Value
+from tensorkiln.ops import quantization
+from tensorkiln.ops.elementwise import add, cast, divide, multiply
+from tensorkiln.ops.matmul import matmul
+from tensorkiln.ops.primitive import normalize_axis
+from tensorkiln.ops.quantization import saturate, without_zero_point
+from tensorkiln.ops.reindex import reshape
+from tensorkiln.ops.shaping import along_axis
+
+
+def _aligned(parameter: Value, x: Value, axis: int, block: int = 0) -> Value:
+    """A scale or zero point for the whole tensor, for each position on an axis, or for each block."""
+    if parameter.type.elements == 1:
+        return reshape(parameter, ())
+    if block:
+        return quantization.spread_over_blocks(parameter, x, normalize_axis(axis, x.rank), block)
+    return along_axis(parameter, x, normalize_axis(axis, x.rank))
+
+
+def _by_row(parameter: Value, a: Value) -> Value:
+    """A vector that goes with the left factor of a product has an element for each row."""
+    return _aligned(parameter, a, -2) if parameter.rank == 1 else parameter
+
+
+@translates("QuantizeLinear", 10, "8-bit and 16-bit integers.")
+def quantize(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: DType | None = None,
+    precision: DType | None = None,
+    saturate: bool = True,
+) -> Value:
+    dtype = zero.dtype if zero else output_dtype or U8
+    if output_dtype not in (None, dtype):
+        raise ModelError(f"output_dtype is {output_dtype}, but the zero point is {dtype}")
+    scale = cast(_aligned(scale, x, axis, block_size), precision or scale.dtype)
+    return quantization.quantize(x, scale, zero and _aligned(zero, x, axis, block_size), dtype)
+
+
+@translates("DequantizeLinear", 10, "8-bit, 16-bit and 32-bit integers.")
+def dequantize(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: DType | None = None,
+) -> Value:
+    scale = cast(_aligned(scale, x, axis, block_size), output_dtype or scale.dtype)
+    return quantization.dequantize(x, scale, zero and _aligned(zero, x, axis, block_size))
+
+
+@translates("DynamicQuantizeLinear", 11)
+def quantize_dynamically(x: Value) -> Sequence[Value]:
+    return quantization.quantize_dynamically(x)
+
+
+@translates("MatMulInteger", 10)
+def integer_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    return matmul(without_zero_point(a, a_zero and _by_row(a_zero, a)), without_zero_point(b, b_zero))
+
+
+@translates("QLinearMatMul", 10)
+def quantized_matmul(
+    a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, y_scale: Value, y_zero: Value
+) -> Value:
+    total = integer_matmul(a, b, a_zero, b_zero)
+    b_scale = _aligned(b_scale, b, -1) if b_scale.rank == 1 else b_scale
+    factor = divide(multiply(_by_row(a_scale, a), b_scale), _by_row(y_scale, total))
+    return saturate(multiply(cast(total, factor.dtype), factor), _by_row(y_zero, total), y_zero.dtype)
+
+
+@translates("ConvInteger", 10)
+def integer_conv(
+    x: Value,
+    filters: Value,
+    x_zero: Value | None = None,
+    filter_zero: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    return conv(
+        without_zero_point(x, x_zero and reshape(x_zero, ())),
+        without_zero_point(filters, filter_zero and _aligned(filter_zero, filters, 0)),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+
+
+@translates("QLinearConv", 10)
+def quantized_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    filters: Value,
+    filter_scale: Value,
+    filter_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    total = integer_conv(
+        x,
+        filters,
+        x_zero,
+        filter_zero,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    total = total if bias is None else add(total, along_axis(bias, total, 1))
+    factor = divide(multiply(reshape(x_scale, ()), _aligned(filter_scale, total, 1)), reshape(y_scale, ()))
+    return saturate(multiply(cast(total, factor.dtype), factor), reshape(y_zero, ()), y_zero.dtype)
