@@ -138,7 +138,8 @@ def _source_positions(graph: Graph, old: Size, stretch: Stretch, alignment: Alig
         case "half_pixel":
             return centered
         case "half_pixel_symmetric":
-            return add(centered, multiply(multiply(before, 0.5), subtract(1, divide(after, multiply(scale, before)))))
+            # Measured from the centre, a position that should be whole comes out whole.
+            return add(divide(subtract(at, multiply(steps, 0.5)), scale), multiply(span, 0.5))
         case "pytorch_half_pixel":
             return where(is_single, 0, centered)
         case "tf_half_pixel_for_nn":

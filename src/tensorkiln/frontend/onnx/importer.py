@@ -51,6 +51,8 @@ class _Scope:
     opset: int | None
     attributes: Mapping[str, pb.AttributeProto] = field(default_factory=dict)
     """Those of the function that is being inlined."""
+    caller: str | None = None
+    """The name of the node that the function's nodes stand for."""
     depth: int = 0
 
     def nested(self, names: ChainMap[str, Binding]) -> _Scope:
@@ -120,7 +122,8 @@ class _Importer:
         except UnsupportedError as error:
             self.refusals.setdefault((kind, str(error)), {})[name] = None
         except ModelError as error:
-            raise ModelError(f"{kind} {name!r}: {error}") from error.__cause__
+            place = f"{kind} {name!r}: "
+            raise ModelError(place + str(error).removeprefix(place)) from error.__cause__
         except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
             # There is no checker before the import, so a rank or a list length that ONNX forbids ends up here.
             raise ModelError(f"{kind} {name!r} is malformed: {error}") from error
@@ -141,9 +144,8 @@ class _Importer:
         used = {*wanted, *(name for node in needed for name in names_read(node))}
         for node in needed:
             results: dict[str, Binding] = dict.fromkeys(node.output, _Unknown.REFUSED)
-            # The nodes of a function's body stand for the node that calls it.
-            origins = self.graph.origins or [node_name(node)]
-            with self._blaming(node.op_type, origins[0]), self.graph.deriving_from(origins):
+            origin = scope.caller or node_name(node)
+            with self._blaming(node.op_type, origin), self.graph.deriving_from([origin]):
                 values = self._translate(node, scope)
                 if any(value and value.rank > HIGHEST_RANK for value in values):
                     raise UnsupportedError(f"a tensor may have at most {HIGHEST_RANK} axes")
@@ -213,7 +215,8 @@ class _Importer:
             own: self._look_up(name, scope) for own, name in zip(function.input, node.input, strict=False) if name
         }
         opset = _standard_opset(function.opset_import) or scope.opset
-        inner = replace(scope.nested(ChainMap(names)), opset=opset, attributes=defaults | given)
+        caller = scope.caller or node_name(node)
+        inner = replace(scope.nested(ChainMap(names)), opset=opset, attributes=defaults | given, caller=caller)
         # A body need not compute the outputs that its caller leaves out.
         used = [own for own, name in zip(function.output, node.output, strict=False) if name]
         results = dict(zip(used, self.import_nodes(function.node, used, inner), strict=True))

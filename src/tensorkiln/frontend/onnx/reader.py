@@ -7,18 +7,19 @@ from functools import cache, partial
 from pathlib import Path, PureWindowsPath
 from typing import TypeAlias
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
+from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import ModelError
 from tensorkiln.frontend import hub
 from tensorkiln.frontend.onnx.proto import pb
+from tensorkiln.frontend.onnx.wire import OWN_BYTES, parse_model
 
-DataFiles: TypeAlias = Callable[[str], Path]
-"""Finds a file of external data by the location that the model gives for it."""
+DataFiles: TypeAlias = Callable[[str], Array]
+"""The bytes of a file of external data, by the location that the model gives for it."""
 
-GIT_LFS_POINTER = b"version https://git-lfs"
 _IMPOSTORS = {
-    GIT_LFS_POINTER: "a Git LFS pointer; fetch the real file with `git lfs pull`",
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export the model with torch.onnx.export",
     b"\x80\x02": "a pickle, such as a PyTorch checkpoint; export the model with torch.onnx.export",
     b"\x80\x04": "a pickle, such as a PyTorch checkpoint; export the model with torch.onnx.export",
@@ -30,38 +31,46 @@ def read_model(source: object) -> tuple[pb.ModelProto, DataFiles]:
     if isinstance(source, pb.ModelProto):
         if not source.HasField("graph"):
             raise ModelError("the ModelProto has no graph")
-        return source, _nowhere
+        return source, lambda location: _map_file(_nowhere(location))
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parse(bytes(source), "the data"), _nowhere
+        return _parse(np.frombuffer(bytes(source), np.uint8), "the data", _nowhere)
     if isinstance(source, str) and source.startswith(hub.PREFIX):
-        return _read_file(hub.fetch(source)), cache(partial(_fetch_beside, source))
+        return _parse(_map_file(hub.fetch(source)), source, partial(_fetch_beside, source))
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
-        return _read_file(path), cache(partial(_find_beside, path))
+        return _parse(_map_file(path), str(path), partial(_find_beside, path))
     raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
 
 
-def _read_file(path: Path) -> pb.ModelProto:
+def _map_file(path: Path) -> Array:
     try:
-        content = path.read_bytes()
+        # An empty file cannot be mapped, nor can a pipe, which also has no size.
+        mappable = path.stat().st_size > 0
+        content = np.asarray(np.memmap(path, np.uint8, "r")) if mappable else np.frombuffer(path.read_bytes(), np.uint8)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    return _parse(content, str(path))
+    if _starts_with(content, b"version https://git-lfs"):
+        raise ModelError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
+    return content
 
 
-def _parse(content: bytes, label: str) -> pb.ModelProto:
-    if not content:
+def _starts_with(content: Array, start: bytes) -> bool:
+    return content[: len(start)].tobytes() == start
+
+
+def _parse(content: Array, label: str, find: Callable[[str], Path]) -> tuple[pb.ModelProto, DataFiles]:
+    if not content.size:
         raise ModelError(f"{label} is empty")
     for start, description in _IMPOSTORS.items():
-        if content.startswith(start):
+        if _starts_with(content, start):
             raise ModelError(f"{label} is not an ONNX model but {description}")
     try:
-        model = pb.ModelProto.FromString(content)
+        model = parse_model(content.data)
     except DecodeError:
         raise ModelError(f"{label} is not an ONNX model, or is truncated or damaged") from None
     if not model.HasField("graph"):
         raise ModelError(f"{label} holds no graph: it is not an ONNX model, or is truncated")
-    return model
+    return model, cache(lambda location: content if location == OWN_BYTES else _map_file(find(location)))
 
 
 def _nowhere(location: str) -> Path:

@@ -1,8 +1,6 @@
 """ONNX's element types, stored tensors and declared inputs."""
 
 import math
-from functools import cache
-from pathlib import Path
 
 import numpy as np
 
@@ -11,7 +9,7 @@ from tensorkiln.core.dtypes import BOOL, F32, F64, I8, I16, I32, I64, U8, U16, U
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.inputs import Axis, DeclaredInput
 from tensorkiln.frontend.onnx.proto import pb
-from tensorkiln.frontend.onnx.reader import GIT_LFS_POINTER, DataFiles
+from tensorkiln.frontend.onnx.reader import DataFiles
 
 TYPE_CODES: dict[DType, int] = {
     dtype: pb.TensorProto.DataType.Value({F32: "FLOAT", F64: "DOUBLE"}.get(dtype, dtype.value.upper()))
@@ -49,7 +47,7 @@ class TensorReader:
     """Reads a model's tensors, as views of its bytes or of its mapped data files wherever it can."""
 
     def __init__(self, files: DataFiles) -> None:
-        self._files, self._map = files, cache(_map_file)
+        self._files = files
 
     def read(self, tensor: pb.TensorProto | pb.SparseTensorProto) -> Array:
         if isinstance(tensor, pb.SparseTensorProto):
@@ -73,10 +71,10 @@ class TensorReader:
         offset, length = entries.get("offset", "0"), entries.get("length", str(needed))
         if not (offset.isdecimal() and length.isdecimal() and entries.get("location")):
             raise ModelError(f"its external data is described wrongly: {entries}")
-        path, start, end = self._files(entries["location"]), int(offset), int(offset) + int(length)
-        content = self._map(path)
+        location, start, end = entries["location"], int(offset), int(offset) + int(length)
+        content = self._files(location)
         if end > content.size:
-            raise ModelError(f"its external data is truncated: {path} has {content.size} bytes, and {end} are needed")
+            raise ModelError(f"its external data, {location!r}, is truncated: {content.size} bytes of at least {end}")
         return content[start:end]
 
     def _read_sparse(self, tensor: pb.SparseTensorProto) -> Array:
@@ -84,13 +82,3 @@ class TensorReader:
         dense = np.zeros(tuple(tensor.dims), values.dtype)
         np.put(dense, indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
         return dense
-
-
-def _map_file(path: Path) -> Array:
-    try:
-        content = np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.empty(0, np.uint8)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    if content[: len(GIT_LFS_POINTER)].tobytes() == GIT_LFS_POINTER:
-        raise ModelError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
-    return content

@@ -14,6 +14,7 @@ from tensorkiln.frontend.onnx.operators import (
 from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
 
 __all__ = [
+    "OPERATORS",
     "arithmetic",
     "defined",
     "find_operator",

@@ -1,0 +1,86 @@
+"""Small ONNX models, and the one place that decides what runs them."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from tensorkiln.frontend.source import import_model
+from tensorkiln.graph.interpreter import interpret
+from tensorkiln.graph.verify import verify
+
+
+def load(source, **options):
+    """A function from inputs to outputs, both by name. It takes the options of `tensorkiln.compile`."""
+    graph = import_model(source, **options)
+    verify(graph)
+    return lambda feed: interpret(graph, feed)
+
+
+def parse(text, opset=17, **initializers):
+    """A model from a graph in ONNX's text syntax."""
+    return with_graph(onnx.parser.parse_graph("main " + text), opset, initializers)
+
+
+def with_graph(graph, opset, initializers):
+    graph.initializer.extend(numpy_helper.from_array(np.asarray(data), name) for name, data in initializers.items())
+    opsets = [helper.make_opsetid("", opset)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=max(4, helper.find_min_ir_version_for(opsets)))
+
+
+def one_node(op_type, inputs, constants=(), opset=19, outputs=1, symbolic=(), **attributes):
+    """A model of one node, and its feed.
+
+    The constants follow the inputs, with None for one that is left out. `symbolic` lists axes of the first input.
+    """
+    feed = {f"x{n}": array for n, array in enumerate(inputs)}
+    declared = [
+        helper.make_tensor_value_info(
+            name,
+            helper.np_dtype_to_tensor_dtype(array.dtype),
+            [f"n{axis}" if name == "x0" and axis in symbolic else size for axis, size in enumerate(array.shape)],
+        )
+        for name, array in feed.items()
+    ]
+    names = ["" if data is None else f"c{n}" for n, data in enumerate(constants)]
+    node = helper.make_node(op_type, [*feed, *names], [f"y{n}" for n in range(outputs)], **attributes)
+    graph = helper.make_graph([node], "main", declared, [onnx.ValueInfoProto(name=name) for name in node.output])
+    return with_graph(graph, opset, {name: data for name, data in zip(names, constants, strict=True) if name}), feed
+
+
+def onnxruntime_outputs(model, feed):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    # Without this, its 8-bit products saturate on some x86 CPUs.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
+
+
+def assert_same(results, expected, rtol=1e-4, atol=1e-5):
+    for result, wanted in zip(results.values(), expected, strict=True):
+        assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
+        if wanted.dtype.kind == "f":
+            np.testing.assert_allclose(result, wanted, rtol, atol)
+        else:
+            np.testing.assert_array_equal(result, wanted)
+
+
+def assert_agrees(model, *feeds, oracle=onnxruntime_outputs):
+    """Loaded once, the model gives the oracle's results for every feed."""
+    run = load(model)
+    for feed in feeds:
+        assert_same(run(feed), oracle(model, feed))
+
+
+def normal(*shape, seed=0):
+    return np.asarray(np.random.RandomState(seed).standard_normal(shape), np.float32)
+
+
+def f32(values):
+    return np.array(values, np.float32)
+
+
+def i64(values):
+    return np.array(values, np.int64)
