@@ -45,10 +45,10 @@ def test_a_register_tile_has_one_shape_and_no_branches():
 
 
 def test_a_rounded_up_axis_with_nothing_to_compute_reads_nothing():
-    problem = algorithms.pooling(M, N)
-    s, out, _, source = scheduled(problem)
-    s.compute_at(source, s.loops(out)[2])
-    s.round_up(s.loops(source)[0])
+    problem = algorithms.concatenation(M, N)
+    s, out, _, _, first = scheduled(problem)
+    s.compute_at(first, s.split(s.loops(out)[1], 4)[0])
+    s.round_up(s.loops(first)[1])
     check(problem, s)
 
 

@@ -8,11 +8,22 @@ import numpy as np
 from tensorkiln.core.symbolic import Symbol, symbol
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.kernel.layout import Layout
-from tensorkiln.kernel.schedule import Loop, Schedule, ScheduleError, Tail
+from tensorkiln.kernel.schedule import Fuse, Loop, Schedule, ScheduleError, Tail
 from tensorkiln.kernel.statements import LoopKind
 
 M, N = symbol("m", 0, 40), symbol("n", 0, 40)
 SIZES = [(0, 0), (0, 5), (5, 0), (1, 1), (1, 9), (7, 1), (2, 3), (8, 16), (9, 7), (13, 33)]
+MOST_COPIES = 24
+"""Unrolled loops multiply through nested stages, and thousands of copies take minutes to compile."""
+
+
+def longest(loop):
+    match origin := loop.origin:
+        case Symbol():
+            return max(origin.highest + 1, 1)
+        case Fuse():
+            return longest(origin.outer) * longest(origin.inner)
+    return origin.factor if loop is origin.inner else -(-longest(origin.parent) // origin.factor)
 
 
 def assert_correct(problem, kernel, note=""):
@@ -34,7 +45,7 @@ class Trial:
         self.problem = algorithm(*sizes)
         self.schedule = Schedule(self.problem.output)
         self._log = [f"seed {seed}: {algorithm.__name__}{tuple(sizes)}"]
-        self._hosts = []
+        self._hosts, self._copies = [], 1
         for stage in reversed(self.schedule.stages):
             self._place(stage)
             if stage in self.schedule.placements:
@@ -102,7 +113,8 @@ class Trial:
         if schedule.placements[stage] is None:
             self._move("parallel", *loops[: self._random.randint(0, 2)])
         loop = choose(loops[-3:])
-        if self._chance(0.4) and not (isinstance(loop.origin, Symbol) and loop.origin.highest > 8):
+        if self._chance(0.5) and self._copies * longest(loop) <= MOST_COPIES:
+            self._copies *= longest(loop)
             self._move(choose(["unroll", "rfactor"] if loop.is_reduction else ["unroll"]), loop)
         if self._chance(0.3):
             self._move("specialize", choose(loops))

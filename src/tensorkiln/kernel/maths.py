@@ -1,7 +1,7 @@
 """Elementary functions, built from the primitive operations with no branches and no tables.
 
 The transcendental ones take float32. All follow C at NaN, infinities and signed zeros. Each bound
-is the largest error measured, with and without fused multiply-add; an ulp is that of the exact result.
+covers the largest error measured, with and without fused multiply-add; an ulp is that of the exact result.
 """
 
 import math
@@ -161,12 +161,12 @@ def _gelu(x: Expr, monic: Sequence[float], divisor: Sequence[float]) -> Expr:
 
 
 def gelu(x: Expr) -> Expr:
-    """`x` times the normal distribution function, within `2e-7 * max(1, |x|)`. It is zero at minus infinity."""
+    """`x` times the normal distribution function, within `2.2e-7 * max(1, |x|)`. It is zero at minus infinity."""
     return _gelu(x, _GELU_P, _GELU_Q)
 
 
 def gelu_tanh(x: Expr) -> Expr:
-    """The tanh form of `gelu`, within `2e-7 * max(1, |x|)`. It is zero at minus infinity."""
+    """The tanh form of `gelu`, within `2.2e-7 * max(1, |x|)`. It is zero at minus infinity."""
     return _gelu(x, _GELU_TANH_P, _GELU_TANH_Q)
 
 
