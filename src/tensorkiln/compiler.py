@@ -73,7 +73,7 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
         for step in passes(options.techniques):
             near_misses += step.run(graph)
             progress.artifact(f"{step.name}.txt", lambda: format_graph(graph))
-        groups, unfused = fuse(graph)
+        groups, unfused = fuse(graph, bands=Technique.BAND_FUSION in options.techniques)
         progress.artifact("fusion.txt", lambda: format_groups(graph, groups))
     return Optimized(graph, groups, near_misses + unfused)
 

@@ -97,14 +97,14 @@ class _Printer:
 
     def _loop(self, loop: For) -> None:
         name, extent = self._scopes.fresh(loop.variable.name), self._scopes.size(loop.extent)
-        is_unrolled = loop.kind == LoopKind.UNROLLED
+        is_unrolled = loop.kind.is_unrolled
         pragma = [f"#pragma GCC unroll {loop.width}"] * is_unrolled
         # A constant trip count lets the C compiler unroll early, and so keep what the loop indexes in registers.
         stop = loop.width if is_unrolled else extent
         with self._scopes.block(*pragma, f"for (int64_t {name} = 0; {name} < {stop}; {name}++)"):
             if is_unrolled and loop.extent != loop.width:
                 self._scopes.line(f"if ({name} >= {extent}) continue;")
-            if is_unrolled and _unrolled_depth(loop.body) >= 2:
+            if loop.kind == LoopKind.SEQUENCED:
                 self._scopes.line("TK_KEEP_ORDER;")
             self._scopes.bind(loop.variable, name)
             self._block(loop.body)
@@ -127,8 +127,3 @@ class _Printer:
         else:
             offset = self._scopes.size(allocation.scratch_offset)
             self._scopes.line(f"{element} *const {name} = ({element} *)((char *)scratch + {offset});")
-
-
-def _unrolled_depth(block: Block) -> int:
-    loops = (loop for loop in block if isinstance(loop, For) and loop.kind == LoopKind.UNROLLED)
-    return max((1 + _unrolled_depth(loop.body) for loop in loops), default=0)

@@ -103,6 +103,10 @@ class Graph:
     def dimensions(self) -> list[Symbol]:
         return list(dict.fromkeys(s for value in self.inputs.values() for s in value.shape if isinstance(s, Symbol)))
 
+    @property
+    def constants(self) -> list[Value]:
+        return [value for value in self._nodes.values() if isinstance(value.op, Constant)]
+
     def add_input(self, name: str, type: TensorType) -> Value:
         """Each axis has an int or a plain symbol for its size."""
         self.inputs[name] = self.add(Input(name, type))

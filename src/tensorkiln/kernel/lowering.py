@@ -235,7 +235,7 @@ class _FunctionBuilder:
             return self._inside(replace(at, nest=at.nest.entering(loop, position)), [loop], rest)
 
         def repeat(at: _Point, extent: Size) -> Block:
-            if extent in (0, 1) or (loop.kind == LoopKind.UNROLLED and isinstance(extent, int) and _has_case(at.body)):
+            if extent in (0, 1) or (isinstance(extent, int) and self._decides_a_case(loop)):
                 assert isinstance(extent, int)
                 return tuple(statement for position in range(extent) for statement in _scoped(iteration(at, position)))
             variable = self._variable(loop, extent)
@@ -249,8 +249,15 @@ class _FunctionBuilder:
             return (*repeat(full, blocks), *_when([rest_extent - 1], _scoped(iteration(tail, blocks))))
         return repeat(point, point.nest.extent(loop))
 
+    def _decides_a_case(self, loop: Loop) -> bool:
+        """Other loops stay symbolic until the C compiler unrolls them. These are expanded here, so that cases fold."""
+        if loop.kind != LoopKind.UNROLLED or not isinstance(loop.origin, Symbol):
+            return False
+        nodes = walk(self._placement.bodies[loop.stage])
+        return any(isinstance(node, Case) and loop.origin in symbols_of(node.position) for node in nodes)
+
     def _for(self, loop: Loop, variable: Symbol, extent: Size, most: Size, body: Block) -> Block:
-        if loop.kind == LoopKind.UNROLLED:
+        if loop.kind.is_unrolled:
             width = min(highest(extent), highest(most))
             if width > LONGEST_UNROLL:
                 raise ScheduleError(f"cannot unroll {loop.name} of {loop.stage.name}: its extent is {extent}")
@@ -338,10 +345,6 @@ class _FunctionBuilder:
         while isinstance(split := loop.origin, Split) and loop is split.inner and split.factor % vector.lanes == 0:
             loop = split.parent
         return vector.kind == LoopKind.VECTOR and loop.origin is stage.axes[stored.padded_axis]
-
-
-def _has_case(body: Expr) -> bool:
-    return any(isinstance(node, Case) for node in walk(body))
 
 
 def _when(margins: Sequence[Size], block: Block, is_guard: bool = False) -> Block:

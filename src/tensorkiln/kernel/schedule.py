@@ -138,6 +138,11 @@ class Schedule:
             self._find_plain(loop)
             loop.kind = LoopKind.UNROLLED
 
+    def sequence(self, loop: Loop) -> None:
+        """Unroll, and keep the iterations apart: a load shared or started early would need a register to wait in."""
+        self.unroll(loop)
+        loop.kind = LoopKind.SEQUENCED
+
     def vectorize(self, loop: Loop, lanes: int, tail: Tail = Tail.PEEL) -> tuple[Loop, Loop]:
         """Split by `lanes`, and do the inner loop, which must end up innermost, as one vector operation."""
         if lanes & (lanes - 1) or lanes > MOST_LANES:

@@ -29,7 +29,13 @@ class LoopKind(Enum):
     SERIAL = "for"
     PARALLEL = "parallel"
     UNROLLED = "unrolled"
+    SEQUENCED = "sequenced"
+    """Unrolled, with no load shared between iterations or moved from one to another."""
     VECTOR = "vector"
+
+    @property
+    def is_unrolled(self) -> bool:
+        return self in (LoopKind.UNROLLED, LoopKind.SEQUENCED)
 
 
 @dataclass(frozen=True)

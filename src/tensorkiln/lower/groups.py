@@ -11,12 +11,15 @@ from tensorkiln.core.symbolic import symbols_of, typical
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
 from tensorkiln.graph.graph import Value
+from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.lowering import Kernel, lower
 from tensorkiln.kernel.statements import Buffer
 from tensorkiln.lower.operands import Operands, is_literal
 from tensorkiln.lower.problems import problems
 from tensorkiln.ops.group import Group
 from tensorkiln.schedules.problem import Problem
+
+_WORTH_SHARING_BYTES = 1 << 20
 
 
 class Candidate(NamedTuple):
@@ -61,20 +64,39 @@ class LoweredGroup:
         inputs = self.group.inputs
         return {buffer: inputs[number] for buffer, number in self.scheduled.input_numbers.items()}
 
+    @property
+    def layouts(self) -> dict[Value, Layout]:
+        return {value: self.scheduled.kernel.layouts[buffer] for buffer, value in self.arguments.items()}
+
 
 def lower_groups(
     groups: Sequence[Group], target: Target, techniques: Set[Technique], choices: Mapping[str, str]
 ) -> list[LoweredGroup]:
     """`choices` holds a candidate's label by kernel key. Other kernels get the one with the lowest estimate."""
-    kernels: dict[str, ScheduledKernel] = {}
-    lowered = []
-    for group in groups:
-        if (key := kernel_key(group)) not in kernels:
+    kernels: dict[Hashable, ScheduledKernel] = {}
+
+    def lower_one(group: Group, layouts: Mapping[int, Layout]) -> LoweredGroup:
+        key = kernel_key(group)
+        if (variant := (key, *layouts.items())) not in kernels:
             operands = Operands(group)
             options = candidates(operands, target, techniques)
             chosen = [option for option in options if option.label == choices[key]] if key in choices else []
-            kernels[key] = _schedule(key, operands, min(chosen or options, key=lambda option: option.cycles))
-        lowered.append(LoweredGroup(group, kernels[key]))
+            kernels[variant] = _schedule(
+                key, operands, min(chosen or options, key=lambda option: option.cycles), layouts
+            )
+        return LoweredGroup(group, kernels[variant])
+
+    lowered = [lower_one(group, {}) for group in groups]
+    # So that a large weight is stored once, kernels with no layout of their own for it read it in another's.
+    packed = {
+        value: layout for each in lowered for value, layout in each.layouts.items() if layout.panel_axis is not None
+    }
+    for place, each in enumerate(lowered):
+        plain = [x for x, layout in each.layouts.items() if layout.panel_axis is None and x in packed]
+        if shared := {
+            each.group.inputs.index(x): packed[x] for x in plain if typical(x.type.bytes) >= _WORTH_SHARING_BYTES
+        }:
+            lowered[place] = lower_one(each.group, shared)
     return lowered
 
 
@@ -98,7 +120,10 @@ def kernel_key(group: Group) -> str:
     return hashlib.sha256(ascii(description).encode()).hexdigest()[:24]
 
 
-def _schedule(key: str, operands: Operands, candidate: Candidate) -> ScheduledKernel:
-    kernel = lower(candidate.problem.schedule(candidate.config))
+def _schedule(key: str, operands: Operands, candidate: Candidate, layouts: Mapping[int, Layout]) -> ScheduledKernel:
+    schedule = candidate.problem.schedule(candidate.config)
+    for number, layout in layouts.items():
+        schedule.store_as(operands.tensors[operands.group.inputs[number]], layout)
+    kernel = lower(schedule)
     numbers = {operands.tensors[value]: number for number, value in enumerate(operands.group.inputs)}
     return ScheduledKernel(key, candidate, kernel, {buffer: numbers[x] for buffer, x in kernel.arguments.items()})

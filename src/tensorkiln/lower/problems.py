@@ -11,7 +11,7 @@ from tensorkiln.core.indexing import flatten, is_static, static_shape, unflatten
 from tensorkiln.core.symbolic import Shape, at_most, product
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
-from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, compute
+from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, compute, tensors_behind
 from tensorkiln.lower.operands import Operands, alias
 from tensorkiln.ops.attention import Attention
 from tensorkiln.ops.matmul import MatMul
@@ -20,7 +20,7 @@ from tensorkiln.ops.window import Conv, Depthwise, Pool, Window
 from tensorkiln.ops.winograd import POINT_COUNTS, Transform, winograd
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.attention import BlockedAttention
-from tensorkiln.schedules.channelwise import Channelwise
+from tensorkiln.schedules.channelwise import Channelwise, PointwiseThenChannelwise
 from tensorkiln.schedules.contraction import Contraction, Halo
 from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.problem import Epilogue, Problem
@@ -47,10 +47,7 @@ def problems(operands: Operands, target: Target, techniques: Set[Technique]) -> 
             if Technique.WINOGRAD in techniques:
                 yield from _winograd_convolutions(target, epilogue, op.window, x, others[0])
         case Depthwise() | Pool():
-            totals = op.algorithm(x, *others)
-            source = _padded_source(totals)
-            is_view = _is_view(source, contiguous=True)
-            yield Channelwise(target, epilogue, totals, source, is_view, next(iter(others), None), _halo(op.window))
+            yield _channelwise(target, epilogue, op, x, *others)
         case Reduce():
             along_rows = all(size == 1 for size in x.shape[op.axes[-1] + 1 :])
             yield Total(target, epilogue, op.algorithm(x), along_rows)
@@ -98,6 +95,16 @@ def _halo(window: Window, row_length: int | None = None) -> Halo:
     return Halo((down, across), (height, width), row_length)
 
 
+def _channelwise(target: Target, epilogue: Epilogue, op: Depthwise | Pool, x: Tensor, *filters: Tensor) -> Channelwise:
+    totals = op.algorithm(x, *filters)
+    source = _padded_source(totals)
+    common = (target, epilogue, totals, source, next(iter(filters), None), _halo(op.window))
+    for stage in tensors_behind(x):
+        if isinstance(stage, Stage) and stage.reducer:
+            return PointwiseThenChannelwise(*common, sums=stage)
+    return Channelwise(*common, source_is_view=_is_view(source, contiguous=True))
+
+
 def _direct_convolutions(
     target: Target, epilogue: Epilogue, op: Conv, x: Tensor, filters: Tensor
 ) -> Iterator[Contraction]:
@@ -122,7 +129,7 @@ def _direct_convolutions(
 def _winograd_convolutions(
     target: Target, epilogue: Epilogue, window: Window, x: Tensor, filters: Tensor
 ) -> Iterator[Winograd]:
-    groups, *_, inputs, outputs = filters.shape
+    groups, *_, inputs, _ = filters.shape
     is_plain = groups == 1 and max(window.strides + window.dilations) == 1 and len(window.size) <= 2
     if not (is_plain and filters.is_constant and x.dtype == F32 and at_most(_FEWEST_WINOGRAD_CHANNELS, inputs)):
         return

@@ -1,6 +1,6 @@
 """Nodes that share a kernel.
 
-A group has at most one anchor, a node that reduces. The elementwise nodes and reshapes after the
+A group is built around at most one anchor, a node that reduces. The elementwise nodes and reshapes after the
 anchor are its epilogue, applied before the result is stored. The other members are computed where
 they are read. A group stores one value.
 """

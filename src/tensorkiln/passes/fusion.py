@@ -5,24 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.core.indexing import flatten, stride_along
-from tensorkiln.core.symbolic import Shape, typical
+from tensorkiln.core.symbolic import Shape, Substitution, ceil_div, index, typical
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Constant, Input, KnownSizes
 from tensorkiln.graph.rewrite import NearMiss
 from tensorkiln.kernel.algorithm import axes_of
 from tensorkiln.ops.elementwise import Elementwise, copy
 from tensorkiln.ops.group import Group, epilogue_positions
+from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.movement import Concat, Gather, Iota, Pad
 from tensorkiln.ops.reindex import Reindex
+from tensorkiln.ops.window import Depthwise, Pool
 
 LONGEST_CHAIN = 48
 """Nodes in an epilogue, or inlined into one group. It keeps each kernel's compile time bounded."""
 _MOST_REPEATS = 4
 """A pad or a concatenation that is read in more places than this is stored instead."""
+_USUAL_LANES = 8
 _INLINABLE = (Elementwise, Reindex, Pad, Concat, Gather, Iota)
 
 
-def fuse(graph: Graph) -> tuple[list[Group], list[NearMiss]]:
+def fuse(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
     """The groups in an order in which they can run, and why some elementwise nodes are not in an epilogue."""
     _give_results_their_own_nodes(graph)
     order = [value for value in graph.order() if not isinstance(value.op, Input | Constant | KnownSizes)]
@@ -37,6 +40,8 @@ def fuse(graph: Graph) -> tuple[list[Group], list[NearMiss]]:
             claimed.update(chain)
             chains[chain[-1]] = chain
     members = _assign(order, chains)
+    for consumer, producer in _band_pairs(chains, members) if bands else ():
+        members[consumer] += members.pop(producer)
     groups = []
     for output in sorted(members, key=place.__getitem__):
         anchor, *epilogue = chains.get(output) or [None]
@@ -78,14 +83,13 @@ def _epilogue_of(anchor: Value, place: dict[Value, int], claimed: set[Value]) ->
 
 
 def _is_worth_storing(value: Value, position: Shape, anchor: Value) -> bool:
-    """A reader can follow a move for nothing, so an epilogue ends in one only if that spares a copy."""
-    if value.graph.results in value.users:
+    """An epilogue that scatters single elements is slow. It pays only where it spares a copy into an output."""
+    if value.graph.results in value.users or not anchor.rank:
         return True
-    lanes_axis = axes_of(anchor.shape)[-1:]
-    stays_contiguous = all(
-        axis.high == 0 or stride_along(flatten(position, value.shape), axis) == 1 for axis in lanes_axis
-    )
-    return stays_contiguous and not isinstance(value.op, Reindex)
+    last = axes_of(anchor.shape)[-1]
+    lane = index("lane", _USUAL_LANES)
+    in_vector = Substitution({last: index("vector", ceil_div(anchor.shape[-1], _USUAL_LANES)) * _USUAL_LANES + lane})
+    return last.high == 0 or stride_along(in_vector(flatten(position, value.shape)), lane) == 1
 
 
 def _assign(order: Sequence[Value], chains: dict[Value, list[Value]]) -> dict[Value, list[Value]]:
@@ -107,6 +111,25 @@ def _assign(order: Sequence[Value], chains: dict[Value, list[Value]]) -> dict[Va
             keeps_position = isinstance(value.op, Elementwise) and operand.shape == value.shape
             readings[operand] |= dict.fromkeys((group, via if keeps_position else value) for group, via in mine)
     return members
+
+
+def _band_pairs(chains: dict[Value, list[Value]], members: dict[Value, list[Value]]) -> list[tuple[Value, Value]]:
+    """Groups that slide a window over each channel, with a pointwise layer that feeds nothing else.
+
+    The window needs a padded copy of its input anyway. Computing that in place of copying it keeps it in cache.
+    """
+    pairs = []
+    for output, (window, *_) in chains.items():
+        source = window.operands[0]
+        if isinstance(window.op, Depthwise | Pool) and source in chains and list(source.users) == [window]:
+            layer, *after = chains[source]
+            is_pointwise = (
+                isinstance(layer.op, MatMul) and layer.operands[1].rank == 2 and layer.operands[1].data is not None
+            )
+            is_plain = len(members[source]) == len(chains[source]) and all(isinstance(x.op, Elementwise) for x in after)
+            if is_pointwise and is_plain:
+                pairs.append((output, source))
+    return pairs
 
 
 def _can_inline(value: Value, readings: Sequence[tuple[Value, Value]], members: dict[Value, list[Value]]) -> bool:

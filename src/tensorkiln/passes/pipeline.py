@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tensorkiln.core.techniques import Technique
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.rewrite import NearMiss, Rule, rewrite
-from tensorkiln.passes import affine, layout, recognize, reductions
+from tensorkiln.passes import affine, layout, linear, recognize, reductions, tied
 
 
 @dataclass(frozen=True)
@@ -31,4 +31,9 @@ def passes(techniques: Set[Technique]) -> Iterator[Pass]:
     # After layout, so that a norm over channels is along the last axis; before folding takes a GELU's factors apart.
     yield Pass("recognize", (recognize.recognize_activation, recognize.recognize_norm))
     yield Pass("affine", (affine.pointwise_conv_to_matmul, affine.fold_scale_into_weights, affine.merge_biases))
+    if Technique.MERGED_LAYERS in techniques:
+        yield Pass("merge", (linear.merge_pointwise_layers, linear.merge_into_convolution, affine.merge_biases))
+    if Technique.SUB_PIXEL in techniques:
+        yield Pass("sub_pixel", (linear.convolve_before_enlarging,))
+    yield Pass("tied_weights", (tied.gather_from_tied_weights,))
     yield Pass("reductions", (reductions.reduce_in_two_steps,))

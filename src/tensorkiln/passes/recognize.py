@@ -116,7 +116,18 @@ def recognize_attention(value: Value) -> Value | Declined | None:
             continue  # A mask of zeros can change only a zero's sign, which a softmax does not see.
         extras += [x for x in dict.fromkeys(step.operands) if x is not before and x not in extras]
         adjustments.append(Adjustment(step.op, tuple(None if x is before else extras.index(x) for x in step.operands)))
-    return value.graph.add(Attention(tuple(adjustments), zeroes_nan), *path[0].operands, values, *extras)
+    # Scales move from the operands to the scores, where they cost nothing and leave the operands readable in place.
+    (query_scale, queries), (key_scale, keys) = map(_unscaled, path[0].operands)
+    if query_scale * key_scale != 1:
+        adjustments.insert(0, Adjustment(ew.multiply, (None, len(extras))))
+        extras.append(value.graph.constant(query_scale * key_scale, value.dtype))
+    return value.graph.add(Attention(tuple(adjustments), zeroes_nan), queries, keys, values, *extras)
+
+
+def _unscaled(value: Value) -> tuple[float, Value]:
+    scale, parts = factors(value, most=1)
+    is_mild = len(parts) == 1 and parts[0].type == value.type and 2**-10 <= abs(scale) <= 2**10
+    return (scale, parts[0]) if is_mild else (1, value)
 
 
 def _path_to_scores(value: Value, steps: int) -> list[Value] | None:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
+from tensorkiln.kernel.expr import Operation
 from tensorkiln.kernel.layout import Layout
-from tensorkiln.kernel.schedule import Schedule, Tail
+from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
-from tensorkiln.schedules.contraction import Halo
+from tensorkiln.schedules.access import Access
+from tensorkiln.schedules.contraction import Halo, pack_panels, prefetch_next_panel
 from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized
 from tensorkiln.schedules.moves import stage_copy
 from tensorkiln.schedules.problem import Problem
+from tensorkiln.schedules.tile import Tile, accumulate, split_columns, split_rows, tiles
 
 _LONGEST_UNROLLED_WINDOW = 11
 
@@ -23,12 +26,15 @@ _LONGEST_UNROLLED_WINDOW = 11
 class Patch:
     pixels: int
     """In a register tile, side by side."""
+    slides: bool
+    """A row of the window stays in registers while it slides over the tile, so that each input is loaded once."""
     band: int
     """For each task: image rows, ..."""
     tiles: int
     """... tiles along a row, ..."""
     vectors: int
     """... and vectors of channels."""
+    pointwise: Tile | None = None
 
 
 @dataclass(frozen=True)
@@ -38,46 +44,76 @@ class Channelwise(Problem[Patch]):
     family = "window"
     totals: Stage
     source: Stage
-    source_is_view: bool
     filters: Tensor | None
     halo: Halo
+    source_is_view: bool = False
+
+    @property
+    def _window_width(self) -> int:
+        return sized(extent_of(self.totals.reduced[-1]))
+
+    def _register_tiles(self) -> Iterator[tuple[int, bool]]:
+        width, registers = sized(self.totals.shape[-2]), self.target.registers
+        for slides, room in ((True, registers - 2 * self._window_width + 1), (False, min(registers - 2, 16))):
+            if room >= 6 and (self._window_width <= _LONGEST_UNROLLED_WINDOW or not slides):
+                yield from (
+                    (pixels, slides) for pixels in {blocks(width, blocks(width, most)) for most in (room, room - 2)}
+                )
+
+    def _channel_blocks(self) -> Iterator[tuple[int, Tile | None]]:
+        """Whole cache lines of channels."""
+        lines = even_blocks(blocks(sized(self.totals.shape[-1]), 2 * self.lanes(self.totals.dtype)))
+        return ((2 * count, None) for count in lines)
 
     def configs(self) -> Iterator[Patch]:
-        *_, band, width, channels = map(sized, self.totals.shape)
-        # Beside the totals, a row of the window needs registers for its weights and for as many inputs.
-        most = min(max(self.target.registers - 2 * self.halo.reach[1], 7), 12, width)
-        for pixels in range(max(most - 3, 1), most + 1):
-            tiles = list(even_blocks(blocks(width, pixels)))[:3]
-            lines = even_blocks(blocks(channels, 2 * self.lanes(self.totals.dtype)))
-            for rows, row_tiles, pairs in itertools.product(even_blocks(band), tiles, lines):
-                yield Patch(pixels, rows, row_tiles, 2 * pairs)
+        *_, band, width, _ = map(sized, self.totals.shape)
+        for pixels, slides in self._register_tiles():
+            row_tiles = list(even_blocks(blocks(width, pixels)))[:3]
+            for rows, across, channels in itertools.product(even_blocks(band), row_tiles, self._channel_blocks()):
+                yield Patch(pixels, slides, rows, across, *channels)
 
     def cycles(self, config: Patch) -> float:
         *batch, band, width, channels = map(sized, self.totals.shape)
         lanes, taps = self.lanes(self.totals.dtype), math.prod(sized(extent_of(axis)) for axis in self.totals.reduced)
-        vectors, images = blocks(channels, lanes), math.prod(batch)
+        vectors, images, target = blocks(channels, lanes), math.prod(batch), self.target
         block_width, block_vectors = min(config.tiles * config.pixels, width), min(config.vectors, vectors)
         tasks = images * blocks(band, config.band) * blocks(width, block_width) * blocks(vectors, block_vectors)
 
         def tile(pixels: int) -> float:
-            work = pixels * (taps + self.epilogue.operations + 1) / self.target.fma_units
-            return max(work, taps * self.target.fma_latency / 2) + taps / 4 + 6
+            loads = taps * (1 + (pixels * self.halo.strides[1] / self._window_width + 1 if config.slides else pixels))
+            products = max(pixels / target.fma_units, target.fma_latency * (0.6 if config.slides else 1)) * taps
+            return (
+                max(products, loads / target.loads_per_cycle)
+                + 0.1 * loads
+                + pixels * (1 + self.epilogue.operations / 2)
+                + 8
+            )
 
         whole, rest = divmod(width, config.pixels)
         cycles = images * band * vectors * (whole * tile(config.pixels) + (rest > 0) * tile(rest))
-        positions = self.halo.positions(config.band, block_width)
-        patch = positions * block_vectors * self.target.vector_bytes
-        speed = 32 if patch < self.target.l1_bytes * 0.75 else 20 if patch < self.target.l2_bytes / 2 else 8
-        cycles += tasks * (patch / speed + positions * (3 + 8 * (block_vectors < vectors)))
-        return as_tasks(cycles + tasks * patch / costs.SHARED_BYTES_PER_CYCLE / 2, tasks)
+        pixel_bytes = block_vectors * target.vector_bytes
+        patch = self.halo.positions(config.band, block_width) * pixel_bytes
+        under_window = self.halo.positions(1, block_width) * pixel_bytes
+        cycles += images * band * width * vectors * (under_window > target.l1_bytes * 0.7) * self.halo.reach[0] * 0.4
+        cycles += images * band * width * blocks(vectors, block_vectors) * 5 * (block_vectors < vectors)
+        cycles += (
+            tasks * patch * (0 if patch < target.l1_bytes * 0.7 else 1 / 48 if patch < target.l2_bytes / 2 else 1 / 8)
+        )
+        return as_tasks(cycles + tasks * self._fill_cycles(config, block_width, block_vectors), tasks)
+
+    def _fill_cycles(self, config: Patch, width: int, vectors: int) -> float:
+        """For one task's patch of the source."""
+        is_part = vectors * self.lanes(self.totals.dtype) < sized(self.totals.shape[-1])
+        each = vectors * (1 + self.target.vector_bytes / costs.SHARED_BYTES_PER_CYCLE / 2) + 2 + 8 * is_part
+        return self.halo.positions(config.band, width) * each
 
     def schedule(self, config: Patch) -> Schedule:
         out, lanes = self.epilogue.after(self.totals), self.lanes(self.totals.dtype)
         s = Schedule(out)
         *batch, band, width, channels = s.loops(out)
         bands, in_band = s.split(band, config.band)
-        tiles, pixel = s.split(width, config.pixels, Tail.PEEL if isinstance(out.shape[-2], int) else Tail.SHORTEN)
-        tile_blocks, tile = s.split(tiles, config.tiles)
+        row_tiles, pixel = s.split(width, config.pixels, Tail.PEEL if isinstance(out.shape[-2], int) else Tail.SHORTEN)
+        tile_blocks, tile = s.split(row_tiles, config.tiles)
         vectors, lane = s.vectorize(channels, lanes)
         channel_blocks, vector = s.split(vectors, config.vectors)
         s.reorder(*batch, bands, tile_blocks, channel_blocks, in_band, tile, vector, pixel, lane)
@@ -89,14 +125,71 @@ class Channelwise(Problem[Patch]):
         s.compute_at(self.totals, vector)
         s.round_up(pixel)
         one_vector, lane = s.vectorize(channel, lanes, Tail.SHORTEN)
-        # With the taps inside the pixels, each input is loaded once and dies a window's width later.
-        is_short = sized(extent_of(self.totals.reduced[-1])) <= _LONGEST_UNROLLED_WINDOW
-        s.reorder(*outer, one_vector, *outer_taps, *((pixel, tap) if is_short else (tap, pixel)), lane)
-        s.unroll(pixel, *[tap] * is_short)
+        s.reorder(*outer, one_vector, *outer_taps, *((pixel, tap) if config.slides else (tap, pixel)), lane)
+        s.unroll(pixel)
+        if config.slides:
+            s.unroll(tap)
+        elif self._window_width <= _LONGEST_UNROLLED_WINDOW:
+            s.sequence(tap)
 
-        if not self.source_is_view:
-            stage_copy(s, self.source, channel_blocks, lanes)
         if self.filters and self.filters.is_constant:
             last = len(self.filters.shape) - 1
             s.store_as(self.filters, Layout((last, *range(last)), last, lanes))
+        self._schedule_source(s, channel_blocks, config)
         return s
+
+    def _schedule_source(self, s: Schedule, task: Loop, config: Patch) -> None:
+        if not self.source_is_view:
+            stage_copy(s, self.source, task, self.lanes(self.totals.dtype))
+
+
+@dataclass(frozen=True)
+class PointwiseThenChannelwise(Channelwise):
+    """The source is a matrix product on each pixel, which a task computes for its own patch, halo included."""
+
+    family = "band"
+    sums: Stage = field(kw_only=True)
+    _operations: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_operations", sum(isinstance(node, Operation) for node in Access(self.source).nodes))
+
+    def _product_cycles(self, tile: Tile, pixels: int, channels: int) -> float:
+        return tile.cycles(self.target, pixels, channels, sized(extent_of(self.sums.reduced[0])), self._operations)
+
+    def _channel_blocks(self) -> Iterator[tuple[int, Tile | None]]:
+        *_, width, channels = map(sized, self.sums.shape)
+        every = tiles(self.target, self.lanes(self.sums.dtype), width, channels)
+        for tile in sorted(every, key=lambda tile: self._product_cycles(tile, width, channels))[:3]:
+            yield from ((n * tile.vectors, tile) for n in even_blocks(blocks(channels, tile.columns)))
+
+    def _fill_cycles(self, config: Patch, width: int, vectors: int) -> float:
+        assert config.pointwise
+        *_, height, whole_width, channels = (1, *map(sized, self.sums.shape))
+        rows = min(replace(self.halo, reach=(self.halo.reach[0], 1)).positions(config.band, 1), height)
+        pixels = min(replace(self.halo, reach=(1, self.halo.reach[1])).positions(1, width), whole_width)
+        is_cut = width < sized(self.totals.shape[-2])
+        tile, depth = config.pointwise, sized(extent_of(self.sums.reduced[0])) * self.sums.dtype.bytes
+        products = self._product_cycles(
+            tile, blocks(pixels, tile.rows) * tile.rows if is_cut else pixels, vectors * tile.lanes
+        )
+        read, weights = rows * pixels * depth, channels * depth
+        far = read * (read > self.target.l2_bytes / 2) + vectors * tile.lanes * depth * (
+            weights > self.target.l2_bytes / 2
+        )
+        return rows * products + 0.4 * far / costs.SHARED_BYTES_PER_CYCLE + 0.2 * read / costs.L2_BYTES_PER_CYCLE
+
+    def _schedule_source(self, s: Schedule, task: Loop, config: Patch) -> None:
+        tile, (_, weights) = config.pointwise, self.sums.sources
+        assert tile
+        *outer, pixels, channels = s.loops(self.source)
+        is_whole_row = config.tiles * config.pixels >= sized(self.totals.shape[-2])
+        row_tiles, row = split_rows(s, pixels, self.sums.shape[-2] if is_whole_row else 0, tile)
+        panels, vector, lane = split_columns(s, channels, tile)
+        s.reorder(panels, *outer, row_tiles, row, vector, lane)
+        s.compute_at(self.source, task)
+        s.partition(self.source)
+        passes, terms = accumulate(s, self.sums, row_tiles, tile)
+        pack_panels(s, weights, 1, tile)
+        count = config.band * blocks(min(config.tiles * config.pixels, sized(self.sums.shape[-2])), tile.rows)
+        prefetch_next_panel(s, weights, panels, passes, terms * tile.columns, count)

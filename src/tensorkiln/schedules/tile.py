@@ -90,7 +90,8 @@ def accumulate(
     # Four terms a pass hide the loop's own instructions; more would only lengthen the compile.
     unroll = next(n for n in (4, 3, 2, 1) if depth % n == 0) if isinstance(depth, int) else 1
     passes, term = s.split(reduced[-1], unroll)
-    s.unroll(term, row)
+    s.sequence(term)
+    s.unroll(row)
     others = [loop for loop in kept if loop not in (row, column)]
     s.reorder(*others, *reduced[:-1], passes, term, row, *unrolled_vectors(s, column, tile.lanes))
     order = sorted(range(len(kept)), key=lambda axis: (kept[axis] is column, kept[axis] is row))

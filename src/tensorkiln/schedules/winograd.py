@@ -154,7 +154,7 @@ class Winograd(Problem[WinogradBlocking]):
         prefetch_next_panel(s, self.filters[-1], points[-1], passes, terms * tile.columns, config.row_tiles)
 
     def _schedule_filters(self, s: Schedule, tile: Tile) -> None:
-        """A step of its own, which the planner moves to the opening of the model. So the file keeps the small filters."""
+        """A step of its own, which the planner moves to the opening of the model: the file keeps the small filters."""
         response, last = self.filters[-1], len(self.filters[-1].axes) - 1
         *points, inputs, outputs = s.loops(response)
         panels, within = s.split(outputs, tile.columns, Tail.PEEL)

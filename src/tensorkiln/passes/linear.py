@@ -1,0 +1,139 @@
+"""Algebra across linear layers. Each rewrite holds in exact arithmetic, and so changes the rounding."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.indexing import is_static, static_shape
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.rewrite import Declined
+from tensorkiln.kernel.algorithm import axes_of
+from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.matmul import MatMul, matmul
+from tensorkiln.ops.movement import Concat, concat
+from tensorkiln.ops.reindex import Reindex, reshape, transpose
+from tensorkiln.ops.window import Conv, Window
+from tensorkiln.passes.affine import per_channel, split_bias, weights_of
+from tensorkiln.passes.patterns import is_only_used_once
+
+_MOST_NODES_MERGED = 12
+_WORTHWHILE = 0.9
+"""A merged layer must need less than this share of the products."""
+_MOST_ADDED_WEIGHT_BYTES = 256 << 10
+
+
+def _linear_parts(value: Value) -> tuple[Value, ...]:
+    """The operands of which a value is a linear function, channel by channel."""
+    x, bias = split_bias(value)
+    if bias is not None:
+        return (x,) if per_channel(bias, value) is not None else ()
+    if isinstance(value.op, MatMul) and weights_of(value) is not None:
+        return value.operands[:1]
+    is_sum = value.op is ew.add and all(operand.shape == value.shape for operand in value.operands)
+    is_join = value.op == Concat(value.rank - 1) and is_static([operand.shape[-1] for operand in value.operands])
+    return value.operands if is_sum or is_join else ()
+
+
+def _nodes_to_merge(value: Value, budget: int) -> list[Value]:
+    """The nodes, used by nothing else, on the ways from a value back to pointwise layers."""
+    if not budget or not is_only_used_once(value) or not (parts := _linear_parts(value)):
+        return []
+    if isinstance(value.op, MatMul):
+        return [value, *_joins(parts[0])]
+    behind = [node for part in dict.fromkeys(parts) for node in _nodes_to_merge(part, budget - 1)]
+    return [value, *behind] if behind else []
+
+
+def _joins(value: Value) -> list[Value]:
+    """Splitting a concatenation shows the parts that other terms share."""
+    return [value] if isinstance(value.op, Concat) and is_only_used_once(value) and _linear_parts(value) else []
+
+
+def merge_pointwise_layers(value: Value) -> Value | Declined | None:
+    """Pointwise layers with only sums and concatenations between them are one layer."""
+    weights = weights_of(value) if isinstance(value.op, MatMul) else None
+    if weights is None or not (nodes := _nodes_to_merge(value.operands[0], _MOST_NODES_MERGED)):
+        return None
+    sources = {part for node in nodes for part in _linear_parts(node)} - set(nodes)
+    before = weights.size + sum(node.operands[1].type.elements for node in nodes if isinstance(node.op, MatMul))
+    if sum(static_shape([x.shape[-1] for x in sources])) * weights.shape[1] > _WORTHWHILE * static_shape([before])[0]:
+        return Declined("one merged layer would need as many products as the separate ones")
+
+    matrices: dict[Value, Array] = {value.operands[0]: weights.astype(np.float64)}
+    total_bias = np.zeros(weights.shape[1])
+    for node in nodes:
+        matrix, parts = matrices.pop(node), _linear_parts(node)
+        if (own := weights_of(node)) is not None:
+            shares = [own @ matrix]
+        elif isinstance(node.op, Concat):
+            shares = np.split(matrix, np.cumsum(static_shape([part.shape[-1] for part in parts]))[:-1])
+        else:
+            shares = [matrix] * len(parts)
+            if (bias := split_bias(node)[1]) is not None:
+                total_bias += per_channel(bias, node) @ matrix
+        for part, share in zip(parts, shares, strict=True):
+            matrices[part] = matrices.get(part, 0) + share
+    merged = matmul(
+        concat(list(matrices), value.rank - 1),
+        value.graph.constant(np.concatenate(list(matrices.values())), value.dtype),
+    )
+    return ew.add(merged, value.graph.constant(total_bias, value.dtype))
+
+
+def merge_into_convolution(value: Value) -> Value | None:
+    """A pointwise layer that narrows a convolution's result is part of its filters."""
+    if not isinstance(value.op, MatMul) or (weights := weights_of(value)) is None:
+        return None
+    biased = value.operands[0]
+    layer, bias = split_bias(biased)
+    filters = weights_of(layer) if isinstance(layer.op, Conv) else None
+    if filters is None or len(filters) > 1 or weights.shape[1] > weights.shape[0]:
+        return None
+    shift = np.zeros(len(weights)) if bias is None else per_channel(bias, biased)
+    if shift is None or not (is_only_used_once(layer) and is_only_used_once(biased)):
+        return None
+    graph, wide = value.graph, weights.astype(np.float64)
+    merged = graph.add(layer.op, layer.operands[0], graph.constant(filters @ wide, value.dtype))
+    return ew.add(merged, graph.constant(shift @ wide, value.dtype))
+
+
+def convolve_before_enlarging(value: Value) -> Value | Declined | None:
+    """A convolution of a nearest-neighbour enlargement is one of the small image, with filters for each sub-pixel."""
+    op, (enlarged, *_) = value.op, value.operands
+    if not isinstance(op, Conv) or (filters := weights_of(value)) is None or not (factors := _enlargement(enlarged)):
+        return None
+    window, (small,) = op.window, enlarged.operands
+    if len(filters) > 1 or max(window.strides + window.dilations) > 1 or value.shape[:-1] != enlarged.shape[:-1]:
+        return None
+    offsets = static_shape([before for before, _ in window.padding])
+    # Sub-pixel `phase` of a pixel sees, under `tap`, the pixel that is (phase + tap - offset) // factor further on.
+    padding = [(-(-o // f), (f - 1 + n - 1 - o) // f) for o, f, n in zip(offsets, factors, window.size, strict=True)]
+    size = tuple(before + 1 + after for before, after in padding)
+    merged = np.zeros((1, *size, filters.shape[-2], *factors, filters.shape[-1]), filters.dtype)
+    if merged.nbytes - filters.nbytes > _MOST_ADDED_WEIGHT_BYTES:
+        return Declined("filters for each sub-pixel would be too large")
+    for phase, tap in itertools.product(np.ndindex(factors), np.ndindex(window.size)):
+        moves = zip(phase, tap, offsets, factors, padding, strict=True)
+        merged[0, *((p + t - o) // f + before for p, t, o, f, (before, _) in moves), :, *phase] += filters[0, *tap]
+    ones, rank = (1,) * len(size), len(size)
+    weights = value.graph.constant(merged.reshape(1, *size, filters.shape[-2], -1))
+    phases = value.graph.add(Conv(Window(size, ones, ones, tuple(padding))), small, weights)
+    apart = reshape(phases, (*small.shape[:-1], *factors, filters.shape[-1]))
+    interleaved = (axis for place in range(1, rank + 1) for axis in (place, rank + place))
+    return reshape(transpose(apart, (0, *interleaved, 2 * rank + 1)), value.shape)
+
+
+def _enlargement(value: Value) -> tuple[int, ...] | None:
+    """The factor along each spatial axis, if the value repeats each pixel of its operand."""
+    if not isinstance(value.op, Reindex) or value.operands[0].rank != value.rank:
+        return None
+    small = value.operands[0].shape
+    factors = [large // size if size != 0 else 0 for large, size in zip(value.shape, small, strict=True)]
+    if not is_static(factors) or (factors[0], factors[-1]) != (1, 1) or min(static_shape(factors)) < 1:
+        return None
+    axes = zip(value.op.indices, axes_of(value.shape), factors, small, strict=True)
+    is_repeat = all(size * f == axis.high + 1 and (size == 1 or at == axis // f) for at, axis, f, size in axes)
+    return static_shape(factors[1:-1]) if is_repeat and max(static_shape(factors)) > 1 else None
