@@ -7,13 +7,16 @@ from typing import Annotated
 import typer
 
 from tensorkiln import __version__
-from tensorkiln.cli import bench, compile, run
+from tensorkiln.cli import bench, compile, inspect, profile, run, verify
 from tensorkiln.core.errors import TensorkilnError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("compile")(compile.command)
 app.command("run")(run.command)
+app.command("inspect")(inspect.command)
+app.command("verify")(verify.command)
 app.command("bench")(bench.command)
+app.command("profile")(profile.command)
 
 
 def _print_version(wanted: bool) -> None:

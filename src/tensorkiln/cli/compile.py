@@ -1,6 +1,7 @@
 """`tensorkiln compile`."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 from tensorkiln.cli import options
 from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, show_progress
 from tensorkiln.runtime.bundle import Bundle
+from tensorkiln.tools.dump import Dump
 
 
 def command(
@@ -20,17 +22,17 @@ def command(
     shape: options.Shapes = None,
     constant: options.Constants = None,
     keep: options.Keep = None,
+    strict_math: options.StrictMath = False,
     target: Annotated[str, typer.Option("--target", metavar="TARGET", help="Such as x86_64-linux:avx2.")] = "host",
     timings: Annotated[bool, typer.Option("--timings", help="Show the time of each phase.")] = False,
+    dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the IR after each pass, and the C.")] = None,
     json: options.Json = False,
 ) -> None:
     """Compile a model into a bundle: a library, its header, its weights and an example."""
-    shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
     start = time.perf_counter()
+    settings = replace(options.compile_options(shape, constant, keep, strict_math), name=name or None, target=target)
     with show_progress() as progress:
-        bundle = options.compile_bundle(
-            source, progress, shapes=shapes, constants=constants, outputs=keep, name=name, target=target
-        )
+        bundle = options.compile_bundle(source, settings, Dump(dump, progress) if dump else progress)
         with progress.phase("save"):
             bundle.save(folder)
     seconds = time.perf_counter() - start

@@ -1,9 +1,12 @@
 """What commands show: progress on stderr, reports on stdout."""
 
 import json
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from tensorkiln.core.progress import Progress
@@ -51,12 +54,37 @@ def print_json(report: object) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
+    for line in format_table(rows, text_columns):
+        print(line)
+
+
+def format_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> Iterator[str]:
     """Columns after the first `text_columns` hold numbers, and are aligned to the right."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = [cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row)]
-        print("  ".join(cells).rstrip())
+        yield "  ".join(cells).rstrip()
+
+
+def print_wrapped(text: str, prefix: str = "") -> None:
+    """Later lines are indented as far as the prefix reaches."""
+    width, indent = shutil.get_terminal_size().columns, " " * len(prefix)
+    wrapper = textwrap.TextWrapper(width, prefix, indent, break_long_words=False, break_on_hyphens=False)
+    print(wrapper.fill(printable(text)))
+
+
+def fit_names(names: Sequence[str], columns_taken: int) -> str:
+    """As many as fit on the rest of the line, and at least one. A name that is too long keeps its end."""
+    width = max(shutil.get_terminal_size().columns - columns_taken, 24)
+    texts = [*map(printable, names)]
+    if len(whole := ", ".join(texts)) <= width:
+        return whole
+    room = width - len(f" +{len(texts)} more") * (len(texts) > 1)
+    count = max(1, sum(length - 2 <= room for length in accumulate(len(text) + 2 for text in texts)))
+    shown = ", ".join(texts[:count])
+    shown = shown if len(shown) <= room else f"...{shown[3 - room :]}"
+    return shown if count == len(texts) else f"{shown} +{len(texts) - count} more"
 
 
 def printable(text: str) -> str:
@@ -68,6 +96,15 @@ def format_seconds(seconds: float) -> str:
     if seconds < 1e-3:
         return f"{seconds * 1e6:.1f} us"
     return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def format_count(count: float, unit: str) -> str:
+    """Three digits with an SI prefix."""
+    for prefix in ("", "k", "M", "G"):
+        if count < 999.5:
+            return f"{count:.3g} {prefix}{unit}"
+        count /= 1000
+    return f"{count:.3g} T{unit}"
 
 
 def format_bytes(size: int) -> str:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,6 +15,9 @@ from tensorkiln.core.errors import ModelError
 from tensorkiln.core.progress import Progress
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.model import MOST_THREADS
+
+if TYPE_CHECKING:
+    from tensorkiln.compiler import Options
 
 Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf:ORG/REPO/FILE.")]
 SourceOrBundle = Annotated[str, typer.Argument(metavar="MODEL|DIR", help="An ONNX file, hf:ORG/REPO/FILE or a bundle.")]
@@ -29,6 +32,9 @@ Constants = Annotated[
 Keep = Annotated[
     list[str] | None,
     typer.Option("--keep", metavar="VALUE", help="Output this value instead of the model's outputs. Repeatable."),
+]
+StrictMath = Annotated[
+    bool, typer.Option("--strict-math", help="Leave out rewrites that change rounding, such as Winograd convolution.")
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -87,12 +93,20 @@ def read_inputs(texts: list[str] | None) -> dict[str, Array]:
     return inputs | {name: read_array(Path(file)) for name, file in files.items()}
 
 
-def compile_bundle(source: str, progress: Progress, **options: Any) -> Bundle:
-    """Empty options count as not given."""
-    # Imported late, so that --help and running a bundle do not wait for the compiler.
-    from tensorkiln.compiler import Options, build
+def compile_options(
+    shape: list[str] | None, constant: list[str] | None, keep: list[str] | None, strict_math: bool
+) -> "Options":
+    shapes, constants = parse_shapes(shape), parse_constants(constant)
+    # The compiler is imported late, so that --help and running a bundle do not wait for it.
+    from tensorkiln.compiler import Options
 
-    return build(source, Options(**{key: value for key, value in options.items() if value}), progress)
+    return Options(shapes, constants, keep or None, strict_math=strict_math)
+
+
+def compile_bundle(source: str, options: "Options", progress: Progress) -> Bundle:
+    from tensorkiln.compiler import build
+
+    return build(source, options, progress)
 
 
 def read_bundle(path: str, *compile_options: object) -> Bundle:

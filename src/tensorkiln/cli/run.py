@@ -1,5 +1,6 @@
 """`tensorkiln run`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -24,18 +25,19 @@ def command(
     shape: options.Shapes = None,
     constant: options.Constants = None,
     keep: options.Keep = None,
+    strict_math: options.StrictMath = False,
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
     """Run a model or a bundle once."""
-    shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
     inputs = options.read_inputs(input)
     if Path(source).is_dir():
-        bundle = options.read_bundle(source, shapes, constants, keep)
+        bundle = options.read_bundle(source, shape, constant, keep, strict_math)
     else:
-        shapes = {name: array.shape for name, array in inputs.items()} | shapes
+        settings = options.compile_options(shape, constant, keep, strict_math)
+        shapes = {**{name: array.shape for name, array in inputs.items()}, **(settings.shapes or {})}
         with show_progress() as progress:
-            bundle = options.compile_bundle(source, progress, shapes=shapes, constants=constants, outputs=keep)
+            bundle = options.compile_bundle(source, replace(settings, shapes=shapes), progress)
     with Model(bundle, threads) as model:
         outputs = model.run(inputs)
     if file:

@@ -49,4 +49,5 @@ def _load_openvino(ov: ModuleType, path: str, threads: int) -> Runner:
 
 
 TENSORKILN = Engine("tensorkiln", _load_tensorkiln)
-PEERS = (Engine("onnxruntime", _load_onnxruntime), Engine("openvino", _load_openvino))
+ONNXRUNTIME = Engine("onnxruntime", _load_onnxruntime)
+PEERS = (ONNXRUNTIME, Engine("openvino", _load_openvino))

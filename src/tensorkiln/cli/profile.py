@@ -1,0 +1,149 @@
+"""`tensorkiln profile`."""
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from json import dumps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln.cli import options
+from tensorkiln.cli.display import (
+    fit_names,
+    format_bytes,
+    format_count,
+    format_seconds,
+    format_table,
+    print_json,
+    print_table,
+    print_wrapped,
+    show_progress,
+)
+from tensorkiln.runtime.cpus import usable_cpus
+
+if TYPE_CHECKING:
+    from tensorkiln.tools.profile.batches import BatchTiming
+    from tensorkiln.tools.profile.measure import KernelProfile, Profile
+
+_NOTABLE_STARVED_SHARE = 0.1
+
+
+def command(
+    source: options.Source,
+    input: options.Inputs = None,
+    shape: options.Shapes = None,
+    constant: options.Constants = None,
+    keep: options.Keep = None,
+    strict_math: options.StrictMath = False,
+    threads: options.Threads = None,
+    seconds: Annotated[float, typer.Option(min=0.001, max=86400, metavar="S", help="Time for each measurement.")] = 2.0,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many kernels to print.")] = 10,
+    batch: Annotated[str | None, typer.Option(metavar="SIZES", help="Also time batch sizes, such as 1,2,4,8.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as a web page.")] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Show which kernels are slow, and what they are waiting for."""
+    from tensorkiln.compiler import compile_model
+    from tensorkiln.tools.profile import formats
+    from tensorkiln.tools.profile.batches import time_batch
+    from tensorkiln.tools.profile.ceilings import measure_ceilings
+    from tensorkiln.tools.profile.measure import profile
+    from tensorkiln.tools.samples import complete_inputs
+
+    settings, sizes = options.compile_options(shape, constant, keep, strict_math), _parse_batches(batch)
+    given, threads = options.read_inputs(input), threads or usable_cpus()
+    for option, file in (("--html", html), ("--trace", trace)):
+        if file and (file.is_dir() or not file.parent.is_dir()):
+            raise typer.BadParameter(f"{file} is not a file in an existing folder", param_hint=option)
+    with show_progress() as progress:
+        compilation = compile_model(source, replace(settings, timed=True), progress)
+        feed = complete_inputs(compilation.bundle.manifest, given)
+        ceilings = measure_ceilings(threads, progress, seconds)
+        report = profile(compilation, feed, threads, ceilings, seconds, progress)
+        batches = []
+        for size in sizes:
+            with progress.phase(f"time a batch of {size}"):
+                batches.append(time_batch(source, settings, feed, size, threads, seconds))
+
+    if report.starved_share > _NOTABLE_STARVED_SHARE:
+        print(f"warning: the threads waited for a CPU {report.starved_share:.0%} of the time.", file=sys.stderr)
+        print("The verdicts need an idle machine, or fewer --threads.", file=sys.stderr)
+    if html:
+        html.write_text(formats.as_page(report, batches), encoding="utf-8")
+    if trace:
+        trace.write_text(dumps(formats.as_trace(report)))
+    if json:
+        print_json(formats.as_json(report, batches))
+        return
+    print_machine(report)
+    print_kernels(report, top)
+    if batches:
+        print_batches(batches)
+
+
+def _parse_batches(text: str | None) -> list[int]:
+    if text is not None and not re.fullmatch(r"[1-9]\d{0,8}(,[1-9]\d{0,8})*", text):
+        raise typer.BadParameter(f"expected sizes such as 1,2,4,8, got {text!r}", param_hint="--batch")
+    return sorted(set(map(int, text.split(",")))) if text else []
+
+
+def print_machine(report: "Profile") -> None:
+    print_wrapped(", ".join([*(f"{tensor.name}: {tensor}" for tensor in report.inputs), f"threads: {report.threads}"]))
+    print(f"\nThis machine: {report.ceilings.flops_per_second / 1e9:.0f} GFLOP/s at the FMA peak, and in GB/s")
+    levels = report.ceilings.levels
+    columns = [(level.name, *(f"{r / 1e9:.0f}" for r in (level.read, level.write, level.update))) for level in levels]
+    print_table(list(zip(("", "  reading", "  c = a + b", "  a += b"), *columns, strict=True)))
+
+
+def print_kernels(report: "Profile", top: int) -> None:
+    saving = sum(kernel.saving_seconds for kernel in report.kernels)
+    print(f"\nA run takes {format_seconds(report.seconds)}, and its arena {format_bytes(report.arena_bytes)}.")
+    print(f"With every kernel at its ceiling it would take {format_seconds(report.seconds - saving)}.\n")
+    shown, rest = report.kernels[:top], report.kernels[top:]
+    titles = ("kernel", "bound", "ceiling", "time", "share", "idle", "to save")
+    heading, *lines = format_table([titles, *(_row(kernel, report) for kernel in shown)], text_columns=2)
+    print(heading)
+    for kernel, line in zip(shown, lines, strict=True):
+        print(line)
+        print_wrapped(_rates(kernel, report), "    ")
+        if kernel.nodes:
+            print(f"    {fit_names(kernel.nodes, 4)}")
+    if rest:
+        took = format_seconds(sum(kernel.timing.seconds for kernel in rest))
+        print(f"... and {len(rest)} more, which take {took}. --top, --html and --json show them.")
+
+
+def _row(kernel: "KernelProfile", report: "Profile") -> tuple[str, ...]:
+    timing, verdict = kernel.timing, kernel.verdict
+    return (
+        kernel.name,
+        verdict.bound,
+        f"{kernel.per_second(verdict.ceiling_seconds):.0%} {verdict.ceiling}",
+        format_seconds(timing.seconds),
+        f"{timing.seconds / (report.seconds or 1):.0%}",
+        f"{timing.idle_share:.0%}",
+        format_seconds(kernel.saving_seconds),
+    )
+
+
+def _rates(kernel: "KernelProfile", report: "Profile") -> str:
+    work = kernel.work
+    flops = format_count(work.executed_flops, "FLOP")
+    nominal = f" (for {format_count(work.flops, 'FLOP')})" if work.flops != work.executed_flops else ""
+    utilisation = kernel.per_second(work.executed_flops) / report.ceilings.flops_per_second
+    traffic = f"{format_count(work.bytes, 'B')} at {kernel.per_second(work.bytes) / 1e9:.1f} GB/s"
+    return f"{flops}{nominal} at {utilisation:.0%} of peak, {traffic}, {work.intensity:.1f} FLOP/B"
+
+
+def print_batches(batches: Sequence["BatchTiming"]) -> None:
+    first = batches[0].items_per_second
+    rows = [
+        (str(b.batch), format_seconds(b.seconds), f"{b.items_per_second:.1f}", f"{b.items_per_second / first:.2f}x")
+        for b in batches
+    ]
+    print()
+    print_table([("batch", "latency", "items/s", "gain"), *rows], text_columns=0)

@@ -1,0 +1,106 @@
+"""`tensorkiln verify`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorkiln.cli import options
+from tensorkiln.cli.arrays import write_archive
+from tensorkiln.cli.display import print_json, print_table, print_wrapped, show_progress
+from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.runtime.manifest import describe
+
+if TYPE_CHECKING:
+    from tensorkiln.tools.verify import Comparison, Verification
+
+
+class Reference(StrEnum):
+    ONNXRUNTIME = "onnxruntime"
+    INTERPRETER = "interpreter"
+
+
+def command(
+    source: options.Source,
+    input: options.Inputs = None,
+    shape: options.Shapes = None,
+    constant: options.Constants = None,
+    keep: options.Keep = None,
+    strict_math: options.StrictMath = False,
+    threads: options.Threads = None,
+    against: Annotated[Reference | None, typer.Option(help="Default: onnxruntime, where it is installed.")] = None,
+    tolerance: Annotated[
+        float, typer.Option(min=0, max=1, metavar="T", help="The error allowed, as a share of a tensor's peak.")
+    ] = 1e-3,
+    folder: Annotated[
+        Path | None, typer.Option("--dump-tensors", metavar="DIR", help="Save both sides of the compared values.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Compare with a reference, and name the first node that differs."""
+    from tensorkiln.frontend import hub
+    from tensorkiln.tools.engines import ONNXRUNTIME
+    from tensorkiln.tools.verify import verify
+
+    settings, given = options.compile_options(shape, constant, keep, strict_math), options.read_inputs(input)
+    against = against or (Reference.ONNXRUNTIME if ONNXRUNTIME.is_installed else Reference.INTERPRETER)
+    use_onnxruntime = against is Reference.ONNXRUNTIME
+    if use_onnxruntime and not ONNXRUNTIME.is_installed:
+        raise typer.BadParameter("onnxruntime is not installed; the `compare` extra has it", param_hint="--against")
+    path = hub.fetch(source) if source.startswith(hub.PREFIX) else Path(source)
+    with show_progress() as progress:
+        verification = verify(path, settings, given, threads or usable_cpus(), use_onnxruntime, tolerance, progress)
+
+    if folder:
+        _dump_tensors(verification, folder)
+    if json:
+        print_json({"reference": against, "tolerance": tolerance, **_to_json(verification)})
+    else:
+        print_verification(verification, against, tolerance)
+    if not verification.matches:
+        raise typer.Exit(1)
+
+
+def print_verification(verification: "Verification", against: Reference, tolerance: float) -> None:
+    rows = [
+        (c.name, describe(c.got.dtype, c.got.shape), "ok" if c.matches else "DIFFERS", _amount(c))
+        for c in verification.outputs
+    ]
+    print_table([("value", "type", "", "difference"), *rows], text_columns=3)
+    outcome = "matches" if verification.matches else "does not match"
+    print_wrapped(f"The model {outcome} the reference ({against}) to {tolerance:g} of each value's peak.")
+    if culprit := verification.culprit:
+        print_wrapped(
+            f"The first node that differs is {culprit.operator} {culprit.node!r}. Its operands match, "
+            f"and its result {culprit.result.name!r} differs: {_amount(culprit.result)}."
+        )
+
+
+def _amount(comparison: "Comparison") -> str:
+    if comparison.got.shape != comparison.expected.shape:
+        return f"the shape should be {list(comparison.expected.shape)}"
+    return "NaNs or infinities" if comparison.difference is None else f"{comparison.difference:.1e}"
+
+
+def _to_json(verification: "Verification") -> dict[str, Any]:
+    culprit = verification.culprit
+    return {
+        "matches": verification.matches,
+        "outputs": [{"name": c.name, "difference": c.difference, "matches": c.matches} for c in verification.outputs],
+        "first_difference": culprit
+        and {
+            "node": culprit.node,
+            "operator": culprit.operator,
+            "value": culprit.result.name,
+            "difference": culprit.result.difference,
+        },
+    }
+
+
+def _dump_tensors(verification: "Verification", folder: Path) -> None:
+    culprit = verification.culprit
+    compared = [*verification.outputs, *([*culprit.operands, culprit.result] if culprit else [])]
+    folder.mkdir(parents=True, exist_ok=True)
+    write_archive(folder / "tensorkiln.npz", {c.name: c.got for c in compared})
+    write_archive(folder / "reference.npz", {c.name: c.expected for c in compared})

@@ -1,0 +1,134 @@
+"""The most arithmetic and memory traffic that this machine can do in a second, measured with probes.c."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import CFUNCTYPE, c_int64, c_void_p
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from threading import Barrier
+
+from tensorkiln.assemble import load_kernels
+from tensorkiln.codegen.kernels import prelude
+from tensorkiln.core.progress import Progress
+from tensorkiln.core.target import host
+from tensorkiln.runtime.library import unload_library
+from tensorkiln.runtime.memory import allocate_pages
+
+_MEMORY_PROBES = ("read_only", "add_elsewhere", "add_in_place")
+_GRAIN_BYTES = 6 * 512
+"""A probe splits its memory into two or three arrays, and takes up to 512 bytes of each at a time."""
+_TURN_SECONDS = 0.008
+"""Long beside the 0.1 ms that threads take to start, and short enough to fall between a neighbour's bursts."""
+_FEWEST_ROUNDS = 3
+_FEWEST_DRAM_BYTES, _MOST_DRAM_BYTES = 256 << 20, 2 << 30
+
+
+@dataclass(frozen=True)
+class Level:
+    """A cache or the main memory. The rates are bytes a second, read and written together, over all the threads."""
+
+    name: str
+    capacity_bytes: int | None
+    read: float
+    write: float
+    """For `c = a + b`. The machine also fetches each line of `c`, which is not counted."""
+    update: float
+    """For `a += b`."""
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    flops_per_second: float
+    levels: tuple[Level, ...]
+    """The nearest first. The last has no capacity."""
+
+
+class _Probe:
+    """A loop for each thread, which takes a number of repeats and returns how much it did."""
+
+    def __init__(self, loops: Sequence[Callable[[int], int]]) -> None:
+        self._loops, self._repeats = loops, 1
+        self.best_rate = 0.0
+
+    def take_turn(self, pool: ThreadPoolExecutor) -> None:
+        """Short trials raise the repeats until one fills most of a turn."""
+        while True:
+            amount, seconds = self._run(pool)
+            self.best_rate = max(self.best_rate, amount / seconds)
+            if seconds > _TURN_SECONDS / 2:
+                return
+            self._repeats = int(self._repeats * _TURN_SECONDS / seconds)
+
+    def _run(self, pool: ThreadPoolExecutor) -> tuple[int, float]:
+        together = Barrier(len(self._loops))
+
+        def timed(loop: Callable[[int], int]) -> tuple[float, int, float]:
+            together.wait()
+            return time.perf_counter(), loop(self._repeats), time.perf_counter()
+
+        try:
+            starts, amounts, ends = zip(*pool.map(timed, self._loops), strict=True)
+        finally:
+            together.abort()  # After Ctrl-C, a thread may be waiting for others that will never come.
+        return sum(amounts), max(ends) - min(starts)
+
+
+def measure_ceilings(threads: int, progress: Progress, seconds: float = 2.0) -> Ceilings:
+    """The probes take turns, and each keeps its best: noise can only slow one down."""
+    capacities = cache_capacities(threads)
+    footprints = _footprints(list(capacities.values()))
+    probes_text = Path(__file__).with_name("probes.c").read_text()
+    with progress.phase("measure the machine"), ThreadPoolExecutor(threads) as pool:
+        library = load_kernels(f"{prelude()}\n#define VECTOR_BYTES {host().vector_bytes}\n{probes_text}", host())
+        blocks = [allocate_pages(_share(footprints[-1], threads)) for _ in range(threads)]
+        # Until they are written, all pages are one page of zeros.
+        list(pool.map(lambda block: block.fill(1), blocks))
+
+        def memory_probe(name: str, footprint: int) -> _Probe:
+            loop = CFUNCTYPE(c_int64, c_void_p, c_int64, c_int64)((name, library))
+            return _Probe([partial(loop, block.ctypes.data, _share(footprint, threads)) for block in blocks])
+
+        arithmetic = _Probe([CFUNCTYPE(c_int64, c_int64)(("multiply_add", library))] * threads)
+        memory = [[memory_probe(name, footprint) for name in _MEMORY_PROBES] for footprint in footprints]
+        rounds, deadline = 0, time.perf_counter() + seconds
+        while rounds < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+            for probes in memory:
+                for probe in (arithmetic, *probes):
+                    probe.take_turn(pool)
+            rounds += 1
+    unload_library(library)
+    places = zip([*capacities.items(), ("DRAM", None)], memory, strict=True)
+    levels = (Level(name, capacity, *(probe.best_rate for probe in probes)) for (name, capacity), probes in places)
+    return Ceilings(arithmetic.best_rate, tuple(levels))
+
+
+def cache_capacities(threads: int, cpus_folder: Path = Path("/sys/devices/system/cpu")) -> dict[str, int]:
+    """The bytes that so many threads have at each level, if they spread over its separate caches."""
+    caches: dict[str, dict[str, int]] = {}
+    for cpu in os.sched_getaffinity(0):
+        for folder in cpus_folder.glob(f"cpu{cpu}/cache/index*"):
+            try:
+                level, kind, size, sharers = (
+                    (folder / name).read_text().strip() for name in ("level", "type", "size", "shared_cpu_list")
+                )
+                if kind != "Instruction":
+                    caches.setdefault(f"L{level}", {})[sharers] = int(size.removesuffix("K")) << 10
+            except (OSError, ValueError):
+                continue
+    found = {name: sum(sorted(sizes.values(), reverse=True)[:threads]) for name, sizes in sorted(caches.items())}
+    return found or {"L1": host().l1_bytes * threads, "L2": host().l2_bytes * threads}
+
+
+def _footprints(capacities: Sequence[int]) -> list[int]:
+    """For each cache and then for DRAM, a size that fits it with ease and overflows the one before."""
+    in_caches = [
+        min(own // 2, 8 * nearer) for nearer, own in zip([capacities[0], *capacities], capacities, strict=False)
+    ]
+    return [*in_caches, min(max(8 * capacities[-1], _FEWEST_DRAM_BYTES), _MOST_DRAM_BYTES)]
+
+
+def _share(footprint: int, threads: int) -> int:
+    return max(footprint // threads // _GRAIN_BYTES, 1) * _GRAIN_BYTES

@@ -1,0 +1,170 @@
+"""Runs a timed build, and puts each kernel's time beside its work and its ceiling."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from tensorkiln.compiler import Compilation
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.progress import Progress
+from tensorkiln.graph.types import Dimensions
+from tensorkiln.ops.group import Group
+from tensorkiln.plan.planner import Planned
+from tensorkiln.runtime.manifest import Tensor
+from tensorkiln.tools.kernels import kernel_names
+from tensorkiln.tools.profile.ceilings import Ceilings
+from tensorkiln.tools.profile.verdict import Timing, Verdict, judge
+from tensorkiln.tools.profile.work import Work, count_work
+from tensorkiln.tools.timeline import TimedModel, Timeline
+
+_T = TypeVar("_T")
+_FEWEST_RUNS, _MOST_RUNS = 5, 2000
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    name: str
+    nodes: tuple[str, ...]
+    steps: tuple[int, ...]
+    work: Work
+    timing: Timing
+    verdict: Verdict
+
+    @property
+    def saving_seconds(self) -> float:
+        return max(self.timing.seconds - self.verdict.ceiling_seconds, 0.0)
+
+    def per_second(self, amount: float) -> float:
+        """A kernel with an empty result takes no time."""
+        return amount / self.timing.seconds if self.timing.seconds else 0.0
+
+
+@dataclass(frozen=True)
+class ArenaBlock:
+    offset: int
+    bytes: int
+    first_step: int
+    last_step: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    model: str
+    inputs: tuple[Tensor, ...]
+    threads: int
+    runs: int
+    ceilings: Ceilings
+    kernels: tuple[KernelProfile, ...]
+    """The one with the most to save comes first."""
+    timeline: Timeline
+    """The run of median length."""
+    arena: tuple[ArenaBlock, ...]
+    starved_share: float = 0.0
+    """Of the threads' time: how long they were ready to run but had no CPU."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.timing.seconds for kernel in self.kernels)
+
+    @property
+    def arena_bytes(self) -> int:
+        return max((block.offset + block.bytes for block in self.arena), default=0)
+
+
+def profile(
+    compilation: Compilation,
+    feed: Mapping[str, Array],
+    threads: int,
+    ceilings: Ceilings,
+    seconds: float,
+    progress: Progress,
+) -> Profile:
+    """`compilation` must have been built with `timed`."""
+    with progress.phase("measure the model"), TimedModel(compilation, feed, threads) as model:
+        start, queued = time.perf_counter(), _seconds_queued()
+        timelines = repeat(model.run, seconds)
+        starved_share = (_seconds_queued() - queued) / threads / (time.perf_counter() - start)
+    return replace(analyse(compilation, feed, model.dimensions, timelines, ceilings), starved_share=starved_share)
+
+
+def _seconds_queued() -> float:
+    """How long this process's threads have waited for a CPU, if the system keeps count."""
+    nanoseconds = 0
+    for file in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # The thread has just ended.
+            nanoseconds += int(file.read_text().split()[1])
+    return nanoseconds / 1e9
+
+
+def repeat(run: Callable[[], _T], seconds: float) -> list[_T]:
+    """The results of running for about `seconds`, after one run that pages the memory in."""
+    run()
+    results: list[_T] = []
+    deadline = time.perf_counter() + seconds
+    while len(results) < _FEWEST_RUNS or (len(results) < _MOST_RUNS and time.perf_counter() < deadline):
+        results.append(run())
+    return results
+
+
+def analyse(
+    compilation: Compilation,
+    feed: Mapping[str, Array],
+    sizes: Mapping[str, int],
+    timelines: Sequence[Timeline],
+    ceilings: Ceilings,
+) -> Profile:
+    """`sizes` has the value of each dimension in these runs."""
+    planned, graph = compilation.planned, compilation.optimized.graph
+    dimensions = Dimensions({symbol: sizes[symbol.name] for symbol in graph.dimensions})
+    steps: dict[Group, list[int]] = {}
+    for number, lowered in enumerate(planned.step_groups):
+        steps.setdefault(lowered.group, []).append(number)
+    works = {group: _work_of(planned, numbers[-1], dimensions) for group, numbers in steps.items()}
+    arena = _arena(planned, sizes, dimensions)
+    model_bytes = (
+        sum(work.weight_bytes for work in works.values())
+        + sum(dimensions.size(value.type.bytes) for value in (*graph.inputs.values(), *graph.outputs.values()))
+        + max((block.offset + block.bytes for block in arena), default=0)
+    )
+
+    threads = len(timelines[0].starts)
+    elapsed = np.array([timeline.step_seconds for timeline in timelines])
+    busy = np.array([timeline.busy_seconds for timeline in timelines]) / threads
+    names, kernels = kernel_names(compilation.optimized.groups), []
+    for group, numbers in steps.items():
+        seconds, busy_seconds = (float(np.median(times[:, numbers].sum(axis=1))) for times in (elapsed, busy))
+        idle_share = max(1 - busy_seconds / seconds, 0.0) if seconds and threads > 1 else 0.0
+        timing = Timing(seconds, idle_share, len(numbers))
+        verdict = judge(works[group], timing, ceilings, model_bytes)
+        kernels.append(KernelProfile(names[group], group.origins, tuple(numbers), works[group], timing, verdict))
+    return Profile(
+        model=compilation.bundle.manifest.name,
+        inputs=tuple(Tensor(name, array.dtype, array.shape) for name, array in feed.items()),
+        threads=threads,
+        runs=len(timelines),
+        ceilings=ceilings,
+        kernels=tuple(sorted(kernels, key=lambda kernel: -kernel.saving_seconds)),
+        timeline=timelines[np.argsort(elapsed.sum(axis=1))[len(timelines) // 2]],
+        arena=arena,
+    )
+
+
+def _work_of(planned: Planned, last_step: int, dimensions: Dimensions) -> Work:
+    *read, written = planned.plan.steps[last_step].buffers
+    return count_work(planned.step_groups[last_step], dimensions, in_place=written in read)
+
+
+def _arena(planned: Planned, sizes: Mapping[str, int], dimensions: Dimensions) -> tuple[ArenaBlock, ...]:
+    plan = planned.plan
+    slots = plan.sizes.evaluate([sizes[dimension.name] for dimension in plan.dimensions])
+    # The flag of a run-time check lives beyond the last step.
+    end = len(plan.steps) - 1
+    return tuple(
+        ArenaBlock(slots[slot], dimensions.size(block.bytes), block.first_step, min(block.last_step, end))
+        for block, slot in planned.allocations.items()
+    )

@@ -1,0 +1,74 @@
+"""What a kernel has to do, whatever its schedule: its arithmetic, and the bytes that it must read and write."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.types import Dimensions
+from tensorkiln.kernel.statements import Buffer
+from tensorkiln.lower.groups import LoweredGroup
+from tensorkiln.ops.flops import nominal_flops
+from tensorkiln.ops.group import Group
+from tensorkiln.tools.kernels import reduces
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: int
+    """As the operators are defined."""
+    executed_flops: int
+    """Fewer where an algorithm such as Winograd's saves some."""
+    weight_bytes: int
+    read_bytes: int
+    """Apart from the weights."""
+    written_bytes: int
+    in_place: bool = False
+    """It writes over one of its inputs."""
+
+    @property
+    def bytes(self) -> int:
+        return self.weight_bytes + self.read_bytes + self.written_bytes
+
+    @property
+    def intensity(self) -> float:
+        return self.executed_flops / max(self.bytes, 1)
+
+
+def count_work(lowered: LoweredGroup, dimensions: Dimensions, in_place: bool) -> Work:
+    group = lowered.group
+    flops = {member: dimensions.size(nominal_flops(member)) for member in group.members}
+    saved = round(flops[group.anchor] * (1 - lowered.scheduled.arithmetic_share)) if group.anchor else 0
+    touched = _touched_elements(group, dimensions)
+    sizes = {buffer: touched[value] * value.dtype.bytes for buffer, value in lowered.arguments.items()}
+    weights = {buffer: sizes.pop(buffer) for buffer, value in lowered.arguments.items() if value.data is not None}
+    return Work(
+        flops=sum(flops.values()),
+        executed_flops=sum(flops.values()) - saved,
+        weight_bytes=_weight_bytes_per_run(lowered, weights, dimensions),
+        read_bytes=sum(sizes.values()),
+        written_bytes=dimensions.size(group.output.type.bytes),
+        in_place=in_place,
+    )
+
+
+def _touched_elements(group: Group, dimensions: Dimensions) -> Counter[Value]:
+    """A node that does not reduce reads one element of an operand for each of its own, and skips the rest."""
+    touched = Counter({group.output: dimensions.size(group.output.type.elements)})
+    for member in reversed(group.members):
+        for operand in member.operands:
+            whole = dimensions.size(operand.type.elements)
+            touched[operand] = whole if reduces(member) else min(whole, touched[operand] + touched[member])
+    return touched
+
+
+def _weight_bytes_per_run(lowered: LoweredGroup, weights: dict[Buffer, int], dimensions: Dimensions) -> int:
+    """A temporary that comes from weights alone is made when the model opens, and a run reads it in their place."""
+    sizes, read_in_a_run = dict(weights), set()
+    functions = lowered.scheduled.kernel.functions
+    for function in functions:
+        *read, written = function.buffers
+        if function is not functions[-1] and all(buffer in sizes for buffer in read):
+            sizes[written] = dimensions.size(written.size) * written.dtype.bytes
+        else:
+            read_in_a_run.update(read)
+    return sum(sizes.get(buffer, 0) for buffer in read_in_a_run)

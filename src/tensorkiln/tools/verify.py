@@ -1,0 +1,160 @@
+"""Compares a compiled model with a reference, and finds the node at which they part."""
+
+import math
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from tensorkiln.compiler import Options, build
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.errors import RunError, UnsupportedError
+from tensorkiln.core.progress import Progress
+from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_name, stored_tensors
+from tensorkiln.frontend.onnx.proto import pb
+from tensorkiln.frontend.onnx.reader import read_model
+from tensorkiln.frontend.source import import_model
+from tensorkiln.graph.interpreter import interpret
+from tensorkiln.runtime.manifest import Manifest
+from tensorkiln.runtime.model import Model
+from tensorkiln.tools.bench import difference
+from tensorkiln.tools.engine_process import EngineProcess
+from tensorkiln.tools.engines import ONNXRUNTIME
+from tensorkiln.tools.peer_model import write_peer_model
+from tensorkiln.tools.samples import complete_inputs
+
+Evaluator = Callable[[Sequence[str]], Mapping[str, Array]]
+"""Computes the named values of one model on one feed."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    got: Array
+    expected: Array
+    difference: float | None
+    """The largest error as a share of the largest value, or None if shapes, NaNs or infinities differ."""
+    matches: bool
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A node whose result is wrong although its operands are right."""
+
+    node: str
+    operator: str
+    result: Comparison
+    operands: list[Comparison]
+
+
+@dataclass(frozen=True)
+class Verification:
+    outputs: list[Comparison]
+    culprit: Culprit | None
+
+    @property
+    def matches(self) -> bool:
+        return all(output.matches for output in self.outputs)
+
+
+def verify(
+    source: Path,
+    options: Options,
+    given: dict[str, Array],
+    threads: int,
+    use_onnxruntime: bool,
+    tolerance: float,
+    progress: Progress,
+) -> Verification:
+    """Inputs that are not `given` are generated. The other reference is the interpreter, on the graph as imported."""
+    bundle = build(source, options, progress)
+    feed = complete_inputs(bundle.manifest, given)
+    names = [tensor.name for tensor in bundle.manifest.outputs]
+
+    def compiled(wanted: Sequence[str]) -> Mapping[str, Array]:
+        with Model(bundle if wanted == names else build(source, replace(options, outputs=wanted)), threads) as model:
+            return model.run(feed)
+
+    def interpreted(wanted: Sequence[str]) -> Mapping[str, Array]:
+        return interpret(import_model(source, options.shapes, options.constants, wanted), feed)
+
+    peer = partial(_run_onnxruntime, source, bundle.manifest, options, feed, threads)
+    reference = peer if use_onnxruntime else interpreted
+    return compare(read_model(source)[0].graph, names, compiled, reference, tolerance, progress)
+
+
+def compare(
+    graph: pb.GraphProto,
+    names: Sequence[str],
+    subject: Evaluator,
+    reference: Evaluator,
+    tolerance: float,
+    progress: Progress,
+) -> Verification:
+    def check(wanted: Sequence[str]) -> list[Comparison]:
+        got, expected = subject(wanted), reference(wanted)
+        return [_compare_arrays(name, got[name], expected[name], tolerance) for name in wanted]
+
+    with progress.phase("compare"):
+        outputs = check(names)
+    if not (wrong := [output for output in outputs if not output.matches]):
+        return Verification(outputs, None)
+    with progress.phase("find the first difference"):
+        return Verification(outputs, _bisect(graph, wrong, check))
+
+
+def _compare_arrays(name: str, got: Array, expected: Array, tolerance: float) -> Comparison:
+    error = difference([got], [expected])
+    if not math.isfinite(error):
+        return Comparison(name, got, expected, None, matches=False)
+    matches = error <= tolerance if got.dtype.kind == "f" else bool((got == expected).all())
+    return Comparison(name, got, expected, error, matches)
+
+
+def _bisect(
+    graph: pb.GraphProto, wrong: Sequence[Comparison], check: Callable[[Sequence[str]], list[Comparison]]
+) -> Culprit | None:
+    """Each trial keeps a single value, so all that comes before it is fused as in the whole model."""
+    leaves = {*stored_tensors(graph), *(value.name for value in graph.input)}
+    nodes = needed_nodes(graph.node, [output.name for output in wrong], leaves)
+    producers = {name: node for node in nodes if node.op_type != "Constant" for name in node.output if name}
+
+    def ancestors(name: str) -> list[str]:
+        read = {operand for node in needed_nodes(nodes, [name], leaves) for operand in names_read(node)}
+        return [value for value in producers if value in read]
+
+    known: dict[str, Comparison | None] = {output.name: output for output in wrong}
+    suspect = next(filter(None, map(known.get, producers)), None)
+    cleared: set[str] = set()
+    while suspect:
+        node = producers[suspect.name]
+        operands = [name for name in dict.fromkeys(names_read(node)) if name in producers]
+        # A right value only suggests that its ancestors are: a Relu or a Shape can hide an error.
+        # So the operands are tried in the end, cleared or not.
+        candidates = [name for name in ancestors(suspect.name) if name not in cleared and name not in known]
+        if not (candidates := candidates or [name for name in operands if name not in known]):
+            return Culprit(node_name(node), node.op_type, suspect, [*filter(None, map(known.get, operands))])
+        middle = candidates[len(candidates) // 2]
+        try:
+            trial = known[middle] = check([middle])[0]
+        except UnsupportedError:  # Not every value can be an output.
+            known[middle] = None
+            continue
+        if trial.matches:
+            cleared.update(ancestors(middle))
+        else:
+            suspect = trial
+    return None
+
+
+def _run_onnxruntime(
+    source: Path, manifest: Manifest, options: Options, feed: dict[str, Array], threads: int, wanted: Sequence[str]
+) -> dict[str, Array]:
+    with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder, EngineProcess() as process:
+        path = Path(folder, "model.onnx")
+        write_peer_model(source, manifest, options.constants or {}, path, wanted)
+        try:
+            return dict(zip(wanted, process.start(ONNXRUNTIME, path, threads, feed).outputs, strict=True))
+        except RunError as error:
+            raise RunError(f"ONNX Runtime cannot run the model, so try --against interpreter: {error}") from error

@@ -1,0 +1,90 @@
+"""`inspect`, `verify`, `--dump` and `--strict-math`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import parser
+
+from tensorkiln.cli.display import fit_names
+from tensorkiln.frontend.onnx.registry import OPERATORS
+from tensorkiln.toolchain import zig
+
+
+def save(graph):
+    onnx.save(parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17, "mine" : 1]> net {graph}'), "net.onnx")
+
+
+def test_inspect_shows_fusion_without_a_c_compiler(tensorkiln, layers, monkeypatch):
+    monkeypatch.delattr(zig, "identity")
+    report = json.loads(tensorkiln(f"inspect {layers} --json").out)
+    assert report["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["batch", 32]}]
+    assert report["operators"] == {"MatMul": 2, "Relu": 1, "Neg": 1}
+    assert [kernel["nodes"][-1] for kernel in report["kernels"]] == ["positive", "y", "z"]
+    assert [miss["nodes"] for miss in report["near_misses"]] == [["z"]]
+    status, out, _ = tensorkiln(f"inspect {layers}")
+    assert status == 0
+    assert "its operand is an output of the model" in out
+
+
+def test_inspect_lists_all_that_is_unsupported(tensorkiln):
+    save("(float[n, ?] x) => (string[n] y) { a = mine.Magic(x) b = Relu(a) y = StringNormalizer(b) }")
+    report = json.loads(tensorkiln("inspect net.onnx --json").out)
+    assert [line.split()[0] for line in report["unsupported"]] == ["Magic", "StringNormalizer"]
+    assert (report["inputs"][0]["shape"], report["outputs"][0]["dtype"]) == (["n", "?"], "string")
+    status, out, _ = tensorkiln("inspect net.onnx")
+    assert status == 0
+    assert "mine.Magic:1" in out and "Unsupported" in out
+
+
+def test_inspect_describes_a_model_that_contradicts_itself(tensorkiln):
+    save("(float[2] a, float[3] b) => (float[2] y) { y = Add(a, b) }")
+    report = json.loads(tensorkiln("inspect net.onnx --json").out)
+    assert "Add 'y'" in report["error"]
+    assert len(report["inputs"]) == 2
+    assert tensorkiln("inspect absent.onnx").status == 1
+
+
+@pytest.mark.parametrize("reference", ["onnxruntime", "interpreter"])
+def test_verify_accepts_a_right_model_and_saves_chosen_values(tensorkiln, layers, reference):
+    status, out, _ = tensorkiln(f"verify {layers} --against {reference} --keep positive --dump-tensors saved --json")
+    assert (status, json.loads(out)["matches"], json.loads(out)["first_difference"]) == (0, True, None)
+    got, expected = (np.load(f"saved/{side}.npz")["positive"] for side in ("tensorkiln", "reference"))
+    assert got.shape == (1, 64)
+    np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+def test_verify_names_a_mistranslated_node(tensorkiln, layers, monkeypatch):
+    monkeypatch.setitem(OPERATORS, "Relu", OPERATORS["Abs"])
+    status, out, _ = tensorkiln(f"verify {layers} --dump-tensors saved")
+    assert status == 1
+    assert "The first node that differs is Relu 'positive'" in out
+    assert set(np.load("saved/reference.npz")) == {"y", "z", "hidden", "positive"}
+
+
+def test_dump_writes_each_form_in_order(tensorkiln, layers):
+    status, out, _ = tensorkiln(f"compile {layers} -o out --dump dump --json")
+    files = {file.name[3:]: file.read_text() for file in sorted(Path("dump").iterdir())}
+    assert status == 0 and "import" in json.loads(out)["timings"]
+    assert [name for name in files if name in ("imported.txt", "layout.txt", "fusion.txt", "kernels.c")] == [
+        *("imported.txt", "layout.txt", "fusion.txt", "kernels.c")
+    ]
+    assert "matmul" in files["imported.txt"] and "kernel 0" in files["fusion.txt"] and "TK_FMA" in files["kernels.c"]
+
+
+@pytest.mark.parametrize("command", ["compile -o out", "run", "inspect", "verify", "bench", "profile"])
+def test_strict_math_reaches_the_compiler(tensorkiln, layers, monkeypatch, command):
+    def stop(options):
+        raise OSError(f"strict: {options.strict_math}")
+
+    monkeypatch.setattr("tensorkiln.compiler.Options.techniques", property(stop))
+    assert "strict: True" in tensorkiln(f"{command} {layers} --strict-math").err
+
+
+def test_names_are_cut_to_the_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    assert fit_names(["a", "b"], 10) == "a, b"
+    assert fit_names(["a" * 9] * 5, 10) == "aaaaaaaaa, aaaaaaaaa +3 more"
+    assert fit_names(["a" * 50 + "end"], 10) == "..." + "a" * 24 + "end"

@@ -1,0 +1,92 @@
+"""`profile` end to end, and its page in a browser. Nothing here depends on how long anything took."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import onnx
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tensorkiln.tools.profile.ceilings import Ceilings, Level
+
+QUICKLY = "--threads 2 --seconds 0.01"
+
+
+@pytest.fixture(scope="module")
+def written(layers, tmp_path_factory):
+    """The folder of one run that wrote every format."""
+    folder = tmp_path_factory.mktemp("profile")
+    arguments = f"{QUICKLY} --shape x=3,32 --batch 4,1 --html page.html --trace trace.json --json".split()
+    with (folder / "report.json").open("w") as report:
+        command = [sys.executable, "-m", "tensorkiln", "profile", layers, *arguments]
+        subprocess.run(command, cwd=folder, stdout=report, check=True)
+    return folder
+
+
+def test_the_json_accounts_for_each_kernel(written):
+    report = json.loads((written / "report.json").read_text())
+    kernels = {kernel["nodes"][-1]: kernel for kernel in report["kernels"]}
+    assert set(kernels) == {"positive", "y", "z"}
+    assert (kernels["y"]["flops"], kernels["y"]["bytes"]) == (2 * 3 * 64 * 16, 4 * (3 * 64 + 64 * 16 + 3 * 16))
+    assert sum(kernel["seconds"] for kernel in kernels.values()) == pytest.approx(report["seconds"])
+    savings = [max(kernel["seconds"] - kernel["ceiling_seconds"], 0) for kernel in report["kernels"]]
+    assert savings == sorted(savings, reverse=True)
+    assert [timing["batch"] for timing in report["batches"]] == [1, 4]
+    levels = report["ceilings"]["levels"]
+    assert (levels[0]["name"], levels[-1]["name"]) == ("L1", "DRAM")
+
+
+def test_the_trace_has_a_track_for_each_thread(written):
+    events = json.loads((written / "trace.json").read_text())["traceEvents"]
+    tracks = {event["tid"] for event in events if event["name"] == "thread_name"}
+    spans = [event for event in events if event["ph"] == "X"]
+    assert len(tracks) == 2 and len({span["name"] for span in spans}) == 3
+    assert all(span["tid"] in tracks and span["ts"] >= 0 and span["dur"] >= 0 for span in spans)
+
+
+def test_the_text_fits_eighty_columns(tensorkiln, layers, monkeypatch):
+    machine = Ceilings(1e11, (Level("L1", 1 << 15, 2e11, 2e11, 2e11), Level("DRAM", None, 2e10, 2e10, 2e10)))
+    monkeypatch.setattr("tensorkiln.tools.profile.ceilings.measure_ceilings", lambda *_: machine)
+    monkeypatch.setenv("COLUMNS", "80")
+    status, out, _ = tensorkiln(f"profile {layers} {QUICKLY} --top 2 --batch 1")
+    assert status == 0
+    assert "100 GFLOP/s" in out and "and 1 more" in out and "items/s" in out
+    assert max(map(len, out.splitlines())) <= 80
+
+
+@pytest.mark.parametrize("option", ["--batch 0", "--batch 1,two", "--html absent/page.html", "--trace ."])
+def test_wrong_usage_is_refused_before_compiling(tensorkiln, option):
+    assert tensorkiln(f"profile absent.onnx {option}").status == 2
+
+
+def test_the_page_works_offline_and_keeps_names_as_text(written, layers):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not chromium:
+        pytest.skip("Chromium is not installed")
+    markup, address = onnx.load(layers).graph.node[0].name, (written / "page.html").as_uri()
+    requests, errors = [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: errors.append(message.text))
+        page.goto(address)
+
+        assert page.locator("#roofline .mark").count() == 3
+        assert page.locator("#timeline .mark").count() >= 3
+        assert page.locator("#arena .mark").count() >= 1
+        assert page.locator("#batches circle").count() == 2
+
+        heading, names = page.get_by_role("button", name="Kernel"), page.locator("#kernels td b")
+        heading.click()
+        assert [name[0] for name in names.all_inner_texts()] == ["0", "1", "2"]
+        heading.click()
+        assert [name[0] for name in names.all_inner_texts()] == ["2", "1", "0"]
+
+        page.locator("#arena .mark").first.hover()
+        assert markup in page.locator("#tooltip").inner_text()
+        assert markup in page.locator("#kernels tr.chosen").inner_text()
+        assert (page.title(), page.locator("img").count()) == ("layers: tensorkiln profile", 0)
+    assert (requests, errors) == ([address], [])
