@@ -6,7 +6,8 @@ import mmap
 import numpy as np
 
 from tensorkiln.assemble import load_kernels
-from tensorkiln.codegen.kernels import c_function, prelude
+from tensorkiln.codegen.kernels import c_function
+from tensorkiln.codegen.text import prelude
 from tensorkiln.core.target import host
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.kernel.lowering import lower

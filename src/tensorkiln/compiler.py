@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.assemble import assemble
-from tensorkiln.codegen.kernels import CFunction, c_function, prelude
+from tensorkiln.codegen.text import prelude
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import Target, find_target
@@ -16,8 +16,7 @@ from tensorkiln.frontend.source import Source, default_name, import_model
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.rewrite import NearMiss
-from tensorkiln.kernel.statements import Function
-from tensorkiln.lower.groups import lower_groups
+from tensorkiln.kernels import KernelCompiler
 from tensorkiln.ops.group import Group, format_groups
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.pipeline import passes
@@ -40,7 +39,7 @@ class Options:
     timed: bool = False
     """Build the library with a timer around each step."""
     choices: Mapping[str, str] = field(default_factory=dict)
-    """The label of a candidate to use, by kernel key."""
+    """The label of a candidate to use, by group key."""
 
     @property
     def techniques(self) -> frozenset[Technique]:
@@ -82,16 +81,13 @@ def compile_model(source: Source, options: Options, progress: Progress | None = 
     progress, target = progress or Progress(), find_target(options.target)
     optimized = optimize(source, options, progress)
     with progress.phase("schedule"):
-        lowered = lower_groups(optimized.groups, target, options.techniques, options.choices)
-    with progress.phase("generate C"):
-        code: dict[Function, CFunction] = {}
-        for scheduled in dict.fromkeys(group.scheduled for group in lowered):
-            code |= {function: c_function(function, scheduled.family) for function in scheduled.kernel.functions}
-        texts = {function.symbol: function.text for function in code.values()}
+        kernels = KernelCompiler(target, options.techniques, options.choices)
+        compiled = kernels.compile(optimized.groups)
+        texts = {routine.symbol: routine.source for each in compiled for routine in each.kernel.routines}
+        progress.artifact("loops.txt", lambda: kernels.loop_nests(compiled))
         progress.artifact("kernels.c", lambda: "\n".join([prelude(), *texts.values()]))
     with progress.phase("plan"):
-        symbols = {function: printed.symbol for function, printed in code.items()}
-        planned = make_plan(optimized.graph, lowered, symbols, in_place=Technique.IN_PLACE in options.techniques)
+        planned = make_plan(optimized.graph, compiled, in_place=Technique.IN_PLACE in options.techniques)
     name = default_name(source) if options.name is None else options.name
     bundle = assemble(planned.plan, prelude(), texts, name, target, progress, options.timed)
     return Compilation(target, optimized, planned, bundle)

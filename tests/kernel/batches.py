@@ -2,7 +2,8 @@
 
 from kernels import CompiledKernel
 from tensorkiln.assemble import load_kernels
-from tensorkiln.codegen.kernels import c_function, prelude
+from tensorkiln.codegen.kernels import c_function
+from tensorkiln.codegen.text import prelude
 from tensorkiln.core.target import host
 from tensorkiln.kernel.lowering import lower
 

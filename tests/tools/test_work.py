@@ -16,7 +16,7 @@ def works(text, strict_math=False, **weights):
     for name, shape in weights.items():
         model.graph.initializer.append(numpy_helper.from_array(random.random(shape, np.float32), name))
     compilation = compile_model(model, Options(target="x86_64-linux:avx2", strict_math=strict_math))
-    groups = {lowered.group: lowered for lowered in compilation.planned.step_groups}
+    groups = {compiled.group: compiled for compiled in compilation.planned.step_groups}
     dimensions = Dimensions(dict.fromkeys(compilation.optimized.graph.dimensions, 5))
     return [count_work(group, dimensions, False) for group in groups.values()]
 

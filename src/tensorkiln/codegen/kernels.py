@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 from collections import ChainMap
 from dataclasses import dataclass
-from importlib.resources import files
 
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.codegen.values import Lanes, ValuePrinter
@@ -31,10 +30,6 @@ class CFunction:
     symbol: str
     """Made from the text, so equal functions have one name."""
     text: str
-
-
-def prelude() -> str:
-    return files(__package__).joinpath("prelude.h").read_text()
 
 
 def c_function(function: Function, family: str) -> CFunction:

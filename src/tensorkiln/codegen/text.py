@@ -1,6 +1,7 @@
 """Putting users' text into C source. Whatever it holds, the result is printable ASCII and means only itself."""
 
 import string
+from pathlib import Path
 
 _PLAIN = frozenset(string.ascii_letters + string.digits + " !#$%&'()+,-./:;<=>@[]^_`{|}~")
 """Without the quote and the backslash, the `?` of trigraphs, and the `*` that could open or close a comment."""
@@ -17,3 +18,8 @@ def c_comment_text(text: str) -> str:
     """Text for one line of a `/* */` comment."""
     escaped = text.encode("unicode_escape").decode("ascii")
     return escaped.replace("*/", "*\\/").replace("/*", "/\\*").replace("??", "?\\?").replace("??", "?\\?")
+
+
+def prelude() -> str:
+    """What goes above the kernels in each C file."""
+    return (Path(__file__).parent / "prelude.h").read_text()

@@ -70,6 +70,10 @@ class Polynomial:
     def __rmod__(self, other: Size) -> Size:
         return _divide(other, self)[1]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling goes through the constructors, so that it gives the interned object."""
+        return from_terms, (self.terms,)
+
     def __repr__(self) -> str:
         return format_terms(self, _format_atom)
 
@@ -98,6 +102,9 @@ class Symbol(Atom):
         self.symbols = frozenset((self,))
         self._start(zlib.crc32(name.encode(errors="replace")), lowest(low), highest(high), low, high)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return symbol, (self.name, self.low, self.high, self.typical)
+
 
 class Binary(Atom):
     """An atom with two operands."""
@@ -107,6 +114,9 @@ class Binary(Atom):
         self.symbols = symbols_of(left) | symbols_of(right)
         digest = hash((zlib.crc32(type(self).__name__.encode()), _digest(left), _digest(right)))
         self._start(digest, *self._range(lowest(left), highest(left), lowest(right), highest(right)), left, right)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _intern, (type(self), self.left, self.right)
 
     @staticmethod
     def _range(a: int, b: int, c: int, d: int) -> tuple[int, int]:
@@ -443,7 +453,7 @@ def format_terms(size: Size, format_atom: Callable[[Atom], str]) -> str:
 
 def _format_atom(atom: Atom) -> str:
     if isinstance(atom, Symbol):
-        return atom.name
+        return atom.name if atom.name.replace(".", "_").isidentifier() else repr(atom.name)
     assert isinstance(atom, Binary)
     if isinstance(atom, Minimum | Maximum):
         return f"{'min' if isinstance(atom, Minimum) else 'max'}({atom.left}, {atom.right})"

@@ -212,7 +212,8 @@ class Graph:
                 pending += [(user, twin)] * (twin is not user)
                 changed.append(user)
         for old, new in merged_into.items():
-            inherited = (name for value in reversed(self._remove_unused([old])) for name in value.origins)
+            removed = reversed(self._remove_unused([old]))
+            inherited = (name for value in removed if value.op.computes for name in value.origins)
             new.origins = tuple(dict.fromkeys((*inherited, *new.origins))) if new.operands else new.origins
         return changed
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
+from typing import ClassVar
 
 from tensorkiln.core.dtypes import Array, DType
 from tensorkiln.core.indexing import static_shape
@@ -43,6 +44,9 @@ class Dimensions:
 
 class Op(ABC):
     """An operator with its attributes. Instances are immutable, and equal when they compute the same."""
+
+    computes: ClassVar[bool] = True
+    """False if it only renumbers elements. When such a node goes, no other takes over the work of its source node."""
 
     @abstractmethod
     def infer(self, *operands: TensorType) -> TensorType:

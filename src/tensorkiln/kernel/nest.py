@@ -76,7 +76,7 @@ class Nest:
                 return None if outer is None or inner is None else outer * successor.factor + inner
         if (fused := self.value(successor.fused)) is None:
             return None
-        width = self.extent(successor.inner)
+        width = self.extent(successor.inner) or 1  # An empty loop has no position to divide.
         return fused // width if loop is successor.outer else fused % width
 
     def span(self, loop: Loop) -> Span:

@@ -9,15 +9,10 @@ from tensorkiln.graph.leaves import KnownSizes
 from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, compute, define
 from tensorkiln.kernel.expr import Expr, Operation, constant, walk
 from tensorkiln.ops.elementwise import Elementwise, read_broadcast
-from tensorkiln.ops.group import Group, epilogue_positions
+from tensorkiln.ops.group import Group, epilogue_positions, is_literal
 from tensorkiln.ops.movement import sizes_algorithm
 from tensorkiln.ops.primitive import Primitive
 from tensorkiln.schedules.problem import Epilogue
-
-
-def is_literal(value: Value) -> bool:
-    """Whether an input is written into the kernel's code. Only a true scalar is, so that new weights need no new code."""
-    return isinstance(value.op, KnownSizes) or (value.data is not None and value.rank == 0)
 
 
 class Operands:

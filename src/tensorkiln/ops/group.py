@@ -7,13 +7,28 @@ they are read. A group stores one value.
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from tensorkiln.core.symbolic import Shape
+from tensorkiln.core.symbolic import Shape, symbols_of, typical
 from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.graph.leaves import KnownSizes
 from tensorkiln.graph.printer import format_value, value_names
+from tensorkiln.ops.elementwise import Elementwise
+from tensorkiln.ops.movement import Concat, Gather, Iota, Pad
 from tensorkiln.ops.reindex import Reindex
+
+
+def reduces(value: Value) -> bool:
+    """Whether each element combines many, so that the node needs loops of its own and cannot be inlined."""
+    return not isinstance(value.op, Elementwise | Reindex | Pad | Concat | Gather | Iota)
+
+
+def is_literal(value: Value) -> bool:
+    """Whether an input goes into a kernel's code. An array never does, so that new weights need no new code."""
+    return isinstance(value.op, KnownSizes) or (value.data is not None and value.rank == 0)
 
 
 @dataclass(frozen=True)
@@ -27,11 +42,23 @@ class Group:
     def output(self) -> Value:
         return self.members[-1]
 
-    @property
+    @cached_property
     def inputs(self) -> list[Value]:
         """The values that it reads from outside, constants included."""
         inside = set(self.members)
         return list(dict.fromkeys(x for member in self.members for x in member.operands if x not in inside))
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for two groups, of any models, only if the same code serves both."""
+        numbers = {value: number for number, value in enumerate((*self.inputs, *self.members))}
+        dimensions = {symbol for x in numbers for size in (*x.shape, *x.op.sizes) for symbol in symbols_of(size)}
+        description = (
+            sorted((symbol.name, symbol.low, symbol.high, typical(symbol)) for symbol in dimensions),
+            [(str(x.type), str(x.op) if is_literal(x) else x.data is None) for x in self.inputs],
+            [(repr(x.op), x.shape, x in self.epilogue, *map(numbers.__getitem__, x.operands)) for x in self.members],
+        )
+        return hashlib.sha256(ascii(description).encode()).hexdigest()[:24]
 
     @property
     def origins(self) -> tuple[str, ...]:

@@ -24,6 +24,7 @@ from tensorkiln.ops.primitive import Primitive
 class Reindex(Primitive):
     """`result[i0, i1, ...] = x[indices]`."""
 
+    computes = False
     shape: Shape = field(repr=False)
     indices: Shape
     inverse: Shape | None = field(default=None, repr=False)

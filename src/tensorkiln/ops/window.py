@@ -104,7 +104,9 @@ class Conv(Windowed):
         total: Array = np.zeros((), x.dtype)
         for tap, under in self.window.shifted(dimensions, x, 0):
             rows = under.reshape(-1, groups, inputs).transpose(1, 0, 2)
-            total = total + (rows @ np.moveaxis(filters, 0, -3)[tap]).transpose(1, 0, 2).reshape(*under.shape[:-1], groups * outputs)
+            total = total + (rows @ np.moveaxis(filters, 0, -3)[tap]).transpose(1, 0, 2).reshape(
+                *under.shape[:-1], groups * outputs
+            )
         return total
 
     def algorithm(self, *operands: Tensor) -> Stage:

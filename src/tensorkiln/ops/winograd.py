@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from tensorkiln.core.indexing import unflatten
 from tensorkiln.core.symbolic import Shape, Size, ceil_div, highest, index, product
-from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, compute
+from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, compute, define
 from tensorkiln.kernel.expr import Expr, case, fma
 from tensorkiln.ops.movement import padded
 from tensorkiln.ops.window import Window
@@ -58,7 +58,9 @@ class Transform:
             """The coefficients of the monic polynomial that is zero at every other finite point."""
             coefficients = [Fraction(1)]
             for root in (other for other in self._finite if other != point):
-                coefficients = [a - root * b for a, b in zip([0, *coefficients], [*coefficients, 0], strict=True)]
+                coefficients = [
+                    a - root * b for a, b in zip([Fraction(), *coefficients], [*coefficients, Fraction()], strict=True)
+                ]
             return coefficients
 
         values = [_combination(vanishing_except(Fraction(0)), pixels)]
@@ -144,12 +146,10 @@ def _along_each_axis(
 ) -> list[Stage]:
     def along(before: Stage, axis: int, transform: Transform) -> Stage:
         length = highest(before.shape[axis])
-
-        def line(i: Sequence[Size]) -> list[Expr]:
-            return apply(transform, [before[*i[:axis], n, *i[axis + 1 :]] for n in range(length)])
-
-        shape = (*before.shape[:axis], len(line(before.axes)), *before.shape[axis + 1 :])
-        return compute(name, shape, lambda *i: case(i[axis], line(i)))
+        outer, inner = before.axes[:axis], before.axes[axis + 1 :]
+        line = apply(transform, [before[*outer, n, *inner] for n in range(length)])
+        position = index(before.axes[axis].name, len(line))
+        return define(name, (*outer, position, *inner), case(position, line))
 
     chain = [source]
     for axis, transform in enumerate(transforms):

@@ -36,7 +36,7 @@ def split_bias(value: Value) -> tuple[Value, Array | None]:
 def pointwise_conv_to_matmul(value: Value) -> Value | None:
     """With the channels last, a 1x1 convolution is a matrix product on the pixels that it visits."""
     op = value.op
-    if not isinstance(op, Conv) or max(op.window.size) > 1 or op.window.is_padded or value.operands[1].shape[0] > 1:
+    if not isinstance(op, Conv) or max(op.window.size) > 1 or op.window.is_padded or value.operands[1].shape[0] != 1:
         return None
     x, filters = value.operands
     steps = (1, *op.window.strides, 1)

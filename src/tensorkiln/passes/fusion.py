@@ -11,7 +11,7 @@ from tensorkiln.graph.leaves import Constant, Input, KnownSizes
 from tensorkiln.graph.rewrite import NearMiss
 from tensorkiln.kernel.algorithm import axes_of
 from tensorkiln.ops.elementwise import Elementwise, copy
-from tensorkiln.ops.group import Group, epilogue_positions
+from tensorkiln.ops.group import Group, epilogue_positions, reduces
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.movement import Concat, Gather, Iota, Pad
 from tensorkiln.ops.reindex import Reindex
@@ -22,7 +22,6 @@ LONGEST_CHAIN = 48
 _MOST_REPEATS = 4
 """A pad or a concatenation that is read in more places than this is stored instead."""
 _USUAL_LANES = 8
-_INLINABLE = (Elementwise, Reindex, Pad, Concat, Gather, Iota)
 
 
 def fuse(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
@@ -35,7 +34,7 @@ def fuse(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
     misses: list[NearMiss] = []
     # Last first, so that a sum of two anchors joins the later one, and only one of them waits in memory.
     for anchor in reversed(order):
-        if not isinstance(anchor.op, _INLINABLE):
+        if reduces(anchor):
             chain = _epilogue_of(anchor, place, claimed)
             claimed.update(chain)
             chains[chain[-1]] = chain
@@ -44,8 +43,8 @@ def fuse(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
         members[consumer] += members.pop(producer)
     groups = []
     for output in sorted(members, key=place.__getitem__):
-        anchor, *epilogue = chains.get(output) or [None]
-        groups.append(Group(anchor, tuple(epilogue), tuple(reversed(members[output]))))
+        chain = chains.get(output, [])
+        groups.append(Group(chain[0] if chain else None, tuple(chain[1:]), tuple(reversed(members[output]))))
     for group in groups:
         misses += _near_misses(group, members)
     return groups, misses
@@ -62,7 +61,7 @@ def _give_results_their_own_nodes(graph: Graph) -> None:
 def _epilogue_of(anchor: Value, place: dict[Value, int], claimed: set[Value]) -> list[Value]:
     """The anchor and the longest run of nodes after it, from which nothing but the last is used elsewhere."""
     chain, best = [anchor], 1
-    positions = {anchor: axes_of(anchor.shape)}
+    positions: dict[Value, Shape] = {anchor: axes_of(anchor.shape)}
     waiting = set(anchor.users)
     while waiting and len(chain) < LONGEST_CHAIN:
         value = min(waiting, key=lambda user: place.get(user, len(place)))
@@ -159,7 +158,7 @@ def _near_misses(group: Group, stored: dict[Value, list[Value]]) -> list[NearMis
     if group.anchor or not any(isinstance(member.op, Elementwise) for member in group.members):
         return []
     for source in filter(stored.__contains__, group.inputs):
-        if not all(isinstance(member.op, _INLINABLE) for member in stored[source]):
+        if any(map(reduces, stored[source])):
             if source.graph.results in source.users:
                 reason = "its operand is an output of the model, so that is stored first"
             elif any(user not in group.members for user in source.users):

@@ -39,7 +39,7 @@ def is_close(scalar: float | None, number: float) -> bool:
 
 def factors(value: Value, most: int = 5) -> tuple[float, list[Value]]:
     """A value as a number times a few other values, however the product is bracketed."""
-    scale, rest, pending = 1.0, [], [value]
+    scale, rest, pending = 1.0, list[Value](), [value]
     while pending:
         x = pending.pop()
         if x.scalar is not None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial, reduce
+from itertools import starmap
 
 from tensorkiln.core.errors import ModelError
-from tensorkiln.core.symbolic import Binary, Maximum, Minimum, Quotient, Remainder, Size, Symbol, terms_of
+from tensorkiln.core.symbolic import Binary, Maximum, Minimum, Monomial, Quotient, Remainder, Size, Symbol, terms_of
 from tensorkiln.plan.arena import Allocation
 from tensorkiln.plan.sizes import Opcode, SizeProgram, Slot
 
@@ -28,11 +29,7 @@ class Slots:
             elif isinstance(size, Binary):
                 slot = self.program.apply(_OPCODES[type(size)], self.of(size.left), self.of(size.right))
             else:
-                terms = (
-                    [*monomial, factor][: len(monomial) + (factor != 1 or not monomial)]
-                    for monomial, factor in terms_of(size).items()
-                )
-                slot = self._fold(Opcode.ADD, (self._fold(Opcode.MUL, map(self.of, factors)) for factors in terms))
+                slot = self._fold(Opcode.ADD, starmap(self._term, terms_of(size).items()))
             self._known[size] = slot
         return self._known[size]
 
@@ -48,6 +45,10 @@ class Slots:
             starts[allocation] = self.largest(ends[other] for other in below)
             ends[allocation] = self.program.apply(Opcode.ADD, starts[allocation], self.of(allocation.aligned_bytes))
         return starts, self.largest(ends.values())
+
+    def _term(self, monomial: Monomial, factor: int) -> Slot:
+        factors: Sequence[Size] = monomial if monomial and factor == 1 else (*monomial, factor)
+        return self._fold(Opcode.MUL, map(self.of, factors))
 
     def _fold(self, opcode: Opcode, slots: Iterable[Slot]) -> Slot:
         return reduce(partial(self.program.apply, opcode), slots)

@@ -41,7 +41,7 @@ class _Api:
 
 def _address(array: Array) -> int:
     try:
-        return addressof(c_char.from_buffer(array))  # 0.3 us, against 1.5 us for the general way
+        return addressof(c_char.from_buffer(array.data))  # 0.3 us, against 1.5 us for the general way
     except (TypeError, ValueError):  # read-only or empty
         return array.ctypes.data
 

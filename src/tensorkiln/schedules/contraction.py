@@ -157,7 +157,7 @@ class Contraction(Problem[Blocking]):
 
 
 def pack_panels(s: Schedule, right: Tensor, depth_axes: int, tile: Tile) -> None:
-    """Lay `[..., *depth, columns]` out so that a tile reads it in one run: at compile time, or else in a step before."""
+    """Lay `[..., *depth, columns]` out so that a tile reads it in one run: at compile time, or in a step before."""
     last = len(right.shape) - 1
     first = last - depth_axes
     s.store_as(right, Layout((*range(first), last, *range(first, last)), last, tile.columns))

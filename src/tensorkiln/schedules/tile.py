@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tensorkiln.core.symbolic import Size
 from tensorkiln.core.target import Target
@@ -37,6 +38,7 @@ class Tile:
     def peels_rows(self, rows: Size) -> bool:
         return isinstance(rows, int) and -rows % self.rows > _PEEL_WHEN_WASTE * rows
 
+    @lru_cache(4096)  # noqa: B019 (tiles are small values, and every blocking of one asks the same)
     def cycles(self, target: Target, rows: Size, columns: Size, depth: int, epilogue: int) -> float:
         """For a whole `rows` by `columns` product whose operands are in cache."""
 

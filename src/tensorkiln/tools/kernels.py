@@ -2,17 +2,10 @@
 
 from collections.abc import Sequence
 
-from tensorkiln.graph.graph import Value
-from tensorkiln.ops.elementwise import Elementwise
-from tensorkiln.ops.group import Group
-from tensorkiln.ops.movement import Concat, Gather, Iota, Pad
+from tensorkiln.ops.group import Group, reduces
 from tensorkiln.ops.reindex import Reindex
 
 _MOST_OPERATIONS = 3
-
-
-def reduces(value: Value) -> bool:
-    return not isinstance(value.op, Elementwise | Reindex | Pad | Concat | Gather | Iota)
 
 
 def kernel_names(groups: Sequence[Group]) -> dict[Group, str]:

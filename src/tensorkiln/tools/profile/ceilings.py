@@ -11,7 +11,7 @@ from pathlib import Path
 from threading import Barrier
 
 from tensorkiln.assemble import load_kernels
-from tensorkiln.codegen.kernels import prelude
+from tensorkiln.codegen.text import prelude
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import host
 from tensorkiln.runtime.library import unload_library

@@ -122,8 +122,8 @@ def analyse(
     planned, graph = compilation.planned, compilation.optimized.graph
     dimensions = Dimensions({symbol: sizes[symbol.name] for symbol in graph.dimensions})
     steps: dict[Group, list[int]] = {}
-    for number, lowered in enumerate(planned.step_groups):
-        steps.setdefault(lowered.group, []).append(number)
+    for number, compiled in enumerate(planned.step_groups):
+        steps.setdefault(compiled.group, []).append(number)
     works = {group: _work_of(planned, numbers[-1], dimensions) for group, numbers in steps.items()}
     arena = _arena(planned, sizes, dimensions)
     model_bytes = (

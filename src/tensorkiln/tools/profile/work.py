@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions
-from tensorkiln.kernel.statements import Buffer
-from tensorkiln.lower.groups import LoweredGroup
 from tensorkiln.ops.flops import nominal_flops
-from tensorkiln.ops.group import Group
-from tensorkiln.tools.kernels import reduces
+from tensorkiln.ops.group import Group, reduces
+from tensorkiln.plan.kernels import CompiledGroup, Operand
 
 
 @dataclass(frozen=True)
@@ -34,17 +32,17 @@ class Work:
         return self.executed_flops / max(self.bytes, 1)
 
 
-def count_work(lowered: LoweredGroup, dimensions: Dimensions, in_place: bool) -> Work:
-    group = lowered.group
+def count_work(compiled: CompiledGroup, dimensions: Dimensions, in_place: bool) -> Work:
+    group = compiled.group
     flops = {member: dimensions.size(nominal_flops(member)) for member in group.members}
-    saved = round(flops[group.anchor] * (1 - lowered.scheduled.arithmetic_share)) if group.anchor else 0
+    saved = round(flops[group.anchor] * (1 - compiled.kernel.arithmetic_share)) if group.anchor else 0
     touched = _touched_elements(group, dimensions)
-    sizes = {buffer: touched[value] * value.dtype.bytes for buffer, value in lowered.arguments.items()}
-    weights = {buffer: sizes.pop(buffer) for buffer, value in lowered.arguments.items() if value.data is not None}
+    sizes = {buffer: touched[value] * value.dtype.bytes for buffer, value in compiled.arguments.items()}
+    weights = {buffer: sizes.pop(buffer) for buffer, value in compiled.arguments.items() if value.data is not None}
     return Work(
         flops=sum(flops.values()),
         executed_flops=sum(flops.values()) - saved,
-        weight_bytes=_weight_bytes_per_run(lowered, weights, dimensions),
+        weight_bytes=_weight_bytes_per_run(compiled, weights, dimensions),
         read_bytes=sum(sizes.values()),
         written_bytes=dimensions.size(group.output.type.bytes),
         in_place=in_place,
@@ -61,14 +59,10 @@ def _touched_elements(group: Group, dimensions: Dimensions) -> Counter[Value]:
     return touched
 
 
-def _weight_bytes_per_run(lowered: LoweredGroup, weights: dict[Buffer, int], dimensions: Dimensions) -> int:
+def _weight_bytes_per_run(compiled: CompiledGroup, weights: dict[Operand, int], dimensions: Dimensions) -> int:
     """A temporary that comes from weights alone is made when the model opens, and a run reads it in their place."""
-    sizes, read_in_a_run = dict(weights), set()
-    functions = lowered.scheduled.kernel.functions
-    for function in functions:
-        *read, written = function.buffers
-        if function is not functions[-1] and all(buffer in sizes for buffer in read):
-            sizes[written] = dimensions.size(written.size) * written.dtype.bytes
-        else:
-            read_in_a_run.update(read)
-    return sum(sizes.get(buffer, 0) for buffer in read_in_a_run)
+    routines = compiled.kernel.routines
+    sizes = weights | {
+        routine.writes: dimensions.size(routine.writes.bytes) for routine in routines if routine.runs_once
+    }
+    return sum(sizes.get(x, 0) for x in {x for routine in routines if not routine.runs_once for x in routine.reads})

@@ -1,0 +1,51 @@
+"""A scheduled kernel to its C, and to what the planner must know about it."""
+
+from __future__ import annotations
+
+from tensorkiln.codegen.kernels import c_function
+from tensorkiln.kernel.statements import Buffer, Function, Store, loads_in, statements_in
+from tensorkiln.lower.groups import ScheduledKernel
+from tensorkiln.plan.kernels import CompiledKernel, Operand, Routine
+
+
+def compile_kernel(key: str, scheduled: ScheduledKernel) -> CompiledKernel:
+    kernel, candidate = scheduled.kernel, scheduled.candidate
+    operands = {
+        buffer: Operand(
+            buffer.size * buffer.dtype.bytes, scheduled.input_numbers.get(buffer), kernel.layouts.get(buffer)
+        )
+        for function in kernel.functions
+        for buffer in function.buffers
+    }
+    fixed = {buffer for buffer, tensor in kernel.arguments.items() if tensor.is_constant}
+    routines = []
+    for function in kernel.functions:
+        *read, written = function.buffers
+        is_static = not function.sizes and function.scratch_bytes == 0 and isinstance(written.size, int)
+        if is_static and fixed.issuperset(read) and function is not kernel.functions[-1]:
+            fixed.add(written)
+        printed = c_function(function, candidate.problem.family)
+        routines.append(
+            Routine(
+                printed.symbol,
+                printed.text,
+                reads=tuple(operands[buffer] for buffer in read),
+                writes=operands[written],
+                sizes=function.sizes,
+                tasks=function.tasks,
+                scratch_bytes=function.scratch_bytes,
+                runs_once=written in fixed,
+                may_overwrite=tuple(operands[buffer] for buffer in _read_only_where_written(function)),
+            )
+        )
+    return CompiledKernel(key, candidate.label, candidate.problem.arithmetic_share(candidate.config), tuple(routines))
+
+
+def _read_only_where_written(function: Function) -> list[Buffer]:
+    *read, written = function.buffers
+    stores = [statement for statement in statements_in(function.body) if isinstance(statement, Store)]
+    loads = [(load, store) for store in stores for load in loads_in(store.value)]
+    if any(load.buffer is written for load, _ in loads):
+        return []  # An element that is accumulated in memory is written more than once.
+    elsewhere = {load.buffer for load, store in loads if (store.buffer, store.offset) != (written, load.offset)}
+    return [buffer for buffer in read if buffer not in elsewhere and buffer.dtype.bytes == written.dtype.bytes]

@@ -1,0 +1,57 @@
+"""A kernel as the planner sees it: C text, and plain facts about its buffers. This is what the cache keeps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorkiln.core.symbolic import Size, Symbol
+from tensorkiln.graph.graph import Value
+from tensorkiln.kernel.layout import Layout
+from tensorkiln.ops.group import Group
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A buffer: one of the group's inputs, a temporary, or the output."""
+
+    bytes: Size
+    input_number: int | None = None
+    layout: Layout | None = None
+
+
+@dataclass(frozen=True)
+class Routine:
+    """One C function, called once for each task."""
+
+    symbol: str
+    source: str
+    reads: tuple[Operand, ...]
+    writes: Operand
+    sizes: tuple[Symbol, ...]
+    tasks: Size
+    scratch_bytes: Size
+    runs_once: bool
+    """It makes a temporary from the weights alone, so opening the model can call it."""
+    may_overwrite: tuple[Operand, ...]
+    """Those that it reads only at the element being written."""
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledKernel:
+    key: str
+    label: str
+    """The family and config that it was scheduled with."""
+    arithmetic_share: float
+    routines: tuple[Routine, ...]
+    """In order. The last one writes the output."""
+
+
+@dataclass(frozen=True)
+class CompiledGroup:
+    group: Group
+    kernel: CompiledKernel
+
+    @property
+    def arguments(self) -> dict[Operand, Value]:
+        inputs, read = self.group.inputs, (operand for routine in self.kernel.routines for operand in routine.reads)
+        return {operand: inputs[operand.input_number] for operand in read if operand.input_number is not None}
