@@ -29,7 +29,7 @@ def test_each_unnamed_dimension_is_a_fresh_symbol():
     model.graph.input[0].type.tensor_type.shape.dim[3].dim_param = "?"
     (shape,) = shapes_of(import_model(model))
     assert [s.name for s in shape] == ["x_dim0_2", "x_dim1", "x_dim2", "x_dim3", "x_dim0"]
-    assert [s.typical for s in shape] == [1, 256, 256, 256, 256]
+    assert [s.typical for s in shape] == [1, 512, 512, 512, 512]
 
 
 def test_a_shape_reaches_the_inputs_that_share_its_names():

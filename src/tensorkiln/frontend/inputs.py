@@ -116,7 +116,7 @@ def _unused_name(stem: str, taken: Collection[Axis]) -> str:
 
 def _usual_size(axis: int, rank: int) -> int:
     """A guess from the position alone: a batch, the side of an image, or the length of a sequence."""
-    return 1 if axis == 0 and rank >= 2 else 256 if rank >= 4 else 128
+    return 1 if axis == 0 and rank >= 2 else 512 if rank >= 4 else 128
 
 
 def _symbol_for(dim: Dim, usual: int) -> Symbol:

@@ -149,17 +149,19 @@ def _attention(target: Target, epilogue: Epilogue, op: Attention, *operands: Ten
     stages = op.stages(queries, keys, values, *operands[3:])
     key_access = Access(keys)
     keys_are_view = None not in map(key_access.stride, keys.axes[-2:])
-    copied = (keys,) * (not keys_are_view) + (values,) * (not _is_view(values, contiguous=True))
     masks = tuple(x for x in operands[3:] if x.is_constant and len(x.shape) > 1)
     return BlockedAttention(
         target,
         epilogue,
-        queries,
-        stages.scores,
-        stages.logits,
-        stages.scale,
-        stages.mixed,
-        stages.result,
-        copied,
-        masks,
+        queries=queries,
+        keys=keys,
+        keys_are_view=keys_are_view,
+        values=values,
+        values_are_view=_is_view(values, contiguous=True),
+        scores=stages.scores,
+        logits=stages.logits,
+        scale=stages.scale,
+        mixed=stages.mixed,
+        result=stages.result,
+        constant_masks=masks,
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.core.indexing import flatten, stride_along
+from tensorkiln.core.indexing import flatten, is_static, stride_along
 from tensorkiln.core.symbolic import Shape, Substitution, ceil_div, index, typical
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Constant, Input, KnownSizes
@@ -22,6 +22,9 @@ LONGEST_CHAIN = 48
 _MOST_REPEATS = 4
 """A pad or a concatenation that is read in more places than this is stored instead."""
 _USUAL_LANES = 8
+_SHALLOW = 64
+"""On an image of unknown size, halos and part-filled tiles repeat about a tenth of a pointwise layer's products.
+Beyond this many input channels, that costs more than the copy that fusion saves."""
 
 
 def fuse(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
@@ -126,7 +129,11 @@ def _band_pairs(chains: dict[Value, list[Value]], members: dict[Value, list[Valu
                 isinstance(layer.op, MatMul) and layer.operands[1].rank == 2 and layer.operands[1].data is not None
             )
             is_plain = len(members[source]) == len(chains[source]) and all(isinstance(x.op, Elementwise) for x in after)
-            if is_pointwise and is_plain:
+            if (
+                is_pointwise
+                and is_plain
+                and (is_static(source.shape[1:]) or typical(layer.operands[0].shape[-1]) <= _SHALLOW)
+            ):
                 pairs.append((output, source))
     return pairs
 

@@ -109,18 +109,22 @@ def recognize_attention(value: Value) -> Value | Declined | None:
     if value.shape[:-1] != softmax.shape[:-1]:
         return Declined("the softmax is broadcast over the values")
     extras: list[Value] = []
-    adjustments = []
+    adjustments: list[Adjustment] = []
+    # Scales move from the operands to the scores, where one serves for all and the operands can be read in place.
+    (query_scale, queries), (key_scale, keys) = map(_unscaled, path[0].operands)
+    scale = query_scale * key_scale
     for before, step in itertools.pairwise(path):
         assert isinstance(step.op, Elementwise)
         if any(x.data is not None and not x.data.any() for _, x in operands_of(step, ew.add)):
             continue  # A mask of zeros can change only a zero's sign, which a softmax does not see.
+        if not adjustments and (scaled := _unscaled(step))[1] is before:
+            scale *= scaled[0]
+            continue
         extras += [x for x in dict.fromkeys(step.operands) if x is not before and x not in extras]
         adjustments.append(Adjustment(step.op, tuple(None if x is before else extras.index(x) for x in step.operands)))
-    # Scales move from the operands to the scores, where they cost nothing and leave the operands readable in place.
-    (query_scale, queries), (key_scale, keys) = map(_unscaled, path[0].operands)
-    if query_scale * key_scale != 1:
+    if scale != 1:
         adjustments.insert(0, Adjustment(ew.multiply, (None, len(extras))))
-        extras.append(value.graph.constant(query_scale * key_scale, value.dtype))
+        extras.append(value.graph.constant(scale, value.dtype))
     return value.graph.add(Attention(tuple(adjustments), zeroes_nan), queries, keys, values, *extras)
 
 

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
+from tensorkiln.schedules import costs
+from tensorkiln.schedules.contraction import pack_panels, prefetch_next_panel
 from tensorkiln.schedules.costs import as_tasks, blocks, sized
 from tensorkiln.schedules.moves import stage_copy, unrolled_vectors
 from tensorkiln.schedules.problem import Problem
@@ -26,6 +28,8 @@ class AttentionTiles:
     """Keys by queries. Its width is the block of queries."""
     mixed: Tile
     """Queries by features."""
+    packs_values: bool
+    """A step before lays the values out in panels. It pays when they are too many to stay in L2."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,10 @@ class BlockedAttention(Problem[AttentionTiles]):
     scale: Stage
     mixed: Stage
     result: Stage
-    copied_first: tuple[Stage, ...]
-    """The keys or values, where they cannot be read in place."""
+    keys: Stage
+    keys_are_view: bool
+    values: Stage
+    values_are_view: bool
     constant_masks: tuple[Tensor, ...]
 
     def configs(self) -> Iterator[AttentionTiles]:
@@ -46,7 +52,9 @@ class BlockedAttention(Problem[AttentionTiles]):
         lanes = self.lanes(self.scores.dtype)
         for scores in tiles(self.target, lanes, keys, queries):
             mixed = tiles(self.target, lanes, scores.columns, self.mixed.shape[-1])
-            yield from itertools.starmap(AttentionTiles, itertools.product([scores], mixed))
+            yield from itertools.starmap(
+                AttentionTiles, itertools.product([scores], mixed, {True, not self.values_are_view})
+            )
 
     def cycles(self, config: AttentionTiles) -> float:
         *batch, queries, keys = self.scores.shape
@@ -54,10 +62,13 @@ class BlockedAttention(Problem[AttentionTiles]):
         scores = config.scores.cycles(self.target, keys, queries, sized(self.queries.shape[-1]), 2)
         whole, rest = divmod(sized(queries), block)
         mixed = [config.mixed.cycles(self.target, rows, features, sized(keys), 2) for rows in (block, max(rest, 1))]
+        cycles, count = scores + whole * mixed[0] + (rest > 0) * mixed[1], blocks(sized(queries), block)
+        values = sized(keys) * sized(features) * self.mixed.dtype.bytes
+        held = 2 * values + 2 * sized(keys) * block * self.scores.dtype.bytes
+        misses = count * values * (held > self.target.l2_bytes * 0.7) / costs.SHARED_BYTES_PER_CYCLE
+        cycles += 0.3 * misses + 2 * values / costs.SHARED_BYTES_PER_CYCLE if config.packs_values else misses
         heads = math.prod(map(sized, batch))
-        return as_tasks(
-            heads * (scores + whole * mixed[0] + (rest > 0) * mixed[1]), heads * blocks(sized(queries), block)
-        )
+        return as_tasks(heads * cycles, heads * count) + config.packs_values * costs.STEP_CYCLES
 
     def schedule(self, config: AttentionTiles) -> Schedule:
         out, lanes = self.epilogue.after(self.result), config.scores.lanes
@@ -68,7 +79,11 @@ class BlockedAttention(Problem[AttentionTiles]):
         panels, vector, lane = split_columns(s, features, config.mixed)
         s.reorder(panels, row_tiles, row, vector, lane)
         s.parallel(*batch, block)
-        accumulate(s, self.mixed, row_tiles, config.mixed)
+        passes, terms = accumulate(s, self.mixed, row_tiles, config.mixed)
+        if config.packs_values:
+            pack_panels(s, self.values, 1, config.mixed)
+            count = blocks(config.scores.columns, config.mixed.rows)
+            prefetch_next_panel(s, self.values, panels, passes, terms * config.mixed.columns, count)
 
         key_tiles, key = s.split(s.loops(self.logits)[-1], config.scores.rows)
         s.unroll(key)
@@ -77,8 +92,8 @@ class BlockedAttention(Problem[AttentionTiles]):
         softmax = [stage for stage in tensors_behind(self.scale) if isinstance(stage, Stage) and stage not in before]
         for stage in (self.queries, self.logits, *softmax):
             _along_queries(s, stage, len(batch), block, lanes)
-        for stage in self.copied_first:
-            stage_copy(s, stage, None, lanes)
+        if not self.keys_are_view:
+            stage_copy(s, self.keys, None, lanes, any_order=True)
         for mask in self.constant_masks:
             s.store_as(mask, _queries_last(len(mask.shape), len(batch)))
         return s

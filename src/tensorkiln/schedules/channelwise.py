@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+from tensorkiln.core.symbolic import Size, at_most
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
 from tensorkiln.kernel.expr import Operation
 from tensorkiln.kernel.layout import Layout
@@ -14,7 +15,7 @@ from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.contraction import Halo, pack_panels, prefetch_next_panel
-from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized
+from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized, whole_and_rest
 from tensorkiln.schedules.moves import stage_copy
 from tensorkiln.schedules.problem import Problem
 from tensorkiln.schedules.tile import Tile, accumulate, split_columns, split_rows, tiles
@@ -53,11 +54,12 @@ class Channelwise(Problem[Patch]):
         return sized(extent_of(self.totals.reduced[-1]))
 
     def _register_tiles(self) -> Iterator[tuple[int, bool]]:
-        width, registers = sized(self.totals.shape[-2]), self.target.registers
+        width, registers = self.totals.shape[-2], self.target.registers
         for slides, room in ((True, registers - 2 * self._window_width + 1), (False, min(registers - 2, 16))):
             if room >= 6 and (self._window_width <= _LONGEST_UNROLLED_WINDOW or not slides):
+                even = (blocks(sized(width), blocks(sized(width), most)) for most in (room, room - 2))
                 yield from (
-                    (pixels, slides) for pixels in {blocks(width, blocks(width, most)) for most in (room, room - 2)}
+                    (pixels, slides) for pixels in sorted(set(even) if isinstance(width, int) else {room, room - 2})
                 )
 
     def _channel_blocks(self) -> Iterator[tuple[int, Tile | None]]:
@@ -72,34 +74,32 @@ class Channelwise(Problem[Patch]):
             for rows, across, channels in itertools.product(even_blocks(band), row_tiles, self._channel_blocks()):
                 yield Patch(pixels, slides, rows, across, *channels)
 
+    def _tile_cycles(self, pixels: int, slides: bool) -> float:
+        taps, target = math.prod(sized(extent_of(axis)) for axis in self.totals.reduced), self.target
+        loads = taps * (1 + (pixels * self.halo.strides[1] / self._window_width + 1 if slides else pixels))
+        products = taps * max(pixels / target.fma_units, target.fma_latency * (0.6 if slides else 1))
+        finish = pixels * (1 + self.epilogue.operations / target.fma_units) + 8
+        return max(products, loads / target.loads_per_cycle) + 0.1 * loads + finish
+
     def cycles(self, config: Patch) -> float:
         *batch, band, width, channels = map(sized, self.totals.shape)
-        lanes, taps = self.lanes(self.totals.dtype), math.prod(sized(extent_of(axis)) for axis in self.totals.reduced)
-        vectors, images, target = blocks(channels, lanes), math.prod(batch), self.target
+        vectors, rows = blocks(channels, self.lanes(self.totals.dtype)), math.prod(batch) * band
         block_width, block_vectors = min(config.tiles * config.pixels, width), min(config.vectors, vectors)
-        tasks = images * blocks(band, config.band) * blocks(width, block_width) * blocks(vectors, block_vectors)
+        channel_blocks = blocks(vectors, block_vectors)
+        tasks = math.prod(batch) * blocks(band, config.band) * blocks(width, block_width) * channel_blocks
 
-        def tile(pixels: int) -> float:
-            loads = taps * (1 + (pixels * self.halo.strides[1] / self._window_width + 1 if config.slides else pixels))
-            products = max(pixels / target.fma_units, target.fma_latency * (0.6 if config.slides else 1)) * taps
-            return (
-                max(products, loads / target.loads_per_cycle)
-                + 0.1 * loads
-                + pixels * (1 + self.epilogue.operations / 2)
-                + 8
-            )
-
-        whole, rest = divmod(width, config.pixels)
-        cycles = images * band * vectors * (whole * tile(config.pixels) + (rest > 0) * tile(rest))
-        pixel_bytes = block_vectors * target.vector_bytes
-        patch = self.halo.positions(config.band, block_width) * pixel_bytes
-        under_window = self.halo.positions(1, block_width) * pixel_bytes
-        cycles += images * band * width * vectors * (under_window > target.l1_bytes * 0.7) * self.halo.reach[0] * 0.4
-        cycles += images * band * width * blocks(vectors, block_vectors) * 5 * (block_vectors < vectors)
-        cycles += (
-            tasks * patch * (0 if patch < target.l1_bytes * 0.7 else 1 / 48 if patch < target.l2_bytes / 2 else 1 / 8)
+        whole, rest = whole_and_rest(self.totals.shape[-2], config.pixels)
+        row = whole * self._tile_cycles(config.pixels, config.slides) + (rest > 0) * self._tile_cycles(
+            rest, config.slides
         )
-        return as_tasks(cycles + tasks * self._fill_cycles(config, block_width, block_vectors), tasks)
+        l1, pixel_bytes = self.target.l1_bytes * 0.7, block_vectors * self.target.vector_bytes
+        # Each input row is used under every row of the window, and should wait in L1 meanwhile.
+        row += width * 0.4 * self.halo.reach[0] * (self.halo.positions(1, block_width) * pixel_bytes > l1)
+        scattered_writes = rows * width * channel_blocks * 5 * (channel_blocks > 1)
+        patch = self.halo.positions(config.band, block_width) * pixel_bytes
+        traffic = patch * (0 if patch < l1 else 1 / 48 if patch < self.target.l2_bytes / 2 else 1 / 8)
+        each_task = traffic + self._fill_cycles(config, block_width, block_vectors)
+        return as_tasks(rows * vectors * row + scattered_writes + tasks * each_task, tasks)
 
     def _fill_cycles(self, config: Patch, width: int, vectors: int) -> float:
         """For one task's patch of the source."""
@@ -112,7 +112,7 @@ class Channelwise(Problem[Patch]):
         s = Schedule(out)
         *batch, band, width, channels = s.loops(out)
         bands, in_band = s.split(band, config.band)
-        row_tiles, pixel = s.split(width, config.pixels, Tail.PEEL if isinstance(out.shape[-2], int) else Tail.SHORTEN)
+        row_tiles, pixel = s.split(width, config.pixels, Tail.PEEL)
         tile_blocks, tile = s.split(row_tiles, config.tiles)
         vectors, lane = s.vectorize(channels, lanes)
         channel_blocks, vector = s.split(vectors, config.vectors)
@@ -154,37 +154,37 @@ class PointwiseThenChannelwise(Channelwise):
     def __post_init__(self) -> None:
         object.__setattr__(self, "_operations", sum(isinstance(node, Operation) for node in Access(self.source).nodes))
 
-    def _product_cycles(self, tile: Tile, pixels: int, channels: int) -> float:
+    def _product_cycles(self, tile: Tile, pixels: Size, channels: int) -> float:
         return tile.cycles(self.target, pixels, channels, sized(extent_of(self.sums.reduced[0])), self._operations)
 
     def _channel_blocks(self) -> Iterator[tuple[int, Tile | None]]:
-        *_, width, channels = map(sized, self.sums.shape)
+        width, channels = self.sums.shape[-2], sized(self.sums.shape[-1])
         every = tiles(self.target, self.lanes(self.sums.dtype), width, channels)
         for tile in sorted(every, key=lambda tile: self._product_cycles(tile, width, channels))[:3]:
             yield from ((n * tile.vectors, tile) for n in even_blocks(blocks(channels, tile.columns)))
 
     def _fill_cycles(self, config: Patch, width: int, vectors: int) -> float:
         assert config.pointwise
-        *_, height, whole_width, channels = (1, *map(sized, self.sums.shape))
-        rows = min(replace(self.halo, reach=(self.halo.reach[0], 1)).positions(config.band, 1), height)
-        pixels = min(replace(self.halo, reach=(1, self.halo.reach[1])).positions(1, width), whole_width)
-        is_cut = width < sized(self.totals.shape[-2])
-        tile, depth = config.pointwise, sized(extent_of(self.sums.reduced[0])) * self.sums.dtype.bytes
-        products = self._product_cycles(
-            tile, blocks(pixels, tile.rows) * tile.rows if is_cut else pixels, vectors * tile.lanes
-        )
-        read, weights = rows * pixels * depth, channels * depth
-        far = read * (read > self.target.l2_bytes / 2) + vectors * tile.lanes * depth * (
-            weights > self.target.l2_bytes / 2
-        )
-        return rows * products + 0.4 * far / costs.SHARED_BYTES_PER_CYCLE + 0.2 * read / costs.L2_BYTES_PER_CYCLE
+        tile, (*_, height, whole_width, channels) = config.pointwise, (1, *self.sums.shape)
+        rows = (config.band - 1) * self.halo.strides[0] + self.halo.reach[0]
+        rows = min(rows, height) if isinstance(height, int) else rows
+        pixels = (width - 1) * self.halo.strides[1] + self.halo.reach[1]
+        pixels = sized(whole_width) if self._spans_rows(config) else blocks(pixels, tile.rows) * tile.rows
+        depth, half_l2 = sized(extent_of(self.sums.reduced[0])) * self.sums.dtype.bytes, self.target.l2_bytes / 2
+        read, weights = rows * pixels * depth, vectors * tile.lanes * depth
+        far = read * (read > half_l2) + weights * (sized(channels) * depth > half_l2)
+        memory = 0.4 * far / costs.SHARED_BYTES_PER_CYCLE + 0.2 * read / costs.L2_BYTES_PER_CYCLE
+        return rows * self._product_cycles(tile, pixels, vectors * tile.lanes) + memory
+
+    def _spans_rows(self, config: Patch) -> bool:
+        """Only then is the number of pixels constant, so that the last tile can have a size of its own."""
+        return at_most(self.totals.shape[-2], config.tiles * config.pixels)
 
     def _schedule_source(self, s: Schedule, task: Loop, config: Patch) -> None:
         tile, (_, weights) = config.pointwise, self.sums.sources
         assert tile
         *outer, pixels, channels = s.loops(self.source)
-        is_whole_row = config.tiles * config.pixels >= sized(self.totals.shape[-2])
-        row_tiles, row = split_rows(s, pixels, self.sums.shape[-2] if is_whole_row else 0, tile)
+        row_tiles, row = split_rows(s, pixels, self.sums.shape[-2] if self._spans_rows(config) else 0, tile)
         panels, vector, lane = split_columns(s, channels, tile)
         s.reorder(panels, *outer, row_tiles, row, vector, lane)
         s.compute_at(self.source, task)

@@ -25,6 +25,13 @@ def blocks(extent: int, block: int) -> int:
     return -(-extent // block)
 
 
+def whole_and_rest(extent: Size, block: int) -> tuple[float, int]:
+    """The whole blocks in an extent, and what is left. A symbolic extent is not credited with a lucky typical size."""
+    if isinstance(extent, int) or sized(extent) == 1:
+        return divmod(sized(extent), block)
+    return (sized(extent) + (block - 1) / 2) / block, 0
+
+
 def as_tasks(cycles: float, tasks: int) -> float:
     """The cost of a step. Threads end about a task apart, and the thread count is not known until run time."""
     return cycles * (1 + 1 / (2 * tasks)) + TASK_CYCLES * tasks + STEP_CYCLES

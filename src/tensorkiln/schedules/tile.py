@@ -11,7 +11,7 @@ from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Stage, extent_of
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
-from tensorkiln.schedules.costs import blocks, sized
+from tensorkiln.schedules.costs import L2_BYTES_PER_CYCLE, blocks, sized, whole_and_rest
 from tensorkiln.schedules.moves import unrolled_vectors
 
 _MOST_ROWS = 12
@@ -45,11 +45,14 @@ class Tile:
         def one(height: int, width: int) -> float:
             products = height * width * (1 if target.has_fma else 1.5) / target.fma_units
             loads = (height + width) / target.loads_per_cycle
+            step_bytes = (width + height / self.lanes) * target.vector_bytes
+            if depth * step_bytes > target.l1_bytes * 0.75:
+                loads = max(loads, step_bytes / L2_BYTES_PER_CYCLE)
             # Loads that nearly fill their ports, or sums that barely cover the latency, cost a little as well.
-            step = max(products, loads, target.fma_latency) + 0.08 * min(loads, products) + 0.05 * target.fma_latency
+            step = (products**8 + (1.1 * loads) ** 8 + (0.9 * target.fma_latency) ** 8) ** (1 / 8) + 0.15
             return depth * step + _TILE_CYCLES + height * width * (1 + epilogue / target.fma_units)
 
-        tall, short = divmod(sized(rows), self.rows)
+        tall, short = whole_and_rest(rows, self.rows)
         wide, narrow = divmod(blocks(sized(columns), self.lanes), self.vectors)
         heights = ((self.rows, tall), (short if self.peels_rows(rows) else self.rows, short > 0))
         return sum(
