@@ -37,11 +37,12 @@ def assemble(
     target: Target,
     progress: Progress,
     timed: bool = False,
+    incremental: bool = False,
 ) -> Bundle:
     """`functions` holds each kernel's definition by symbol, and `prelude` is what they all need above them."""
     if not NAME_PATTERN.fullmatch(name):
         raise ModelError(f"the name {name!r} must be at most 200 ASCII letters, digits and _, with no digit first")
-    kernel_files = [f"{prelude}\n{batch}" for batch in _batches(functions)]
+    kernel_files = [f"{prelude}\n{batch}" for batch in (functions.values() if incremental else _batches(functions))]
     # The kernels and their arguments decide how the weights are read. The weights' values play no part.
     layout = bytes.fromhex(key_of(*kernel_files, repr((plan.setup, plan.steps))))[:FINGERPRINT_BYTES]
 

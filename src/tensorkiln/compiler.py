@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensorkiln.assemble import assemble
@@ -21,6 +22,7 @@ from tensorkiln.ops.group import Group, format_groups
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.pipeline import passes
 from tensorkiln.plan.planner import Planned, make_plan
+from tensorkiln.records import recorded_choices
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.model import Model
 
@@ -35,11 +37,14 @@ class Options:
     name: str | None = None
     target: str = "host"
     strict_math: bool = False
+    records: str | os.PathLike[str] | None = None
     without: frozenset[Technique] = frozenset()
     timed: bool = False
     """Build the library with a timer around each step."""
+    incremental: bool = False
+    """Give each function a file of its own: slower at first, but a later build compiles only what has changed."""
     choices: Mapping[str, str] = field(default_factory=dict)
-    """The label of a candidate to use, by group key."""
+    """The label of a candidate to use, by group key. These overrule the records."""
 
     @property
     def techniques(self) -> frozenset[Technique]:
@@ -78,8 +83,16 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
 
 
 def compile_model(source: Source, options: Options, progress: Progress | None = None) -> Compilation:
-    progress, target = progress or Progress(), find_target(options.target)
+    progress = progress or Progress()
+    recorded = recorded_choices(options.records, find_target(options.target), options.strict_math)
     optimized = optimize(source, options, progress)
+    name = default_name(source) if options.name is None else options.name
+    return compile_optimized(optimized, name, replace(options, choices={**recorded, **options.choices}), progress)
+
+
+def compile_optimized(optimized: Optimized, name: str, options: Options, progress: Progress) -> Compilation:
+    """Reads no records and leaves `optimized` as it is, so that it can be compiled again with other choices."""
+    target = find_target(options.target)
     with progress.phase("schedule"):
         kernels = KernelCompiler(target, options.techniques, options.choices)
         compiled = kernels.compile(optimized.groups)
@@ -88,8 +101,7 @@ def compile_model(source: Source, options: Options, progress: Progress | None = 
         progress.artifact("kernels.c", lambda: "\n".join([prelude(), *texts.values()]))
     with progress.phase("plan"):
         planned = make_plan(optimized.graph, compiled, in_place=Technique.IN_PLACE in options.techniques)
-    name = default_name(source) if options.name is None else options.name
-    bundle = assemble(planned.plan, prelude(), texts, name, target, progress, options.timed)
+    bundle = assemble(planned.plan, prelude(), texts, name, target, progress, options.timed, options.incremental)
     return Compilation(target, optimized, planned, bundle)
 
 
@@ -107,6 +119,7 @@ def compile(
     target: str = "host",
     threads: int | None = None,
     strict_math: bool = False,
+    records: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compile an ONNX model, given as a path, `hf:ORG/REPO/FILE`, bytes or a ModelProto, and open the result.
 
@@ -118,5 +131,6 @@ def compile(
         target: The CPU to build for. `host` is this one alone.
         threads: How many threads a run uses. The default is the CPUs that the process may use.
         strict_math: Leave out the rewrites that hold only in exact arithmetic, such as Winograd convolution.
+        records: A file that `tensorkiln tune` wrote. The default is the one that it writes by default.
     """
-    return Model(build(source, Options(shapes, constants, outputs, name, target, strict_math)), threads)
+    return Model(build(source, Options(shapes, constants, outputs, name, target, strict_math, records)), threads)

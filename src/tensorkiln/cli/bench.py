@@ -21,6 +21,7 @@ def command(
     shape: options.Shapes = None,
     constant: options.Constants = None,
     strict_math: options.StrictMath = False,
+    records: options.Records = None,
     threads: options.Threads = None,
     seconds: Annotated[float, typer.Option(min=0.001, max=86400, metavar="S", help="Time for each engine.")] = 2.0,
     peers: Annotated[bool, typer.Option(help="Compare with ONNX Runtime and OpenVINO, where installed.")] = True,
@@ -31,14 +32,14 @@ def command(
     from tensorkiln.tools.bench import bench
     from tensorkiln.tools.samples import complete_inputs
 
-    settings = options.compile_options(shape, constant, None, strict_math)
+    settings = options.compile_options(shape, constant, None, strict_math, records)
     given, threads = options.read_inputs(input), threads or usable_cpus()
     onnx_file = hub.fetch(source) if source.startswith(hub.PREFIX) else None if Path(source).is_dir() else Path(source)
     with show_progress() as progress:
         if onnx_file:
             bundle = options.compile_bundle(str(onnx_file), settings, progress)
         else:
-            bundle = options.read_bundle(source, shape, constant, strict_math)
+            bundle = options.read_bundle(source, shape, constant, strict_math, records)
         inputs = complete_inputs(bundle.manifest, given)
         report = bench(bundle, inputs, threads, seconds, progress, onnx_file if peers else None, settings.constants)
 

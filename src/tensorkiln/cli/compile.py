@@ -23,6 +23,7 @@ def command(
     constant: options.Constants = None,
     keep: options.Keep = None,
     strict_math: options.StrictMath = False,
+    records: options.Records = None,
     target: Annotated[str, typer.Option("--target", metavar="TARGET", help="Such as x86_64-linux:avx2.")] = "host",
     timings: Annotated[bool, typer.Option("--timings", help="Show the time of each phase.")] = False,
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the IR after each pass, and the C.")] = None,
@@ -30,7 +31,9 @@ def command(
 ) -> None:
     """Compile a model into a bundle: a library, its header, its weights and an example."""
     start = time.perf_counter()
-    settings = replace(options.compile_options(shape, constant, keep, strict_math), name=name or None, target=target)
+    settings = replace(
+        options.compile_options(shape, constant, keep, strict_math, records), name=name or None, target=target
+    )
     with show_progress() as progress:
         bundle = options.compile_bundle(source, settings, Dump(dump, progress) if dump else progress)
         with progress.phase("save"):

@@ -36,6 +36,9 @@ Keep = Annotated[
 StrictMath = Annotated[
     bool, typer.Option("--strict-math", help="Leave out rewrites that change rounding, such as Winograd convolution.")
 ]
+Records = Annotated[
+    Path | None, typer.Option("--records", metavar="FILE", help="Tuning records. Default: those in the cache's folder.")
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar="INPUT=FILE", help="x=x.npy, or an .npz file of named inputs. Repeatable."),
@@ -94,13 +97,17 @@ def read_inputs(texts: list[str] | None) -> dict[str, Array]:
 
 
 def compile_options(
-    shape: list[str] | None, constant: list[str] | None, keep: list[str] | None, strict_math: bool
+    shape: list[str] | None,
+    constant: list[str] | None,
+    keep: list[str] | None,
+    strict_math: bool,
+    records: Path | None = None,
 ) -> "Options":
     shapes, constants = parse_shapes(shape), parse_constants(constant)
     # The compiler is imported late, so that --help and running a bundle do not wait for it.
     from tensorkiln.compiler import Options
 
-    return Options(shapes, constants, keep or None, strict_math=strict_math)
+    return Options(shapes, constants, keep or None, strict_math=strict_math, records=records)
 
 
 def compile_bundle(source: str, options: "Options", progress: Progress) -> Bundle:

@@ -38,6 +38,7 @@ def command(
     constant: options.Constants = None,
     keep: options.Keep = None,
     strict_math: options.StrictMath = False,
+    records: options.Records = None,
     threads: options.Threads = None,
     seconds: Annotated[float, typer.Option(min=0.001, max=86400, metavar="S", help="Time for each measurement.")] = 2.0,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many kernels to print.")] = 10,
@@ -54,7 +55,7 @@ def command(
     from tensorkiln.tools.profile.measure import profile
     from tensorkiln.tools.samples import complete_inputs
 
-    settings, sizes = options.compile_options(shape, constant, keep, strict_math), _parse_batches(batch)
+    settings, sizes = options.compile_options(shape, constant, keep, strict_math, records), _parse_batches(batch)
     given, threads = options.read_inputs(input), threads or usable_cpus()
     for option, file in (("--html", html), ("--trace", trace)):
         if file and (file.is_dir() or not file.parent.is_dir()):

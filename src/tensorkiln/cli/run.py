@@ -26,15 +26,16 @@ def command(
     constant: options.Constants = None,
     keep: options.Keep = None,
     strict_math: options.StrictMath = False,
+    records: options.Records = None,
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
     """Run a model or a bundle once."""
     inputs = options.read_inputs(input)
     if Path(source).is_dir():
-        bundle = options.read_bundle(source, shape, constant, keep, strict_math)
+        bundle = options.read_bundle(source, shape, constant, keep, strict_math, records)
     else:
-        settings = options.compile_options(shape, constant, keep, strict_math)
+        settings = options.compile_options(shape, constant, keep, strict_math, records)
         shapes = {**{name: array.shape for name, array in inputs.items()}, **(settings.shapes or {})}
         with show_progress() as progress:
             bundle = options.compile_bundle(source, replace(settings, shapes=shapes), progress)

@@ -28,6 +28,7 @@ def command(
     constant: options.Constants = None,
     keep: options.Keep = None,
     strict_math: options.StrictMath = False,
+    records: options.Records = None,
     threads: options.Threads = None,
     against: Annotated[Reference | None, typer.Option(help="Default: onnxruntime, where it is installed.")] = None,
     tolerance: Annotated[
@@ -43,7 +44,7 @@ def command(
     from tensorkiln.tools.engines import ONNXRUNTIME
     from tensorkiln.tools.verify import verify
 
-    settings, given = options.compile_options(shape, constant, keep, strict_math), options.read_inputs(input)
+    settings, given = options.compile_options(shape, constant, keep, strict_math, records), options.read_inputs(input)
     against = against or (Reference.ONNXRUNTIME if ONNXRUNTIME.is_installed else Reference.INTERPRETER)
     use_onnxruntime = against is Reference.ONNXRUNTIME
     if use_onnxruntime and not ONNXRUNTIME.is_installed:

@@ -24,6 +24,15 @@ def key_of(*parts: str) -> str:
     return digest.hexdigest()
 
 
+def cache_folder() -> Path:
+    root = os.environ.get("TENSORKILN_CACHE_DIR")
+    if not root:
+        import platformdirs
+
+        root = platformdirs.user_cache_dir("tensorkiln")
+    return Path(root)
+
+
 @dataclass(frozen=True)
 class Cache:
     folder: Path
@@ -31,12 +40,7 @@ class Cache:
 
     @classmethod
     def default(cls) -> Self:
-        root = os.environ.get("TENSORKILN_CACHE_DIR")
-        if not root:
-            import platformdirs
-
-            root = platformdirs.user_cache_dir("tensorkiln")
-        return cls(Path(root) / "objects")
+        return cls(cache_folder() / "objects")
 
     def get(self, key: str) -> bytes | None:
         path = self._path(key)

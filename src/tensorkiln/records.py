@@ -1,0 +1,147 @@
+"""Tuning records: the candidate that measured fastest, for a kernel on a CPU. docs/formats.md has the format."""
+
+import codecs
+import json
+import os
+import platform
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from tensorkiln.core.errors import InputError
+from tensorkiln.core.target import Target
+from tensorkiln.toolchain.cache import cache_folder
+
+VERSION = 1
+_FIELDS = {"cpu": str, "tier": str, "strict_math": bool, "kernel": str, "choice": str}
+
+
+class Scope(NamedTuple):
+    """Where a record holds."""
+
+    cpu: str
+    tier: str
+    strict_math: bool
+    """The best of the strict candidates may be slower than the default of them all, so the two are kept apart."""
+
+    @classmethod
+    def here(cls, target: Target, strict_math: bool) -> Self:
+        return cls(_cpu_name(), target.tier, strict_math)
+
+
+_Records = dict[tuple[Scope, str], str]
+
+
+def default_file() -> Path:
+    return cache_folder() / "records.jsonl"
+
+
+def recorded_choices(file: str | os.PathLike[str] | None, target: Target, strict_math: bool) -> dict[str, str]:
+    """What a compile should use. Unless a file is named, a named target gives the same library on every machine."""
+    if file is None:
+        file = default_file()
+        if target.name != "host" or not os.path.exists(file):
+            return {}
+    return read_choices(Path(file), Scope.here(target, strict_math))
+
+
+def read_choices(file: Path, scope: Scope) -> dict[str, str]:
+    """A candidate's label by group key."""
+    return {kernel: choice for (where, kernel), choice in _read(file).items() if where == scope}
+
+
+def update_choices(file: Path, scope: Scope, changes: Mapping[str, str | None]) -> None:
+    """Replace these kernels' records, or remove those that map to None. Creates the file if there is none."""
+    try:
+        file = Path(os.path.realpath(file))
+        if file.exists() and not file.is_file():
+            raise InputError(f"cannot write records to {file}: it is not a regular file")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(file.parent):
+            old = _read(file) if file.exists() else {}
+            new = {**old, **{(scope, kernel): choice for kernel, choice in changes.items()}}
+            _replace(file, "".join(_line(*key, choice) for key, choice in sorted(new.items()) if choice))
+    except OSError as error:
+        raise InputError(f"cannot write records to {file}: {error.strerror}") from error
+
+
+def _line(scope: Scope, kernel: str, choice: str) -> str:
+    return json.dumps({"version": VERSION, **scope._asdict(), "kernel": kernel, "choice": choice}) + "\n"
+
+
+def _read(file: Path) -> _Records:
+    try:
+        content = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read the records in {file}: {error.strerror}") from error
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    # Concatenation leaves byte order marks anywhere.
+    text = content.decode(encoding, errors="replace").replace("\ufeff", "")
+    records: _Records = {}
+    for number, line in enumerate(text.splitlines(), 1):
+        try:
+            records.update(map(_parse, _json_values(line)))
+        except ValueError as error:
+            raise InputError(f"{file}, line {number}: {error}") from error
+    return records
+
+
+def _json_values(line: str) -> Iterator[object]:
+    """There are several where a file with no final newline was joined to another."""
+    while line := line.strip():
+        try:
+            value, end = json.JSONDecoder().raw_decode(line)
+        except (ValueError, RecursionError) as error:
+            raise ValueError("this is not a tuning record, which is a JSON object on one line") from error
+        yield value
+        line = line[end:]
+
+
+def _parse(record: object) -> tuple[tuple[Scope, str], str]:
+    if not isinstance(record, dict) or type(version := record.get("version")) is not int or version < 1:
+        raise ValueError("this is not a tuning record, since it has no version")
+    if version > VERSION:
+        raise ValueError(f"the record has version {version}, and this tensorkiln reads up to {VERSION}; upgrade it")
+    for name, kind in _FIELDS.items():
+        if not isinstance(record.get(name), kind):
+            raise ValueError(f"the record needs {name!r}, as {'a string' if kind is str else 'true or false'}")
+    return (Scope(record["cpu"], record["tier"], record["strict_math"]), record["kernel"]), record["choice"]
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The lock is the folder's, because the file is replaced while it is held. Readers need none."""
+    import fcntl  # Not every system that can read records has it.
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _replace(file: Path, text: str) -> None:
+    partial = file.with_name(f".{file.name}.{os.urandom(8).hex()}")
+    try:
+        with partial.open("w", encoding="utf-8") as stream:
+            stream.write(text)
+            stream.flush()
+            os.fsync(stream.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(file, partial)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@cache
+def _cpu_name() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return " ".join(line.partition(":")[2].split())
+    return platform.machine()
