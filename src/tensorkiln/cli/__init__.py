@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tensorkiln import __version__
-from tensorkiln.cli import bench, compile, inspect, profile, run, verify
+from tensorkiln.cli import bench, compile, inspect, profile, run, tune, verify
 from tensorkiln.core.errors import TensorkilnError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,6 +17,7 @@ app.command("inspect")(inspect.command)
 app.command("verify")(verify.command)
 app.command("bench")(bench.command)
 app.command("profile")(profile.command)
+app.command("tune")(tune.command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,94 @@
+"""`tensorkiln tune`."""
+
+import math
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorkiln.cli import options
+from tensorkiln.cli.display import format_seconds, print_json, print_table, print_wrapped, show_progress
+from tensorkiln.runtime.cpus import usable_cpus
+
+if TYPE_CHECKING:
+    from tensorkiln.tools.tune.budget import Outcome
+
+
+def command(
+    source: options.Source,
+    budget: Annotated[float, typer.Option(min=1, max=1e6, metavar="SECONDS", help="The time to spend.")] = 60.0,
+    input: options.Inputs = None,
+    shape: options.Shapes = None,
+    constant: options.Constants = None,
+    keep: options.Keep = None,
+    strict_math: options.StrictMath = False,
+    records: options.Records = None,
+    threads: options.Threads = None,
+    json: options.Json = False,
+) -> None:
+    """Search for faster schedules on this CPU, and record them for later compiles. Ctrl-C keeps what was found."""
+    start = time.monotonic()
+    from tensorkiln.records import default_file
+    from tensorkiln.tools.tune.model import tune
+
+    if math.isnan(budget):
+        raise typer.BadParameter("expected a number of seconds", param_hint="--budget")
+    settings, given = options.compile_options(shape, constant, keep, strict_math), options.read_inputs(input)
+    file, threads = records or default_file(), threads or usable_cpus()
+    with show_progress() as progress:
+        outcome = tune(source, settings, given, threads, file, budget - (time.monotonic() - start), progress)
+
+    report = {"model": source, "threads": threads, "seconds": time.monotonic() - start, **_to_json(outcome, file)}
+    if json:
+        print_json(report)
+    else:
+        print_report(report)
+
+
+def _to_json(outcome: "Outcome", file: Path) -> dict[str, Any]:
+    choices, comparison = outcome.confirmed.choices, outcome.confirmed.comparison
+    names = {kernel.key: kernel.name for kernel in outcome.kernels}
+    kernels = [
+        {
+            "name": kernel.name,
+            "key": kernel.key,
+            "default_seconds": kernel.seconds,
+            "speedup": 1 / comparison.kernels[kernel.key].median if comparison else None,
+            "default": kernel.default,
+            "choice": choices[kernel.key],
+        }
+        for kernel in sorted(outcome.kernels, key=lambda kernel: -kernel.seconds)
+        if kernel.key in choices
+    ]
+    return {
+        "records": str(file),
+        "interrupted": outcome.interrupted,
+        "candidates": outcome.tried,
+        "speedup": 1 / comparison.model.median if comparison else None if choices else 1.0,
+        "kernels": kernels,
+        "failures": [{"name": names[f.kernel], "choice": f.choice, "reason": f.reason} for f in outcome.failures],
+    }
+
+
+def print_report(report: dict[str, Any]) -> None:
+    ending = ", until interrupted" if report["interrupted"] else ""
+    print(f"Tried {report['candidates']} candidates in {report['seconds']:.0f} s{ending}, threads: {report['threads']}")
+    for failure in report["failures"]:
+        print_wrapped(f"{failure['name']} failed with {failure['choice']}: {failure['reason']}", "  - ")
+    if not report["kernels"]:
+        print("Nothing was confirmed faster, so the model keeps its default schedules.")
+    elif report["speedup"] is None:
+        print(f"The records in {report['records']} are unchanged.")
+    else:
+        rows = [
+            (kernel["name"], _changes(kernel), format_seconds(kernel["default_seconds"]), f"{kernel['speedup']:.2f}x")
+            for kernel in report["kernels"]
+        ]
+        print_table([("kernel", "change", "default", "speed"), *rows], text_columns=2)
+        print(f"The model runs at {report['speedup']:.2f} times its default speed.")
+        print(f"The records are in {report['records']}.")
+
+
+def _changes(kernel: dict[str, Any]) -> str:
+    return " ".join(token for token in kernel["choice"].split() if token not in kernel["default"].split())

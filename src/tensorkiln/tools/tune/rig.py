@@ -1,0 +1,97 @@
+"""Builds a model with given choices, checks it and times it. A candidate may crash, so this runs in a worker."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from tensorkiln.compiler import Compilation, Options, compile_optimized, optimize
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.progress import Progress
+from tensorkiln.lower.groups import candidates
+from tensorkiln.lower.operands import Operands
+from tensorkiln.tools.bench import difference
+from tensorkiln.tools.kernels import kernel_names
+from tensorkiln.tools.profile.measure import repeat
+from tensorkiln.tools.samples import complete_inputs
+from tensorkiln.tools.timeline import TimedModel
+from tensorkiln.tools.tune.trials import Choices, Comparison, Ratio, TrialError, Tunable
+
+_TOLERANCE = 1e-3
+_PROFILE_SECONDS = 0.2
+_FEWEST_PAIRS, _MOST_PAIRS = 6, 1000
+_SHORT_RUN_SECONDS = 0.03
+
+
+class Rig:
+    """Whole models are timed, so that each kernel finds the caches as a real run leaves them."""
+
+    def __init__(self, source: str, options: Options, given: dict[str, Array], threads: int) -> None:
+        self._options, self._threads = replace(options, timed=True, incremental=True), threads
+        self._optimized = optimize(source, options, Progress())
+        self._build = lru_cache(maxsize=2)(self._compile)
+        self._default = self._compile(frozenset())
+        self._feed = complete_inputs(self._default.bundle.manifest, given)
+        with TimedModel(self._default, self._feed, threads) as model:
+            self._step_seconds = np.median([run.step_seconds for run in repeat(model.run, _PROFILE_SECONDS)], axis=0)
+            self._expected = [output.copy() for output in model.outputs]
+
+    def kernels(self) -> list[Tunable]:
+        """In the order in which they first run."""
+        names, target, found = kernel_names(self._optimized.groups), self._default.target, []
+        for key, steps in _steps_by_key(self._default).items():
+            compiled = self._default.planned.step_groups[steps[0]]
+            offered = candidates(Operands(compiled.group), target, self._options.techniques)
+            cycles = {candidate.label: candidate.cycles for candidate in offered}
+            seconds = float(self._step_seconds[steps].sum())
+            found.append(Tunable(key, names[compiled.group], seconds, compiled.kernel.label, cycles))
+        return found
+
+    def compare(self, incumbent: Choices, trial: Choices, seconds: float) -> Comparison:
+        old, new = (self._build(frozenset(each.items())) if each else self._default for each in (incumbent, trial))
+        with (
+            TimedModel(old, self._feed, self._threads) as old_model,
+            TimedModel(new, self._feed, self._threads) as new_model,
+        ):
+            old_model.run()
+            new_model.run()
+            self._check(new_model)
+            pairs: list[tuple[Array, Array]] = []
+            deadline = time.perf_counter() + seconds
+            while len(pairs) < _FEWEST_PAIRS or (len(pairs) < _MOST_PAIRS and time.perf_counter() < deadline):
+                pairs.append((self._take_turn(old_model), self._take_turn(new_model)))
+            # The first run had fresh memory, which hides a kernel that reads what it never wrote.
+            self._check(new_model)
+        old_times, new_times = map(np.array, zip(*pairs, strict=True))
+        before, after = _kernel_seconds(old, old_times), _kernel_seconds(new, new_times)
+        return Comparison(
+            Ratio.of_pairs(new_times.sum(axis=1), old_times.sum(axis=1)),
+            {key: Ratio.of_pairs(after[key], before[key]) for key in before},
+        )
+
+    def _compile(self, choices: frozenset[tuple[str, str]]) -> Compilation:
+        return compile_optimized(self._optimized, "model", replace(self._options, choices=dict(choices)), Progress())
+
+    def _take_turn(self, model: TimedModel) -> Array:
+        if self._step_seconds.sum() < _SHORT_RUN_SECONDS:
+            # Much of a short run would be the other build's leavings: cold caches, and threads that still spin.
+            model.run()
+        return model.run().step_seconds
+
+    def _check(self, model: TimedModel) -> None:
+        if (error := difference(model.outputs, self._expected)) > _TOLERANCE:
+            raise TrialError(f"its outputs differ from the default's by {error:.1e} of their peak")
+
+
+def _steps_by_key(compilation: Compilation) -> dict[str, list[int]]:
+    steps: dict[str, list[int]] = {}
+    for number, compiled in enumerate(compilation.planned.step_groups):
+        steps.setdefault(compiled.group.key, []).append(number)
+    return steps
+
+
+def _kernel_seconds(compilation: Compilation, step_seconds: Array) -> Mapping[str, Array]:
+    """From `[run, step]` to each kernel's time in each run."""
+    return {key: step_seconds[:, steps].sum(axis=1) for key, steps in _steps_by_key(compilation).items()}
