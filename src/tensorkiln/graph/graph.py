@@ -13,16 +13,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import BOOL, I64, Array, DType
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.indexing import is_static, static_shape
-from tensorkiln.core.symbolic import Shape, Size, Symbol, at_most, highest
+from tensorkiln.core.symbolic import Shape, Size, Symbol, at_most, highest, symbol, symbols_of, typical
 from tensorkiln.graph.leaves import Constant, Input, KnownSizes, Results
 from tensorkiln.graph.types import Dimensions, Op, TensorType
 
 FOLD_LIMIT_BYTES = 1 << 20
 """A constant is folded if it is below this size, or at most four times as large as its operands."""
 _LONGEST_SIZE_LIST = 64
+_TYPICAL_UNKNOWN = 256
 
 
 class Value:
@@ -44,6 +46,12 @@ class Value:
     @property
     def rank(self) -> int:
         return len(self.type.shape)
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        """Those that its shape and its attributes are written with."""
+        found = {symbol for size in (*self.shape, *self.op.sizes) for symbol in symbols_of(size)}
+        return sorted(found, key=lambda symbol: symbol.rank)
 
     @property
     def data(self) -> Array | None:
@@ -76,28 +84,41 @@ class Requirement:
     message: str
 
 
+@dataclass(frozen=True)
+class _Check:
+    message: str
+
+
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, parent: Graph | None = None) -> None:
+        """A graph with a parent is the body of a branch or a loop, and may use its parent's symbols."""
         self.inputs: dict[str, Value] = {}
         self.requirements: dict[Size, Requirement] = {}
-        self.origins: tuple[str, ...] = ()
+        self.origins: tuple[str, ...] = parent.origins if parent else ()
         self.created: list[Value] = []
         """The nodes added since `prune` last ran."""
+        self.unknowns: list[Symbol] = parent.unknowns if parent else []
+        """The sizes that only a run finds out, in the whole model."""
         self._nodes: dict[tuple[Op, tuple[Value, ...]], Value] = {}
-        self._result_names: list[str | None] = []
-        self._check_messages: list[str] = []
+        self._roles: list[str | _Check | Symbol] = []
         self.results = Value(self, Results(), (), TensorType(BOOL, (0,)))
+
+    def _with_roles(self) -> Iterator[tuple[str | _Check | Symbol, Value]]:
+        return zip(self._roles, self.results.operands, strict=True)
 
     @property
     def outputs(self) -> dict[str, Value]:
-        named = zip(self._result_names, self.results.operands, strict=True)
-        return {name: value for name, value in named if name is not None}
+        return {role: value for role, value in self._with_roles() if isinstance(role, str)}
 
     @property
     def checks(self) -> list[tuple[Value, str]]:
         """One-element boolean values that must be true after a run, each with what to say if it is not."""
-        values = (v for name, v in zip(self._result_names, self.results.operands, strict=True) if name is None)
-        return list(zip(values, self._check_messages, strict=True))
+        return [(value, role.message) for role, value in self._with_roles() if isinstance(role, _Check)]
+
+    @property
+    def definitions(self) -> dict[Symbol, Value]:
+        """For each unknown that this graph finds out: the int64 that holds it, or the branch or loop that sets it."""
+        return {role: value for role, value in self._with_roles() if isinstance(role, Symbol)}
 
     @property
     def dimensions(self) -> list[Symbol]:
@@ -108,22 +129,42 @@ class Graph:
         return [value for value in self._nodes.values() if isinstance(value.op, Constant)]
 
     def add_input(self, name: str, type: TensorType) -> Value:
-        """Each axis has an int or a plain symbol for its size."""
+        """In a graph with no parent, each axis has an int or a plain symbol for its size."""
         self.inputs[name] = self.add(Input(name, type))
         return self.inputs[name]
 
     def add_output(self, name: str, value: Value) -> None:
-        self._result_names.append(name)
-        self.set_operands(self.results, (*self.results.operands, value))
+        self._add_result(name, value)
 
     def add_check(self, passed: Value, message: str) -> None:
         """Make a run fail if this one-element boolean is false."""
         if passed.scalar is None:
-            self._result_names.append(None)
-            self._check_messages.append(self._located(message))
-            self.set_operands(self.results, (*self.results.operands, passed))
+            self._add_result(_Check(self._located(message)), passed)
         elif not passed.scalar:
             raise ModelError(message)
+
+    def measure(self, count: Value, hint: str, most: Size = LARGEST_DIMENSION) -> Size:
+        """A one-element int64 as a size. A run fails if it is negative or above `most`."""
+        if (known := count.known_sizes) is not None:
+            size: Size = known.item()
+            self.require(size, f"a size of {size} is negative")
+            return size
+        unknown = next((symbol for symbol, value in self.definitions.items() if value is count), None)
+        if unknown is None:
+            self.define(unknown := self.unknown(hint, most), count)
+        return unknown
+
+    def unknown(self, hint: str, most: Size = LARGEST_DIMENSION) -> Symbol:
+        """A fresh size, for the caller to `define`."""
+        self.unknowns.append(symbol(f"{hint}.{len(self.unknowns)}", 0, most, min(typical(most), _TYPICAL_UNKNOWN)))
+        return self.unknowns[-1]
+
+    def define(self, unknown: Symbol, value: Value) -> None:
+        self._add_result(unknown, value)
+
+    def _add_result(self, role: str | _Check | Symbol, value: Value) -> None:
+        self._roles.append(role)
+        self.set_operands(self.results, (*self.results.operands, value))
 
     def require(self, margin: Size, message: str) -> None:
         """Make prepare refuse the dimensions for which `margin` is negative."""
@@ -249,7 +290,11 @@ class Graph:
             operand.users.pop(value, None)
 
     def order(self) -> list[Value]:
-        """The values that the results need, each after its operands. Depth first, which keeps few of them alive."""
+        """The values that the results need, each after its operands and after what finds out its sizes.
+
+        Depth first, which keeps few of them alive.
+        """
+        definitions = self.definitions
         done: dict[Value, None] = {}
         stack = [(value, False) for value in reversed(self.results.operands)]
         while stack:
@@ -259,4 +304,7 @@ class Graph:
             elif value not in done:
                 stack.append((value, True))
                 stack.extend((operand, False) for operand in reversed(value.operands))
+                if definitions:
+                    sources = (definitions.get(unknown) for unknown in value.symbols)
+                    stack.extend((source, False) for source in sources if source and source is not value)
         return list(done)

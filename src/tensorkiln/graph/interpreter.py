@@ -1,12 +1,12 @@
 """Runs a graph with NumPy: a reference for tests and debugging, never a fallback."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError, RunError
-from tensorkiln.core.symbolic import Symbol
+from tensorkiln.core.symbolic import Symbol, symbols_of
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.types import Dimensions
 
@@ -15,22 +15,40 @@ def interpret(graph: Graph, feed: Mapping[str, Array]) -> dict[str, Array]:
     axes = (pair for name, value in graph.inputs.items() for pair in zip(value.shape, feed[name].shape, strict=True))
     dimensions = Dimensions({size: extent for size, extent in axes if isinstance(size, Symbol)})
     for requirement in graph.requirements.values():
-        if dimensions.size(requirement.margin) < 0:
+        if dimensions.knows(requirement.margin) and dimensions.size(requirement.margin) < 0:
             raise InputError(requirement.message)
+    return dict(zip(graph.outputs, evaluate(graph, dimensions, [feed[name] for name in graph.inputs]), strict=True))
 
-    arrays: dict[Value, Array] = {value: feed[name] for name, value in graph.inputs.items()}
-    order = graph.order()
+
+def evaluate(graph: Graph, dimensions: Dimensions, inputs: Sequence[Array]) -> list[Array]:
+    """The outputs of a model, or of the body of a branch or a loop."""
+    arrays: dict[Value, Array] = dict(zip(graph.inputs.values(), inputs, strict=True))
+    order, undefined = graph.order(), graph.definitions
     last_user = {operand: value for value in (*order, graph.results) for operand in value.operands}
+    _require(graph, dimensions, undefined.keys())
     for value in order:
         if value not in arrays:
             with np.errstate(all="ignore"):
                 result = value.op.evaluate(dimensions, *(arrays[operand] for operand in value.operands))
-                arrays[value] = np.asarray(result, value.dtype.numpy)
-        assert arrays[value].shape == dimensions.shape(value.shape), f"{value} came out as {arrays[value].shape}"
+                arrays[value] = result if value.op.bodies else np.asarray(result, value.dtype.numpy)
+        assert value.op.bodies or arrays[value].shape == dimensions.shape(value.shape), f"{value} has another shape"
+        for unknown in [unknown for unknown, source in undefined.items() if source is value]:
+            if not value.op.bodies:
+                if not 0 <= (size := arrays[value].item()) <= dimensions.size(unknown.high):
+                    raise RunError(f"{unknown.name} came out as {size}, which is not a possible size")
+                dimensions.bind(unknown, size)
+            del undefined[unknown]
+            _require(graph, dimensions, undefined.keys())
         for operand in set(value.operands):
             if last_user[operand] is value:
                 del arrays[operand]
     for passed, message in graph.checks:
         if not arrays[passed].all():
             raise RunError(message)
-    return {name: arrays[value] for name, value in graph.outputs.items()}
+    return [arrays[value] for value in graph.outputs.values()]
+
+
+def _require(graph: Graph, dimensions: Dimensions, undefined: Set[Symbol]) -> None:
+    for requirement in graph.requirements.values():
+        if undefined.isdisjoint(symbols_of(requirement.margin)) and dimensions.size(requirement.margin) < 0:
+            raise RunError(requirement.message)

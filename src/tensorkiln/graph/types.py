@@ -5,11 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from tensorkiln.core.dtypes import Array, DType
 from tensorkiln.core.indexing import static_shape
-from tensorkiln.core.symbolic import Shape, Size, Substitution, Symbol, product
+from tensorkiln.core.symbolic import Shape, Size, Substitution, Symbol, product, symbols_of
+
+if TYPE_CHECKING:
+    from tensorkiln.graph.graph import Graph
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,16 @@ class Dimensions:
     """The sizes that the symbolic dimensions have in one evaluation."""
 
     def __init__(self, sizes: Mapping[Symbol, int]) -> None:
+        self._sizes = dict(sizes)
         self.substitute = Substitution(sizes)
+
+    def bind(self, unknown: Symbol, size: int) -> None:
+        """Note a size that the evaluation has found out."""
+        self._sizes[unknown] = size
+        self.substitute = Substitution(self._sizes)
+
+    def knows(self, size: Size) -> bool:
+        return symbols_of(size) <= self._sizes.keys()
 
     def size(self, size: Size) -> int:
         return self.shape((size,))[0]
@@ -63,6 +75,11 @@ class Op(ABC):
     @property
     def sizes(self) -> Shape:
         """The attributes that may be symbolic, beyond the shapes of the operands and of the result."""
+        return ()
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        """The graphs that it runs, if it is a branch or a loop."""
         return ()
 
     @property

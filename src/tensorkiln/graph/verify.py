@@ -8,7 +8,7 @@ def verify(graph: Graph) -> None:
     """Raises AssertionError, naming the value at fault."""
     order = graph.order()
     position = {value: number for number, value in enumerate([*order, graph.results])}
-    dimensions = set(graph.dimensions)
+    dimensions = {*graph.dimensions, *graph.unknowns}
     assert len({(value.op, value.operands) for value in order}) == len(order), "two nodes are equal"
     for value in order:
         assert value.is_live, f"{value} is used after its removal"
