@@ -66,6 +66,7 @@ def assemble(
         tuple(map(_tensor, plan.outputs)),
         library_sha256=hashlib.sha256(library).hexdigest(),
         weights_id=str(content_id(weights)),
+        measures_sizes=plan.unknown_count > 0,
     )
     header = print_header(plan, name, c_source("api.h", name))
     return Bundle(manifest, library, weights, header.encode(), c_source("example.c", name).encode())

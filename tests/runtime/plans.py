@@ -6,7 +6,7 @@ from tensorkiln.assemble import assemble
 from tensorkiln.core.dtypes import F32, I64
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import host
-from tensorkiln.plan.plan import Call, Check, Dimension, Location, Plan, Port, Requirement, Space
+from tensorkiln.plan.plan import Action, Call, Dimension, Location, Plan, Port, Requirement, Space, Verb
 from tensorkiln.plan.sizes import Opcode, SizeProgram
 from tensorkiln.plan.weights import WeightPool
 
@@ -68,7 +68,7 @@ def layers(weights=(1, 2, 3, 4), flips=5, input_name="x", message="x starts with
         outputs=(Port("y", F32, ("rows", WIDTH), (rows, width)), Port("sums", F32, ("rows",), (rows,))),
         setup=(Call("twice", (weight, doubled), (), width),),
         steps=steps,
-        checks=(Check(flag, message),),
+        actions=(Action(Verb.RUN, 0, len(steps)), Action(Verb.CHECK, message=message, source=flag)),
         arena_bytes=sizes.apply(Opcode.ADD, offsets[1], stride),
         scratch_bytes=sizes.constant(16),
         derived_bytes=16,
@@ -88,7 +88,8 @@ def rows_of(count, seed=0):
 
 def stateless(sizes, dimensions, inputs, outputs, steps, requirements=()):
     zero = sizes.constant(0)
-    return Plan(dimensions, sizes, requirements, inputs, outputs, (), steps, (), zero, zero, 0, WeightPool())
+    actions = (Action(Verb.RUN, 0, len(steps)),)
+    return Plan(dimensions, sizes, requirements, inputs, outputs, (), steps, actions, zero, zero, 0, WeightPool())
 
 
 def addition():

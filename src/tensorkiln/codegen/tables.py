@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 from tensorkiln.codegen.text import c_string
-from tensorkiln.plan.plan import Call, Dimension, Location, Plan, Port
+from tensorkiln.plan.plan import Action, Call, Dimension, Location, Plan, Port
 from tensorkiln.plan.weights import ALIGNMENT
 
 
@@ -14,20 +14,22 @@ def print_tables(plan: Plan, name: str, tier: str, layout: bytes) -> str:
     axes = [slot for port in ports for slot in port.slots]
     instructions = [_braces(f"TK_{op.name}", _int64(a), b) for op, a, b in plan.sizes.instructions]
     requirements = [_braces(r.slot, c_string(r.message)) for r in plan.requirements]
-    checks = [_braces(_location(check.passed), c_string(check.message)) for check in plan.checks]
+    reserved_axes = [slot for port in ports for slot in port.reserved or port.slots]
     range_messages = [c_string(f"dimension {d.name!r} must be from {d.low} to {d.high}") for d in plan.dimensions]
     fields = {
         "description": _description(plan, tier),
         "tier": f"TK_{tier.upper()}",
         "slot_count": len(instructions),
         "requirement_count": len(requirements),
-        "check_count": len(checks),
+        "action_count": len(plan.actions),
+        "unknown_count": plan.unknown_count,
         "axis_count": len(axes),
         "instructions": _table("tk_instruction", instructions),
         "range_messages": _table("char *const", range_messages),
         "requirements": _table("tk_requirement", requirements),
-        "checks": _table("tk_check", checks),
+        "actions": _table("tk_action", [_action(action) for action in plan.actions]),
         "axes": _array("tk_slot", axes),
+        "reserved_axes": _array("tk_slot", reserved_axes),
         "first_axes": _array("int32_t", _starts(port.slots for port in ports)),
         "setup": _program(plan.setup),
         "steps": _program(plan.steps),
@@ -59,7 +61,9 @@ def _description(plan: Plan, tier: str) -> str:
 
 
 def _dimension(dimension: Dimension) -> str:
-    fields = _braces(c_string(dimension.name), dimension.low, dimension.high, dimension.typical)
+    fields = _braces(
+        c_string(dimension.name), dimension.low, dimension.high, dimension.typical, int(dimension.is_capacity)
+    )
     return f"&(const tensorkiln_dimension){fields}"
 
 
@@ -85,6 +89,13 @@ def _program(calls: Sequence[Call]) -> str:
             "buffers": _table("tk_location", buffers),
             "sizes": _array("tk_slot", sizes),
         }
+    )
+
+
+def _action(action: Action) -> str:
+    places = map(_location, (action.source, action.destination, action.counter))
+    return _braces(
+        f"TK_{action.verb.name}", action.a, action.b, action.capacity, action.unknown, c_string(action.message), *places
     )
 
 

@@ -92,7 +92,10 @@ class _Check:
 class Graph:
     def __init__(self, parent: Graph | None = None) -> None:
         """A graph with a parent is the body of a branch or a loop, and may use its parent's symbols."""
+        self.parent = parent
         self.inputs: dict[str, Value] = {}
+        self.captures: dict[Value, Value] = {}
+        """The parent's values that this graph uses, each with the input that stands for it."""
         self.requirements: dict[Size, Requirement] = {}
         self.origins: tuple[str, ...] = parent.origins if parent else ()
         self.created: list[Value] = []
@@ -133,6 +136,21 @@ class Graph:
         self.inputs[name] = self.add(Input(name, type))
         return self.inputs[name]
 
+    def adopt(self, value: Value) -> Value:
+        """A value of this graph or of one around it, for use in this one."""
+        if value.graph is self:
+            return value
+        if isinstance(value.op, Constant | KnownSizes):
+            return self.add(value.op)
+        assert self.parent, f"{value} is not in scope"
+        if (outer := self.parent.adopt(value)) not in self.captures:
+            self.captures[outer] = self.add_input(f"outer{len(self.captures)}", outer.type)
+        return self.captures[outer]
+
+    def family(self) -> list[Graph]:
+        """This graph, and the bodies of its branches and loops at any depth."""
+        return [self, *(graph for value in self.order() for body in value.op.bodies for graph in body.family())]
+
     def add_output(self, name: str, value: Value) -> None:
         self._add_result(name, value)
 
@@ -143,20 +161,21 @@ class Graph:
         elif not passed.scalar:
             raise ModelError(message)
 
-    def measure(self, count: Value, hint: str, most: Size = LARGEST_DIMENSION) -> Size:
-        """A one-element int64 as a size. A run fails if it is negative or above `most`."""
+    def measure(self, count: Value, hint: str, most: Size = LARGEST_DIMENSION, least: int = 0) -> Size:
+        """A one-element int64 as a size. A run fails if it is below `least` or above `most`."""
         if (known := count.known_sizes) is not None:
             size: Size = known.item()
-            self.require(size, f"a size of {size} is negative")
+            self.require(size - least, f"a size of {size} is negative")
             return size
-        unknown = next((symbol for symbol, value in self.definitions.items() if value is count), None)
+        earlier = (symbol for symbol, value in self.definitions.items() if value is count and symbol.low == least)
+        unknown = next(earlier, None)
         if unknown is None:
-            self.define(unknown := self.unknown(hint, most), count)
+            self.define(unknown := self.unknown(hint, most, least), count)
         return unknown
 
-    def unknown(self, hint: str, most: Size = LARGEST_DIMENSION) -> Symbol:
+    def unknown(self, hint: str, most: Size = LARGEST_DIMENSION, least: int = 0) -> Symbol:
         """A fresh size, for the caller to `define`."""
-        self.unknowns.append(symbol(f"{hint}.{len(self.unknowns)}", 0, most, min(typical(most), _TYPICAL_UNKNOWN)))
+        self.unknowns.append(symbol(f"{hint}.{len(self.unknowns)}", least, most, min(typical(most), _TYPICAL_UNKNOWN)))
         return self.unknowns[-1]
 
     def define(self, unknown: Symbol, value: Value) -> None:
@@ -219,7 +238,7 @@ class Graph:
 
     def fold(self, op: Op, operands: tuple[Value, ...], type: TensorType) -> Value | None:
         """The result of an operator as a leaf, if it can be worked out now and is not much larger than its operands."""
-        if isinstance(op, Input | Constant | KnownSizes | Results) or not is_static(type.shape):
+        if isinstance(op, Input | Constant | KnownSizes | Results) or op.bodies or not is_static(type.shape):
             return None
         if type.elements == 0:
             return self.constant(np.empty(static_shape(type.shape), type.dtype.numpy))

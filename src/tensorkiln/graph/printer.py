@@ -16,7 +16,10 @@ def format_value(value: Value, names: dict[Value, str]) -> str:
 def format_graph(graph: Graph) -> str:
     names = value_names(graph)
     lines = [f"require {requirement.margin} >= 0" for requirement in graph.requirements.values()]
-    lines += [format_value(value, names) for value in names]
+    for value in names:
+        lines.append(format_value(value, names))
+        lines += [f"  | {line}" for body in value.op.bodies for line in (*format_graph(body).splitlines(), "")]
+    lines += [f"size {unknown} from {names[value]}" for unknown, value in graph.definitions.items()]
     lines += [f"check {names[value]}" for value, _ in graph.checks]
     lines += [f"output {name!a} = {names[value]}" for name, value in graph.outputs.items()]
     return "\n".join(lines) + "\n"

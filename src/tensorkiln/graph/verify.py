@@ -4,11 +4,16 @@ from tensorkiln.core.symbolic import symbols_of
 from tensorkiln.graph.graph import Graph
 
 
-def verify(graph: Graph) -> None:
+def verify(root: Graph) -> None:
     """Raises AssertionError, naming the value at fault."""
+    for graph in root.family():
+        _verify(graph, root)
+
+
+def _verify(graph: Graph, root: Graph) -> None:
     order = graph.order()
     position = {value: number for number, value in enumerate([*order, graph.results])}
-    dimensions = {*graph.dimensions, *graph.unknowns}
+    dimensions = {*root.dimensions, *root.unknowns}
     assert len({(value.op, value.operands) for value in order}) == len(order), "two nodes are equal"
     for value in order:
         assert value.is_live, f"{value} is used after its removal"

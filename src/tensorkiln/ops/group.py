@@ -76,7 +76,7 @@ def epilogue_positions(anchor: Value, epilogue: Sequence[Value], position: Shape
 
 
 def format_groups(graph: Graph, groups: Sequence[Group]) -> str:
-    names, lines = value_names(graph), []
+    names, lines = {value: name for each in graph.family() for value, name in value_names(each).items()}, []
     for number, group in enumerate(groups):
         lines.append(f"kernel {number}({', '.join(f'{names[x]}: {x.type}' for x in group.inputs)})")
         for member in group.members:

@@ -10,6 +10,7 @@ from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Constant, Input, KnownSizes
 from tensorkiln.graph.rewrite import NearMiss
 from tensorkiln.kernel.algorithm import axes_of
+from tensorkiln.ops.control import Result
 from tensorkiln.ops.elementwise import Elementwise, copy
 from tensorkiln.ops.group import Group, epilogue_positions, reduces
 from tensorkiln.ops.matmul import MatMul
@@ -28,9 +29,14 @@ Beyond this many input channels, that costs more than the copy that fusion saves
 
 
 def fuse(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
-    """The groups in an order in which they can run, and why some elementwise nodes are not in an epilogue."""
+    """The groups of each graph in an order in which they can run, and why some elementwise nodes are not in an epilogue."""
+    fused = [_fuse_one(each, bands) for each in graph.family()]
+    return [group for groups, _ in fused for group in groups], [miss for _, misses in fused for miss in misses]
+
+
+def _fuse_one(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
     _give_results_their_own_nodes(graph)
-    order = [value for value in graph.order() if not isinstance(value.op, Input | Constant | KnownSizes)]
+    order = [value for value in graph.order() if _needs_kernel(value)]
     place = {value: number for number, value in enumerate(order)}
     chains: dict[Value, list[Value]] = {}
     claimed: set[Value] = set()
@@ -57,8 +63,19 @@ def _give_results_their_own_nodes(graph: Graph) -> None:
     """A result needs a kernel to write it, even if it is an input, a constant or another result."""
     results: list[Value] = []
     for value in graph.results.operands:
-        results.append(copy(value) if not value.operands or value in results else value)
+        results.append(value if value.op.bodies or (_needs_kernel(value) and value not in results) else copy(value))
     graph.set_operands(graph.results, tuple(results))
+    for value in graph.order():
+        if value.op.bodies:
+            graph.set_operands(value, tuple(copy(x) if isinstance(x.op, KnownSizes) else x for x in value.operands))
+
+
+def _needs_kernel(value: Value) -> bool:
+    return not (isinstance(value.op, Input | Constant | KnownSizes | Result) or value.op.bodies)
+
+
+def _must_be_stored(value: Value) -> bool:
+    return any(user is value.graph.results or user.op.bodies for user in value.users)
 
 
 def _epilogue_of(anchor: Value, place: dict[Value, int], claimed: set[Value]) -> list[Value]:
@@ -86,7 +103,7 @@ def _epilogue_of(anchor: Value, place: dict[Value, int], claimed: set[Value]) ->
 
 def _is_worth_storing(value: Value, position: Shape, anchor: Value) -> bool:
     """An epilogue that scatters single elements is slow. It pays only where it spares a copy into an output."""
-    if value.graph.results in value.users or not anchor.rank:
+    if _must_be_stored(value) or not anchor.rank:
         return True
     last = axes_of(anchor.shape)[-1]
     lane = index("lane", _USUAL_LANES)
@@ -139,7 +156,7 @@ def _band_pairs(chains: dict[Value, list[Value]], members: dict[Value, list[Valu
 
 
 def _can_inline(value: Value, readings: Sequence[tuple[Value, Value]], members: dict[Value, list[Value]]) -> bool:
-    if value.graph.results in value.users:
+    if _must_be_stored(value):
         return False
     if isinstance(value.op, Reindex | Iota):
         return True

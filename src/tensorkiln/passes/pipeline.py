@@ -18,7 +18,7 @@ class Pass:
     revisit: bool = True
 
     def run(self, graph: Graph) -> list[NearMiss]:
-        return rewrite(graph, self.rules, self.revisit)
+        return [miss for each in graph.family() for miss in rewrite(each, self.rules, self.revisit)]
 
 
 def passes(techniques: Set[Technique]) -> Iterator[Pass]:

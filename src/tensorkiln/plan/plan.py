@@ -47,6 +47,8 @@ class Dimension:
     low: int
     high: int
     typical: int
+    is_capacity: bool = False
+    """It is no input's size, but a bound on one that depends on the data."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Port:
     shape: tuple[int | str, ...]
     """For an input, each string names a `Dimension`. For an output, it is a formula to show to users."""
     slots: tuple[Slot, ...]
+    reserved: tuple[Slot, ...] | None = None
+    """The shape to make room for, where `slots` depend on the data."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +72,43 @@ class Requirement:
     message: str
 
 
-@dataclass(frozen=True)
-class Check:
-    """A run fails if this byte of the arena is zero after the last step."""
+class Verb(IntEnum):
+    RUN = 0
+    """The steps from `a` up to `b`."""
+    CHECK = 1
+    """Fail if the byte at `source` is zero."""
+    REQUIRE = 2
+    """Fail if slot `a` is negative."""
+    MEASURE = 3
+    """Set `unknown` to the int64 at `source`, which must lie from slot `a` to slot `b`, and work the sizes out again."""
+    JUMP = 4
+    """Go on at action `a`."""
+    JUMP_UNLESS = 5
+    """The same, if the byte at `source` is zero."""
+    COPY = 6
+    """As many bytes as slot `a` says."""
+    APPEND = 7
+    """Copy likewise, to the place that the int64 at `counter` numbers. There is room for slot `b` of them."""
 
-    passed: Location
-    message: str
+
+NOWHERE = Location(Space.WEIGHTS, 0)
+
+
+@dataclass(frozen=True)
+class Action:
+    """What the calling thread does. A model with no branch, loop or run-time check has a single RUN."""
+
+    verb: Verb
+    a: int = 0
+    b: int = 0
+    capacity: int = -1
+    """The dimension to ask more of when there is no room."""
+    unknown: int = -1
+    """Unknowns are numbered after the dimensions."""
+    message: str = ""
+    source: Location = NOWHERE
+    destination: Location = NOWHERE
+    counter: Location = NOWHERE
 
 
 @dataclass(frozen=True)
@@ -86,9 +121,10 @@ class Plan:
     setup: tuple[Call, ...]
     """Run once, when the model is opened. They use no scratch, and only constant slots."""
     steps: tuple[Call, ...]
-    checks: tuple[Check, ...]
+    actions: tuple[Action, ...]
     arena_bytes: Slot
     scratch_bytes: Slot
     """What each thread needs beside the arena."""
     derived_bytes: int
     weights: WeightPool
+    unknown_count: int = 0

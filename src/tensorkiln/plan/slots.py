@@ -7,7 +7,18 @@ from functools import partial, reduce
 from itertools import starmap
 
 from tensorkiln.core.errors import ModelError
-from tensorkiln.core.symbolic import Binary, Maximum, Minimum, Monomial, Quotient, Remainder, Size, Symbol, terms_of
+from tensorkiln.core.symbolic import (
+    Binary,
+    Maximum,
+    Minimum,
+    Monomial,
+    Quotient,
+    Remainder,
+    Size,
+    Symbol,
+    lowest,
+    terms_of,
+)
 from tensorkiln.plan.arena import Allocation
 from tensorkiln.plan.sizes import Opcode, SizeProgram, Slot
 
@@ -18,7 +29,11 @@ _LARGEST = 2**62
 class Slots:
     def __init__(self, dimensions: Sequence[Symbol]) -> None:
         self.program = SizeProgram()
+        self._numbers = {symbol: number for number, symbol in enumerate(dimensions)}
         self._known: dict[Size, Slot] = {symbol: self.program.dimension(n) for n, symbol in enumerate(dimensions)}
+
+    def number_of(self, dimension: Symbol) -> int:
+        return self._numbers[dimension]
 
     def of(self, size: Size) -> Slot:
         if size not in self._known:
@@ -43,7 +58,10 @@ class Slots:
         ends: dict[Allocation, Slot] = {}
         for allocation, below in arrangement.items():
             starts[allocation] = self.largest(ends[other] for other in below)
-            ends[allocation] = self.program.apply(Opcode.ADD, starts[allocation], self.of(allocation.aligned_bytes))
+            size = self.of(allocation.aligned_bytes)
+            if lowest(allocation.bytes) < 0:  # In a branch that is not taken, it may well be.
+                size = self.largest([size, self.of(0)])
+            ends[allocation] = self.program.apply(Opcode.ADD, starts[allocation], size)
         return starts, self.largest(ends.values())
 
     def _term(self, monomial: Monomial, factor: int) -> Slot:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from tensorkiln.core.dim import Dim
+from tensorkiln.core.dtypes import DType
 from tensorkiln.core.errors import BundleError, ModelError
 
 FILE = "manifest.json"
@@ -34,7 +35,10 @@ class Tensor:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(fields["name"], np.dtype(fields["dtype"]), tuple(fields["shape"]))
+        try:
+            return cls(fields["name"], DType(fields["dtype"]).numpy, tuple(fields["shape"]))
+        except (ImportError, AttributeError) as error:
+            raise BundleError(f"arrays of {fields['dtype']} need the package ml_dtypes, 0.5 or later") from error
 
 
 def describe(dtype: np.dtype[Any], shape: tuple[int | str, ...]) -> str:
@@ -51,6 +55,8 @@ class Manifest:
     outputs: tuple[Tensor, ...]
     library_sha256: str
     weights_id: str
+    measures_sizes: bool = False
+    """Some sizes depend on the data. The dimensions that no input has are then capacities for them."""
 
     @property
     def files(self) -> dict[str, str]:
@@ -71,6 +77,7 @@ class Manifest:
             "files": self.files,
             "library_sha256": self.library_sha256,
             "weights_id": self.weights_id,
+            "measures_sizes": self.measures_sizes,
         }
 
     @classmethod
@@ -94,6 +101,7 @@ class Manifest:
                 tuple(map(Tensor.from_json, fields["outputs"])),
                 fields["library_sha256"],
                 fields["weights_id"],
+                fields["measures_sizes"],
             )
         except (ValueError, KeyError, TypeError, ModelError) as error:
             raise BundleError(f"{FILE} is damaged, or is not a tensorkiln manifest") from error

@@ -14,6 +14,7 @@ from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError, RunError
 from tensorkiln.runtime import arguments
 from tensorkiln.runtime.bundle import Bundle
+from tensorkiln.runtime.capacity import run_with_room
 from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.runtime.memory import Recycler
@@ -107,6 +108,12 @@ class _Resources:
         except IndexError:
             context = self.native.new_context()
         try:
+            if self.bundle.manifest.measures_sizes:
+                outputs = run_with_room(context, self.bundle.manifest, inputs, self._new_output)
+                if out is None:
+                    return outputs
+                arguments.check_out(self._outputs, [array.shape for array in outputs], out)
+                return self._deliver(outputs, out)
             shapes = [array.shape for array in inputs]
             if shapes != context.input_shapes:
                 manifest = self.bundle.manifest
@@ -128,6 +135,9 @@ class _Resources:
             for tensor, shape in zip(self._outputs, context.output_shapes, strict=True)
         ]
         context.run(inputs, written)
+        return self._deliver(written, out)
+
+    def _deliver(self, written: list[Array], out: Mapping[str, Array]) -> list[Array]:
         results = [out.get(tensor.name, array) for tensor, array in zip(self._outputs, written, strict=True)]
         for result, array in zip(results, written, strict=True):
             if result is not array:

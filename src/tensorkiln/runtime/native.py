@@ -1,7 +1,7 @@
 """The C API of a bundle, through ctypes. See c/api.h."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from ctypes import POINTER, addressof, byref, c_char, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -13,7 +13,8 @@ from tensorkiln.runtime.memory import allocate_pages
 
 Shape = tuple[int, ...]
 
-_UNSUPPORTED_CPU = 6
+_UNSUPPORTED_CPU, _NEEDS_CAPACITY = 6, 9
+_ShouldStop = ctypes.CFUNCTYPE(c_int32, c_void_p)
 
 
 class _OpenOptions(ctypes.Structure):
@@ -36,14 +37,31 @@ class _Api:
         self.context_prepare = function("context_prepare", status, pointer, pointer, pointer)
         self.context_output_shape = function("context_output_shape", POINTER(c_int64), pointer, c_int32)
         self.context_run = function("context_run", status, pointer, pointer, pointer, pointer, c_size_t)
+        self.context_needed_dimensions = function("context_needed_dimensions", POINTER(c_int64), pointer)
+        self.context_poll = function("context_poll", None, pointer, _ShouldStop, pointer)
         self.context_message = function("context_message", c_char_p, pointer)
 
 
 def _address(array: Array) -> int:
     try:
         return addressof(c_char.from_buffer(array.data))  # 0.3 us, against 1.5 us for the general way
-    except (TypeError, ValueError):  # read-only or empty
+    except (TypeError, ValueError):  # read-only, empty, or of a type from ml_dtypes
         return array.ctypes.data
+
+
+def _watch_for_signals(raised: list[BaseException]) -> Generator[int, object, None]:
+    """Says whether a signal handler, such as that of Ctrl-C, has raised an exception.
+
+    Handlers run as soon as any Python code does. A function would be outside its `try` then, and a generator is not.
+    """
+    while True:
+        try:
+            while True:
+                yield len(raised)
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            raised.append(error)
 
 
 class Context:
@@ -55,6 +73,11 @@ class Context:
         self._inputs = (c_void_p * len(bundle.manifest.inputs))()
         self._outputs = (c_void_p * len(bundle.manifest.outputs))()
         self._grow_workspace(0)
+        self._raised: list[BaseException] = []
+        next(watcher := _watch_for_signals(self._raised))
+        self._should_stop = _ShouldStop(watcher.send)
+        api.context_poll(handle, self._should_stop, None)
+        self.dimensions: dict[str, int] = {}
         self.input_shapes: list[Shape] | None = None
         """What the context is prepared for."""
         self.output_shapes: list[Shape] = []
@@ -67,18 +90,27 @@ class Context:
             raise InputError(f"{self._message()}; got {given}" if given else self._message())
         if size.value > self._workspace.size:
             self._grow_workspace(size.value)
-        self.output_shapes = [
-            tuple(self._api.context_output_shape(self.handle, index)[:rank])
-            for index, rank in enumerate(self._output_ranks)
-        ]
-        self.input_shapes = input_shapes
+        self.output_shapes = self.read_output_shapes()
+        self.input_shapes, self.dimensions = input_shapes, dimensions
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        """The arrays must be dense and aligned, with the prepared shapes."""
+    def read_output_shapes(self) -> list[Shape]:
+        ranks = enumerate(self._output_ranks)
+        return [tuple(self._api.context_output_shape(self.handle, index)[:rank]) for index, rank in ranks]
+
+    def needed_dimensions(self) -> dict[str, int]:
+        needed = self._api.context_needed_dimensions(self.handle)
+        return {name: needed[number] for number, name in enumerate(self.dimensions)}
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
+        """The arrays must be dense and aligned, with the prepared shapes. False if a capacity was too small."""
         self._inputs[:] = [*map(_address, inputs)]
         self._outputs[:] = [*map(_address, outputs)]
-        if self._api.context_run(self.handle, self._inputs, self._outputs, *self._workspace_arguments):
+        status = self._api.context_run(self.handle, self._inputs, self._outputs, *self._workspace_arguments)
+        if self._raised:
+            raise self._raised.pop()
+        if status and status != _NEEDS_CAPACITY:
             raise RunError(self._message())
+        return not status
 
     def _grow_workspace(self, size: int) -> None:
         workspace = allocate_pages(size)
@@ -126,6 +158,13 @@ class OpenModel:
         """In a timed build, make the context's runs fill an int64 array `[threads, steps, 2]`. See c/context.c."""
         record = self._library[f"{self._bundle.manifest.name}_context_record"]
         record(context.handle, c_void_p(timeline.ctypes.data))
+
+    def sizes(self, context: Context, count: int) -> list[int]:
+        """In a timed build, the dimensions and then the sizes that the last run measured."""
+        read = ctypes.CFUNCTYPE(POINTER(c_int64), c_void_p)(
+            (f"{self._bundle.manifest.name}_context_sizes", self._library)
+        )
+        return list(read(context.handle)[:count])
 
     def close(self) -> None:
         """Call it once, when no context is running."""

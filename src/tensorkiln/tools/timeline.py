@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -10,7 +11,11 @@ import numpy as np
 
 from tensorkiln.compiler import Compilation
 from tensorkiln.core.dtypes import Array
+from tensorkiln.core.errors import UnsupportedError
+from tensorkiln.plan.plan import Verb
 from tensorkiln.runtime import arguments
+from tensorkiln.runtime.capacity import run_with_room
+from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.runtime.memory import allocate_pages
 from tensorkiln.runtime.native import OpenModel
 
@@ -41,21 +46,26 @@ class TimedModel:
         manifest = compilation.bundle.manifest
         values = arguments.in_order({tensor.name: tensor for tensor in manifest.inputs}, feed)
         self._inputs = [*map(arguments.as_input, manifest.inputs, values)]
-        shapes = [array.shape for array in self._inputs]
-        self.dimensions = arguments.bind_dimensions(manifest.dimensions, manifest.inputs, shapes)
+        if any(action.verb == Verb.JUMP and action.a <= n for n, action in enumerate(compilation.planned.plan.actions)):
+            raise UnsupportedError("the kernels of a model with a loop cannot be timed; bench times the whole of it")
         self._native = OpenModel(compilation.bundle, threads)
         self._context = self._native.new_context()
-        self._context.prepare(shapes, self.dimensions)
-        self.outputs = [
-            allocate_pages(int(np.prod(shape)) * tensor.dtype.itemsize).view(tensor.dtype).reshape(shape)
-            for tensor, shape in zip(manifest.outputs, self._context.output_shapes, strict=True)
-        ]
+        self._room: dict[str, Array] = {}
+        self.outputs = run_with_room(self._context, manifest, self._inputs, self._new_output)
+        symbols = compilation.planned.symbols
+        sizes = self._native.sizes(self._context, len(symbols))
+        self.dimensions = {symbol.name: size for symbol, size in zip(symbols, sizes, strict=True)}
         self._marks = np.zeros((threads, len(compilation.planned.plan.steps), 2), np.int64)
         self._native.record(self._context, self._marks)
 
+    def _new_output(self, tensor: Tensor, shape: tuple[int, ...]) -> Array:
+        room = allocate_pages(math.prod(shape) * tensor.dtype.itemsize).view(tensor.dtype).reshape(shape)
+        self._room[tensor.name] = room
+        return room
+
     def run(self) -> Timeline:
         self._marks[:] = 0
-        self._context.run(self._inputs, self.outputs)
+        self._context.run(self._inputs, list(self._room.values()))
         seconds = np.where(self._marks[..., 1:] > 0, (self._marks - self._marks.max(initial=0)) / 1e9, np.nan)
         first = np.fmin.reduce(seconds, axis=None, initial=np.inf)
         return Timeline(seconds[..., 0] - first, seconds[..., 1] - first)

@@ -7,15 +7,18 @@ from functools import partial
 from inspect import Parameter
 from typing import Any, Literal, get_args, get_origin
 
+import numpy as np
+
 from tensorkiln.core.dtypes import Array, DType
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Shape, Size
 from tensorkiln.frontend.inputs import quoted
 from tensorkiln.frontend.onnx.proto import pb
-from tensorkiln.frontend.onnx.registry import Branch, Floats, Ints, Node, Operator
+from tensorkiln.frontend.onnx.registry import Floats, Ints, Node, Operator, Strings, Subgraph
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_dtype
-from tensorkiln.graph.graph import Value
+from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Input
+from tensorkiln.ops.measured import measured_sizes
 
 _Attribute = pb.AttributeProto
 
@@ -35,7 +38,8 @@ _ATTRIBUTE_TYPES = _also_optional(
         Shape: [_Attribute.INTS],
         Floats: [_Attribute.FLOATS],
         Array: [_Attribute.TENSOR, _Attribute.SPARSE_TENSOR],
-        Branch: [_Attribute.GRAPH],
+        Strings: [_Attribute.STRINGS],
+        Subgraph: [_Attribute.GRAPH],
     }
 )
 
@@ -45,7 +49,7 @@ def read_attribute(
     name: str,
     attribute: pb.AttributeProto,
     tensors: TensorReader,
-    import_branch: Callable[[pb.GraphProto], Sequence[Value]],
+    import_subgraph: Callable[[pb.GraphProto, Graph, Sequence[Value]], Sequence[Value]],
 ) -> object:
     hint = operator.parameters[name].annotation if name in operator.parameters else None
     choices = get_args(hint) if get_origin(hint) is Literal else ()
@@ -57,7 +61,9 @@ def read_attribute(
         raise ModelError(f"the attribute {name!r} must be of type {wanted}, not {found}")
     match attribute.type:
         case _Attribute.GRAPH:
-            return partial(import_branch, attribute.g)
+            return partial(import_subgraph, attribute.g)
+        case _Attribute.STRINGS:
+            return tuple(text.decode(errors="replace") for text in attribute.strings)
         case _Attribute.TENSOR:
             return tensors.read(attribute.t)
         case _Attribute.SPARSE_TENSOR:
@@ -82,7 +88,7 @@ def call(operator: Operator, node: Node, inputs: Sequence[Value | None], setting
     keywords: dict[str, object] = {}
     for name, parameter in operator.parameters.items():
         if parameter.kind is Parameter.VAR_POSITIONAL:
-            if not remaining or None in remaining:
+            if not inputs or None in remaining:
                 raise ModelError("an input is missing")
             positional, remaining = [*positional, *remaining], []
             continue
@@ -105,6 +111,8 @@ def _read_operand(parameter: Parameter, value: Value) -> object:
         return value
     kind = _OPERAND_KINDS[parameter.annotation]
     known = value.known_sizes if value.data is None and kind in (Shape, Size) else value.data
+    if known is None and kind in (Shape, Size) and value.dtype.is_integer:
+        known = np.array(measured_sizes(value, "size"), object)
     if known is None:
         raise not_known(parameter.name, value)
     if value.dtype.is_float and kind not in (float, Floats):

@@ -14,10 +14,12 @@ from enum import Enum
 from functools import partial
 from typing import TypeAlias
 
+from tensorkiln.core.dtypes import BOOL
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.inputs import DeclaredInput, InputOptions, quoted
 from tensorkiln.frontend.onnx import arguments
 from tensorkiln.frontend.onnx.functions import standard_body
+from tensorkiln.frontend.onnx.narrow import translate_widened
 from tensorkiln.frontend.onnx.operators import find_operator
 from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_name, stored_tensors
 from tensorkiln.frontend.onnx.proto import pb
@@ -25,9 +27,12 @@ from tensorkiln.frontend.onnx.reader import DataFiles
 from tensorkiln.frontend.onnx.registry import Node
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_input
 from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.ops.control import RanksDiffer, branch
 
 DEEPEST_NESTING = 32
 """Of functions and branches. It also ends a function that calls itself."""
+MOST_DUPLICATIONS = 64
+"""Each If whose results differ in rank doubles what follows it."""
 HIGHEST_RANK = 16
 """NumPy, which folds constants, broadcasts up to 32 axes, and operators such as Tile double the rank on the way."""
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -109,6 +114,7 @@ class _Importer:
         self.graph = Graph()
         self.refusals: dict[tuple[str, str], dict[str, None]] = {}
         """The names of what was refused, by its kind and the reason."""
+        self._duplications = 0
         self._tensors = TensorReader(files)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
 
@@ -142,21 +148,26 @@ class _Importer:
     def import_nodes(self, nodes: Iterable[pb.NodeProto], wanted: Sequence[str], scope: _Scope) -> list[Value]:
         needed = needed_nodes(nodes, wanted, scope.names)
         used = {*wanted, *(name for node in needed for name in names_read(node))}
-        for node in needed:
+        for place, node in enumerate(needed):  # noqa: B007 (it is read after a break)
             results: dict[str, Binding] = dict.fromkeys(node.output, _Unknown.REFUSED)
             origin = scope.caller or node_name(node)
             with self._blaming(node.op_type, origin), self.graph.deriving_from([origin]):
-                values = self._translate(node, scope)
+                try:
+                    values = self._translate(node, scope)
+                except RanksDiffer:
+                    break
                 if any(value and value.rank > HIGHEST_RANK for value in values):
                     raise UnsupportedError(f"a tensor may have at most {HIGHEST_RANK} axes")
                 results |= zip(node.output, values, strict=False)
                 if not used.isdisjoint(node.output[len(values) :]):
                     raise UnsupportedError(f"only the first {len(values)} of its outputs can be computed")
             scope.names.update(results)
-        found = [value for value in self._read(wanted, scope) if value is not None]
-        if len(found) < len(wanted):
-            raise ModelError("an output is an input that was left out")
-        return found
+        else:
+            found = [value for value in self._read(wanted, scope) if value is not None]
+            if len(found) < len(wanted):
+                raise ModelError("an output is an input that was left out")
+            return found
+        return self._import_in_both_branches(needed[place:], wanted, scope)
 
     def _read(self, names: Sequence[str], scope: _Scope) -> list[Value | None]:
         bindings = [self._look_up(name, scope) if name else None for name in names]
@@ -171,7 +182,8 @@ class _Importer:
             owner[name] = _Unknown.REFUSED
             with self._blaming("initializer", name):
                 owner[name] = self.graph.constant(self._tensors.read(stored))
-        return owner[name]
+        binding = owner[name]
+        return self.graph.adopt(binding) if isinstance(binding, Value) else binding
 
     def _translate(self, node: pb.NodeProto, scope: _Scope) -> Sequence[Value | None]:
         attributes = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
@@ -187,20 +199,60 @@ class _Importer:
             body = standard_body(node, scope.opset, given, self._read(node.input, scope))
             return self._inline(body, node, given, scope)
 
-        settings, import_branch = {}, partial(self._import_branch, scope)
+        settings, import_subgraph = {}, partial(self._import_subgraph, scope)
         for name, attribute in given.items():
             try:
-                settings[name] = arguments.read_attribute(operator, name, attribute, self._tensors, import_branch)
+                settings[name] = arguments.read_attribute(operator, name, attribute, self._tensors, import_subgraph)
             except UnsupportedError as error:
                 self.refusals.setdefault((node.op_type, str(error)), {})[self.graph.origins[0]] = None
         inputs = self._read(node.input, scope)
         if len(settings) < len(given):
             raise _Refused
-        return arguments.call(operator, Node(self.graph, scope.opset, len(node.output)), inputs, settings)
+        call = partial(arguments.call, operator, Node(self.graph, scope.opset, len(node.output)), settings=settings)
+        return translate_widened(node.op_type, inputs, call)
 
-    def _import_branch(self, scope: _Scope, body: pb.GraphProto) -> list[Value]:
-        inner = scope.nested(scope.names.new_child(dict(stored_tensors(body))))
-        return self.import_nodes(body.node, [value.name for value in body.output], inner)
+    @contextmanager
+    def _building(self, graph: Graph) -> Iterator[None]:
+        outer, self.graph = self.graph, graph
+        try:
+            yield
+        finally:
+            self.graph = outer
+
+    def _import_subgraph(
+        self, scope: _Scope, body: pb.GraphProto, graph: Graph, inputs: Sequence[Value]
+    ) -> list[Value]:
+        names: dict[str, Binding] = dict(stored_tensors(body))
+        if len(inputs) != len([value for value in body.input if value.name not in names]):
+            raise ModelError(f"its subgraph must have {len(inputs)} inputs, not {len(body.input)}")
+        names |= zip((value.name for value in body.input), inputs, strict=False)
+        with self._building(graph):
+            return self.import_nodes(
+                body.node, [v.name for v in body.output], scope.nested(scope.names.new_child(names))
+            )
+
+    def _import_in_both_branches(
+        self, nodes: Sequence[pb.NodeProto], wanted: Sequence[str], scope: _Scope
+    ) -> list[Value]:
+        """The first node is an If whose results differ in rank. So import it, and all after it, once for each outcome."""
+        name = nodes[0].input[0]
+        self._duplications += 1
+
+        def assuming(outcome: bool, graph: Graph) -> list[Value]:
+            with self._building(graph):
+                inner = scope.nested(scope.names.new_child({name: graph.constant(outcome, BOOL)}))
+                return self.import_nodes(nodes, wanted, inner)
+
+        (condition,) = self._read([name], scope)
+        assert condition
+        try:
+            with self.graph.deriving_from([scope.caller or node_name(nodes[0])]):
+                if self._duplications > MOST_DUPLICATIONS:
+                    raise UnsupportedError(f"more than {MOST_DUPLICATIONS} branches give results of different ranks")
+                return branch(condition, partial(assuming, True), partial(assuming, False))
+        except UnsupportedError as error:
+            self.refusals.setdefault(("If", str(error)), {})[node_name(nodes[0])] = None
+            raise _Refused from None
 
     def _inline(
         self, function: pb.FunctionProto, node: pb.NodeProto, given: dict[str, pb.AttributeProto], scope: _Scope

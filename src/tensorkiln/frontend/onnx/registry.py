@@ -20,8 +20,9 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
-Branch: TypeAlias = Callable[[], Sequence[Value]]
-"""A subgraph without inputs. Calling it imports it."""
+Strings: TypeAlias = tuple[str, ...]
+Subgraph: TypeAlias = Callable[[Graph, Sequence[Value]], Sequence[Value]]
+"""Calling it imports it into a graph, with these values for its inputs."""
 Translation: TypeAlias = Callable[..., Value | Sequence[Value]]
 _T = TypeVar("_T", bound=Translation)
 

@@ -24,10 +24,13 @@ enum {
     TENSORKILN_WRONG_WEIGHTS = 5,
     TENSORKILN_UNSUPPORTED_CPU = 6,
     TENSORKILN_BAD_DIMENSIONS = 7,
-    TENSORKILN_RUN_FAILED = 8
+    TENSORKILN_RUN_FAILED = 8,
+    TENSORKILN_NEEDS_CAPACITY = 9,
+    TENSORKILN_CANCELLED = 10
 };
 
-/* Numbered as in ONNX. A boolean is a byte that holds 0 or 1. */
+/* Numbered as in ONNX. A boolean is a byte that holds 0 or 1. A type of fewer than 8 bits is not packed:
+   each element is the low bits of a byte. */
 typedef int32_t tensorkiln_dtype;
 enum {
     TENSORKILN_FLOAT32 = 1,
@@ -38,9 +41,23 @@ enum {
     TENSORKILN_INT32 = 6,
     TENSORKILN_INT64 = 7,
     TENSORKILN_BOOL = 9,
+    TENSORKILN_FLOAT16 = 10,
     TENSORKILN_FLOAT64 = 11,
     TENSORKILN_UINT32 = 12,
-    TENSORKILN_UINT64 = 13
+    TENSORKILN_UINT64 = 13,
+    TENSORKILN_BFLOAT16 = 16,
+    TENSORKILN_FLOAT8_E4M3FN = 17,
+    TENSORKILN_FLOAT8_E4M3FNUZ = 18,
+    TENSORKILN_FLOAT8_E5M2 = 19,
+    TENSORKILN_FLOAT8_E5M2FNUZ = 20,
+    TENSORKILN_UINT4 = 21,
+    TENSORKILN_INT4 = 22,
+    TENSORKILN_FLOAT4_E2M1FN = 23,
+    TENSORKILN_FLOAT8_E8M0FNU = 24,
+    TENSORKILN_UINT2 = 25,
+    TENSORKILN_INT2 = 26,
+    TENSORKILN_FLOAT6_E2M3FN = 27,
+    TENSORKILN_FLOAT6_E3M2FN = 28
 };
 
 /* The next three structs belong to the library, and later versions may add fields at their ends. */
@@ -49,6 +66,7 @@ enum {
 typedef struct tensorkiln_dimension {
     const char *name;
     int64_t min, max, typical;
+    int32_t is_capacity; /* not the size of an input, but a bound on a size that depends on the data */
 } tensorkiln_dimension;
 
 /* An input or an output: a dense array in row-major order. */
@@ -122,7 +140,8 @@ void NAME_context_destroy(NAME_context *context);
 /* Checks the dimensions, given in the order of the description (NULL if there are none), and works out the shapes
  * and the workspace size. They hold for every run until the next prepare. Allocates nothing. */
 tensorkiln_status NAME_context_prepare(NAME_context *context, const int64_t *dimensions, size_t *workspace_size);
-/* A tensor's sizes, valid until the next prepare. NULL if the context is not prepared or has no such tensor. */
+/* A tensor's sizes, or NULL if the context is not prepared or has no such tensor. Where an output's sizes depend on
+ * the data, they are the most to make room for after prepare, and the true ones after a successful run. */
 const int64_t *NAME_context_input_shape(const NAME_context *context, int32_t index);
 const int64_t *NAME_context_output_shape(const NAME_context *context, int32_t index);
 
@@ -130,6 +149,13 @@ const int64_t *NAME_context_output_shape(const NAME_context *context, int32_t in
  * NULL. The workspace needs no initial content and keeps nothing between runs. */
 tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inputs, void *const *outputs,
                                    void *workspace, size_t workspace_size);
+/* After TENSORKILN_NEEDS_CAPACITY: the dimensions, with that capacity raised. Prepare with them and run again. */
+const int64_t *NAME_context_needed_dimensions(const NAME_context *context);
+/* Makes the run in progress, if there is one, return TENSORKILN_CANCELLED. Safe in any thread or signal handler. */
+void NAME_context_cancel(NAME_context *context);
+/* For hosts that must be asked: while a run is in a loop, its own thread calls should_stop about 50 times a second,
+ * and a result other than 0 cancels it. NULL removes the function. */
+void NAME_context_poll(NAME_context *context, int32_t (*should_stop)(void *user), void *user);
 /* Why the last prepare or run failed, in more detail than its status. Valid until the context is used again. */
 const char *NAME_context_message(const NAME_context *context);
 

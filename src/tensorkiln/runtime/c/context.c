@@ -1,21 +1,12 @@
 /* The two phases of a call: prepare turns dimensions into sizes, and run checks the buffers and starts the job. */
-#include "job.h"
-#include "model.h"
-
-struct NAME_context {
-    const NAME_model *model;
-    tk_job *job;
-    const char *message;
-    bool prepared;
-    size_t arena_size, scratch_size, workspace_size;
-    int64_t *axes; /* the values of plan->axes */
-    int64_t values[];
-};
+#include "actions.h"
 
 tensorkiln_status NAME_context_create(const NAME_model *model, const tensorkiln_pool *pool, NAME_context **context) {
     if (context) *context = NULL;
     if (!context || !model || !tk_is_usable(pool)) return TENSORKILN_BAD_ARGUMENT;
-    NAME_context *made = tk_allocate(sizeof *made + (plan->slot_count + plan->axis_count) * sizeof(int64_t));
+    size_t given = plan->description.dimension_count;
+    size_t numbers = plan->slot_count + plan->axis_count + 2 * given + plan->unknown_count;
+    NAME_context *made = tk_allocate(sizeof *made + numbers * sizeof(int64_t));
     if (!made || !(made->job = tk_job_create(&plan->steps, pool))) {
         free(made);
         return TENSORKILN_NO_RESOURCES;
@@ -23,6 +14,8 @@ tensorkiln_status NAME_context_create(const NAME_model *model, const tensorkiln_
     made->model = model;
     made->message = "";
     made->axes = made->values + plan->slot_count;
+    made->needed = made->axes + plan->axis_count;
+    made->dimensions = made->needed + given;
     *context = made;
     return TENSORKILN_OK;
 }
@@ -33,11 +26,6 @@ void NAME_context_destroy(NAME_context *context) {
 }
 
 const char *NAME_context_message(const NAME_context *context) { return context ? context->message : "no context"; }
-
-static tensorkiln_status tk_report(NAME_context *context, tensorkiln_status status, const char *message) {
-    context->message = message;
-    return status;
-}
 
 /* Tensors are numbered with the inputs first. */
 static int32_t tk_tensor_count(void) { return plan->description.input_count + plan->description.output_count; }
@@ -60,43 +48,25 @@ static int64_t tk_tensor_size(const NAME_context *context, int32_t number) {
     return size;
 }
 
-/* False on overflow. */
-static bool tk_apply(tk_opcode opcode, int64_t a, int64_t b, int64_t *result) {
-    int64_t divisor = b < 1 ? 1 : b;
-    switch (opcode) {
-    case TK_ADD: return !__builtin_add_overflow(a, b, result);
-    case TK_MUL: return !__builtin_mul_overflow(a, b, result);
-    case TK_DIV: *result = a / divisor - (a % divisor < 0); return true;
-    case TK_MOD: *result = a % divisor + (a % divisor < 0 ? divisor : 0); return true;
-    case TK_MIN: *result = a < b ? a : b; return true;
-    default: *result = a > b ? a : b; return true;
-    }
-}
-
-static bool tk_evaluate_sizes(const int64_t *dimensions, int64_t *values) {
-    for (tk_slot slot = 0; slot < plan->slot_count; slot++) {
-        tk_instruction instruction = plan->instructions[slot];
-        if (instruction.opcode == TK_CONSTANT)
-            values[slot] = instruction.a;
-        else if (instruction.opcode == TK_DIMENSION)
-            values[slot] = dimensions[instruction.a];
-        else if (!tk_apply(instruction.opcode, values[instruction.a], values[instruction.b], &values[slot]))
-            return false;
-    }
-    return true;
-}
-
 /* False if the size is negative or does not fit. */
 static bool tk_align_size(int64_t size, size_t *aligned) {
     return size >= 0 && !__builtin_mul_overflow(tk_divide_up(size, TENSORKILN_ALIGNMENT), TENSORKILN_ALIGNMENT, aligned);
 }
 
 static bool tk_lay_out_workspace(NAME_context *context) {
+    /* Tasks that depend on an unknown size cannot be counted yet. */
+    int32_t workers = plan->unknown_count ? context->job->pool.threads
+                                          : tk_useful_workers(context->job, 0, plan->steps.call_count);
     size_t all_scratch;
     return tk_align_size(context->values[plan->arena_size], &context->arena_size) &&
            tk_align_size(context->values[plan->scratch_size], &context->scratch_size) &&
-           !__builtin_mul_overflow(context->scratch_size, context->job->workers, &all_scratch) &&
+           !__builtin_mul_overflow(context->scratch_size, workers, &all_scratch) &&
            !__builtin_add_overflow(context->arena_size, all_scratch, &context->workspace_size);
+}
+
+static void tk_read_axes(NAME_context *context, const tk_slot *slots) {
+    for (int32_t i = 0; i < plan->axis_count; i++)
+        context->axes[i] = context->values[slots[i]] > 0 ? context->values[slots[i]] : 0;
 }
 
 /* Why the dimensions are refused, or NULL. */
@@ -105,12 +75,16 @@ static const char *tk_bind_dimensions(NAME_context *context, const int64_t *dime
     for (int32_t i = 0; i < plan->description.dimension_count; i++) {
         const tensorkiln_dimension *dimension = plan->description.dimensions[i];
         if (dimensions[i] < dimension->min || dimensions[i] > dimension->max) return plan->range_messages[i];
+        context->dimensions[i] = context->needed[i] = dimensions[i];
     }
-    if (!tk_evaluate_sizes(dimensions, context->values)) return too_large;
+    memset(context->dimensions + plan->description.dimension_count, 0, plan->unknown_count * sizeof(int64_t));
+    if (!(context->sizes_are_current = tk_evaluate_sizes(context->dimensions, context->values))) return too_large;
     for (int32_t i = 0; i < plan->requirement_count; i++)
         if (context->values[plan->requirements[i].slot] < 0) return plan->requirements[i].message;
     for (int32_t i = 0; i < plan->axis_count; i++)
-        if ((context->axes[i] = context->values[plan->axes[i]]) < 0) return "the dimensions make a size negative";
+        if (context->values[plan->reserved_axes[i]] < 0 && plan->reserved_axes[i] == plan->axes[i])
+            return "the dimensions make a size negative";
+    tk_read_axes(context, plan->reserved_axes);
     for (int32_t i = 0; i < tk_tensor_count(); i++)
         if (tk_tensor_size(context, i) < 0) return too_large;
     tk_job_prepare(context->job, context->values);
@@ -157,20 +131,45 @@ tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inp
                                    void *workspace, size_t workspace_size) {
     if (!context) return TENSORKILN_BAD_ARGUMENT;
     tk_memory memory = {inputs, outputs, workspace, context->model->weights, context->model->derived};
+    if (context->prepared && plan->unknown_count) {
+        /* A run that overflowed has left the sizes half done, and any other has left its own shapes. */
+        if (!context->sizes_are_current) tk_bind_dimensions(context, context->dimensions);
+        tk_read_axes(context, plan->reserved_axes);
+    }
     const char *refusal =
         context->prepared ? tk_check_memory(context, &memory, workspace_size) : "the context is not prepared";
     if (refusal) return tk_report(context, TENSORKILN_BAD_ARGUMENT, refusal);
 
-    tk_job_run(context->job, &memory, memory.arena + context->arena_size, context->scratch_size);
-    for (int32_t i = 0; i < plan->check_count; i++)
-        if (!*(const uint8_t *)tk_address(&memory, context->values, plan->checks[i].passed))
-            return tk_report(context, TENSORKILN_RUN_FAILED, plan->checks[i].message);
+    tk_job_bind(context->job, &memory, memory.arena + context->arena_size, context->scratch_size);
+    tk_job_cancel(context->job, false);
+    tensorkiln_status status = tk_perform(context, &memory);
+    if (status != TENSORKILN_OK) return status;
+    if (plan->unknown_count) tk_read_axes(context, plan->axes);
     return tk_report(context, TENSORKILN_OK, "");
+}
+
+const int64_t *NAME_context_needed_dimensions(const NAME_context *context) {
+    return context && context->prepared ? context->needed : NULL;
+}
+
+void NAME_context_cancel(NAME_context *context) {
+    if (context) tk_job_cancel(context->job, true);
+}
+
+void NAME_context_poll(NAME_context *context, int32_t (*should_stop)(void *user), void *user) {
+    if (!context) return;
+    context->should_stop = should_stop;
+    context->should_stop_user = user;
 }
 
 #ifdef TK_TIMED
 /* Not part of the API. Later runs fill `timeline`, leaving an end untouched where a worker did no task. */
 __attribute__((visibility("default"))) void NAME_context_record(NAME_context *context, int64_t *timeline) {
     context->job->timeline = timeline;
+}
+
+/* Not part of the API. The dimensions, followed by the unknowns as the last run left them. */
+__attribute__((visibility("default"))) const int64_t *NAME_context_sizes(const NAME_context *context) {
+    return context->dimensions;
 }
 #endif

@@ -41,6 +41,7 @@ static void read_file(const char *path, void *data, size_t size) {
     fclose(file);
 }
 
+/* For a type that C does not have, such as float16, this is the number that its bits spell. */
 static double element(tensorkiln_dtype dtype, const void *data, size_t i) {
     switch (dtype) {
     case TENSORKILN_FLOAT32: return ((const float *)data)[i];
@@ -49,6 +50,8 @@ static double element(tensorkiln_dtype dtype, const void *data, size_t i) {
     case TENSORKILN_INT16: return ((const int16_t *)data)[i];
     case TENSORKILN_INT32: return ((const int32_t *)data)[i];
     case TENSORKILN_INT64: return (double)((const int64_t *)data)[i];
+    case TENSORKILN_FLOAT16:
+    case TENSORKILN_BFLOAT16:
     case TENSORKILN_UINT16: return ((const uint16_t *)data)[i];
     case TENSORKILN_UINT32: return ((const uint32_t *)data)[i];
     case TENSORKILN_UINT64: return (double)((const uint64_t *)data)[i];
@@ -78,19 +81,11 @@ static NAME_model *open_weights(const char *program, const tensorkiln_pool *pool
     return model;
 }
 
-int main(int argc, char **argv) {
+/* Prints the outputs. Returns 0 instead if a capacity among the dimensions is too small. */
+static int run(NAME_context *context, const int64_t *dimensions, int file_count, char **files) {
     const tensorkiln_description *about = NAME_describe();
-    if (argc - 1 > about->input_count) fail(argv[0], "more files than the model has inputs");
-
-    tensorkiln_pool *pool;
-    NAME_context *context;
-    check(NAME_pool_create(THREADS, &pool), "pool");
-    NAME_model *model = open_weights(argv[0], pool);
-    check(NAME_context_create(model, pool, &context), "context");
 
     /* Prepare: from the dimensions to the shapes and the workspace size. */
-    int64_t *dimensions = allocate(about->dimension_count * sizeof *dimensions);
-    for (int i = 0; i < about->dimension_count; i++) dimensions[i] = about->dimensions[i]->typical;
     size_t workspace_size;
     if (NAME_context_prepare(context, dimensions, &workspace_size) != TENSORKILN_OK)
         fail("prepare", NAME_context_message(context));
@@ -103,7 +98,7 @@ int main(int argc, char **argv) {
         const tensorkiln_tensor *input = about->inputs[i];
         size_t size = count_elements(input, NAME_context_input_shape(context, i)) * input->element_size;
         inputs[i] = allocate(size);
-        if (i + 1 < argc) read_file(argv[i + 1], inputs[i], size);
+        if (i < file_count) read_file(files[i], inputs[i], size);
     }
     for (int i = 0; i < about->output_count; i++) {
         const tensorkiln_tensor *output = about->outputs[i];
@@ -111,9 +106,10 @@ int main(int argc, char **argv) {
     }
 
     /* Run: as often as you like for one prepare. */
-    if (NAME_context_run(context, (const void *const *)inputs, outputs, workspace, workspace_size) != TENSORKILN_OK)
-        fail("run", NAME_context_message(context));
-    for (int i = 0; i < about->output_count; i++)
+    tensorkiln_status status =
+        NAME_context_run(context, (const void *const *)inputs, outputs, workspace, workspace_size);
+    if (status != TENSORKILN_OK && status != TENSORKILN_NEEDS_CAPACITY) fail("run", NAME_context_message(context));
+    for (int i = 0; i < about->output_count && status == TENSORKILN_OK; i++)
         print_tensor(about->outputs[i], NAME_context_output_shape(context, i), outputs[i]);
 
     for (int i = 0; i < about->input_count; i++) free(inputs[i]);
@@ -121,6 +117,25 @@ int main(int argc, char **argv) {
     free(inputs);
     free(outputs);
     free(workspace);
+    return status == TENSORKILN_OK;
+}
+
+int main(int argc, char **argv) {
+    const tensorkiln_description *about = NAME_describe();
+    if (argc - 1 > about->input_count) fail(argv[0], "more files than the model has inputs");
+
+    tensorkiln_pool *pool;
+    NAME_context *context;
+    check(NAME_pool_create(THREADS, &pool), "pool");
+    NAME_model *model = open_weights(argv[0], pool);
+    check(NAME_context_create(model, pool, &context), "context");
+
+    int64_t *dimensions = allocate(about->dimension_count * sizeof *dimensions);
+    for (int i = 0; i < about->dimension_count; i++) dimensions[i] = about->dimensions[i]->typical;
+    /* Only a model whose sizes depend on its data ever asks for more room. */
+    while (!run(context, dimensions, argc - 1, argv + 1))
+        memcpy(dimensions, NAME_context_needed_dimensions(context), about->dimension_count * sizeof *dimensions);
+
     free(dimensions);
     NAME_context_destroy(context);
     NAME_model_close(model);

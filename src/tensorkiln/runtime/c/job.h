@@ -36,6 +36,8 @@ typedef struct {
     const int64_t *values; /* by slot */
     tensorkiln_pool pool;
     int32_t workers;
+    int32_t first, stop; /* the steps being run */
+    _Atomic bool cancelled;
     tk_step *steps;
     void **buffers;
     int64_t *sizes;
@@ -66,9 +68,11 @@ static tk_job *tk_job_create(const tk_program *program, const tensorkiln_pool *p
 
 static int64_t tk_divide_up(int64_t a, int64_t b) { return a / b + (a % b > 0); }
 
-static void tk_job_prepare(tk_job *job, const int64_t *values) {
+/* Reads the steps' sizes from the job's values. */
+static void tk_job_resize(tk_job *job) {
     const tk_program *program = job->program;
-    int64_t most_tasks = 1, most_pieces = (int64_t)job->pool.threads * TK_PIECES_PER_SHARE;
+    const int64_t *values = job->values;
+    int64_t most_pieces = (int64_t)job->pool.threads * TK_PIECES_PER_SHARE;
     for (int32_t i = 0; i < program->size_count; i++) job->sizes[i] = values[program->sizes[i]];
     for (int32_t i = 0; i < program->call_count; i++) {
         const tk_call *call = &program->calls[i];
@@ -76,11 +80,28 @@ static void tk_job_prepare(tk_job *job, const int64_t *values) {
         int64_t tasks_per_piece = tasks > most_pieces ? tk_divide_up(tasks, most_pieces) : 1;
         job->steps[i] = (tk_step){call->kernel, job->buffers + call->first_buffer, job->sizes + call->first_size,
                                   tasks, tasks_per_piece, tk_divide_up(tasks, tasks_per_piece)};
-        if (tasks > most_tasks) most_tasks = tasks;
     }
-    job->values = values;
-    job->workers = most_tasks < job->pool.threads ? (int32_t)most_tasks : job->pool.threads;
 }
+
+/* How many threads these steps have work for. */
+static int32_t tk_useful_workers(const tk_job *job, int32_t first, int32_t stop) {
+    int64_t most_tasks = 1;
+    for (int32_t i = first; i < stop && most_tasks < job->pool.threads; i++)
+        if (job->steps[i].tasks > most_tasks) most_tasks = job->steps[i].tasks;
+    return most_tasks < job->pool.threads ? (int32_t)most_tasks : job->pool.threads;
+}
+
+static void tk_job_prepare(tk_job *job, const int64_t *values) {
+    job->values = values;
+    tk_job_resize(job);
+}
+
+/* A cancelled job still counts its tasks, so that no worker waits for ever, but does not do them. */
+static void tk_job_cancel(tk_job *job, bool cancelled) {
+    atomic_store_explicit(&job->cancelled, cancelled, memory_order_relaxed);
+}
+
+static bool tk_job_is_cancelled(tk_job *job) { return atomic_load_explicit(&job->cancelled, memory_order_relaxed); }
 
 static void *tk_address(const tk_memory *memory, const int64_t *values, tk_location location) {
     switch (location.space) {
@@ -116,8 +137,8 @@ static void tk_mark(const tk_job *job, int32_t worker, int32_t number, int edge)
 #endif
 }
 
-static void tk_do_tasks(const tk_step *step, int64_t first, int64_t count, void *scratch) {
-    for (int64_t task = first; task - first < count && task < step->tasks; task++)
+static void tk_do_tasks(tk_job *job, const tk_step *step, int64_t first, int64_t count, void *scratch) {
+    for (int64_t task = first; task - first < count && task < step->tasks && !tk_job_is_cancelled(job); task++)
         step->kernel(step->buffers, step->sizes, task, scratch);
 }
 
@@ -129,7 +150,7 @@ static int64_t tk_drain_share(tk_job *job, int32_t number, int32_t owner, int32_
     int64_t pieces = tk_divide_up(step->pieces * (owner + 1), job->workers) - first;
     int64_t done = 0, piece;
     for (; done < pieces && (piece = tk_claim(&job->shares[owner], number + 1, pieces, owner == worker)) >= 0; done++)
-        tk_do_tasks(step, (first + piece) * step->tasks_per_piece, step->tasks_per_piece, scratch);
+        tk_do_tasks(job, step, (first + piece) * step->tasks_per_piece, step->tasks_per_piece, scratch);
     return done;
 }
 
@@ -137,7 +158,7 @@ static void tk_work_together(void *argument, int32_t worker) {
     tk_job *job = argument;
     tk_float_mode callers_mode = tk_swap_float_mode(TK_IEEE_MODE);
     int64_t goal = 0, finished = atomic_load_explicit(&job->finished, memory_order_acquire);
-    for (int32_t number = 0; number < job->program->call_count; number++) {
+    for (int32_t number = job->first; number < job->stop; number++) {
         goal += job->steps[number].pieces;
         tk_mark(job, worker, number, 0);
         for (int32_t i = 0; i < job->workers && finished < goal; i++) {
@@ -152,17 +173,17 @@ static void tk_work_together(void *argument, int32_t worker) {
     tk_swap_float_mode(callers_mode);
 }
 
-static void tk_work_alone(const tk_job *job) {
+static void tk_work_alone(tk_job *job) {
     tk_float_mode callers_mode = tk_swap_float_mode(TK_IEEE_MODE);
-    for (int32_t i = 0; i < job->program->call_count; i++) {
+    for (int32_t i = job->first; i < job->stop; i++) {
         tk_mark(job, 0, i, 0);
-        tk_do_tasks(&job->steps[i], 0, job->steps[i].tasks, job->scratch);
+        tk_do_tasks(job, &job->steps[i], 0, job->steps[i].tasks, job->scratch);
         tk_mark(job, 0, i, 1);
     }
     tk_swap_float_mode(callers_mode);
 }
 
-static void tk_job_run(tk_job *job, const tk_memory *memory, char *scratch, size_t scratch_size) {
+static void tk_job_bind(tk_job *job, const tk_memory *memory, char *scratch, size_t scratch_size) {
     for (int32_t i = 0; i < job->program->buffer_count; i++) {
         /* Most addresses are those of the last run. Left unwritten, they stay in the other cores' caches. */
         void *address = tk_address(memory, job->values, job->program->buffers[i]);
@@ -170,6 +191,12 @@ static void tk_job_run(tk_job *job, const tk_memory *memory, char *scratch, size
     }
     job->scratch = scratch;
     job->scratch_size = scratch_size;
+}
+
+static void tk_job_run(tk_job *job, int32_t first, int32_t stop) {
+    job->first = first;
+    job->stop = stop;
+    job->workers = tk_useful_workers(job, first, stop);
     if (job->workers == 1) {
         tk_work_alone(job);
         return;

@@ -17,6 +17,8 @@ const char *NAME_status_message(tensorkiln_status status) {
     case TENSORKILN_UNSUPPORTED_CPU: return "this CPU lacks instructions that the library was built for";
     case TENSORKILN_BAD_DIMENSIONS: return "the model does not accept these dimensions";
     case TENSORKILN_RUN_FAILED: return "the model cannot give a result for these inputs";
+    case TENSORKILN_NEEDS_CAPACITY: return "a size that depends on the data is beyond its capacity";
+    case TENSORKILN_CANCELLED: return "the run was cancelled";
     default: return "unknown status";
     }
 }

@@ -56,7 +56,8 @@ static bool tk_derive(NAME_model *model, const tensorkiln_open_options *options)
         /* The set-up reads only constant slots. */
         for (tk_slot slot = 0; slot < plan->slot_count; slot++) values[slot] = plan->instructions[slot].a;
         tk_job_prepare(job, values);
-        tk_job_run(job, &(tk_memory){.weights = model->weights, .derived = model->derived}, model->derived, 0);
+        tk_job_bind(job, &(tk_memory){.weights = model->weights, .derived = model->derived}, model->derived, 0);
+        tk_job_run(job, 0, plan->setup.call_count);
     }
     free(values);
     free(job);

@@ -42,22 +42,27 @@ typedef struct {
     const char *message;
 } tk_requirement;
 
+typedef enum { TK_RUN, TK_CHECK, TK_REQUIRE, TK_MEASURE, TK_JUMP, TK_JUMP_UNLESS, TK_COPY, TK_APPEND } tk_verb;
+
 typedef struct {
-    tk_location passed;
+    tk_verb verb;
+    int64_t a, b, capacity, unknown;
     const char *message;
-} tk_check;
+    tk_location source, destination, counter;
+} tk_action;
 
 typedef enum { TK_SSE2, TK_AVX2, TK_AVX512 } tk_tier;
 
 typedef struct {
     tensorkiln_description description;
     tk_tier tier;
-    int32_t slot_count, requirement_count, check_count, axis_count;
+    int32_t slot_count, requirement_count, action_count, unknown_count, axis_count;
     const tk_instruction *instructions;
     const char *const *range_messages; /* one for each dimension */
     const tk_requirement *requirements;
-    const tk_check *checks;
+    const tk_action *actions;
     const tk_slot *axes;       /* the shapes of all inputs and then all outputs, end to end */
+    const tk_slot *reserved_axes; /* the same, but the most that the capacities allow */
     const int32_t *first_axes; /* where each tensor starts in `axes` */
     tk_program setup, steps;
     tk_slot arena_size, scratch_size;

@@ -33,6 +33,7 @@ struct timespec { long tv_sec, tv_nsec; };
 int posix_memalign(void **memory, size_t alignment, size_t size);
 void free(void *memory);
 void *memset(void *memory, int byte, size_t size);
+void *memcpy(void *destination, const void *source, size_t size);
 int memcmp(const void *a, const void *b, size_t size);
 
 int open(const char *path, int flags, ...);

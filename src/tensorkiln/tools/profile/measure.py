@@ -120,7 +120,7 @@ def analyse(
 ) -> Profile:
     """`sizes` has the value of each dimension in these runs."""
     planned, graph = compilation.planned, compilation.optimized.graph
-    dimensions = Dimensions({symbol: sizes[symbol.name] for symbol in graph.dimensions})
+    dimensions = Dimensions({symbol: sizes[symbol.name] for symbol in planned.symbols})
     steps: dict[Group, list[int]] = {}
     for number, compiled in enumerate(planned.step_groups):
         steps.setdefault(compiled.group, []).append(number)
@@ -161,7 +161,7 @@ def _work_of(planned: Planned, last_step: int, dimensions: Dimensions) -> Work:
 
 def _arena(planned: Planned, sizes: Mapping[str, int], dimensions: Dimensions) -> tuple[ArenaBlock, ...]:
     plan = planned.plan
-    slots = plan.sizes.evaluate([sizes[dimension.name] for dimension in plan.dimensions])
+    slots = plan.sizes.evaluate([sizes[symbol.name] for symbol in planned.symbols])
     # The flag of a run-time check lives beyond the last step.
     end = len(plan.steps) - 1
     return tuple(

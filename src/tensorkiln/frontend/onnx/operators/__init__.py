@@ -3,10 +3,12 @@
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators import (
     arithmetic,
+    control,
     defined,
     layers,
     movement,
     quantized,
+    recurrent,
     reductions,
     resampling,
     structure,
@@ -16,11 +18,13 @@ from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, OPERAT
 __all__ = [
     "OPERATORS",
     "arithmetic",
+    "control",
     "defined",
     "find_operator",
     "layers",
     "movement",
     "quantized",
+    "recurrent",
     "reductions",
     "resampling",
     "structure",

@@ -11,14 +11,17 @@ from tensorkiln.frontend.onnx.registry import Ints, Node, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import grids, indexing, movement, reindex, shaping
 from tensorkiln.ops.elementwise import cast, where
+from tensorkiln.ops.measured import measured_shape
 from tensorkiln.ops.primitive import normalize_axes, normalize_axis
 
 
 @translates("Reshape")
-def reshape(x: Value, shape: Shape, *, allowzero: bool = False) -> Value:
-    if not allowzero and 0 in shape[x.rank :]:
-        raise ModelError(f"a 0 in {list(shape)} stands for an axis that {x.type} does not have")
-    sizes = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)]
+def reshape(x: Value, shape: Value, *, allowzero: bool = False) -> Value:
+    if not shape.dtype.is_integer:
+        raise ModelError(f"'shape' must hold integers, not {shape.type}")
+    sizes = measured_shape(x, shape, zero_copies=not allowzero)
+    if not allowzero and 0 in sizes[x.rank :]:
+        raise ModelError(f"a 0 in {list(sizes)} stands for an axis that {x.type} does not have")
     return shaping.reshape_inferring(x, sizes)
 
 

@@ -6,12 +6,13 @@ import numpy as np
 
 from tensorkiln.core.dtypes import BOOL, F32, I64, Array, DType
 from tensorkiln.core.errors import ModelError, UnsupportedError
-from tensorkiln.core.symbolic import Shape, Size
-from tensorkiln.frontend.onnx.arguments import not_known
-from tensorkiln.frontend.onnx.registry import Branch, Floats, Ints, Node, translates
+from tensorkiln.core.symbolic import Shape
+from tensorkiln.frontend.onnx.registry import Floats, Ints, Node, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import grids
-from tensorkiln.ops.elementwise import cast, equal
+from tensorkiln.ops.conversions import convert
+from tensorkiln.ops.elementwise import equal
+from tensorkiln.ops.measured import measured_range
 
 
 @translates("Constant")
@@ -38,24 +39,18 @@ def constant_of_shape(shape: Shape, *, node: Node, value: Array | None = None) -
     return grids.full(node.graph.constant(np.zeros((), np.float32) if value is None else value.reshape(())), shape)
 
 
-@translates("Range", 11, "The bounds must be constants or sizes, and the step a constant.")
+@translates("Range", 11)
 def range_(start: Value, limit: Value, delta: Value, *, stash_type: DType = F32) -> Value:
-    def known(name: str, value: Value) -> Size | float:
-        elements = value.known_sizes if value.data is None else value.data
-        if elements is None:
-            raise not_known(name, value)
-        element: Size | float = elements.item()
-        return element
-
-    if delta.scalar is None:
-        raise not_known("delta", delta)
-    return grids.arange(start.graph, known("start", start), known("limit", limit), delta.scalar, start.dtype)
+    first, stop = (bound.known_sizes if bound.data is None else bound.data for bound in (start, limit))
+    if first is None or stop is None or delta.scalar is None:
+        return measured_range(start, limit, delta)
+    return grids.arange(start.graph, first.item(), stop.item(), delta.scalar, start.dtype)
 
 
 @translates("EyeLike", 9)
 def eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
     rows, columns = x.shape
-    return cast(equal(grids.diagonals(x.graph, rows, columns), k), dtype or x.dtype)
+    return convert(equal(grids.diagonals(x.graph, rows, columns), k), dtype or x.dtype)
 
 
 @translates("Shape")
@@ -88,8 +83,3 @@ def dropout(x: Value, ratio: Value | None = None, training_mode: bool = False, *
     if training_mode and (ratio is None or ratio.scalar != 0):
         raise UnsupportedError("training mode is not implemented; export the model in evaluation mode")
     return x, grids.full(x.graph.constant(True, BOOL), x.shape)
-
-
-@translates("If", limits="The condition must be known at compile time.")
-def if_(condition: bool, *, then_branch: Branch, else_branch: Branch) -> Sequence[Value]:
-    return then_branch() if condition else else_branch()

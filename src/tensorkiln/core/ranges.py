@@ -1,0 +1,58 @@
+"""Interval arithmetic on symbolic sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import reduce
+
+from tensorkiln.core.symbolic import (
+    Atom,
+    Binary,
+    Quotient,
+    Remainder,
+    Size,
+    Symbol,
+    at_most,
+    maximum,
+    minimum,
+    symbols_of,
+    terms_of,
+)
+
+Range = tuple[Size, Size]
+"""The lowest and the highest value."""
+
+
+def range_of(size: Size, ranges: Mapping[Symbol, Range]) -> Range:
+    """Bounds on a size that do not mention these symbols, and hold while each stays in its range."""
+    if symbols_of(size).isdisjoint(ranges):
+        return size, size
+    low: Size = 0
+    high: Size = 0
+    for monomial, factor in terms_of(size).items():
+        term: Range = (factor, factor)
+        for atom in monomial:
+            term = _product(term, _of_atom(atom, ranges))
+        low, high = low + term[0], high + term[1]
+    return low, high
+
+
+def _product(a: Range, b: Range) -> Range:
+    if at_most(0, a[0]) and at_most(0, b[0]):
+        return a[0] * b[0], a[1] * b[1]
+    corners = [x * y for x in a for y in b]
+    return reduce(minimum, corners), reduce(maximum, corners)
+
+
+def _of_atom(atom: Atom, ranges: Mapping[Symbol, Range]) -> Range:
+    if atom.symbols.isdisjoint(ranges):
+        return atom, atom
+    if isinstance(atom, Symbol):
+        return ranges[atom]
+    assert isinstance(atom, Binary)
+    (low, high), (least, most) = range_of(atom.left, ranges), range_of(atom.right, ranges)
+    if isinstance(atom, Remainder):
+        return 0, maximum(most - 1, 0)
+    if isinstance(atom, Quotient) and least != most:
+        return minimum(low, 0), maximum(high, 0) // maximum(least, 1)
+    return atom.apply(low, least), atom.apply(high, most)

@@ -1,0 +1,64 @@
+"""If, Loop and Scan."""
+
+from collections.abc import Sequence
+
+from tensorkiln.core.dtypes import BOOL
+from tensorkiln.core.errors import ModelError
+from tensorkiln.frontend.onnx.registry import Ints, Node, Subgraph, translates
+from tensorkiln.graph.graph import Value
+from tensorkiln.ops import control
+from tensorkiln.ops.control import Pass
+from tensorkiln.ops.primitive import normalize_axis
+from tensorkiln.ops.recurrent import element_at, reversed_in_time
+from tensorkiln.ops.reindex import move_axis
+
+
+@translates("If", limits="Tensors only, not sequences or optionals.")
+def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
+    return control.branch(condition, lambda graph: then_branch(graph, ()), lambda graph: else_branch(graph, ()))
+
+
+@translates("Loop", limits="Tensors only. Carried values keep their rank, and collected ones their shape.")
+def loop(
+    trip_count: Value | None = None, condition: Value | None = None, *state: Value, node: Node, body: Subgraph
+) -> Sequence[Value]:
+    def one_pass(number: Value, before: Sequence[Value]) -> Pass:
+        # A pass only runs while the condition holds.
+        goes_on, *results = body(number.graph, (number, number.graph.constant(True, BOOL), *before))
+        return Pass(results[: len(state)], results[len(state) :], goes_on if condition else None)
+
+    return control.loop(node.graph, state, one_pass, trip_count, condition)
+
+
+@translates("Scan", 9)
+def scan(
+    *inputs: Value,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+) -> Sequence[Value]:
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise ModelError(f"it cannot scan {num_scan_inputs} of {len(inputs)} inputs")
+    graph, state = inputs[0].graph, inputs[:-num_scan_inputs]
+    sequences = []
+    for n, x in enumerate(inputs[-num_scan_inputs:]):
+        x = move_axis(x, normalize_axis(_setting(scan_input_axes, n), x.rank), 0)
+        sequences.append(reversed_in_time(x) if _setting(scan_input_directions, n) else x)
+        graph.require_equal(x.shape[0], sequences[0].shape[0], "the scanned inputs must have one length")
+
+    def one_pass(number: Value, before: Sequence[Value]) -> Pass:
+        results = body(number.graph, (*before, *(element_at(x, number) for x in sequences)))
+        return Pass(results[: len(state)], results[len(state) :])
+
+    results = control.loop(graph, state, one_pass, graph.sizes(sequences[0].shape[0]))
+    for n, x in enumerate(results[len(state) :]):
+        x = reversed_in_time(x) if _setting(scan_output_directions, n) else x
+        results[len(state) + n] = move_axis(x, 0, normalize_axis(_setting(scan_output_axes, n), x.rank))
+    return results
+
+
+def _setting(settings: Ints, number: int) -> int:
+    return settings[number] if settings else 0

@@ -1,0 +1,212 @@
+"""RNN, GRU and LSTM."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.symbolic import Shape
+from tensorkiln.frontend.onnx.registry import Strings, translates
+from tensorkiln.graph.graph import Value
+from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.grids import full
+from tensorkiln.ops.matmul import matmul
+from tensorkiln.ops.movement import concat
+from tensorkiln.ops.recurrent import gates, recur
+from tensorkiln.ops.reindex import move_axis, reindex, reshape, respell, slice_axis, transpose
+
+Direction = Literal["forward", "reverse", "bidirectional"]
+Activation = Callable[[Value], Value]
+
+_ACTIVATIONS: dict[str, Activation] = {"relu": lambda x: ew.maximum(x, 0), "tanh": ew.tanh, "sigmoid": ew.sigmoid}
+_LIMITS = "The activations are Relu, Tanh and Sigmoid."
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """Those of one direction, for a cell to use."""
+
+    number: int
+    recurrent: Value
+    """`[hidden, gates * hidden]`."""
+    recurrent_bias: Value | None
+    activations: Sequence[Activation]
+
+    def of(self, hidden: Value, first: int, count: int) -> Value:
+        """The hidden state's share in some of the gates, without its bias."""
+        width = self.recurrent.shape[0]
+        return matmul(hidden, hidden.graph.adopt(slice_axis(self.recurrent, 1, first * width, count * width)))
+
+
+@dataclass(frozen=True)
+class _Layer:
+    x: Value
+    w: Value
+    r: Value
+    bias: Value | None
+    lengths: Value | None
+    direction: Direction
+    batch_first: bool
+    clip: float | None
+    names: Sequence[str]
+    """The activations of all the directions."""
+
+    def run(
+        self,
+        initial: Sequence[Value | None],
+        cell: Callable[[_Weights, Value, Sequence[Value]], Sequence[Value]],
+        late_bias_gates: int = 0,
+    ) -> Sequence[Value]:
+        """The outputs at each time, then the last state. The cell adds the recurrent bias of the late gates itself."""
+        x = move_axis(self.x, 1, 0) if self.batch_first else self.x
+        ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[self.direction]
+        shape = (len(ways), x.shape[1], self.r.shape[2])
+        if self.w.shape[0] != len(ways) or self.r.shape[0] != len(ways):
+            raise ModelError(f"the weights must have {len(ways)} directions")
+        states = [self._initial(state, shape) for state in initial]
+        results = []
+        for number, backwards in enumerate(ways):
+            projected, late = matmul(x, transpose(_row(self.w, number), (1, 0))), None
+            if self.bias:
+                own, recurrent = gates(_row(self.bias, number), 2)
+                early = recurrent.shape[0] - late_bias_gates * shape[2]
+                late = slice_axis(recurrent, 0, early, late_bias_gates * shape[2])
+                projected = ew.add(
+                    projected, ew.add(own, concat([slice_axis(recurrent, 0, 0, early), ew.multiply(late, 0)], 0))
+                )
+            share = len(self.names) // len(ways)
+            activations = list(self._activations(self.names[number * share : (number + 1) * share]))
+            weights = _Weights(number, transpose(_row(self.r, number), (1, 0)), late, activations)
+            first = [_row(state, number) for state in states]
+            results.append(recur(projected, first, partial(cell, weights), self.lengths, backwards))
+        *last, outputs = (concat([reshape(x, (1, *x.shape)) for x in parts], 0) for parts in zip(*results, strict=True))
+        if self.batch_first:
+            return [transpose(outputs, (2, 1, 0, 3)), *(move_axis(state, 1, 0) for state in last)]
+        return [move_axis(outputs, 0, 1), *last]
+
+    def _initial(self, state: Value | None, shape: Shape) -> Value:
+        if state is None:
+            return full(self.x.graph.constant(0, self.x.dtype), shape)
+        state = move_axis(state, 1, 0) if self.batch_first else state
+        for size, wanted in zip(state.shape, shape, strict=True):
+            state.graph.require_equal(size, wanted, f"the initial state must have the shape {list(shape)}")
+        return respell(state, shape)
+
+    def _activations(self, names: Sequence[str]) -> Iterator[Activation]:
+        for name in names:
+            if name.lower() not in _ACTIVATIONS:
+                raise UnsupportedError(f"the activation {name!r} is not implemented")
+            yield _ACTIVATIONS[name.lower()]
+
+    def clipped(self, x: Value) -> Value:
+        return x if self.clip is None else ew.minimum(ew.maximum(x, -self.clip), self.clip)
+
+
+def _row(x: Value, number: int) -> Value:
+    return reindex(x, x.shape[1:], lambda *i: (number, *i))
+
+
+def _named(given: Strings | None, defaults: Sequence[str], direction: Direction) -> Sequence[str]:
+    wanted = [*defaults] * (2 if direction == "bidirectional" else 1)
+    if given is not None and len(given) < len(wanted):
+        raise ModelError(f"it needs {len(wanted)} activations, not {len(given)}")
+    return wanted if given is None else given[: len(wanted)]
+
+
+@translates("RNN", limits=_LIMITS)
+def rnn(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    activations: Strings | None = None,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int = 0,
+    layout: bool = False,
+) -> Sequence[Value]:
+    layer = _Layer(x, w, r, bias, lengths, direction, layout, clip, _named(activations, ["Tanh"], direction))
+
+    def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
+        return [weights.activations[0](layer.clipped(ew.add(projected, weights.of(state[0], 0, 1))))]
+
+    return layer.run([initial_h], cell)
+
+
+@translates("GRU", limits=_LIMITS)
+def gru(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    activations: Strings | None = None,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int = 0,
+    layout: bool = False,
+    linear_before_reset: bool = False,
+) -> Sequence[Value]:
+    layer = _Layer(x, w, r, bias, lengths, direction, layout, clip, _named(activations, ["Sigmoid", "Tanh"], direction))
+
+    def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
+        (hidden,), (gate, squash), (*inputs, new) = state, weights.activations, gates(projected, 3)
+        count = 3 if linear_before_reset else 2
+        shares = gates(weights.of(hidden, 0, count), count)
+        update, reset = (gate(layer.clipped(ew.add(a, b))) for a, b in zip(inputs, shares, strict=False))
+        if linear_before_reset:
+            bias = weights.recurrent_bias
+            recalled = ew.multiply(reset, ew.add(shares[2], hidden.graph.adopt(bias)) if bias else shares[2])
+        else:
+            recalled = weights.of(ew.multiply(reset, hidden), 2, 1)
+        candidate = squash(layer.clipped(ew.add(new, recalled)))
+        return [ew.add(ew.multiply(ew.subtract(1, update), candidate), ew.multiply(update, hidden))]
+
+    return layer.run([initial_h], cell, late_bias_gates=linear_before_reset)
+
+
+@translates("LSTM", limits=_LIMITS)
+def lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    activations: Strings | None = None,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int = 0,
+    input_forget: bool = False,
+    layout: bool = False,
+) -> Sequence[Value]:
+    names = _named(activations, ["Sigmoid", "Tanh", "Tanh"], direction)
+    layer = _Layer(x, w, r, bias, lengths, direction, layout, clip, names)
+
+    def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
+        (hidden, memory), (gate, squash, reveal) = state, weights.activations
+        totals = gates(ew.add(weights.of(hidden, 0, 4), projected), 4)
+
+        def opening(number: int, seen: Value) -> Value:
+            total = totals[number]
+            if peepholes:
+                total = ew.add(
+                    total, ew.multiply(seen.graph.adopt(gates(_row(peepholes, weights.number), 3)[number]), seen)
+                )
+            return gate(layer.clipped(total))
+
+        admit = opening(0, memory)
+        keep = ew.subtract(1, admit) if input_forget else opening(2, memory)
+        memory = ew.add(ew.multiply(keep, memory), ew.multiply(admit, squash(layer.clipped(totals[3]))))
+        return [ew.multiply(opening(1, memory), reveal(memory)), memory]
+
+    return layer.run([initial_h, initial_c], cell)

@@ -1,0 +1,218 @@
+"""Puts the kernels of a graph, and of its branches and loops, in one sequence, and finds each buffer's lifetime."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.symbolic import Size, Symbol, highest, round_up, symbols_of
+from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.graph.leaves import Input
+from tensorkiln.kernel.layout import Layout
+from tensorkiln.ops.control import Branch, Loop, Result
+from tensorkiln.plan.arena import Allocation
+from tensorkiln.plan.capacity import Capacities
+from tensorkiln.plan.kernels import CompiledGroup, Operand, Routine
+from tensorkiln.plan.plan import Action, Location, Space, Verb
+from tensorkiln.plan.slots import Slots
+from tensorkiln.plan.weights import ALIGNMENT, WeightPool
+
+Place = Location | Allocation
+"""An allocation gets its location once all lifetimes are known."""
+
+
+@dataclass(frozen=True)
+class Step:
+    routine: Routine
+    places: tuple[Place, ...]
+    group: CompiledGroup
+
+
+@dataclass(frozen=True)
+class PendingAction:
+    action: Action
+    source: Place | None
+    destination: Place | None
+    counter: Place | None
+
+
+class Sequencer:
+    def __init__(self, groups: Sequence[CompiledGroup], capacities: Capacities, slots: Slots, in_place: bool) -> None:
+        self.weights = WeightPool()
+        self.allocations: list[Allocation] = []
+        self.setup: list[Step] = []
+        self.steps: list[Step] = []
+        self.actions: list[PendingAction] = []
+        self.derived_bytes = 0
+        self._capacities, self._slots, self._in_place = capacities, slots, in_place
+        self._groups = {compiled.group.output: compiled for compiled in groups}
+        self._last_reader = {value: compiled for compiled in groups for value in compiled.group.inputs}
+        self._places: dict[Value, Place] = {}
+        self._steps_run = 0
+
+    def add_model(self, graph: Graph) -> None:
+        self._places |= {x: Location(Space.OUTPUT, n) for n, x in enumerate(graph.outputs.values())}
+        self._add_graph(graph, [Location(Space.INPUT, n) for n in range(len(graph.inputs))])
+        self._next_action()
+
+    def _add_graph(self, graph: Graph, inputs: Sequence[Place]) -> list[Place]:
+        self._places |= zip(graph.inputs.values(), inputs, strict=True)
+        undefined = graph.definitions
+        # Those of a model that need no unknown are prepare's to check.
+        waiting = [r for r in graph.requirements.values() if graph.parent or symbols_of(r.margin) & undefined.keys()]
+
+        def require_what_is_known() -> None:
+            for requirement in [r for r in waiting if symbols_of(r.margin).isdisjoint(undefined)]:
+                self._act(Action(Verb.REQUIRE, self._slots.of(requirement.margin), message=requirement.message))
+                waiting.remove(requirement)
+
+        require_what_is_known()
+        for value in graph.order():
+            if value in self._groups:
+                self._add_kernel(self._groups[value])
+            elif isinstance(value.op, Branch | Loop):
+                results = (
+                    self._add_branch(value, value.op)
+                    if isinstance(value.op, Branch)
+                    else self._add_loop(value, value.op)
+                )
+                self._touch([*results, *map(self._stored, value.operands)])
+                self._places |= {user: results[user.op.number] for user in value.users if isinstance(user.op, Result)}
+            for unknown in [unknown for unknown, source in undefined.items() if source is value]:
+                self._measure([unknown], [] if value.op.bodies else [self._places[value]])
+                del undefined[unknown]
+                require_what_is_known()
+        for passed, message in graph.checks:
+            self._act(Action(Verb.CHECK, message=message), self._places[passed])
+        return [self._places[value] for value in graph.outputs.values()]
+
+    def _add_kernel(self, compiled: CompiledGroup) -> None:
+        places = {operand: self._place_of(value, operand) for operand, value in compiled.arguments.items()}
+        for routine in compiled.kernel.routines:
+            if routine.writes not in places:
+                places[routine.writes] = self._destination(compiled, routine)
+            step = Step(routine, tuple(places[operand] for operand in (*routine.reads, routine.writes)), compiled)
+            self._touch(step.places)
+            (self.setup if routine.runs_once else self.steps).append(step)
+
+    def _add_branch(self, node: Value, op: Branch) -> list[Place]:
+        condition, *inputs = map(self._stored, node.operands)
+        results: list[Place] = [self._allocate(type.bytes) for type in op.types]
+        jump = self._act(Action(Verb.JUMP_UNLESS), condition)
+        for body, own in ((op.then, inputs[: len(op.then.inputs)]), (op.otherwise, inputs[len(op.then.inputs) :])):
+            self._hand_over(op, self._add_graph(body, own), results)
+            following = self._act(Action(Verb.JUMP)) if body is op.then else jump
+            self._aim(jump)
+            jump = following
+        return results
+
+    def _add_loop(self, node: Value, op: Loop) -> list[Place]:
+        operands, count = list(map(self._stored, node.operands)), op.state_count
+        results: list[Place] = [self._allocate(type.bytes) for type in op.types]
+        (goes_on, counter, *_), inputs = results, len(op.body.inputs)
+        self._hand_over(op, operands[:count] + operands[inputs:], results[:count])
+        test = self._act(Action(Verb.JUMP_UNLESS), goes_on)
+        outputs = self._add_graph(op.body, results[:count] + operands[count:inputs])
+        room, capacity = self._slots.of(self._capacities.reserved(op.passes)), self._capacity_number(op.passes)
+        for item, collection, value in zip(
+            outputs[count:], results[count:], list(op.body.outputs.values())[count:], strict=False
+        ):
+            self._act(Action(Verb.APPEND, self._slots.of(value.type.bytes), room, capacity), item, collection, counter)
+        self._hand_over(op, outputs[:count] + outputs[len(results) :], results[:count])
+        self._act(Action(Verb.JUMP, test))
+        self._aim(test)
+        if op.counts_passes:
+            assert isinstance(op.passes, Symbol)
+            self._measure([op.passes], [counter])
+        return results
+
+    def _hand_over(self, op: Branch | Loop, sources: Sequence[Place], destinations: Sequence[Place]) -> None:
+        """The sources are tensors and then the values of the unknowns, which come first so that the tensors fit."""
+        self._measure(op.unknowns, sources[len(destinations) :])
+        for source, destination, type in zip(sources, destinations, op.types, strict=False):
+            self._act(Action(Verb.COPY, self._slots.of(type.bytes)), source, destination)
+
+    def _measure(self, unknowns: Sequence[Symbol], sources: Sequence[Place]) -> None:
+        for unknown, source in zip(unknowns, sources, strict=False):
+            message = f"the model computes a {unknown.name.partition('.')[0]} that is negative or too large"
+            number, limits = self._slots.number_of(unknown), (self._slots.of(unknown.low), self._slots.of(unknown.high))
+            self._act(Action(Verb.MEASURE, *limits, self._capacity_number(unknown), number, message), source)
+
+    def _capacity_number(self, size: Size) -> int:
+        capacity = self._capacities.of.get(size) if isinstance(size, Symbol) else None
+        return -1 if capacity is None else self._slots.number_of(capacity)
+
+    def _next_action(self) -> int:
+        """Ends the straight run of kernels so far."""
+        if self._steps_run < len(self.steps):
+            self.actions.append(PendingAction(Action(Verb.RUN, self._steps_run, len(self.steps)), None, None, None))
+            self._steps_run = len(self.steps)
+        return len(self.actions)
+
+    def _act(
+        self,
+        action: Action,
+        source: Place | None = None,
+        destination: Place | None = None,
+        counter: Place | None = None,
+    ) -> int:
+        number = self._next_action()
+        self.actions.append(PendingAction(action, source, destination, counter))
+        self._touch([source, destination, counter])
+        return number
+
+    def _aim(self, jump: int) -> None:
+        """Make a jump lead to whatever comes next."""
+        pending, target = self.actions[jump], self._next_action()
+        self.actions[jump] = replace(pending, action=replace(pending.action, a=target))
+
+    def _touch(self, places: Iterable[Place | None]) -> None:
+        for place in places:
+            if isinstance(place, Allocation):
+                place.last_step = len(self.steps)
+
+    def _stored(self, value: Value) -> Place:
+        return self._place_of(value, Operand(value.type.bytes, layout=Layout.row_major(value.rank)))
+
+    def _place_of(self, value: Value, operand: Operand) -> Place:
+        if value.data is None:
+            return self._places[value]
+        assert operand.layout
+        write = partial(_pack, value.data, operand.layout)
+        return Location(Space.WEIGHTS, self.weights.add((value.op, operand.layout), highest(operand.bytes), write))
+
+    def _destination(self, compiled: CompiledGroup, routine: Routine) -> Place:
+        if routine.runs_once:
+            start = self.derived_bytes
+            self.derived_bytes += highest(round_up(routine.writes.bytes, ALIGNMENT))
+            return Location(Space.DERIVED, start)
+        if routine.writes is not compiled.kernel.routines[-1].writes:
+            return self._allocate(routine.writes.bytes)
+        output = compiled.group.output
+        if output not in self._places:
+            self._places[output] = self._overwritable(compiled, routine) or self._allocate(output.type.bytes)
+        return self._places[output]
+
+    def _allocate(self, size: Size) -> Allocation:
+        self.allocations.append(Allocation(self._capacities.reserved(size), len(self.steps), len(self.steps)))
+        return self.allocations[-1]
+
+    def _overwritable(self, compiled: CompiledGroup, routine: Routine) -> Allocation | None:
+        """An input that dies here. Writing over it saves its memory, and finds its lines in cache."""
+        if not self._in_place or routine is not compiled.kernel.routines[-1]:
+            return None
+        for operand, value in compiled.arguments.items():
+            place = self._places.get(value)
+            is_kept = isinstance(value.op, Input) or any(
+                user.op.bodies or user is value.graph.results for user in value.users
+            )
+            fits = operand in routine.may_overwrite and operand.bytes == compiled.group.output.type.bytes
+            if isinstance(place, Allocation) and fits and self._last_reader[value] is compiled and not is_kept:
+                return place
+        return None
+
+
+def _pack(data: Array, layout: Layout, into: Array) -> None:
+    layout.pack(data, into.view(data.dtype))

@@ -1,0 +1,77 @@
+/* What the calling thread does in a run: start straight runs of kernels, and between them branch, loop and measure. */
+#pragma once
+#include "context.h"
+
+/* Often enough for a person at a keyboard, and seldom enough to cost nothing. */
+#define TK_POLL_NANOSECONDS 20000000
+
+static int64_t tk_read_number(const void *address) {
+    int64_t number;
+    __builtin_memcpy(&number, address, sizeof number);
+    return number;
+}
+
+static tensorkiln_status tk_ask_for_capacity(NAME_context *context, int64_t dimension, int64_t size) {
+    int64_t most = plan->description.dimensions[dimension]->max;
+    if (context->dimensions[dimension] >= most) return tk_report(context, TENSORKILN_RUN_FAILED, "a size is too large");
+    context->needed[dimension] = size < most ? size : most;
+    return tk_report(context, TENSORKILN_NEEDS_CAPACITY, "a size that depends on the data is beyond its capacity");
+}
+
+static tensorkiln_status tk_measure(NAME_context *context, const tk_action *action, int64_t size) {
+    if (size < context->values[action->a] || size > context->values[action->b])
+        return tk_report(context, TENSORKILN_RUN_FAILED, action->message);
+    int64_t magnitude = size < 0 ? -size : size;
+    if (action->capacity >= 0 && magnitude > context->dimensions[action->capacity])
+        return tk_ask_for_capacity(context, action->capacity, magnitude);
+    if (context->dimensions[action->unknown] == size && context->sizes_are_current) return TENSORKILN_OK;
+    context->dimensions[action->unknown] = size;
+    context->sizes_are_current = tk_evaluate_sizes(context->dimensions, context->values);
+    if (!context->sizes_are_current) return tk_report(context, TENSORKILN_RUN_FAILED, "a size overflows");
+    tk_job_resize(context->job);
+    return TENSORKILN_OK;
+}
+
+static void tk_poll(NAME_context *context, int64_t *due) {
+    int64_t now = tk_now();
+    if (*due && now < *due) return;
+    if (*due && context->should_stop(context->should_stop_user)) tk_job_cancel(context->job, true);
+    *due = now + TK_POLL_NANOSECONDS;
+}
+
+static tensorkiln_status tk_perform(NAME_context *context, const tk_memory *memory) {
+    const int64_t *values = context->values;
+    int64_t poll_due = 0;
+    for (int64_t next = 0; next < plan->action_count;) {
+        const tk_action *action = &plan->actions[next++];
+        const char *source = tk_address(memory, values, action->source);
+        char *destination = tk_address(memory, values, action->destination);
+        tensorkiln_status status = TENSORKILN_OK;
+        switch (action->verb) {
+        case TK_RUN: tk_job_run(context->job, (int32_t)action->a, (int32_t)action->b); break;
+        case TK_CHECK:
+        case TK_REQUIRE:
+            if (action->verb == TK_CHECK ? !*source : values[action->a] < 0)
+                status = tk_report(context, TENSORKILN_RUN_FAILED, action->message);
+            break;
+        case TK_MEASURE: status = tk_measure(context, action, tk_read_number(source)); break;
+        case TK_JUMP:
+            if (action->a < next && context->should_stop) tk_poll(context, &poll_due);
+            next = action->a;
+            break;
+        case TK_JUMP_UNLESS: next = *source ? next : action->a; break;
+        case TK_COPY:
+            if (values[action->a] > 0) memcpy(destination, source, (size_t)values[action->a]);
+            break;
+        case TK_APPEND: {
+            int64_t count = tk_read_number(tk_address(memory, values, action->counter)), size = values[action->a];
+            /* How long the loop will go on is not known, so ask for twice as much. */
+            if (count >= values[action->b]) status = tk_ask_for_capacity(context, action->capacity, 2 * count + 1);
+            else if (size > 0) memcpy(destination + count * size, source, (size_t)size);
+        }
+        }
+        if (status != TENSORKILN_OK) return status;
+        if (tk_job_is_cancelled(context->job)) return tk_report(context, TENSORKILN_CANCELLED, "the run was cancelled");
+    }
+    return TENSORKILN_OK;
+}

@@ -1,0 +1,54 @@
+"""Running a model whose sizes depend on its data: with more room, until there is enough."""
+
+import math
+from collections.abc import Callable
+
+from tensorkiln.core.dim import LARGEST_DIMENSION
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.errors import InputError
+from tensorkiln.runtime import arguments
+from tensorkiln.runtime.manifest import Manifest, Tensor
+from tensorkiln.runtime.native import Context, Shape
+
+
+def run_with_room(
+    context: Context, manifest: Manifest, inputs: list[Array], new_output: Callable[[Tensor, Shape], Array]
+) -> list[Array]:
+    """The context keeps its capacities, so later calls seldom have to start again."""
+    shapes = [array.shape for array in inputs]
+    first = arguments.bind_dimensions(manifest.dimensions, manifest.inputs, shapes)
+    given = {size for tensor in manifest.inputs for size in tensor.shape}
+    remembered = first | {name: size for name, size in context.dimensions.items() if name not in given}
+    try:
+        return _run(context, manifest, inputs, remembered, new_output)
+    except MemoryError:
+        if remembered == first:
+            raise
+    # Capacities that earlier calls needed one at a time can be too much together.
+    return _run(context, manifest, inputs, first, new_output)
+
+
+def _run(
+    context: Context,
+    manifest: Manifest,
+    inputs: list[Array],
+    dimensions: dict[str, int],
+    new_output: Callable[[Tensor, Shape], Array],
+) -> list[Array]:
+    shapes = [array.shape for array in inputs]
+    if (shapes, dimensions) != (context.input_shapes, context.dimensions):
+        context.prepare(shapes, dimensions)
+    while not context.run(inputs, outputs := [*map(new_output, manifest.outputs, context.output_shapes)]):
+        # A quarter to spare, since the next call's data will differ.
+        needed = context.needed_dimensions().items()
+        dimensions = {k: n if n == dimensions[k] else min(n + n // 4, LARGEST_DIMENSION) for k, n in needed}
+        try:
+            context.prepare(shapes, dimensions)
+        except InputError as error:
+            raise MemoryError(error) from error
+    return [*map(_cut_down, outputs, context.read_output_shapes())]
+
+
+def _cut_down(room: Array, shape: Shape) -> Array:
+    used = room.reshape(-1)[: math.prod(shape)].reshape(shape)
+    return used.copy() if 2 * used.size < room.size else used
