@@ -61,8 +61,10 @@ def onnxruntime_outputs(model, feed):
 def assert_same(results, expected, rtol=1e-4, atol=1e-5):
     for result, wanted in zip(results.values(), expected, strict=True):
         assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
-        if wanted.dtype.kind == "f":
-            np.testing.assert_allclose(result, wanted, rtol, atol)
+        if "float" in wanted.dtype.name:
+            # An oracle rounds after each step, where a 16-bit result here is rounded once.
+            step = {"float16": 2**-9, "bfloat16": 2**-6}.get(wanted.dtype.name, 0)
+            np.testing.assert_allclose(result.astype(float), wanted.astype(float), max(rtol, step), max(atol, step / 2))
         else:
             np.testing.assert_array_equal(result, wanted)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kernels import CompiledKernel
-from tensorkiln.core.dtypes import BOOL, F32, F64, DType
+from tensorkiln.core.dtypes import BOOL, F32, F64, NATIVE_TYPES, DType
 from tensorkiln.core.symbolic import symbol
 from tensorkiln.core.target import SSE2, host
 from tensorkiln.kernel import maths
@@ -162,7 +162,7 @@ def test_rounding_is_exact(function, exact, dtype):
     assert identical(run(function, host(), x), exact(x)).all()
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in DType if dtype not in (BOOL, F32, F64)], ids=str)
+@pytest.mark.parametrize("dtype", [dtype for dtype in NATIVE_TYPES if dtype not in (BOOL, F32, F64)], ids=str)
 def test_absolute_of_integers(dtype):
     low, high = dtype.limits
     x = np.array([low, low + 1, max(low, -1), 0, 1, high - 1, high] * 3, dtype.numpy)

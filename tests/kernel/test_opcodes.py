@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kernel.batches import PendingKernel, build_together
-from tensorkiln.core.dtypes import BOOL, DType
+from tensorkiln.core.dtypes import BOOL, NATIVE_TYPES, DType
 from tensorkiln.kernel.algorithm import Tensor, compute
 from tensorkiln.kernel.expr import Opcode, Operation, apply, constant, select, walk
 from tensorkiln.kernel.schedule import Schedule
@@ -72,7 +72,7 @@ def checks(dtype):
         counts = (np.arange(len(a)) % (8 * dtype.bytes)).astype(a.dtype)
         yield "left", lambda x, n: x << n, (a, counts), a << counts
         yield "right", lambda x, n: x >> n, (a, counts), a >> counts
-    for other in DType:
+    for other in NATIVE_TYPES:
         fits = (a > other.limits[0] - 1) & (a < other.limits[1]) if kind == "f" and other.is_integer else True
         source = np.where(fits, a, a.dtype.type(0))
         yield f"to {other}", lambda x, other=other: x.cast(other), (source,), source.astype(other.numpy)
@@ -95,7 +95,7 @@ def assert_same(got, expected, note):
         assert got.tobytes() == expected.tobytes(), note  # A true boolean must be exactly 1.
 
 
-@pytest.mark.parametrize("dtype", DType, ids=str)
+@pytest.mark.parametrize("dtype", NATIVE_TYPES, ids=str)
 def test_scalars_and_vectors_agree_with_numpy(dtype):
     runs = []
     for (name, formula, arrays, expected), lanes in itertools.product(checks(dtype), (1, 8)):
@@ -115,5 +115,5 @@ def test_every_vector_width(lanes):
 
 
 def test_no_opcode_is_left_out():
-    bodies = [scheduled(formula, arrays, 1)[0].output.body for d in DType for _, formula, arrays, _ in checks(d)]
+    bodies = [scheduled(formula, arrays, 1)[0].output.body for d in NATIVE_TYPES for _, formula, arrays, _ in checks(d)]
     assert {node.opcode for node in walk(*bodies) if isinstance(node, Operation)} == set(Opcode)

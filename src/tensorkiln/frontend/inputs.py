@@ -131,7 +131,7 @@ def _read_constant(declared: DeclaredInput, given: object) -> Array:
         array = np.asarray(given)
     except (TypeError, ValueError) as error:
         raise ModelError(f"{where} is not an array: {error}") from None
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf" and array.dtype != declared.dtype.numpy:
         raise ModelError(f"{where} must hold {declared.dtype.value} numbers, not {array.dtype}")
     with np.errstate(all="ignore"):
         converted = array.astype(declared.dtype.numpy)

@@ -300,6 +300,7 @@ def constant(dtype: DType, value: float) -> Constant:
 
 def apply(opcode: Opcode, *operands: Operand) -> Expr:
     typed = _of_one_type(operands)
+    assert not typed[0].dtype.is_narrow, "a narrow type has to be widened first"
     return Operation(opcode, BOOL if opcode in COMPARISONS else typed[0].dtype, typed)
 
 

@@ -1,7 +1,8 @@
 """Elementary functions, built from the primitive operations with no branches and no tables.
 
-The transcendental ones take float32. All follow C at NaN, infinities and signed zeros. Each bound
-covers the largest error measured, with and without fused multiply-add; an ulp is that of the exact result.
+The transcendental ones take float32; `double_maths` has those for float64. All follow C at NaN, infinities and
+signed zeros. Each bound covers the largest error measured, with and without fused multiply-add; an ulp is that of
+the exact result.
 """
 
 import math
@@ -41,6 +42,7 @@ _LOG_SMALLEST_NORMAL = -87.33654
 
 _FRACTION_BITS = {F32: 23, F64: 52}
 _EXPONENT_BIAS = {F32: 127, F64: 1023}
+_BITS_OF_ROOT_HALF = {F32: 0x3F35_04F3, F64: 0x3FE6_A09E_667F_3BCD}
 _SAME_WIDTH: dict[DType, DType] = {F32: I32, F64: I64}
 
 
@@ -48,24 +50,25 @@ def _bits(x: Expr) -> Expr:
     return x.bitcast(_SAME_WIDTH[x.dtype])
 
 
-def _sign_bit(x: Expr) -> Expr:
+def sign_bit(x: Expr) -> Expr:
     return _bits(x) & _SAME_WIDTH[x.dtype].limits[0]
 
 
-def _flipped(x: Expr, sign_bit: Expr) -> Expr:
-    return (_bits(x) ^ sign_bit).bitcast(x.dtype)
+def flipped(x: Expr, sign: Expr) -> Expr:
+    """Negated if `sign`, a result of `sign_bit`, is set."""
+    return (_bits(x) ^ sign).bitcast(x.dtype)
 
 
-def _capped(x: Expr, high: float) -> Expr:
+def capped(x: Expr, high: float) -> Expr:
     """NaN stays NaN."""
     return apply(Opcode.MIN, high, x)
 
 
-def _clamped(x: Expr, low: float, high: float) -> Expr:
-    return _capped(apply(Opcode.MAX, low, x), high)
+def clamped(x: Expr, low: float, high: float) -> Expr:
+    return capped(apply(Opcode.MAX, low, x), high)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     total = x + coefficients[-2] if coefficients[-1] == 1 else fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = fma(total, x, coefficient)
@@ -82,7 +85,7 @@ def absolute(x: Expr) -> Expr:
 def round_even(x: Expr) -> Expr:
     """The nearest integer, and the even one at a tie. Exact, as are `floor` and `ceil`."""
     size, whole = absolute(x), 2.0 ** _FRACTION_BITS[x.dtype]  # From here up, floats have no fraction.
-    return _flipped(select(size < whole, size + whole - whole, size), _sign_bit(x))
+    return flipped(select(size < whole, size + whole - whole, size), sign_bit(x))
 
 
 def floor(x: Expr) -> Expr:
@@ -94,7 +97,7 @@ def ceil(x: Expr) -> Expr:
     return -floor(-x)
 
 
-def _nearest_exponent(x: Expr, scale: float) -> tuple[Expr, Expr]:
+def nearest_exponent(x: Expr, scale: float) -> tuple[Expr, Expr]:
     """`n`, the integer nearest to `x * scale`, and `2 ** n` if that is normal."""
     # Adding the shifter rounds to an integer, and leaves it in the low bits with the exponent's bias added.
     shifter = 1.5 * 2 ** _FRACTION_BITS[x.dtype] + _EXPONENT_BIAS[x.dtype]
@@ -108,28 +111,28 @@ def _plus_ln2_times(x: Expr, n: Expr, sign: int) -> Expr:
 
 def exp(x: Expr) -> Expr:
     """Within 1.5 ulp, subnormal results included."""
-    x = _clamped(x, -105, 89)
-    n, _ = _nearest_exponent(x, 1 / _LN2)
-    half, first = _nearest_exponent(n, 0.5)  # 2 ** n may be out of range where its two halves are not.
-    _, second = _nearest_exponent(n - half, 1)
-    return _polynomial(_plus_ln2_times(x, n, -1), _EXP) * first * second
+    x = clamped(x, -105, 89)
+    n, _ = nearest_exponent(x, 1 / _LN2)
+    half, first = nearest_exponent(n, 0.5)  # 2 ** n may be out of range where its two halves are not.
+    _, second = nearest_exponent(n - half, 1)
+    return polynomial(_plus_ln2_times(x, n, -1), _EXP) * first * second
 
 
 def exp_nonpositive(x: Expr) -> Expr:
     """`exp` of what is not above zero, within 3 ulp. A result that would be subnormal is zero."""
-    n, scale = _nearest_exponent(x, 1 / _LN2)
-    return select(x < _LOG_SMALLEST_NORMAL, 0, _polynomial(_plus_ln2_times(x, n, -1), _EXP_SHORT) * scale)
+    n, scale = nearest_exponent(x, 1 / _LN2)
+    return select(x < _LOG_SMALLEST_NORMAL, 0, polynomial(_plus_ln2_times(x, n, -1), _EXP_SHORT) * scale)
 
 
 def _cotangent(r: Expr) -> Expr:
     """`c = r * coth(r / 2)`, so that `exp(r) = (c + r) / (c - r)`: half the terms, for a caller that divides anyway."""
-    return _polynomial(r * r, _COTANGENT)
+    return polynomial(r * r, _COTANGENT)
 
 
 def sigmoid(x: Expr) -> Expr:
     """From 0 to 1, and within 3 ulp where the result is normal. A subnormal one may be zero."""
-    x = _clamped(x, -88.25, 20)  # At the lower end the divisor overflows, which gives zero.
-    n, scale = _nearest_exponent(x, -1 / _LN2)
+    x = clamped(x, -88.25, 20)  # At the lower end the divisor overflows, which gives zero.
+    n, scale = nearest_exponent(x, -1 / _LN2)
     r = _plus_ln2_times(x, n, 1)
     c = _cotangent(r)
     return (c + r) / fma(c - r, scale, c + r)
@@ -137,26 +140,26 @@ def sigmoid(x: Expr) -> Expr:
 
 def tanh(x: Expr) -> Expr:
     """From -1 to 1, and within 3 ulp."""
-    doubled = _capped(absolute(x), 10) * 2
-    n, scale = _nearest_exponent(doubled, 1 / _LN2)
+    doubled = capped(absolute(x), 10) * 2
+    n, scale = nearest_exponent(doubled, 1 / _LN2)
     r = _plus_ln2_times(doubled, n, -1)
     c = _cotangent(r)
     excess = fma(scale - 1, c + r, r + r)  # (exp(2x) - 1) * (c - r), with nothing cancelled around zero.
-    return _flipped(excess / fma(c - r, 2, excess), _sign_bit(x))
+    return flipped(excess / fma(c - r, 2, excess), sign_bit(x))
 
 
 def erf(x: Expr) -> Expr:
     """From -1 to 1, and within 2 ulp."""
-    size = _capped(absolute(x), 4)
-    near = fma(_polynomial(size * size, _ERF_NEAR), size, size)
-    far = 1 - exp_nonpositive(_polynomial(size - 1, _ERF_FAR))
-    return _flipped(select(size < 1, near, far), _sign_bit(x))
+    size = capped(absolute(x), 4)
+    near = fma(polynomial(size * size, _ERF_NEAR), size, size)
+    far = 1 - exp_nonpositive(polynomial(size - 1, _ERF_FAR))
+    return flipped(select(size < 1, near, far), sign_bit(x))
 
 
 def _gelu(x: Expr, monic: Sequence[float], divisor: Sequence[float]) -> Expr:
     """`max(x, 0) - |x| * tail(|x|)`, where the tail is the square of a rational function, and ends at zero."""
-    size = _capped(absolute(x), _GELU_REACH)
-    root = (_GELU_REACH - size) * _polynomial(size, (*monic, 1)) / _polynomial(size, divisor)
+    size = capped(absolute(x), _GELU_REACH)
+    root = (_GELU_REACH - size) * polynomial(size, (*monic, 1)) / polynomial(size, divisor)
     return fma(-size, root * root, apply(Opcode.MAX, 0, x))
 
 
@@ -170,61 +173,65 @@ def gelu_tanh(x: Expr) -> Expr:
     return _gelu(x, _GELU_TANH_P, _GELU_TANH_Q)
 
 
-def _exponent_and_fraction(x: Expr) -> tuple[Expr, Expr]:
+def exponent_and_fraction(x: Expr) -> tuple[Expr, Expr]:
     """`(e, f)` with `x == 2 ** e * (1 + f)` and `1 + f` within a factor of root 2 of one, for a positive finite `x`."""
-    is_subnormal = x < 2.0**-126
-    bits = _bits(select(is_subnormal, x * 2.0**23, x))
-    exponent = (bits - 0x3F3504F3) >> 23  # The bits of 1 / root 2.
-    fraction = (bits - (exponent << 23)).bitcast(F32) - 1
-    return select(is_subnormal, exponent - 23, exponent).cast(F32), fraction
+    is_subnormal, places = x < 2.0 ** (1 - _EXPONENT_BIAS[x.dtype]), _FRACTION_BITS[x.dtype]
+    bits = _bits(select(is_subnormal, x * 2.0**places, x))
+    exponent = (bits - _BITS_OF_ROOT_HALF[x.dtype]) >> places
+    fraction = (bits - (exponent << places)).bitcast(x.dtype) - 1
+    return select(is_subnormal, exponent - places, exponent).cast(x.dtype), fraction
 
 
-def _log_or_special(x: Expr, ordinary: Expr) -> Expr:
+def log_or_special(x: Expr, ordinary: Expr) -> Expr:
     special = select(equal(x, 0), -math.inf, select(x < 0, math.nan, x)).cast(ordinary.dtype)
     return select((x > 0) & (x < math.inf), ordinary, special)
 
 
 def log(x: Expr) -> Expr:
     """Within 1.5 ulp."""
-    exponent, f = _exponent_and_fraction(x)
+    exponent, f = exponent_and_fraction(x)
     # log(1 + f) = 2 atanh(s) = 2s + s^3 p(s^2). As 2s = f - s f, the leading term needs no rounding.
     s = f / (f + 2)
-    near_one = fma(s, fma(s * s, _polynomial(s * s, _LOG), -f), f)
-    return _log_or_special(x, fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, near_one)))
+    near_one = fma(s, fma(s * s, polynomial(s * s, _LOG), -f), f)
+    return log_or_special(x, fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, near_one)))
 
 
 def power(x: Expr, y: Expr) -> Expr:
     """C's `pow`, within 0.51 ulp, so a result that float32 can hold is exact."""
     size = absolute(x)
     # The exponential multiplies the logarithm's error by up to 100, so both are series in float64.
-    exponent, f = (part.cast(F64) for part in _exponent_and_fraction(size))
+    exponent, f = (part.cast(F64) for part in exponent_and_fraction(size))
     s = f / (f + 2)
-    logarithm = fma(exponent, _LN2, s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(7)]))
-    product = _clamped(y.cast(F64) * _log_or_special(size, logarithm), -110, 110)
-    n, scale = _nearest_exponent(product, 1 / _LN2)
-    series = _polynomial(fma(n, -_LN2, product), [1 / math.factorial(k) for k in range(9)])
-    magnitude = select(equal(size, 1) | equal(y, 0), 1, (series * scale).cast(F32))
+    logarithm = fma(exponent, _LN2, s * polynomial(s * s, [2 / (2 * k + 1) for k in range(7)]))
+    product = clamped(y.cast(F64) * log_or_special(size, logarithm), -110, 110)
+    n, scale = nearest_exponent(product, 1 / _LN2)
+    series = polynomial(fma(n, -_LN2, product), [1 / math.factorial(k) for k in range(9)])
+    return power_from_magnitude(x, y, (series * scale).cast(F32))
 
+
+def power_from_magnitude(x: Expr, y: Expr, magnitude: Expr) -> Expr:
+    """C's `pow`, given `exp(y * log(|x|))`."""
+    magnitude = select(equal(absolute(x), 1) | equal(y, 0), 1, magnitude)
     is_whole = equal(round_even(y), y)
     is_odd = is_whole & not_equal(round_even(y * 0.5), y * 0.5)
-    signed = _flipped(magnitude, select(is_odd, _sign_bit(x), 0))
+    signed = flipped(magnitude, select(is_odd, sign_bit(x), 0))
     return select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
 
 
 def _sine_of_turns(size: Expr, phase: float) -> Expr:
     """`sin(size + 2 pi phase)` for any `size` that is not negative: whole turns are dropped exactly, in float64."""
     wide, whole = size.cast(F64), 2.0**52
-    parts = [_capped(wide * piece, whole) for piece in _TURNS_PER_RADIAN[:-1]]
+    parts = [capped(wide * piece, whole) for piece in _TURNS_PER_RADIAN[:-1]]
     first, *others = (part - (part + whole - whole) for part in parts)
     turns = fma(wide, _TURNS_PER_RADIAN[-1], sum(others, first + phase if phase else first))
     shifted = fma(turns, 2, 1.5 * whole)  # Its lowest bit says whether the nearest half turn is odd.
     r = fma(turns, 2, 1.5 * whole - shifted)
-    return _flipped(r * math.pi * _polynomial(r * r, _SINE), _bits(shifted) << 63).cast(F32)
+    return flipped(r * math.pi * polynomial(r * r, _SINE), _bits(shifted) << 63).cast(F32)
 
 
 def sin(x: Expr) -> Expr:
     """Within 1 ulp, however large the argument."""
-    return _flipped(_sine_of_turns(absolute(x), 0), _sign_bit(x))
+    return flipped(_sine_of_turns(absolute(x), 0), sign_bit(x))
 
 
 def cos(x: Expr) -> Expr:

@@ -5,8 +5,8 @@ import operator
 import numpy as np
 
 from tensorkiln.core.dtypes import F32, F64, I64
-from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.graph.graph import Value
+from tensorkiln.kernel import double_maths
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.grids import full
 from tensorkiln.ops.reindex import with_rank
@@ -16,6 +16,7 @@ _LARGEST_UNROLLED_EXPONENT = 16
 
 _shift_left = ew.Elementwise("shift_left", np.left_shift, operator.lshift, ew.INTEGERS)
 _shift_right = ew.Elementwise("shift_right", np.right_shift, operator.rshift, ew.INTEGERS)
+_double_remainder = ew.Elementwise("remainder", np.fmod, double_maths.remainder, frozenset({F64}))
 
 
 def sign(x: Value) -> Value:
@@ -39,7 +40,7 @@ def power(x: Value, exponent: Value | float) -> Value:
     if x.dtype.is_float:
         return ew.power(x, ew.cast(exponent, x.dtype))
     if exponent.dtype.is_float:
-        raise UnsupportedError("an integer to a floating-point power is not implemented; cast the base to float")
+        return _integer_to_float_power(x, ew.cast(exponent, F64))
     return _integer_power(x, ew.cast(exponent, I64))
 
 
@@ -49,6 +50,13 @@ def _multiplied_out(x: Value, exponent: int) -> Value:
     root = _multiplied_out(x, exponent // 2)
     square = ew.multiply(root, root)
     return ew.multiply(square, x) if exponent % 2 else square
+
+
+def _integer_to_float_power(x: Value, exponent: Value) -> Value:
+    """Truncated. A whole result, such as the root of 49, must not first come out a hair too low."""
+    real = ew.multiply(ew.power(ew.cast(x, F64), exponent), 1 + 2**-50)
+    is_whole = ew.equal(ew.floor(exponent), exponent)
+    return ew.where(is_whole, _integer_power(x, ew.cast(exponent, I64)), ew.cast(real, x.dtype))
 
 
 def _integer_power(x: Value, exponent: Value) -> Value:
@@ -65,7 +73,7 @@ def _integer_power(x: Value, exponent: Value) -> Value:
 def remainder(a: Value, b: Value) -> Value:
     """With the sign of `a`, as in C."""
     if a.dtype == F64:
-        raise UnsupportedError("the remainder is not implemented for float64")
+        return _double_remainder(a, b)
     return _float_remainder(a, b) if a.dtype == F32 else ew.subtract(a, ew.multiply(ew.divide(a, b), b))
 
 

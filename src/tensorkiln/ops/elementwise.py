@@ -11,23 +11,23 @@ from functools import cache
 import numpy as np
 
 from tensorkiln.core import symbolic
-from tensorkiln.core.dtypes import BOOL, F32, I32, I64, Array, DType
+from tensorkiln.core.dtypes import BOOL, F32, I32, I64, NATIVE_TYPES, U8, Array, DType
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Shape, Size, at_most
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions, TensorType
-from tensorkiln.kernel import algorithm, expr, maths
+from tensorkiln.kernel import algorithm, double_maths, expr, maths
 from tensorkiln.kernel.algorithm import Stage, Tensor, compute
 from tensorkiln.kernel.expr import Expr, Opcode
 from tensorkiln.ops.primitive import Primitive
 from tensorkiln.ops.reindex import broadcast_shapes, stretch
 
-ANY = frozenset(DType)
+STORABLE = frozenset(DType)
+ANY = frozenset(NATIVE_TYPES)
 NUMBERS = ANY - {BOOL}
-FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
+FLOATS = frozenset(dtype for dtype in ANY if dtype.is_float)
 INTEGERS = NUMBERS - FLOATS
 BITS = ANY - FLOATS
-SINGLE = frozenset({F32})
 
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
@@ -124,6 +124,10 @@ def _in_double(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x.astype(np.float64)).astype(x.dtype)
 
 
+def _either(single: Callable[..., Expr], double: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda *operands: (single if operands[0].dtype == F32 else double)(*operands)
+
+
 def _erf(x: Array) -> Array:
     return np.asarray(np.vectorize(math.erf, [float])(x))
 
@@ -145,7 +149,7 @@ equal = Elementwise("equal", np.equal, expr.equal, ANY, BOOL, _sizes_equal)
 less = Elementwise("less", np.less, operator.lt, NUMBERS, BOOL, _size_below)
 less_equal = Elementwise("less_equal", np.less_equal, operator.le, NUMBERS, BOOL, lambda a, b: _size_below(a, b + 1))
 is_nan = Elementwise("is_nan", np.isnan, lambda x: expr.not_equal(x, x), FLOATS, BOOL)
-where = Elementwise("where", np.where, expr.select, ANY, on_sizes=lambda c, a, b: a if c else b, conditions=1)
+where = Elementwise("where", np.where, expr.select, STORABLE, on_sizes=lambda c, a, b: a if c else b, conditions=1)
 
 bit_and = Elementwise("and", np.bitwise_and, operator.and_, BITS)
 bit_or = Elementwise("or", np.bitwise_or, operator.or_, BITS)
@@ -157,20 +161,24 @@ ceil = Elementwise("ceil", np.ceil, maths.ceil, FLOATS)
 round_even = Elementwise("round_even", np.rint, maths.round_even, FLOATS)
 sqrt = Elementwise("sqrt", np.sqrt, lambda x: expr.apply(Opcode.SQRT, x), FLOATS)
 
-exp = Elementwise("exp", _in_double(np.exp), maths.exp, SINGLE)
-log = Elementwise("log", _in_double(np.log), maths.log, SINGLE)
-power = Elementwise("power", np.power, maths.power, SINGLE)
-sin = Elementwise("sin", _in_double(np.sin), maths.sin, SINGLE)
-cos = Elementwise("cos", _in_double(np.cos), maths.cos, SINGLE)
-tanh = Elementwise("tanh", _in_double(np.tanh), maths.tanh, SINGLE)
-erf = Elementwise("erf", _in_double(_erf), maths.erf, SINGLE)
-sigmoid = Elementwise("sigmoid", _in_double(lambda x: 1 / (1 + np.exp(-x))), maths.sigmoid, SINGLE)
-gelu = Elementwise("gelu", _in_double(lambda x: x * (1 + _erf(x / 2**0.5)) / 2), maths.gelu, SINGLE)
+exp = Elementwise("exp", _in_double(np.exp), _either(maths.exp, double_maths.exp), FLOATS)
+log = Elementwise("log", _in_double(np.log), _either(maths.log, double_maths.log), FLOATS)
+power = Elementwise("power", np.power, _either(maths.power, double_maths.power), FLOATS)
+sin = Elementwise("sin", _in_double(np.sin), _either(maths.sin, double_maths.sin), FLOATS)
+cos = Elementwise("cos", _in_double(np.cos), _either(maths.cos, double_maths.cos), FLOATS)
+tanh = Elementwise("tanh", _in_double(np.tanh), _either(maths.tanh, double_maths.tanh), FLOATS)
+erf = Elementwise("erf", _in_double(_erf), _either(maths.erf, double_maths.erf), FLOATS)
+sigmoid = Elementwise(
+    "sigmoid", _in_double(lambda x: 1 / (1 + np.exp(-x))), _either(maths.sigmoid, double_maths.sigmoid), FLOATS
+)
+gelu = Elementwise(
+    "gelu", _in_double(lambda x: x * (1 + _erf(x / 2**0.5)) / 2), _either(maths.gelu, double_maths.gelu), FLOATS
+)
 gelu_tanh = Elementwise(
     "gelu_tanh",
     _in_double(lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2),
-    maths.gelu_tanh,
-    SINGLE,
+    _either(maths.gelu_tanh, double_maths.gelu_tanh),
+    FLOATS,
 )
 hard_swish = Elementwise("hard_swish", lambda x: x * np.clip(x / 6 + 0.5, 0, 1), _hard_swish, FLOATS)
 
@@ -185,22 +193,26 @@ def cast_to(dtype: DType) -> Elementwise:
 
 
 def cast(x: Value, dtype: DType) -> Value:
+    """Between native types. `conversions.convert` takes the narrow ones too."""
+    if x.dtype != dtype and dtype.is_narrow:
+        raise UnsupportedError(f"computing in {dtype.value} is not implemented")
     return x if x.dtype == dtype else cast_to(dtype)(x)
 
 
 @cache
 def _bitcast_to(dtype: DType) -> Elementwise:
-    return Elementwise(f"as_{dtype}", lambda x: x.view(dtype.numpy), lambda x: x.bitcast(dtype), NUMBERS, dtype)
+    return Elementwise(f"as_{dtype}", lambda x: x.view(dtype.numpy), lambda x: x.bitcast(dtype), STORABLE, dtype)
 
 
 def bitcast(x: Value, dtype: DType) -> Value:
-    if x.dtype.bytes != dtype.bytes:
+    if x.dtype.bits != dtype.bits:
         raise ModelError(f"cannot read the bits of {x.type} as {dtype}, which has another width")
     if dtype == BOOL:
-        return cast(x, BOOL)  # A stored boolean is 0 or 1.
-    return cast(x, dtype) if x.dtype in (BOOL, dtype) else _bitcast_to(dtype)(x)
+        return cast(x if x.dtype == BOOL else bitcast(x, U8), BOOL)  # A stored boolean is 0 or 1.
+    x = cast(x, U8) if x.dtype == BOOL else x
+    return x if x.dtype == dtype else _bitcast_to(dtype)(x)
 
 
 def copy(x: Value) -> Value:
     """A value that is equal to `x` but never merged with it, nor folded."""
-    return x.graph.add_unfolded(Elementwise("copy", np.array, lambda x: x, ANY), x)
+    return x.graph.add_unfolded(Elementwise("copy", np.array, lambda x: x, STORABLE), x)

@@ -1,36 +1,43 @@
 """Linear quantisation as plain arithmetic. Scales and zero points broadcast with the tensor."""
 
 from tensorkiln.core.dtypes import I32, U8, DType
-from tensorkiln.core.errors import ModelError
+from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import ceil_div
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.activations import clip
+from tensorkiln.ops.conversions import convert
 from tensorkiln.ops.elementwise import add, cast, divide, equal, maximum, minimum, multiply, round_even, subtract, where
 from tensorkiln.ops.reduce import reduce
 from tensorkiln.ops.reindex import reindex, reshape
 
 
-def quantize(x: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
-    """The division has the precision of the scale."""
-    return saturate(divide(cast(x, scale.dtype), scale), zero, dtype)
-
-
-def saturate(steps: Value, zero: Value | None, dtype: DType) -> Value:
-    """Rounds ties to even, and only then adds the zero point."""
+def saturate(steps: Value, zero: Value | None, dtype: DType, clips_floats: bool = True) -> Value:
+    """Rounds ties to even. An integer type rounds before the zero point is added, and a float type after."""
+    if dtype.is_float and dtype.bits <= 8:
+        # Taking off a zero keeps a negative zero, where adding one would not.
+        return convert(
+            steps if zero is None else subtract(steps, subtract(0, cast(zero, steps.dtype))), dtype, clips_floats
+        )
     if not dtype.is_integer or dtype.bytes > 2:
-        raise ModelError(f"cannot quantise to {dtype.value}")
+        raise UnsupportedError(f"quantising to {dtype.value} is not implemented")
     rounded = round_even(steps)
-    return cast(clip(rounded if zero is None else add(rounded, cast(zero, steps.dtype)), *dtype.limits), dtype)
+    return convert(clip(rounded if zero is None else add(rounded, cast(zero, steps.dtype)), *dtype.limits), dtype)
 
 
 def without_zero_point(x: Value, zero: Value | None) -> Value:
     """In 32 bits, in which products accumulate."""
+    if x.dtype.is_float:
+        raise UnsupportedError("products of quantised floats are not implemented")
     return cast(x, I32) if zero is None else subtract(cast(x, I32), cast(zero, I32))
 
 
 def dequantize(x: Value, scale: Value, zero: Value | None) -> Value:
-    return multiply(cast(without_zero_point(x, zero), scale.dtype), scale)
+    if not x.dtype.is_float:
+        x = without_zero_point(x, zero)
+    elif zero is not None:
+        x = subtract(x, zero)
+    return multiply(cast(x, scale.dtype), scale)
 
 
 def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
@@ -39,7 +46,7 @@ def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
     high = maximum(reshape(reduce(Reducer.MAX, x, range(x.rank)), ()), 0)
     scale = where(equal(high, low), 1, divide(subtract(high, low), U8.limits[1]))
     zero = saturate(subtract(0, divide(low, scale)), None, U8)
-    return quantize(x, scale, zero, U8), scale, zero
+    return saturate(divide(x, scale), zero, U8), scale, zero
 
 
 def spread_over_blocks(parameter: Value, x: Value, axis: int, block: int) -> Value:

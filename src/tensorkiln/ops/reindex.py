@@ -57,7 +57,8 @@ class Reindex(Primitive):
                 source = x.ravel() if source is None else source
                 first = np.asarray(source[tuple(slice(terms_of(at).get((), 0), None) for at in position)])
                 strides = [int(np.dot(np.array(row, np.int64), source.strides)) for row in slopes]
-                return np.lib.stride_tricks.as_strided(first, shape, strides, writeable=False)
+                opaque = first.view(f"V{x.itemsize}")  # `as_strided` cannot describe every type of `ml_dtypes`.
+                return np.lib.stride_tricks.as_strided(opaque, shape, strides, writeable=False).view(x.dtype)
         grid = dict(zip(axes, np.indices(shape, sparse=True), strict=True))
         return np.broadcast_to(np.asarray(x[tuple(evaluate_over(at, grid) for at in indices)], x.dtype), shape)
 

@@ -2,6 +2,7 @@
 
 import math
 
+from tensorkiln.core.dtypes import F32, F64
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.elementwise import (
     absolute,
@@ -21,10 +22,10 @@ from tensorkiln.ops.elementwise import (
     where,
 )
 
-_ARCTANGENT_TERMS = 9
-"""After one halving |t| <= tan(pi / 8), where the next term, t**19 / 19, is below 3e-9."""
-_SQUARE_SWAMPS_ONE = 2.0**13
-"""From here on, x * x + 1 rounds to x * x in float32."""
+_ARCTANGENT_TERMS = {F32: 9, F64: 20}
+"""After one halving |t| <= tan(pi / 8), where the next term is below 3e-9, or 5e-18."""
+_SQUARE_SWAMPS_ONE = 2.0**27
+"""From here on, x * x + 1 rounds to x * x in either type."""
 
 
 def _with_sign_of(x: Value, magnitude: Value) -> Value:
@@ -55,7 +56,7 @@ def atan(x: Value) -> Value:
     slope = where(is_steep, divide(1, size), size)
     half = divide(slope, add(sqrt(add(multiply(slope, slope), 1)), 1))
     square, series = multiply(half, half), x.graph.constant(0, x.dtype)
-    for n in reversed(range(_ARCTANGENT_TERMS)):
+    for n in reversed(range(_ARCTANGENT_TERMS[half.dtype])):
         series = add(multiply(series, square), 2 * (-1) ** n / (2 * n + 1))
     angle = multiply(series, half)
     return _with_sign_of(x, where(is_steep, subtract(math.pi / 2, angle), angle))

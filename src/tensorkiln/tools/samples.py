@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorkiln.core.dtypes import Array
+from tensorkiln.core.dtypes import Array, DType
 from tensorkiln.runtime.arguments import as_input, bind_dimensions, in_order
 from tensorkiln.runtime.manifest import Manifest, Tensor
 
@@ -26,7 +26,7 @@ def _sample(tensor: Tensor, sizes: dict[str, int], random: np.random.Generator) 
     values: object
     if "mask" in name:
         values = 1
-    elif tensor.dtype.kind == "f":
+    elif DType(tensor.dtype.name).is_float:
         values = random.random(shape)
     elif tensor.dtype == np.uint8:
         values = random.integers(256, size=shape)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from tensorkiln.compiler import Options, build
-from tensorkiln.core.dtypes import Array
+from tensorkiln.core.dtypes import Array, dtype_of
 from tensorkiln.core.errors import RunError, UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_name, stored_tensors
@@ -108,7 +108,7 @@ def _compare_arrays(name: str, got: Array, expected: Array, tolerance: float) ->
     error = difference([got], [expected])
     if not math.isfinite(error):
         return Comparison(name, got, expected, None, matches=False)
-    matches = error <= tolerance if got.dtype.kind == "f" else bool((got == expected).all())
+    matches = error <= tolerance if dtype_of(got).is_float else bool((got == expected).all())
     return Comparison(name, got, expected, error, matches)
 
 

@@ -5,16 +5,22 @@ import math
 import numpy as np
 
 from tensorkiln.core.dim import LARGEST_DIMENSION
-from tensorkiln.core.dtypes import BOOL, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, DType
+from tensorkiln.core.dtypes import BOOL, F32, F64, I64, U32, U64, Array, DType
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.inputs import Axis, DeclaredInput
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import DataFiles
 
-TYPE_CODES: dict[DType, int] = {
-    dtype: pb.TensorProto.DataType.Value({F32: "FLOAT", F64: "DOUBLE"}.get(dtype, dtype.value.upper()))
-    for dtype in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F32, F64)
+_IRREGULAR_NAMES = {
+    F32: "FLOAT",
+    F64: "DOUBLE",
+    DType.F8E8M0: "FLOAT8E8M0",
+    DType.F6E2M3: "FLOAT6E2M3",
+    DType.F6E3M2: "FLOAT6E3M2",
+    DType.F4E2M1: "FLOAT4E2M1",
 }
+_NAMES = {_IRREGULAR_NAMES.get(dtype, dtype.value.upper().replace("_", "")): dtype for dtype in DType}
+TYPE_CODES: dict[DType, int] = {_NAMES[name]: code for name, code in pb.TensorProto.DataType.items() if name in _NAMES}
 _DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
 _NUMBER_FIELDS = {F32: "float_data", F64: "double_data", I64: "int64_data", U32: "uint64_data", U64: "uint64_data"}
 
@@ -43,6 +49,12 @@ def _read_axis(axis: pb.TensorShapeProto.Dimension) -> Axis:
     return None if axis.dim_param in ("", "?", "-1", "0", "None") else str(axis.dim_param)
 
 
+def _unpacked(content: Array, bits: int) -> Array:
+    """A byte for each element of a stream of bits, lowest first."""
+    stream = np.unpackbits(content, count=8 * content.size // bits * bits, bitorder="little")
+    return np.packbits(stream.reshape(-1, bits), axis=1, bitorder="little").ravel()
+
+
 class TensorReader:
     """Reads a model's tensors, as views of its bytes or of its mapped data files wherever it can."""
 
@@ -55,15 +67,21 @@ class TensorReader:
         dtype, shape = read_dtype(tensor.data_type), tuple(tensor.dims)
         if min(shape, default=0) < 0:
             raise ModelError(f"a tensor cannot have the shape {list(shape)}")
-        needed = math.prod(shape) * dtype.bytes
+        count, bits = math.prod(shape), dtype.bits
+        is_raw = tensor.data_location == pb.TensorProto.EXTERNAL or tensor.HasField("raw_data")
+        if not is_raw and bits == 6:
+            bits = 8  # In a list of numbers, only the widths that divide a byte are packed.
+        needed = -(-count * bits // 8)
         if tensor.data_location == pb.TensorProto.EXTERNAL:
             content = self._external_bytes(tensor, needed)
-        elif tensor.HasField("raw_data"):
+        elif is_raw:
             content = np.frombuffer(tensor.raw_data, np.uint8)
         else:
-            content = np.array(getattr(tensor, _NUMBER_FIELDS.get(dtype, "int32_data"))).astype(dtype.numpy).view("u1")
+            numbers = np.array(getattr(tensor, _NUMBER_FIELDS.get(dtype, "int32_data")))
+            content = numbers.astype(dtype.storage.numpy).view(np.uint8)
         if content.size != needed:
             raise ModelError(f"{dtype}{list(shape)} takes {needed} bytes, but the model holds {content.size}")
+        content = _unpacked(content, bits)[:count] if bits < 8 else content
         return (content != 0 if dtype == BOOL else content.view(dtype.numpy)).reshape(shape)
 
     def _external_bytes(self, tensor: pb.TensorProto, needed: int) -> Array:

@@ -11,6 +11,7 @@ from tensorkiln.frontend.onnx.registry import OLDEST_OPSET, register, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import activations, arithmetic, transcendental
 from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.conversions import Rounding, convert
 from tensorkiln.ops.float_sizes import truncated_sizes
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -102,7 +103,7 @@ def mean(*operands: Value) -> Value:
     return ew.divide(reduce(ew.add, operands), len(operands))
 
 
-@translates("Mod", 10, "Not float64.")
+@translates("Mod", 10)
 def mod(a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> Value:
     return arithmetic.remainder(a, b) if fmod else arithmetic.modulo(a, b)
 
@@ -124,11 +125,10 @@ def where(condition: Value, a: Value, b: Value) -> Value:
     return ew.where(condition, a, b)
 
 
-# `saturate` and `round_mode` only bear on the 8-bit float types.
 @translates("Cast")
-def cast(x: Value, *, to: DType, saturate: bool = True, round_mode: str = "up") -> Value:
+def cast(x: Value, *, to: DType, saturate: bool = True, round_mode: Rounding = "up") -> Value:
     sizes = truncated_sizes(x, to) if x.dtype.is_float and x.data is None and to in (I32, I64) else None
-    return sizes or ew.cast(x, to)
+    return sizes or convert(x, to, saturate and to.bits == 8, round_mode)
 
 
 @translates("BitCast", 26)
@@ -137,8 +137,8 @@ def bit_cast(x: Value, *, to: DType) -> Value:
 
 
 @translates("CastLike", 15)
-def cast_like(x: Value, like: Value, *, saturate: bool = True, round_mode: str = "up") -> Value:
-    return cast(x, to=like.dtype)
+def cast_like(x: Value, like: Value, *, saturate: bool = True, round_mode: Rounding = "up") -> Value:
+    return cast(x, to=like.dtype, saturate=saturate, round_mode=round_mode)
 
 
 @translates("Clip")

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from tensorkiln.core.dtypes import U8, DType
+from tensorkiln.core.dtypes import F64, U8, DType
 from tensorkiln.core.errors import ModelError
 from tensorkiln.frontend.onnx.operators.layers import AutoPad, conv
 from tensorkiln.frontend.onnx.registry import Ints, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import quantization
+from tensorkiln.ops.conversions import convert, held_as, widened
 from tensorkiln.ops.elementwise import add, cast, divide, multiply
 from tensorkiln.ops.matmul import matmul
 from tensorkiln.ops.primitive import normalize_axis
@@ -30,7 +31,7 @@ def _by_row(parameter: Value, a: Value) -> Value:
     return _aligned(parameter, a, -2) if parameter.rank == 1 else parameter
 
 
-@translates("QuantizeLinear", 10, "8-bit and 16-bit integers.")
+@translates("QuantizeLinear", 10)
 def quantize(
     x: Value,
     scale: Value,
@@ -45,11 +46,13 @@ def quantize(
     dtype = zero.dtype if zero else output_dtype or U8
     if output_dtype not in (None, dtype):
         raise ModelError(f"output_dtype is {output_dtype}, but the zero point is {dtype}")
-    scale = cast(_aligned(scale, x, axis, block_size), precision or scale.dtype)
-    return quantization.quantize(x, scale, zero and _aligned(zero, x, axis, block_size), dtype)
+    precision = precision or (scale.dtype if scale.dtype.is_float and scale.dtype.bits > 8 else x.dtype)
+    scale = _aligned(widened(convert(scale, precision if precision.is_float else F64)), x, axis, block_size)
+    steps = divide(cast(widened(x), scale.dtype), scale)
+    return quantization.saturate(steps, zero and _aligned(widened(zero), x, axis, block_size), dtype, saturate)
 
 
-@translates("DequantizeLinear", 10, "8-bit, 16-bit and 32-bit integers.")
+@translates("DequantizeLinear", 10)
 def dequantize(
     x: Value,
     scale: Value,
@@ -59,8 +62,10 @@ def dequantize(
     block_size: int = 0,
     output_dtype: DType | None = None,
 ) -> Value:
-    scale = cast(_aligned(scale, x, axis, block_size), output_dtype or scale.dtype)
-    return quantization.dequantize(x, scale, zero and _aligned(zero, x, axis, block_size))
+    dtype = output_dtype or scale.dtype
+    scale = _aligned(cast(widened(scale), dtype.wide), x, axis, block_size)
+    zero = zero and _aligned(widened(zero), x, axis, block_size)
+    return held_as(quantization.dequantize(widened(x), scale, zero), dtype)
 
 
 @translates("DynamicQuantizeLinear", 11)
@@ -73,7 +78,7 @@ def integer_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Valu
     return matmul(without_zero_point(a, a_zero and _by_row(a_zero, a)), without_zero_point(b, b_zero))
 
 
-@translates("QLinearMatMul", 10)
+@translates("QLinearMatMul", 10, "Integers only.")
 def quantized_matmul(
     a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, y_scale: Value, y_zero: Value
 ) -> Value:
