@@ -48,8 +48,10 @@ class CompiledKernel:
         shape = dimensions.shape(self.output.shape if shape is None else shape)
         for function, printed in zip(self.kernel.functions, self.functions, strict=True):
             written = function.buffers[-1]
-            size = int(np.prod(shape)) if function is self.kernel.functions[-1] else dimensions.size(written.size)
-            memory[written] = allocate(size, written.dtype.numpy, PADDING * written.is_padded)
+            if written not in memory:
+                is_output = written is self.kernel.functions[-1].buffers[-1]
+                size = int(np.prod(shape)) if is_output else dimensions.size(written.size)
+                memory[written] = allocate(size, written.dtype.numpy, PADDING * written.is_padded)
             scratch = allocate(dimensions.size(function.scratch_bytes), np.uint8, 0)
             pointers = np.array([memory[buffer].ctypes.data for buffer in function.buffers], np.uintp)
             numbers = np.array(dimensions.shape(function.sizes), np.int64)

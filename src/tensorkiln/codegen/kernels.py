@@ -7,13 +7,14 @@ from collections import ChainMap
 from dataclasses import dataclass
 
 from tensorkiln.codegen.scopes import Scopes
-from tensorkiln.codegen.values import Lanes, ValuePrinter
+from tensorkiln.codegen.values import Lanes, ValuePrinter, clamped
 from tensorkiln.core.symbolic import Symbol
 from tensorkiln.kernel.statements import (
     WIDEST_VECTOR_BYTES,
     Allocate,
     Block,
     Buffer,
+    Fetch,
     For,
     Function,
     If,
@@ -78,6 +79,8 @@ class _Printer:
                     self._branches(statement)
                 case Let():
                     self._let(statement.variable, size(statement.value), statement.variable.name)
+                case Fetch(variable, value):
+                    self._let(variable, clamped(self._values.scalar(value), size(variable.high)), variable.name)
                 case Allocate():
                     self._allocate(statement)
                 case StartPrefetch(buffer, offset):

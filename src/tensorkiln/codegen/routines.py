@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from tensorkiln.codegen.kernels import c_function
 from tensorkiln.kernel.statements import Buffer, Function, Store, loads_in, statements_in
 from tensorkiln.lower.groups import ScheduledKernel
@@ -18,12 +20,17 @@ def compile_kernel(key: str, scheduled: ScheduledKernel) -> CompiledKernel:
         for buffer in function.buffers
     }
     fixed = {buffer for buffer, tensor in kernel.arguments.items() if tensor.is_constant}
+    writers = Counter(function.buffers[-1] for function in kernel.functions)
     routines = []
-    for function in kernel.functions:
+    for place, function in enumerate(kernel.functions):
         *read, written = function.buffers
         is_static = not function.sizes and function.scratch_bytes == 0 and isinstance(written.size, int)
-        if is_static and fixed.issuperset(read) and function is not kernel.functions[-1]:
+        # A buffer with updates must start afresh in every run.
+        if is_static and fixed.issuperset(read) and writers[written] == 1 and function is not kernel.functions[-1]:
             fixed.add(written)
+        is_update = any(earlier.buffers[-1] is written for earlier in kernel.functions[:place])
+        needed_later = {buffer for later in kernel.functions[place + 1 :] for buffer in later.buffers}
+        spent = [] if is_update else [x for x in _read_only_where_written(function) if x not in needed_later]
         printed = c_function(function, candidate.problem.family)
         routines.append(
             Routine(
@@ -35,7 +42,7 @@ def compile_kernel(key: str, scheduled: ScheduledKernel) -> CompiledKernel:
                 tasks=function.tasks,
                 scratch_bytes=function.scratch_bytes,
                 runs_once=written in fixed,
-                may_overwrite=tuple(operands[buffer] for buffer in _read_only_where_written(function)),
+                may_overwrite=tuple(operands[buffer] for buffer in spent),
             )
         )
     return CompiledKernel(key, candidate.label, candidate.problem.arithmetic_share(candidate.config), tuple(routines))

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
+
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.core.dtypes import BOOL, F32, I32, I64, DType
 from tensorkiln.core.indexing import stride_along
@@ -65,6 +67,8 @@ class Lanes:
 
 
 def literal(dtype: DType, value: float) -> str:
+    if dtype.is_narrow:
+        return literal(dtype.storage, np.array(value, dtype.numpy).view(dtype.storage.numpy).item())
     if not dtype.is_float:
         suffix = "ull" if not dtype.is_signed else "ll"
         return f"({dtype.c_name})({'INT64_MIN' if value == -(2**63) else f'{int(value)}{suffix}'})"
@@ -74,6 +78,10 @@ def literal(dtype: DType, value: float) -> str:
     else:
         digits = f'__builtin_nan{suffix}("")' if math.isnan(value) else f"__builtin_inf{suffix}()"
     return f"(-{digits})" if math.copysign(1, value) < 0 else digits
+
+
+def clamped(position: str, last: str) -> str:
+    return f"tk_min(tk_max({position}, 0), {last})"
 
 
 def _mask_of(dtype: DType) -> DType:
@@ -97,15 +105,22 @@ class ValuePrinter:
     def buffer(self, buffer: Buffer) -> str:
         return self._scopes.name(buffer, buffer.name)
 
-    def store(self, store: Store, lanes: Lanes | None) -> None:
+    def _use(self, lanes: Lanes | None) -> None:
         if lanes != self._lanes:
             self._lanes = lanes
             self.forget()
+
+    def scalar(self, value: Expr) -> str:
+        self._use(None)
+        return self._value(value)
+
+    def store(self, store: Store, lanes: Lanes | None) -> None:
+        self._use(lanes)
         if lanes is None:
             self._scopes.line(f"{self._element(store.buffer, store.offset)} = {self._value(store.value)};")
         else:
             self._store_vector(store, lanes)
-        if any(isinstance(node, Load) and node.buffer is store.buffer for node in self._known):
+        if any(isinstance(node, Load) and node.buffer is store.buffer for node in walk(*self._known)):
             self.forget()
 
     def _store_vector(self, store: Store, lanes: Lanes) -> None:
@@ -132,7 +147,7 @@ class ValuePrinter:
 
     def _memory_type(self, dtype: DType) -> str:
         assert self._lanes
-        return f"{'u8' if dtype == BOOL else dtype}x{self._lanes.width}"
+        return f"{'u8' if dtype == BOOL else dtype.storage}x{self._lanes.width}"
 
     def _vector_type(self, dtype: DType) -> str:
         return self._memory_type(I32 if dtype == BOOL else dtype)
@@ -223,7 +238,7 @@ class ValuePrinter:
         self._scopes.line(f"{self._type(node)} {result} = {{0}};")
         last = self._scopes.size(node.position.high)
         with self._branch(f"if ({last} >= 0)"):
-            self._scopes.line(f"const int64_t {position} = tk_min(tk_max({value}, 0), {last});")
+            self._scopes.line(f"const int64_t {position} = {clamped(value, last)};")
             self._scopes.bind(node.position, position)
             self._scopes.line(f"{result} = {self._value(node.body)};")
         return result

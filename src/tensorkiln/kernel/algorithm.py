@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import TYPE_CHECKING
 
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.symbolic import Shape, Size, Symbol, index
@@ -22,6 +23,9 @@ from tensorkiln.kernel.expr import (
     substitute,
     walk,
 )
+
+if TYPE_CHECKING:
+    from tensorkiln.kernel.updates import Update
 
 
 @dataclass(eq=False)
@@ -116,6 +120,8 @@ class Stage(Tensor):
     reducer: Reducer | None = None
     reduced: tuple[Symbol, ...] = ()
     scatter: Scatter | None = None
+    updates: list[Update] = field(default_factory=list, repr=False)
+    """What is then done to those elements, in order."""
 
     def at(self, indices: Sequence[Size]) -> Expr:
         """The body, with these indices in place of the axes."""
@@ -127,8 +133,14 @@ class Stage(Tensor):
         return define(self.name, axes, Reduction(self.reducer, self.reduced, body) if self.reducer else body)
 
     @property
+    def formulas(self) -> list[Expr]:
+        """All that its own loops evaluate."""
+        return [self.body]
+
+    @property
     def sources(self) -> list[Tensor]:
-        return list(dict.fromkeys(read.tensor for read in reads(self.body)))
+        formulas = (formula for part in (self, *self.updates) for formula in part.formulas)
+        return list(dict.fromkeys(read.tensor for read in reads(*formulas) if read.tensor is not self))
 
 
 def axes_of(extents: Mapping[str, Size] | Sequence[Size], prefix: str = "i") -> tuple[Symbol, ...]:
@@ -155,8 +167,8 @@ def compute(name: str, shape: Sequence[Size], formula: Callable[..., Expr | Redu
     return define(name, axes, formula(*axes))
 
 
-def reads(expr: Expr) -> Iterator[Read]:
-    return (node for node in walk(expr) if isinstance(node, Read))
+def reads(*formulas: Expr) -> Iterator[Read]:
+    return (node for node in walk(*formulas) if isinstance(node, Read))
 
 
 def tensors_behind(*outputs: Tensor) -> list[Tensor]:

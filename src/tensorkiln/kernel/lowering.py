@@ -1,8 +1,8 @@
 """An algorithm and its schedule to loop nests.
 
-Each root stage becomes one function. Its nest is built from the outside in, and a producer's
-region is inferred on reaching the loop that it is computed in. So each peeled copy of a loop body
-gets producers of exactly its own size, with no simplification afterwards.
+Each root stage becomes one function, and each of its updates another. A nest is built from the outside
+in, and a producer's region is inferred on reaching the loop that it is computed in. So each peeled
+copy of a loop body gets producers of exactly its own size, with no simplification afterwards.
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ from tensorkiln.kernel.statements import (
     Allocate,
     Block,
     Buffer,
+    Fetch,
     For,
     Function,
     If,
@@ -52,6 +53,7 @@ from tensorkiln.kernel.statements import (
 )
 from tensorkiln.kernel.storage import Storage
 from tensorkiln.kernel.totals import PartialTotals
+from tensorkiln.kernel.updates import Decision, Update, owner_of
 
 STACK_BYTES = 4096
 """Local buffers up to this size go on the stack, from where the C compiler can move them to registers."""
@@ -60,7 +62,7 @@ LONGEST_UNROLL = 256
 
 @dataclass(frozen=True)
 class Kernel:
-    """Functions to run in order. The last one writes the output, and each other one a temporary."""
+    """Functions to run in order. The last one writes the output. Each other one writes that or a temporary."""
 
     functions: tuple[Function, ...]
     arguments: Mapping[Buffer, Tensor]
@@ -73,8 +75,9 @@ def lower(schedule: Schedule) -> Kernel:
     placement = Placement(schedule)
     roots = placement.roots()
     inputs = [tensor for tensor in schedule.tensors if not isinstance(tensor, Stage)]
-    names = _unique_names(schedule.tensors)
-    storage = {tensor: Storage.whole(tensor, names[tensor], _layout(schedule, tensor)) for tensor in (*inputs, *roots)}
+    names = _unique_names([*schedule.tensors, *(stage for stage in roots if isinstance(stage, Update))])
+    stored = dict.fromkeys((*inputs, *map(owner_of, roots)))
+    storage = {tensor: Storage.whole(tensor, names[tensor], _layout(schedule, tensor)) for tensor in stored}
     functions = tuple(_FunctionBuilder(schedule, placement, names).build(stage, storage) for stage in roots)
     arguments = {storage[tensor].buffer: tensor for tensor in inputs}
     return Kernel(functions, arguments, {storage[tensor].buffer: storage[tensor].layout for tensor in inputs})
@@ -109,6 +112,8 @@ class _Point:
     write: Callable[[_Point], Block] | None = None
     """Makes the innermost statement. None until it is known whether that starts, updates or stores a value."""
     is_initializing: bool = False
+    decisions: tuple[Decision, ...] = ()
+    """Those that an update has still to make."""
 
 
 class _FunctionBuilder:
@@ -121,6 +126,8 @@ class _FunctionBuilder:
     def build(self, stage: Stage, storage: Mapping[Tensor, Storage]) -> Function:
         region = tuple(map(Span.whole, stage.shape))
         point = _Point(stage, self._placement.bodies[stage], self._nest(stage, region), storage)
+        if isinstance(stage, Update):
+            point = replace(point, write=self._assign, decisions=stage.decisions)
         loops = self._schedule.loops(stage)
         parallel = [loop for loop in loops if loop.kind == LoopKind.PARALLEL]
         if parallel != loops[: len(parallel)]:
@@ -134,7 +141,7 @@ class _FunctionBuilder:
             point = replace(point, nest=point.nest.entering(loop, variable))
         body = (*lets, *self._inside(point, parallel, loops[len(parallel) :]))
 
-        output = storage[stage].buffer
+        output = storage[owner_of(stage)].buffer
         inputs = [s.buffer for s in storage.values() if s.buffer is not output]
         loaded = read_buffers(body)
         sizes = sorted(free_symbols(body) - {task}, key=lambda symbol: symbol.rank)
@@ -158,6 +165,8 @@ class _FunctionBuilder:
         """The body of the loops just entered: peeled copies, then producers, then the remaining loops."""
         if split := next(filter(None, map(point.nest.pending_peel, rest)), None):
             return self._peel(point, split, lambda peeled: self._inside(peeled, entered, rest))
+        if point.decisions and self._can_decide(point):
+            return self._decide(point, lambda decided: self._inside(decided, entered, rest))
         block: list[Statement] = []
         for loop in () if point.is_initializing else entered:
             point = self._prepare_iteration(point, loop, block)
@@ -174,6 +183,23 @@ class _FunctionBuilder:
         if at_most(0, margin):
             return build(full)
         return build(tail) if at_most(margin, -1) else (If((margin,), build(full), build(tail)),)
+
+    def _can_decide(self, point: _Point) -> bool:
+        outside = self._schedule.axis_loops(point.stage)[: point.decisions[0].depth]
+        return None not in map(point.nest.value, outside)
+
+    def _decide(self, point: _Point, build: Callable[[_Point], Block]) -> Block:
+        decision, inside = point.decisions[0], build(replace(point, decisions=point.decisions[1:]))
+        fetch = Fetch(decision.variable, self._value(replace(point, body=self._placement.expand(decision.value))))
+        if decision.is_condition:
+            return fetch, If((decision.variable - 1,), inside)
+        return _when([decision.variable.high], (fetch, *inside))  # An empty axis has nothing to clamp to.
+
+    def _assign(self, point: _Point) -> Block:
+        update = point.stage
+        assert isinstance(update, Update)
+        stored, target = point.storage[update.owner], map(Substitution(self._position(point)), update.target)
+        return (Store(stored.buffer, stored.offset(list(target)), self._value(point)),)
 
     def _prepare_iteration(self, point: _Point, loop: Loop, block: list[Statement]) -> _Point:
         """Add the prefetches and producers that an iteration starts with."""
@@ -354,4 +380,4 @@ def _when(margins: Sequence[Size], block: Block, is_guard: bool = False) -> Bloc
 
 def _scoped(block: Block) -> Block:
     """Keep a block's declarations from clashing with those of its copies."""
-    return (If((), block),) if any(isinstance(s, Allocate | StartPrefetch) for s in block) else block
+    return (If((), block),) if any(isinstance(s, Allocate | StartPrefetch | Fetch) for s in block) else block

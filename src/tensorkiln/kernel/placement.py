@@ -10,6 +10,7 @@ from tensorkiln.kernel.expr import Case, Expr, Guard, Lookup, Read, substitute, 
 from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, ScheduleError
 from tensorkiln.kernel.spans import Region, Span, SpanFinder
 from tensorkiln.kernel.statements import LoopKind
+from tensorkiln.kernel.updates import owner_of
 
 
 class Placement:
@@ -17,34 +18,38 @@ class Placement:
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        inlined: dict[Tensor, Expr] = {}
-
-        def inline(node: Expr) -> Expr:
-            if not isinstance(node, Read) or node.tensor not in inlined:
-                return node
-            assert isinstance(node.tensor, Stage)
-            moved = {axis: at for axis, at in zip(node.tensor.axes, node.indices, strict=True) if axis is not at}
-            return substitute(inlined[node.tensor], moved)
-
-        bodies: dict[Stage, Expr] = {}
+        self._inlined: dict[Tensor, Expr] = {}
+        formulas: dict[Stage, list[Expr]] = {}
         for stage in schedule.stages:
             if stage in schedule.placements:
-                bodies[stage] = transform(stage.body, inline)
+                formulas[stage] = [self.expand(formula) for formula in stage.formulas]
             else:
-                inlined[stage] = transform(stage.body, inline)
+                self._inlined[stage] = self.expand(stage.body)
 
         # Simplifying a guard can remove the last read of a stage.
         self.bodies: dict[Stage, Expr] = {}
         readers: dict[Tensor, list[Stage]] = {schedule.output: []}
-        for stage in reversed(bodies):
-            if stage in readers:
-                self.bodies = {stage: bodies[stage]} | self.bodies
-                for read in reads(bodies[stage]):
+        for stage in reversed(formulas):
+            if owner_of(stage) in readers:
+                self.bodies = {stage: formulas[stage][0]} | self.bodies
+                for read in reads(*formulas[stage]):
                     readers.setdefault(read.tensor, []).append(stage)
         for stage in self.bodies:
-            self._check(stage, readers[stage])
+            self._check(stage, readers[owner_of(stage)])
         for rule in schedule.prefetches:
             self._check_prefetch(rule)
+
+    def expand(self, formula: Expr) -> Expr:
+        """The formula with the bodies of the inlined stages in place of their reads."""
+
+        def inline(node: Expr) -> Expr:
+            if not isinstance(node, Read) or node.tensor not in self._inlined:
+                return node
+            assert isinstance(node.tensor, Stage)
+            moved = {axis: at for axis, at in zip(node.tensor.axes, node.indices, strict=True) if axis is not at}
+            return substitute(self._inlined[node.tensor], moved)
+
+        return transform(formula, inline)
 
     def roots(self) -> list[Stage]:
         return [stage for stage in self.bodies if self._schedule.placements[stage] is None]

@@ -9,6 +9,7 @@ from tensorkiln.kernel.statements import (
     Allocate,
     Block,
     Buffer,
+    Fetch,
     For,
     Function,
     If,
@@ -58,7 +59,9 @@ def _lines(statement: Statement) -> Iterator[str]:
                 yield "else:"
                 yield from _indented(statement.otherwise)
         case Store():
-            yield from _store_lines(statement)
+            yield from _assignment(f"{statement.buffer.name}[{statement.offset}]", statement.value)
+        case Fetch():
+            yield from _assignment(f"fetch {statement.variable} in [0, {statement.variable.high}]", statement.value)
         case Let():
             yield f"let {statement.variable} = {statement.value}"
         case Allocate():
@@ -72,9 +75,9 @@ def _lines(statement: Statement) -> Iterator[str]:
             assert_never(statement)
 
 
-def _store_lines(store: Store) -> Iterator[str]:
+def _assignment(left: str, value: Expr) -> Iterator[str]:
     """A node with several users gets a line of its own, which keeps the text linear in the size of the DAG."""
-    nodes = list(walk(store.value))
+    nodes = list(walk(value))
     uses = Counter(child for node in nodes for child in node.children)
     texts: dict[Expr, str] = {}
     for number, node in enumerate(nodes):
@@ -82,7 +85,7 @@ def _store_lines(store: Store) -> Iterator[str]:
         if uses[node] > 1 and node.children:
             yield f"%{number} = {texts[node]}"
             texts[node] = f"%{number}"
-    yield f"{store.buffer.name}[{store.offset}] = {texts[store.value]}"
+    yield f"{left} = {texts[value]}"
 
 
 def _format_node(node: Expr, children: list[str]) -> str:

@@ -14,6 +14,7 @@ from tensorkiln.core.symbolic import Symbol
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.statements import LoopKind
+from tensorkiln.kernel.updates import Update
 
 MOST_LANES = 64
 
@@ -38,6 +39,7 @@ class Loop:
     stage: Stage = field(repr=False)
     name: str
     is_reduction: bool
+    """Each iteration builds on the one before: it is over a reduced axis, or an update's that is not independent."""
     origin: Symbol | Split | Fuse = field(repr=False)
     successor: Split | Fuse | None = field(default=None, repr=False)
     kind: LoopKind = LoopKind.SERIAL
@@ -71,20 +73,26 @@ class PrefetchRule:
 
 
 class Schedule:
-    """The choices for one algorithm. Left alone, a reduction is computed whole beforehand, and all else is inlined."""
+    """The choices for one algorithm.
+
+    Left alone, a reduction or a stage with updates is computed whole beforehand, and all else is inlined.
+    An update has loops of its own, which keep their order.
+    """
 
     def __init__(self, output: Stage) -> None:
         self.output = output
         self.tensors = tensors_behind(output)
-        self.stages = [tensor for tensor in self.tensors if isinstance(tensor, Stage)]
-        self.placements: dict[Stage, Loop | None] = {s: None for s in self.stages if s.reducer or s is output}
+        self.stages = [part for s in self.tensors if isinstance(s, Stage) for part in (s, *s.updates)]
+        self.placements: dict[Stage, Loop | None] = {
+            s: None for s in self.stages if s.reducer or s.updates or isinstance(s, Update) or s is output
+        }
         """The stages that are stored, each with the loop that it is computed in; None is the root."""
         self.layouts: dict[Tensor, Layout] = {}
         self.prefetches: list[PrefetchRule] = []
         self.specialized: set[Loop] = set()
         self.partitioned: set[Stage] = set()
         self._axis_loops = {
-            stage: [Loop(stage, axis.name, axis in stage.reduced, axis) for axis in stage.axes + stage.reduced]
+            stage: [Loop(stage, axis.name, _is_ordered(stage, axis), axis) for axis in stage.axes + stage.reduced]
             for stage in self.stages
         }
         self._nests = {stage: list(loops) for stage, loops in self._axis_loops.items()}
@@ -109,6 +117,7 @@ class Schedule:
 
     def fuse(self, outer: Loop, inner: Loop) -> Loop:
         """Replace two adjacent loops by one over both."""
+        _refuse_for_update(outer.stage, "fused")
         nest, place = self._find_plain(outer)
         if self._find_plain(inner) != (nest, place + 1) or outer.is_reduction != inner.is_reduction:
             raise ScheduleError(f"cannot fuse {outer.name} and {inner.name}: they must be adjacent and of one kind")
@@ -122,11 +131,14 @@ class Schedule:
         if len(set(loops)) != len(loops) or len({loop.stage for loop in loops}) > 1:
             raise ScheduleError("reorder takes different loops of one stage")
         for loop, place in zip(loops, sorted(self._find(loop)[1] for loop in loops), strict=True):
+            _refuse_for_update(loop.stage, "reordered")
             self._nests[loop.stage][place] = loop
 
     def parallel(self, *loops: Loop) -> None:
         """Make each iteration a task. These must end up as the outermost loops of a root stage."""
         for loop in loops:
+            if isinstance(loop.stage, Update) and _axis_of(loop) not in loop.stage.task_axes:
+                raise ScheduleError(f"{loop.name} is ordered, or inside an ordered axis or a condition")
             if loop.is_reduction:
                 raise ScheduleError(f"{loop.name} is a reduction, so its iterations cannot run in parallel")
             self._find_plain(loop)
@@ -147,6 +159,8 @@ class Schedule:
         """Split by `lanes`, and do the inner loop, which must end up innermost, as one vector operation."""
         if lanes & (lanes - 1) or lanes > MOST_LANES:
             raise ScheduleError(f"cannot vectorize {loop.name}: {lanes} is not a power of two up to {MOST_LANES}")
+        if loop.is_reduction:
+            _refuse_for_update(loop.stage, "vectorized unless they are independent")
         vectors, lane = self.split(loop, lanes, tail)
         lane.kind, lane.lanes, lane.has_partial_totals = LoopKind.VECTOR, lanes, loop.is_reduction
         return vectors, lane
@@ -155,6 +169,7 @@ class Schedule:
         """Unroll a reduction loop with a partial total for each iteration, so that they do not wait for each other."""
         if not loop.is_reduction:
             raise ScheduleError(f"rfactor needs a reduction loop, and {loop.name} is not one")
+        _refuse_for_update(loop.stage, "factored")
         self.unroll(loop)
         loop.has_partial_totals = True
 
@@ -165,6 +180,7 @@ class Schedule:
         """
         if not isinstance(loop.origin, Symbol) or loop.is_reduction:
             raise ScheduleError(f"round_up needs the loop of a kept axis, and {loop.name} is not one")
+        _refuse_for_update(loop.stage, "rounded up")
         loop.is_rounded_up = True
 
     def compute_root(self, stage: Stage) -> None:
@@ -174,6 +190,9 @@ class Schedule:
     def compute_at(self, stage: Stage, loop: Loop) -> None:
         """In each iteration of a consumer's loop, compute and store the part of a stage that it needs."""
         self._find(loop)
+        _refuse_for_update(loop.stage, "given a stage to compute")
+        if stage.updates or isinstance(stage, Update):
+            raise ScheduleError(f"{stage.name} is computed at the root, since an update may touch any element")
         if self.stages.index(loop.stage) <= self.stages.index(stage):
             raise ScheduleError(f"{stage.name} cannot be computed inside {loop.stage.name}, which does not use it")
         self.placements[stage] = loop
@@ -199,6 +218,7 @@ class Schedule:
     def specialize(self, loop: Loop) -> None:
         """Give the loop's body a second copy without guards, for the iterations in which all of them hold."""
         self._find(loop)
+        _refuse_for_update(loop.stage, "specialized")
         self.specialized.add(loop)
 
     def partition(self, stage: Stage) -> None:
@@ -217,3 +237,16 @@ class Schedule:
             reason = "has a stage computed in it" if loop.kind == LoopKind.SERIAL else f"is already {loop.kind.value}"
             raise ScheduleError(f"loop {loop.name} of {loop.stage.name} {reason}")
         return self._find(loop)
+
+
+def _is_ordered(stage: Stage, axis: Symbol) -> bool:
+    return axis not in stage.independent if isinstance(stage, Update) else axis in stage.reduced
+
+
+def _axis_of(loop: Loop) -> Symbol | Fuse:
+    return _axis_of(loop.origin.parent) if isinstance(loop.origin, Split) else loop.origin
+
+
+def _refuse_for_update(stage: Stage, move: str) -> None:
+    if isinstance(stage, Update):
+        raise ScheduleError(f"{stage.name} is an update, so its loops cannot be {move}")

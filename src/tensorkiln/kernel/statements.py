@@ -79,6 +79,14 @@ class Let:
 
 
 @dataclass(frozen=True)
+class Fetch:
+    """Gives an index its value for the rest of the block, from data. The value is clamped to the index's axis."""
+
+    variable: Symbol
+    value: Expr
+
+
+@dataclass(frozen=True)
 class Allocate:
     """Declares a buffer for the rest of the block: on the stack, or at a byte offset in the thread's scratch."""
 
@@ -102,7 +110,7 @@ class Prefetch:
     step_bytes: int
 
 
-Statement: TypeAlias = For | If | Store | Let | Allocate | StartPrefetch | Prefetch
+Statement: TypeAlias = For | If | Store | Let | Fetch | Allocate | StartPrefetch | Prefetch
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -111,7 +119,7 @@ class Function:
     """One parallel step: `body` runs once for each `task` below `tasks`, in any order."""
 
     buffers: tuple[Buffer, ...]
-    """What it reads, then the one buffer that it writes."""
+    """What it reads, then the one buffer that it writes and may read back."""
     sizes: tuple[Symbol, ...]
     task: Symbol
     tasks: Size
@@ -136,7 +144,7 @@ def loads_in(value: Expr) -> Iterator[Load]:
 def read_buffers(block: Block) -> set[Buffer]:
     """Those that are loaded from or prefetched."""
     statements = list(statements_in(block))
-    values = (statement.value for statement in statements if isinstance(statement, Store))
+    values = (statement.value for statement in statements if isinstance(statement, Store | Fetch))
     loaded = {node.buffer for node in walk(*values) if isinstance(node, Load)}
     return loaded | {statement.buffer for statement in statements if isinstance(statement, StartPrefetch)}
 
@@ -155,6 +163,8 @@ def free_symbols(block: Block) -> set[Symbol]:
                 free |= statement.value.symbols | symbols_of(statement.offset)
             case Let():
                 free = (free - {statement.variable}) | symbols_of(statement.value)
+            case Fetch():
+                free = (free - {statement.variable}) | statement.value.symbols | symbols_of(statement.variable.high)
             case Allocate():
                 free |= symbols_of(statement.scratch_offset or 0)
             case StartPrefetch():

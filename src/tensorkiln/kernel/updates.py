@@ -1,0 +1,115 @@
+"""Update definitions, as in Halide: the one way to say that work is sequential or scattered.
+
+A stage's formula gives each element its first value. Its updates then run in order, each a nest of loops that
+assigns one element in each iteration, and may read what earlier iterations left. Other stages see only the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.core.dtypes import BOOL, I64
+from tensorkiln.core.symbolic import Shape, Size, Symbol, index
+from tensorkiln.kernel.algorithm import Stage, extent_of, reads, tensors_behind
+from tensorkiln.kernel.expr import Expr
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A number that an update takes from data, inside its first `depth` axes and before the others run."""
+
+    depth: int
+    variable: Symbol
+    value: Expr
+    is_condition: bool
+    """If it is, the axes inside are skipped where it is zero. If not, it is an index of the target."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Update(Stage):
+    """At each value of `axes` in row-major order, `body` is assigned to `owner[target]`.
+
+    It is a stage so that schedules can hold its loops, but it has no elements of its own to read.
+    """
+
+    owner: Stage
+    target: Shape
+    independent: frozenset[Symbol]
+    decisions: tuple[Decision, ...]
+    """Outermost first."""
+
+    @property
+    def formulas(self) -> list[Expr]:
+        return [self.body, *(decision.value for decision in self.decisions)]
+
+    @property
+    def task_axes(self) -> tuple[Symbol, ...]:
+        """Those that may be shared among threads: the independent ones outside all others and all conditions."""
+        ordered = [depth for depth, axis in enumerate(self.axes) if axis not in self.independent]
+        conditional = [decision.depth for decision in self.decisions if decision.is_condition]
+        return self.axes[: min([*ordered, *conditional, len(self.axes)])]
+
+
+def add_update(
+    stage: Stage,
+    axes: Sequence[Symbol],
+    target: Sequence[Size | Expr],
+    value: Callable[[Expr], Expr],
+    independent: Collection[Symbol] = (),
+    conditions: Mapping[Symbol, Expr] | None = None,
+) -> None:
+    """At each value of `axes`, outermost first, replace the element at `target` by `value` of it.
+
+    An index that is an expression is clamped to its axis, so no write leaves the buffer.
+
+    Calling an axis `independent` is a promise that, at given positions on the axes outside it, none of its
+    iterations touches an element that another one writes. They may then be tasks or vector lanes.
+
+    An axis's condition is tested once at each position on it. Where it is false, the axes inside cost nothing.
+    """
+    name, axes = f"{stage.name}.update{len(stage.updates)}", tuple(axes)
+    decisions = []
+    for axis, test in (conditions or {}).items():
+        depth = axes.index(axis) + 1
+        if test.dtype != BOOL or not test.symbols.isdisjoint(axes[depth:]):
+            raise TypeError(f"the condition on {axis} must be a boolean that depends on no axis inside it")
+        decisions.append(Decision(depth, index(f"{name}.passes{depth}", 2), test.cast(I64), is_condition=True))
+    position: list[Size] = []
+    for at, extent in zip(target, stage.shape, strict=True):
+        if isinstance(at, Expr):
+            variable = index(f"{name}.target{len(position)}", extent)
+            decisions.append(Decision(_depth_of(at, stage, axes), variable, at.cast(I64), is_condition=False))
+            at = variable
+        position.append(at)
+    body = value(stage[position])
+    if body.dtype != stage.dtype:
+        raise TypeError(f"{stage.name} holds {stage.dtype}, and is updated with {body.dtype}")
+    others = {read.tensor for read in reads(body, *(decision.value for decision in decisions))} - {stage}
+    if stage in tensors_behind(*others):
+        raise TypeError(f"an update of {stage.name} cannot read another stage that is computed from it")
+    stage.updates.append(
+        Update(
+            name,
+            stage.dtype,
+            tuple(map(extent_of, axes)),
+            axes,
+            body,
+            owner=stage,
+            target=tuple(position),
+            independent=frozenset(independent),
+            decisions=tuple(sorted(decisions, key=lambda decision: decision.depth)),
+        )
+    )
+
+
+def _depth_of(at: Expr, stage: Stage, axes: Sequence[Symbol]) -> int:
+    """How many axes an index changes with. One that reads the stage may change with any."""
+    if any(read.tensor is stage for read in reads(at)):
+        return len(axes)
+    return max((depth for depth, axis in enumerate(axes, 1) if axis in at.symbols), default=0)
+
+
+def owner_of(stage: Stage) -> Stage:
+    """The stage whose buffer this one writes."""
+    return stage.owner if isinstance(stage, Update) else stage
