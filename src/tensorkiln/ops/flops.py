@@ -6,6 +6,7 @@ from tensorkiln.ops.attention import Attention
 from tensorkiln.ops.elementwise import Elementwise
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
+from tensorkiln.ops.stepwise import Stepwise
 from tensorkiln.ops.window import Conv, Depthwise, Pool
 
 
@@ -23,6 +24,8 @@ def nominal_flops(value: Value) -> Size:
         case Attention():
             scores = product(value.shape[:-1]) * shapes[1][-1]
             return scores * (2 * shapes[0][-1] + 2 * value.shape[-1] + len(op.adjustments) + 4)
+        case Stepwise():
+            return op.operations(*shapes)
         case Reduce():
             return product(shapes[0])
         case Softmax() | Normalize():

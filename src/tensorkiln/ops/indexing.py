@@ -24,7 +24,7 @@ def take(x: Value, indices: Value, axis: int) -> Value:
         raise ModelError(f"indices must be integers, not {indices.type}")
     formula = _formula_for(indices, x.shape[axis])
     if formula is None:
-        return x.graph.add(Gather(axis), x, _checked(indices, x.shape[axis]))
+        return x.graph.add(Gather(axis), x, checked(indices, x.shape[axis]))
     end = axis + indices.rank
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     return reindex(x, shape, lambda *i: (*i[:axis], formula(i[axis:end]), *i[end:]))
@@ -59,16 +59,20 @@ def _wrapped(indices: Value, length: Size) -> Value:
     return where(less(indices, 0), add(indices, indices.graph.sizes(length)), indices)
 
 
-def _checked(indices: Value, length: Size) -> Value:
+def checked(indices: Value, length: Size) -> Value:
     """The indices counted from the start, with a check that all are on the axis."""
-    graph, wrapped = indices.graph, _wrapped(cast(indices, I64), length)
+    wrapped = _wrapped(cast(indices, I64), length)
     if indices.data is not None and indices.data.size:
         _require_inside(indices, int(indices.data.min()), int(indices.data.max()), length)
         return wrapped if indices.data.min() < 0 else indices
-    inside = bit_and(less_equal(0, wrapped), less(wrapped, graph.sizes(length)))
-    message = f"an index is out of range for an axis of size {length}"
-    graph.add_check(reduce(Reducer.MIN, inside, range(inside.rank)), message)
+    require_valid(wrapped, length, f"an index is out of range for an axis of size {length}")
     return wrapped
+
+
+def require_valid(indices: Value, length: Size, message: str) -> None:
+    """Make a run fail unless every one of these int64 indices is from 0 up to `length`."""
+    inside = bit_and(less_equal(0, indices), less(indices, indices.graph.sizes(length)))
+    indices.graph.add_check(reduce(Reducer.MIN, inside, range(inside.rank)), message)
 
 
 def pick(x: Value, coordinates: Sequence[Value]) -> Value:
@@ -85,11 +89,15 @@ def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
     message = f"the indices {indices.type} do not fit {x.type}"
     if indices.rank != x.rank or not indices.dtype.is_integer:
         raise ModelError(message)
-    coordinates = [positions(x.graph, size, other, x.rank) for other, size in enumerate(indices.shape)]
-    coordinates[axis] = _checked(indices, x.shape[axis])
     for other in set(range(x.rank)) - {axis}:
         x.graph.require(x.shape[other] - indices.shape[other], message)
-    return pick(x, coordinates)
+    return pick_along_axis(x, checked(indices, x.shape[axis]), axis)
+
+
+def pick_along_axis(x: Value, indices: Value, axis: int) -> Value:
+    """`take_along_axis`, for indices that are valid."""
+    coordinates = [positions(x.graph, size, other, x.rank) for other, size in enumerate(indices.shape)]
+    return pick(x, [*coordinates[:axis], indices, *coordinates[axis + 1 :]])
 
 
 def take_by_coordinates(x: Value, indices: Value, batch_axes: int = 0) -> Value:
@@ -104,7 +112,7 @@ def take_by_coordinates(x: Value, indices: Value, batch_axes: int = 0) -> Value:
         x.graph.require_equal(x.shape[axis], outer[axis], message)
     batch = [positions(x.graph, outer[axis], axis, len(outer)) for axis in range(batch_axes)]
     columns = [reshape(column, outer) for column in split(indices, len(outer), [1] * count)]
-    return pick(x, [*batch, *map(_checked, columns, x.shape[batch_axes:])])
+    return pick(x, [*batch, *map(checked, columns, x.shape[batch_axes:])])
 
 
 def reverse_prefixes(x: Value, lengths: Value, batch_axis: int, time_axis: int) -> Value:

@@ -12,6 +12,7 @@ from tensorkiln.ops.elementwise import divide
 from tensorkiln.ops.grids import full
 from tensorkiln.ops.movement import pad
 from tensorkiln.ops.statistics import magnitude_to_the
+from tensorkiln.ops.unpooling import places_of_maxima
 from tensorkiln.ops.window import Window
 
 
@@ -29,6 +30,10 @@ def _with_partial_windows(x: Value, sliding: Window) -> Window:
 
 def pool(reducer: Reducer, x: Value, sliding: Window, partial: bool = False) -> Value:
     return window.pool(reducer, x, _with_partial_windows(x, sliding) if partial else sliding)
+
+
+def max_pool_indices(x: Value, sliding: Window, partial: bool, column_major: bool) -> Value:
+    return places_of_maxima(x, _with_partial_windows(x, sliding) if partial else sliding, column_major)
 
 
 def average_pool(x: Value, sliding: Window, partial: bool = False, count_padding: bool = False) -> Value:

@@ -12,7 +12,6 @@ from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.arithmetic import power
 from tensorkiln.ops.grids import positions
 from tensorkiln.ops.reduce import reduce
-from tensorkiln.ops.shaping import squeeze, unsqueeze
 
 
 def magnitude_to_the(x: Value, p: int) -> Value:
@@ -52,12 +51,3 @@ def position_of(extreme: Reducer, x: Value, axis: int, last: bool = False) -> Va
 def hardmax(x: Value, axis: int) -> Value:
     at = positions(x.graph, x.shape[axis], axis, x.rank)
     return ew.cast(ew.equal(at, position_of(Reducer.MAX, x, axis)), x.dtype)
-
-
-def running(reducer: Reducer, x: Value, axis: int, exclusive: bool = False, reverse: bool = False) -> Value:
-    """A cumulative sum or product, as one masked reduction for each position."""
-    term, result = (positions(x.graph, x.shape[axis], n, x.rank + 1) for n in (axis + 1, axis))
-    precedes = ew.less if exclusive else ew.less_equal
-    counts = precedes(result, term) if reverse else precedes(term, result)
-    terms = ew.where(counts, unsqueeze(x, [axis]), reducer.identity(x.dtype).value)
-    return squeeze(reduce(reducer, terms, [axis + 1]), [axis + 1])

@@ -12,6 +12,7 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops import norms, pooling, window
 from tensorkiln.ops.conv_transpose import conv_transpose
+from tensorkiln.ops.conversions import convert
 from tensorkiln.ops.einsum import einsum
 from tensorkiln.ops.elementwise import add, cast, divide, multiply
 from tensorkiln.ops.matmul import matmul
@@ -54,10 +55,10 @@ def gemm(
     return y if c is None or beta == 0 else add(y, c if beta == 1 else multiply(c, beta))
 
 
-def _window(x: Value, size: Ints, strides: Ints, dilations: Ints, pads: Ints) -> Window:
-    count = x.rank - 2
+def window_over(count: int, size: Ints, strides: Ints, dilations: Ints, pads: Ints) -> Window:
+    """The window that these attributes describe, on `count` spatial axes."""
     if len(size) != count or len(pads) not in (0, 2 * count):
-        raise ModelError(f"a kernel of {list(size)} with pads {list(pads)} does not fit {x.type}")
+        raise ModelError(f"a kernel of {list(size)} with pads {list(pads)} does not fit {count} spatial axes")
     if min(pads, default=0) < 0:
         raise ModelError(f"the pads must not be negative: {list(pads)}")
     padding = tuple(zip(pads[:count], pads[count:], strict=True)) or ((0, 0),) * count
@@ -98,7 +99,8 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    sliding = _auto_padded(x, _window(x, _kernel_shape(filters, kernel_shape), strides, dilations, pads), auto_pad)
+    size = _kernel_shape(filters, kernel_shape)
+    sliding = _auto_padded(x, window_over(x.rank - 2, size, strides, dilations, pads), auto_pad)
     y = window.conv(move_axis(x, 1, -1), filters, sliding, group)
     return move_axis(y if bias is None else add(y, along_axis(bias, y, y.rank - 1)), -1, 1)
 
@@ -118,7 +120,8 @@ def transposed_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    plain = _window(x, _kernel_shape(filters, kernel_shape), strides, dilations, () if auto_pad == "VALID" else pads)
+    size = _kernel_shape(filters, kernel_shape)
+    plain = window_over(x.rank - 2, size, strides, dilations, () if auto_pad == "VALID" else pads)
     space, extra, crop = x.shape[2:], output_padding or (0,) * (x.rank - 2), plain.padding
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-len(space) :] or [n * stride for n, stride in zip(space, plain.strides, strict=True)]
@@ -132,20 +135,25 @@ def transposed_conv(
     return move_axis(conv_transpose(move_axis(x, 1, -1), filters, bias, sliding, group), -1, 1)
 
 
-@translates("MaxPool", limits="No indices output.")
+@translates("MaxPool")
 def max_pool(
     x: Value,
     *,
+    node: Node,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: bool = False,
     dilations: Ints = (),
     pads: Ints = (),
-    storage_order: int = 0,
+    storage_order: Literal[0, 1] = 0,
     strides: Ints = (),
-) -> Value:
-    sliding = _auto_padded(x, _window(x, kernel_shape, strides, dilations, pads), auto_pad)
-    return move_axis(pooling.pool(Reducer.MAX, move_axis(x, 1, -1), sliding, ceil_mode), -1, 1)
+) -> Sequence[Value]:
+    sliding = _auto_padded(x, window_over(x.rank - 2, kernel_shape, strides, dilations, pads), auto_pad)
+    image = move_axis(x, 1, -1)
+    results = [pooling.pool(Reducer.MAX, image, sliding, ceil_mode)]
+    if node.outputs > 1:
+        results.append(pooling.max_pool_indices(image, sliding, ceil_mode, column_major=storage_order == 1))
+    return [move_axis(result, -1, 1) for result in results]
 
 
 @translates("AveragePool", limits="Not dilations, ceil_mode and count_include_pad all at once.")
@@ -160,7 +168,7 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    sliding = _auto_padded(x, _window(x, kernel_shape, strides, dilations, pads), auto_pad)
+    sliding = _auto_padded(x, window_over(x.rank - 2, kernel_shape, strides, dilations, pads), auto_pad)
     if ceil_mode and count_include_pad and max(sliding.dilations) > 1 and max(sliding.strides) > 1:
         raise UnsupportedError(
             "with dilations, ceil_mode and count_include_pad, the standard and ONNX Runtime disagree on the divisor"
@@ -180,7 +188,7 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    sliding = _auto_padded(x, _window(x, kernel_shape, strides, dilations, pads), auto_pad)
+    sliding = _auto_padded(x, window_over(x.rank - 2, kernel_shape, strides, dilations, pads), auto_pad)
     return move_axis(pooling.lp_pool(move_axis(x, 1, -1), sliding, ceil_mode, p), -1, 1)
 
 
@@ -215,7 +223,7 @@ def group_norm_scaled_by_group(x: Value, scale: Value, bias: Value, *, num_group
     return norms.scale_channels(norms.group_norm(x, num_groups, epsilon), *per_channel)
 
 
-# `stash_type` asks for statistics of at least that precision, and no type here has less than float32.
+# `stash_type` asks for statistics of at least that precision, and no arithmetic here has less than float32.
 @translates("GroupNormalization", 21)
 def group_norm(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: DType = F32
@@ -229,7 +237,7 @@ def layer_norm(
 ) -> Sequence[Value]:
     normal, mean, deviation = norms.standardize(x, range(normalize_axis(axis, x.rank), x.rank), epsilon)
     y = multiply(normal, scale)
-    return y if bias is None else add(y, bias), cast(mean, stash_type), cast(divide(1, deviation), stash_type)
+    return y if bias is None else add(y, bias), convert(mean, stash_type), convert(divide(1, deviation), stash_type)
 
 
 @translates("RMSNormalization", 23)

@@ -8,10 +8,12 @@ from tensorkiln.frontend.onnx.registry import Ints, register, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops import statistics
+from tensorkiln.ops.determinant import LARGEST_ORDER, determinant
 from tensorkiln.ops.elementwise import log, multiply
 from tensorkiln.ops.primitive import normalize_axes, normalize_axis
 from tensorkiln.ops.reduce import mean, reduce, softmax
 from tensorkiln.ops.reindex import reshape
+from tensorkiln.ops.scan import scan
 from tensorkiln.ops.shaping import squeeze
 
 
@@ -78,11 +80,16 @@ def global_lp_pool(x: Value, *, p: int = 2) -> Value:
     return statistics.p_norm(x, range(2, x.rank), p)
 
 
-@translates("CumSum", 11, "The time grows with the square of the axis's length.")
+@translates("CumSum", 11)
 def cumulative_sum(x: Value, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Value:
-    return statistics.running(Reducer.SUM, x, normalize_axis(axis, x.rank), exclusive, reverse)
+    return scan(Reducer.SUM, x, normalize_axis(axis, x.rank), exclusive, reverse)
 
 
-@translates("CumProd", 26, "The time grows with the square of the axis's length.")
+@translates("CumProd", 26)
 def cumulative_product(x: Value, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Value:
-    return statistics.running(Reducer.PRODUCT, x, normalize_axis(axis, x.rank), exclusive, reverse)
+    return scan(Reducer.PRODUCT, x, normalize_axis(axis, x.rank), exclusive, reverse)
+
+
+@translates("Det", 11, f"Matrices of a fixed size, up to {LARGEST_ORDER}.")
+def det(x: Value) -> Value:
+    return determinant(x)
