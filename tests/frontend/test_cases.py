@@ -12,7 +12,6 @@ REFUSED = {
     "loop_may_not_run": "Loop",
     "lstm_first_output_omitted": "LSTM",
     "nested_if_reads_outer_scope": "compile time",
-    "selection_may_be_empty": "NonZero",
 }
 
 

@@ -45,7 +45,7 @@ def test_everything_unsupported_is_reported_at_once():
         "  Relu 'third': the attribute 'slope' is not implemented",
         "  Cast 'fourth': the element type bfloat16 is not implemented",
         "  DepthToSpace 'fifth': mode='XYZ' is not implemented, only 'DCR', 'CRD'",
-        "  Fused 'y': operators of the domain 'other.domain' are not implemented",
+        "  Fused 'y': this operator of the domain 'other.domain' is not implemented",
     ]
 
 
@@ -58,10 +58,10 @@ def test_an_opset_whose_meaning_is_unknown(opset):
 
 
 def test_an_output_that_is_not_implemented_matters_only_if_it_is_used():
-    model = parse("(float[1,1,4] x) => (float[] y) { y, at = MaxPool<kernel_shape=[2]>(x) }")
-    assert_agrees(model, {"x": normal(1, 1, 4)})
+    model = parse("(float[1,1,4] x) => (float[] y) { y, extra = Neg(x) }")
+    assert_same(load(model)({"x": normal(1, 1, 4)}), [-normal(1, 1, 4)])
     with pytest.raises(UnsupportedError, match="only the first 1"):
-        import_model(model, outputs=["at"])
+        import_model(model, outputs=["extra"])
 
 
 @pytest.mark.parametrize(
