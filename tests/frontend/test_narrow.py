@@ -96,4 +96,4 @@ def test_the_tables_agree_with_the_standards_type_constraints():
         )
         if any("tensor(float16)" in port.types for port in schema.inputs) and set(outputs) - set(inputs[:1]):
             exceptions.add(name)
-    assert exceptions == TYPED_BY.keys()
+    assert exceptions == TYPED_BY.keys() & OPERATORS.keys()

@@ -94,6 +94,8 @@ def call(operator: Operator, node: Node, inputs: Sequence[Value | None], setting
             continue
         given = remaining.pop(0) if remaining and parameter.kind is not Parameter.KEYWORD_ONLY else None
         argument = named.get(name, parameter.default) if given is None else _read_operand(parameter, given)
+        if argument is Parameter.empty and parameter.annotation == Value | None:
+            argument = None  # An optional input that comes before a required one cannot have a default.
         if argument is Parameter.empty:
             raise ModelError(f"{name!r} is missing")
         if parameter.kind is Parameter.KEYWORD_ONLY:

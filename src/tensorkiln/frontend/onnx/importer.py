@@ -24,7 +24,7 @@ from tensorkiln.frontend.onnx.operators import find_operator
 from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_name, stored_tensors
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import DataFiles
-from tensorkiln.frontend.onnx.registry import Node
+from tensorkiln.frontend.onnx.registry import EXTENSIONS, Node
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_input
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.control import RanksDiffer, branch
@@ -190,11 +190,12 @@ class _Importer:
         given = {name: attribute for name, attribute in attributes.items() if attribute is not None}
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._inline(function, node, given, scope)
-        if node.domain not in _STANDARD_DOMAINS:
-            raise UnsupportedError(f"operators of the domain {node.domain!r} are not implemented")
+        extension = EXTENSIONS.get((node.domain, node.op_type))
+        if node.domain not in _STANDARD_DOMAINS and not extension:
+            raise UnsupportedError(f"this operator of the domain {node.domain!r} is not implemented")
         if scope.opset is None:
             raise ModelError("the model names no opset for the standard operators")
-        operator = find_operator(node.op_type, scope.opset)
+        operator = extension or find_operator(node.op_type, scope.opset)
         if operator.translate is None:
             body = standard_body(node, scope.opset, given, self._read(node.input, scope))
             return self._inline(body, node, given, scope)
@@ -234,7 +235,7 @@ class _Importer:
     def _import_in_both_branches(
         self, nodes: Sequence[pb.NodeProto], wanted: Sequence[str], scope: _Scope
     ) -> list[Value]:
-        """The first node is an If whose results differ in rank. So import it, and all after it, once for each outcome."""
+        """The first node is an If whose results differ in rank. Import it and all after it once for each outcome."""
         name = nodes[0].input[0]
         self._duplications += 1
 

@@ -12,7 +12,7 @@ from tensorkiln.ops.conversions import held_as, is_held_wide, widened
 SEE_THE_TYPES = frozenset(
     {
         *("BitCast", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"),
-        *("Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike"),
+        *("Bernoulli", "EyeLike", "MelWeightMatrix", "RandomNormalLike", "RandomUniformLike"),
         *("Identity", "If", "Loop", "Scan", "Shape", "Size"),
     }
 )
@@ -32,6 +32,9 @@ TYPED_BY: dict[str, tuple[int | None, ...]] = {
     "LayerNormalization": (0, None, None),
     "OneHot": (2,),
     "RMSNormalization": (1,),
+    "SimplifiedLayerNormalization": (1, None),
+    "SkipLayerNormalization": (0, None, None, 0),
+    "SkipSimplifiedLayerNormalization": (0, None, None, 0),
 }
 """For each result, the input whose type it has, if any. By default that is the first one of the same wide type."""
 

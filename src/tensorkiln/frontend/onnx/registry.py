@@ -53,6 +53,10 @@ OPERATORS: dict[str, list[Operator]] = {}
 """The meanings of each name, oldest first."""
 
 
+EXTENSIONS: dict[tuple[str, str], Operator] = {}
+"""The operators that ONNX Runtime adds to the standard's, by domain and name. They have one version each."""
+
+
 def register(name: str, translate: Translation | None, since: int = OLDEST_OPSET, limits: str = "") -> None:
     """`translate` gives the meaning from opset `since` until the next one registered. `limits` goes into the docs."""
     meanings = [*OPERATORS.get(name, []), Operator(since, translate, limits)]
@@ -62,6 +66,14 @@ def register(name: str, translate: Translation | None, since: int = OLDEST_OPSET
 def translates(name: str, since: int = OLDEST_OPSET, limits: str = "") -> Callable[[_T], _T]:
     def decorate(translate: _T) -> _T:
         register(name, translate, since, limits)
+        return translate
+
+    return decorate
+
+
+def extends(name: str, limits: str = "", domain: str = "com.microsoft") -> Callable[[_T], _T]:
+    def decorate(translate: _T) -> _T:
+        EXTENSIONS[domain, name] = Operator(1, translate, limits)
         return translate
 
     return decorate

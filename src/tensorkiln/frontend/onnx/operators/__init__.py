@@ -5,28 +5,41 @@ from tensorkiln.frontend.onnx.operators import (
     arithmetic,
     control,
     defined,
+    fused,
+    fused_attention,
     layers,
     movement,
     quantized,
+    random,
     recurrent,
     reductions,
     resampling,
+    scattering,
+    selecting,
+    signals,
     structure,
 )
-from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
+from tensorkiln.frontend.onnx.registry import EXTENSIONS, NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
 
 __all__ = [
+    "EXTENSIONS",
     "OPERATORS",
     "arithmetic",
     "control",
     "defined",
     "find_operator",
+    "fused",
+    "fused_attention",
     "layers",
     "movement",
     "quantized",
+    "random",
     "recurrent",
     "reductions",
     "resampling",
+    "scattering",
+    "selecting",
+    "signals",
     "structure",
 ]
 

@@ -11,11 +11,14 @@ _FIRST_OPSETS = {
     "GroupedMatMul": 29,
     "HammingWindow": 17,
     "HannWindow": 17,
+    "LinearAttention": 27,
     "MeanVarianceNormalization": 9,
     "NegativeLogLikelihoodLoss": 12,
+    "Pack": 29,
     "RotaryEmbedding": 23,
     "SoftmaxCrossEntropyLoss": 12,
     "SwiGLU": 28,
+    "Unpack": 29,
 }
 
 for _name, _since in _FIRST_OPSETS.items():

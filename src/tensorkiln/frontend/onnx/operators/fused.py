@@ -1,0 +1,169 @@
+"""The fused operators that ONNX Runtime's optimisers write, taken apart again. The passes fuse them anew."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from tensorkiln.core.dtypes import F32, I32, DType
+from tensorkiln.core.errors import ModelError
+from tensorkiln.frontend.onnx.operators.layers import AutoPad, conv
+from tensorkiln.frontend.onnx.registry import Floats, Ints, extends
+from tensorkiln.graph.graph import Value
+from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.ops import activations, norms
+from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.conversions import convert
+from tensorkiln.ops.grids import full, positions
+from tensorkiln.ops.indexing import take
+from tensorkiln.ops.matmul import matmul
+from tensorkiln.ops.primitive import normalize_axis
+from tensorkiln.ops.reduce import reduce
+from tensorkiln.ops.reindex import move_axis
+from tensorkiln.ops.shaping import squeeze
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], int]] = {
+    "": (lambda x: x, 0),
+    "Clip": (activations.clip, 2),
+    "HardSigmoid": (activations.hard_sigmoid, 2),
+    "HardSwish": (ew.hard_swish, 0),
+    "LeakyRelu": (activations.leaky_relu, 1),
+    "Relu": (activations.relu, 0),
+    "Sigmoid": (ew.sigmoid, 0),
+    "Tanh": (ew.tanh, 0),
+}
+"""Each with the number of its parameters."""
+
+
+def plus(x: Value, term: Value | None) -> Value:
+    return x if term is None else ew.add(x, term)
+
+
+@extends("Gelu")
+def gelu(x: Value) -> Value:
+    return ew.gelu(x)
+
+
+@extends("BiasGelu")
+def bias_gelu(x: Value, bias: Value) -> Value:
+    return ew.gelu(ew.add(x, bias))
+
+
+@extends("FastGelu")
+def fast_gelu(x: Value, bias: Value | None = None) -> Value:
+    return ew.gelu_tanh(plus(x, bias))
+
+
+@extends("QuickGelu")
+def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
+    return activations.swish(x, alpha)
+
+
+@extends("FusedMatMul")
+def fused_matmul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+    transBatchA: bool = False,
+    transBatchB: bool = False,
+) -> Value:
+    def arranged(x: Value, rows_come_first: bool, is_transposed: bool) -> Value:
+        x = move_axis(x, 0, -2) if rows_come_first and x.rank > 2 else x
+        return move_axis(x, -1, -2) if is_transposed and x.rank > 1 else x
+
+    y = matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
+    return y if alpha == 1 else ew.multiply(y, alpha)
+
+
+@extends("FusedConv")
+def fused_conv(
+    x: Value,
+    filters: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: Literal["", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"] = "",
+    activation_params: Floats = (),
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    activate, count = _ACTIVATIONS[activation]
+    if len(activation_params) < count:
+        raise ModelError(f"{activation} takes {count} activation_params, not {len(activation_params)}")
+    y = conv(
+        x,
+        filters,
+        bias,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    return activate(plus(y, residual), *activation_params[:count])
+
+
+# ONNX Runtime puts this one in the standard's domain.
+@extends("SimplifiedLayerNormalization", domain="")
+def rms_norm(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DType = F32
+) -> Sequence[Value]:
+    deviation = norms.root_mean_square(x, range(normalize_axis(axis, x.rank), x.rank), epsilon)
+    y = ew.multiply(ew.cast(ew.divide(x, deviation), scale.dtype), scale)
+    return y, convert(ew.divide(1, deviation), stash_type)
+
+
+@extends("SkipLayerNormalization")
+def skip_layer_norm(
+    x: Value,
+    skip: Value,
+    scale: Value,
+    shift: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> Sequence[Value]:
+    # The bias goes first, so that it joins the product that made `x`.
+    total = ew.add(plus(x, bias), skip)
+    normal, center, deviation = norms.standardize(total, [total.rank - 1], epsilon)
+    return plus(ew.multiply(normal, scale), shift), ew.cast(center, F32), ew.cast(ew.divide(1, deviation), F32), total
+
+
+@extends("SkipSimplifiedLayerNormalization")
+def skip_rms_norm(
+    x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> Sequence[Value]:
+    total = ew.add(plus(x, bias), skip)
+    y, inverse_deviation = rms_norm(total, scale, epsilon=epsilon)
+    return y, full(x.graph.constant(0, F32), inverse_deviation.shape), inverse_deviation, total
+
+
+@extends("EmbedLayerNormalization")
+def embed_layer_norm(
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    places: Value,
+    segments: Value | None,
+    scale: Value,
+    shift: Value,
+    mask: Value | None = None,
+    position_ids: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> Sequence[Value]:
+    batch, length = ids.shape
+    total = ew.add(take(words, ids, 0), take(places, position_ids or positions(ids.graph, length), 0))
+    total = plus(total, segments and segment_ids and take(segments, segment_ids, 0))
+    if mask is None:
+        lengths = full(ids.graph.constant(0, I32), (batch,))
+    else:
+        lengths = squeeze(reduce(Reducer.SUM, ew.cast(ew.equal(mask, 1), I32), [1]), [1])
+    return ew.add(ew.multiply(norms.standardize(total, [2], epsilon).result, scale), shift), lengths, total

@@ -1,0 +1,52 @@
+"""Fourier transforms against NumPy's, and the mel filter bank against ONNX Runtime's."""
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from models import assert_agrees, f32, i64, load, normal, one_node, parse
+
+
+def as_complex(x):
+    return x[..., 0] + 1j * x[..., 1] if x.shape[-1] == 2 else x[..., 0]
+
+
+@pytest.mark.parametrize("length", [None, 4, 5, 16])
+@pytest.mark.parametrize(
+    ("transform", "parts", "inverse", "onesided"),
+    [
+        (np.fft.fft, 1, 0, 0),
+        (np.fft.fft, 2, 0, 0),
+        (np.fft.ifft, 2, 1, 0),
+        (np.fft.rfft, 1, 0, 1),
+        (np.fft.irfft, 2, 1, 1),
+    ],
+)
+def test_dft(transform, parts, inverse, onesided, length):
+    x = normal(2, 7, 3, parts).astype(np.float64)
+    model, feed = one_node("DFT", [x], [length and i64(length), i64(1)], 20, inverse=inverse, onesided=onesided)
+    np.testing.assert_allclose(as_complex(load(model)(feed)["y0"]), transform(as_complex(x), length, 1), atol=1e-13)
+
+
+def test_a_length_that_is_chosen_at_run_time():
+    model = tk.compile(parse("(float[2, n, 2] x) => (y) { y = DFT(x) }", 20))
+    for length in (1, 6, 301):
+        x = normal(2, length, 2)
+        np.testing.assert_allclose(as_complex(model(x)), np.fft.fft(as_complex(x)), atol=1e-4)
+
+
+def test_a_spectrogram_of_any_duration():
+    window = np.hanning(400).astype(np.float32)
+    model = tk.compile(parse("(float[1, n, 1] x) => (y) { y = STFT(x, step, window) }", step=160, window=window))
+    for samples in (400, 1234):
+        x = normal(1, samples, 1)
+        frames = np.lib.stride_tricks.sliding_window_view(x[..., 0], 400, 1)[:, ::160]
+        np.testing.assert_allclose(as_complex(model(x)), np.fft.rfft(frames * window), atol=1e-4)
+    with pytest.raises(tk.InputError, match="shorter than a frame"):
+        model(normal(1, 399, 1))
+
+
+@pytest.mark.parametrize(("bands", "length", "low", "high"), [(80, 400, 0, 8000), (13, 1024, 300, 3400)])
+def test_mel_filters(bands, length, low, high):
+    constants = [i64(bands), i64(length), i64(16000), f32(low), f32(high)]
+    assert_agrees(*one_node("MelWeightMatrix", [], constants))
