@@ -16,7 +16,7 @@ from tensorkiln.plan.plan import Plan, Port
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.library import load_library
-from tensorkiln.runtime.manifest import NAME_PATTERN, Manifest, Tensor
+from tensorkiln.runtime.manifest import NAME_PATTERN, Cache, Manifest, Tensor
 from tensorkiln.runtime.sources import c_source
 from tensorkiln.runtime.weights_file import FINGERPRINT_BYTES, build_weights_file, content_id
 from tensorkiln.toolchain.build import Source, build_library
@@ -57,16 +57,20 @@ def assemble(
         with progress.phase("pack weights"):
             weights = packing.result()
 
+    growing = [(number, state) for number, state in enumerate(plan.states) if state.axis >= 0]
+    before = {state.input: (state.axis, plan.dimensions[state.length].name) for _, state in growing}
+    after = {state.output: (state.axis, state.new_length_formula) for _, state in growing}
     manifest = Manifest(
         name,
         target.name,
         target.tier,
         tuple(Dim(d.name, min=d.low, max=d.high, typical=d.typical) for d in plan.dimensions),
-        tuple(map(_tensor, plan.inputs)),
-        tuple(map(_tensor, plan.outputs)),
+        tuple(_tensor(port, before.get(n)) for n, port in enumerate(plan.inputs)),
+        tuple(_tensor(port, after.get(n)) for n, port in enumerate(plan.outputs)),
         library_sha256=hashlib.sha256(library).hexdigest(),
         weights_id=str(content_id(weights)),
         measures_sizes=plan.unknown_count > 0,
+        caches=tuple(Cache(n, s.input, s.output, s.axis, plan.dimensions[s.room].name) for n, s in growing),
     )
     header = print_header(plan, name, c_source("api.h", name))
     return Bundle(manifest, library, weights, header.encode(), c_source("example.c", name).encode())
@@ -91,5 +95,7 @@ def _batches(functions: Mapping[str, str]) -> list[str]:
     return ["\n".join(batch) + "\n" for batch in batches if batch]
 
 
-def _tensor(port: Port) -> Tensor:
-    return Tensor(port.name, port.dtype.numpy, port.shape)
+def _tensor(port: Port, filled: tuple[int, str] | None) -> Tensor:
+    """Python shows a growing cache by the part that is filled, where C shows its whole buffer."""
+    shape = tuple(filled[1] if filled and axis == filled[0] else size for axis, size in enumerate(port.shape))
+    return Tensor(port.name, port.dtype.numpy, shape)

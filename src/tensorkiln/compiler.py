@@ -19,6 +19,7 @@ from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.rewrite import NearMiss
 from tensorkiln.kernels import KernelCompiler
 from tensorkiln.ops.group import Group, format_groups
+from tensorkiln.ops.state import StatePair, declare_state
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.pipeline import passes
 from tensorkiln.plan.planner import Planned, make_plan
@@ -38,6 +39,7 @@ class Options:
     target: str = "host"
     strict_math: bool = False
     records: str | os.PathLike[str] | None = None
+    state: Mapping[str, str] | None = None
     without: frozenset[Technique] = frozenset()
     timed: bool = False
     """Build the library with a timer around each step."""
@@ -56,6 +58,7 @@ class Optimized:
     graph: Graph
     groups: list[Group]
     near_misses: list[NearMiss]
+    state: list[StatePair]
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Compilation:
 def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
     with progress.phase("import"):
         graph = import_model(source, options.shapes, options.constants, options.outputs)
+        state = [] if options.state is None else declare_state(graph, options.state)
         progress.artifact("imported.txt", lambda: format_graph(graph))
     with progress.phase("optimise"):
         near_misses = []
@@ -79,7 +83,7 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
             progress.artifact(f"{step.name}.txt", lambda: format_graph(graph))
         groups, unfused = fuse(graph, bands=Technique.BAND_FUSION in options.techniques)
         progress.artifact("fusion.txt", lambda: format_groups(graph, groups))
-    return Optimized(graph, groups, near_misses + unfused)
+    return Optimized(graph, groups, near_misses + unfused, state)
 
 
 def compile_model(source: Source, options: Options, progress: Progress | None = None) -> Compilation:
@@ -100,7 +104,7 @@ def compile_optimized(optimized: Optimized, name: str, options: Options, progres
         progress.artifact("loops.txt", lambda: kernels.loop_nests(compiled))
         progress.artifact("kernels.c", lambda: "\n".join([prelude(), *texts.values()]))
     with progress.phase("plan"):
-        planned = make_plan(optimized.graph, compiled, in_place=Technique.IN_PLACE in options.techniques)
+        planned = make_plan(optimized.graph, compiled, Technique.IN_PLACE in options.techniques, optimized.state)
     bundle = assemble(planned.plan, prelude(), texts, name, target, progress, options.timed, options.incremental)
     return Compilation(target, optimized, planned, bundle)
 
@@ -120,6 +124,7 @@ def compile(
     threads: int | None = None,
     strict_math: bool = False,
     records: str | os.PathLike[str] | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> Model:
     """Compile an ONNX model, given as a path, `hf:ORG/REPO/FILE`, bytes or a ModelProto, and open the result.
 
@@ -132,5 +137,7 @@ def compile(
         threads: How many threads a run uses. The default is the CPUs that the process may use.
         strict_math: Leave out the rewrites that hold only in exact arithmetic, such as Winograd convolution.
         records: A file that `tensorkiln tune` wrote. The default is the one that it writes by default.
+        state: For an input such as a key-value cache, the output that takes its place in the next call.
     """
-    return Model(build(source, Options(shapes, constants, outputs, name, target, strict_math, records)), threads)
+    options = Options(shapes, constants, outputs, name, target, strict_math, records, state)
+    return Model(build(source, options), threads)

@@ -22,6 +22,10 @@ def command(
     shape: options.Shapes = None,
     constant: options.Constants = None,
     keep: options.Keep = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option("--state", metavar="INPUT=OUTPUT", help="Keep this pair in one buffer. Repeatable."),
+    ] = None,
     strict_math: options.StrictMath = False,
     records: options.Records = None,
     target: Annotated[str, typer.Option("--target", metavar="TARGET", help="Such as x86_64-linux:avx2.")] = "host",
@@ -31,9 +35,8 @@ def command(
 ) -> None:
     """Compile a model into a bundle: a library, its header, its weights and an example."""
     start = time.perf_counter()
-    settings = replace(
-        options.compile_options(shape, constant, keep, strict_math, records), name=name or None, target=target
-    )
+    common = options.compile_options(shape, constant, keep, strict_math, records)
+    settings = replace(common, name=name or None, target=target, state=options.parse_state(state))
     with show_progress() as progress:
         bundle = options.compile_bundle(source, settings, Dump(dump, progress) if dump else progress)
         with progress.phase("save"):

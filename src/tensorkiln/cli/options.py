@@ -73,6 +73,10 @@ def _parse_size(text: str) -> int | str | Dim:
         raise _misuse("--shape", str(error)) from error
 
 
+def parse_state(texts: Iterable[str] | None) -> dict[str, str]:
+    return _assignments(texts, "--state", "past=present")
+
+
 def parse_constants(texts: Iterable[str] | None) -> dict[str, Any]:
     return {name: _parse_value(text) for name, text in _assignments(texts, "--constant", "sr=16000").items()}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 from tensorkiln.codegen.text import c_string
-from tensorkiln.plan.plan import Action, Call, Dimension, Location, Plan, Port
+from tensorkiln.plan.plan import Action, Call, Dimension, Location, Plan, Port, State
 from tensorkiln.plan.weights import ALIGNMENT
 
 
@@ -30,6 +30,7 @@ def print_tables(plan: Plan, name: str, tier: str, layout: bytes) -> str:
         "actions": _table("tk_action", [_action(action) for action in plan.actions]),
         "axes": _array("tk_slot", axes),
         "reserved_axes": _array("tk_slot", reserved_axes),
+        "state_lengths": _array("tk_slot", [state.new_length for state in plan.states]),
         "first_axes": _array("int32_t", _starts(port.slots for port in ports)),
         "setup": _program(plan.setup),
         "steps": _program(plan.steps),
@@ -56,6 +57,8 @@ def _description(plan: Plan, tier: str) -> str:
             # As in the weight pool, kernels may read one vector past the end.
             "derived_size": plan.derived_bytes + ALIGNMENT if plan.setup or plan.derived_bytes else 0,
             "instruction_set": c_string(tier),
+            "state_count": len(plan.states),
+            "states": _table("tensorkiln_state *const", [_state(state) for state in plan.states]),
         }
     )
 
@@ -65,6 +68,10 @@ def _dimension(dimension: Dimension) -> str:
         c_string(dimension.name), dimension.low, dimension.high, dimension.typical, int(dimension.is_capacity)
     )
     return f"&(const tensorkiln_dimension){fields}"
+
+
+def _state(state: State) -> str:
+    return f"&(const tensorkiln_state){_braces(state.input, state.output, state.axis, state.length, state.room)}"
 
 
 def _tensor(port: Port) -> str:

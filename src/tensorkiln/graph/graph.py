@@ -96,6 +96,8 @@ class Graph:
         self.inputs: dict[str, Value] = {}
         self.captures: dict[Value, Value] = {}
         """The parent's values that this graph uses, each with the input that stands for it."""
+        self.other_dimensions: list[Symbol] = []
+        """Sizes that the caller gives although no input has them."""
         self.requirements: dict[Size, Requirement] = {}
         self.origins: tuple[str, ...] = parent.origins if parent else ()
         self.created: list[Value] = []
@@ -125,7 +127,8 @@ class Graph:
 
     @property
     def dimensions(self) -> list[Symbol]:
-        return list(dict.fromkeys(s for value in self.inputs.values() for s in value.shape if isinstance(s, Symbol)))
+        sizes = (size for value in self.inputs.values() for size in value.shape if isinstance(size, Symbol))
+        return list(dict.fromkeys((*sizes, *self.other_dimensions)))
 
     @property
     def constants(self) -> list[Value]:
@@ -153,6 +156,9 @@ class Graph:
 
     def add_output(self, name: str, value: Value) -> None:
         self._add_result(name, value)
+
+    def set_output(self, name: str, value: Value) -> None:
+        self.set_operands(self.results, tuple(value if role == name else old for role, old in self._with_roles()))
 
     def add_check(self, passed: Value, message: str) -> None:
         """Make a run fail if this one-element boolean is false."""

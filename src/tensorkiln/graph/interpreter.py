@@ -34,7 +34,8 @@ def evaluate(graph: Graph, dimensions: Dimensions, inputs: Sequence[Array]) -> l
         assert value.op.bodies or arrays[value].shape == dimensions.shape(value.shape), f"{value} has another shape"
         for unknown in [unknown for unknown, source in undefined.items() if source is value]:
             if not value.op.bodies:
-                if not 0 <= (size := arrays[value].item()) <= dimensions.size(unknown.high):
+                low, high = dimensions.shape((unknown.low, unknown.high))
+                if not low <= (size := arrays[value].item()) <= high:
                     raise RunError(f"{unknown.name} came out as {size}, which is not a possible size")
                 dimensions.bind(unknown, size)
             del undefined[unknown]

@@ -8,14 +8,17 @@ from typing import Any
 
 from tensorkiln.core.dtypes import F32
 from tensorkiln.core.indexing import flatten, is_static, static_shape, unflatten
-from tensorkiln.core.symbolic import Shape, at_most, product
+from tensorkiln.core.symbolic import Shape, Size, at_most, product
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
 from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, compute, tensors_behind
+from tensorkiln.kernel.expr import Expr
 from tensorkiln.lower.operands import Operands, alias
 from tensorkiln.ops.attention import Attention
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
+from tensorkiln.ops.state import Append
+from tensorkiln.ops.stepwise import Stepwise
 from tensorkiln.ops.window import Conv, Depthwise, Pool, Window
 from tensorkiln.ops.winograd import POINT_COUNTS, Transform, winograd
 from tensorkiln.schedules.access import Access
@@ -24,6 +27,7 @@ from tensorkiln.schedules.channelwise import Channelwise, PointwiseThenChannelwi
 from tensorkiln.schedules.contraction import Contraction, Halo
 from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.problem import Epilogue, Problem
+from tensorkiln.schedules.stepwise import Steps
 from tensorkiln.schedules.streaming import Map, Rows, Total
 from tensorkiln.schedules.winograd import Winograd
 
@@ -44,7 +48,8 @@ def problems(operands: Operands, target: Target, techniques: Set[Technique]) -> 
             yield _matmul(target, epilogue, x, others[0], anchor.shape)
         case Conv():
             yield from _direct_convolutions(target, epilogue, op, x, others[0])
-            if Technique.WINOGRAD in techniques:
+            # An empty image is never read, and Winograd's schedule is built around that read.
+            if Technique.WINOGRAD in techniques and 0 not in x.shape:
                 yield from _winograd_convolutions(target, epilogue, op.window, x, others[0])
         case Depthwise() | Pool():
             yield _channelwise(target, epilogue, op, x, *others)
@@ -56,8 +61,21 @@ def problems(operands: Operands, target: Target, techniques: Set[Technique]) -> 
             yield Rows(target, epilogue, op.algorithm(row), row, _is_view(row, contiguous=True))
         case Attention():
             yield _attention(target, epilogue, op, x, *others)
+        case Append():
+            yield _append(target, op, x, others[0])
+        case Stepwise():
+            yield Steps(target, epilogue, op.algorithm(x, *others))
         case _:
             raise AssertionError(f"{op} has no kernel family")
+
+
+def _append(target: Target, op: Append, buffer: Tensor, new: Tensor) -> Map:
+    """The result is the buffer itself, so only what is new is written."""
+
+    def place(position: Shape, element: Expr) -> tuple[Expr, Size]:
+        return element, flatten([at + op.start * (axis == op.axis) for axis, at in enumerate(position)], buffer.shape)
+
+    return Map(target, Epilogue(place, 0), alias("appended", new))
 
 
 def _is_view(stage: Stage, contiguous: bool = False) -> bool:

@@ -29,7 +29,7 @@ Beyond this many input channels, that costs more than the copy that fusion saves
 
 
 def fuse(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
-    """The groups of each graph in an order in which they can run, and why some elementwise nodes are not in an epilogue."""
+    """Each graph's groups in an order that can run, and why some elementwise nodes are in no epilogue."""
     fused = [_fuse_one(each, bands) for each in graph.family()]
     return [group for groups, _ in fused for group in groups], [miss for _, misses in fused for miss in misses]
 

@@ -65,6 +65,20 @@ class Port:
 
 
 @dataclass(frozen=True)
+class State:
+    """An input and an output, by number, that share a buffer. The rest is for one that grows along an axis."""
+
+    input: int
+    output: int
+    axis: int = -1
+    length: int = -1
+    """The dimension that says how much is filled before a run."""
+    room: int = -1
+    new_length: Slot = 0
+    new_length_formula: str = ""
+
+
+@dataclass(frozen=True)
 class Requirement:
     """Prepare refuses dimensions for which the slot is negative."""
 
@@ -80,7 +94,7 @@ class Verb(IntEnum):
     REQUIRE = 2
     """Fail if slot `a` is negative."""
     MEASURE = 3
-    """Set `unknown` to the int64 at `source`, which must lie from slot `a` to slot `b`, and work the sizes out again."""
+    """Set `unknown` to the int64 at `source`, which must lie from slot `a` to slot `b`, and recompute the sizes."""
     JUMP = 4
     """Go on at action `a`."""
     JUMP_UNLESS = 5
@@ -128,3 +142,4 @@ class Plan:
     derived_bytes: int
     weights: WeightPool
     unknown_count: int = 0
+    states: tuple[State, ...] = ()

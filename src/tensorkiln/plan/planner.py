@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 
 from tensorkiln.core.symbolic import Symbol, highest, lowest, symbols_of, typical
 from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.ops.state import StatePair
 from tensorkiln.plan.arena import Allocation, arrange
 from tensorkiln.plan.capacity import Capacities
 from tensorkiln.plan.kernels import CompiledGroup
-from tensorkiln.plan.plan import NOWHERE, Call, Dimension, Location, Plan, Port, Requirement, Space
+from tensorkiln.plan.plan import NOWHERE, Call, Dimension, Location, Plan, Port, Requirement, Space, State
 from tensorkiln.plan.sequence import Place, Sequencer, Step
 from tensorkiln.plan.slots import Slots
 
@@ -29,12 +30,14 @@ class Planned:
     """What the size program's dimensions stand for: the plan's dimensions, then the unknowns."""
 
 
-def make_plan(graph: Graph, groups: Sequence[CompiledGroup], in_place: bool) -> Planned:
+def make_plan(
+    graph: Graph, groups: Sequence[CompiledGroup], in_place: bool, pairs: Sequence[StatePair] = ()
+) -> Planned:
     capacities = Capacities(graph)
     symbols = (*graph.dimensions, *capacities.of.values(), *capacities.unknowns)
     slots = Slots(symbols)
     sequence = Sequencer(groups, capacities, slots, in_place)
-    sequence.add_model(graph)
+    sequence.add_model(graph, {pair.output for pair in pairs if not pair.growth})
     offsets, arena_bytes = slots.offsets(arrange(sequence.allocations))
 
     def locate(place: Place | None) -> Location:
@@ -48,6 +51,13 @@ def make_plan(graph: Graph, groups: Sequence[CompiledGroup], in_place: bool) -> 
         shape = tuple(s if isinstance(s, int) else s.name if isinstance(s, Symbol) else str(s) for s in value.shape)
         reserved = tuple(slots.of(capacities.reserved(size)) for size in value.shape)
         return Port(name, value.dtype, shape, tuple(map(slots.of, value.shape)), reserved)
+
+    def state(pair: StatePair) -> State:
+        numbers = list(graph.inputs).index(pair.input), list(graph.outputs).index(pair.output)
+        if not (grown := pair.growth):
+            return State(*numbers)
+        before, room = slots.number_of(grown.before), slots.number_of(grown.room)
+        return State(*numbers, grown.axis, before, room, slots.of(grown.after), str(grown.after))
 
     given = set(graph.dimensions)
     plan = Plan(
@@ -74,5 +84,6 @@ def make_plan(graph: Graph, groups: Sequence[CompiledGroup], in_place: bool) -> 
         derived_bytes=sequence.derived_bytes,
         weights=sequence.weights,
         unknown_count=len(capacities.unknowns),
+        states=tuple(map(state, pairs)),
     )
     return Planned(plan, tuple(step.group for step in sequence.steps), offsets, symbols)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -52,9 +52,14 @@ class Sequencer:
         self._places: dict[Value, Place] = {}
         self._steps_run = 0
 
-    def add_model(self, graph: Graph) -> None:
-        self._places |= {x: Location(Space.OUTPUT, n) for n, x in enumerate(graph.outputs.values())}
+    def add_model(self, graph: Graph, written_last: Set[str]) -> None:
+        """Some outputs may share memory with an input, so they are made in the arena and copied out at the end."""
+        outputs = [(name, x, Location(Space.OUTPUT, n)) for n, (name, x) in enumerate(graph.outputs.items())]
+        self._places |= {x: place for name, x, place in outputs if name not in written_last}
         self._add_graph(graph, [Location(Space.INPUT, n) for n in range(len(graph.inputs))])
+        for name, x, place in outputs:
+            if name in written_last:
+                self._act(Action(Verb.COPY, self._slots.of(x.type.bytes)), self._places[x], place)
         self._next_action()
 
     def _add_graph(self, graph: Graph, inputs: Sequence[Place]) -> list[Place]:

@@ -27,7 +27,7 @@ def in_order(tensors: Mapping[str, Tensor], feed: Mapping[str, object]) -> list[
     raise InputError(f"{', '.join(problems)}; the model takes {list_tensors(tensors.values())}")
 
 
-def as_input(tensor: Tensor, value: object) -> Array:
+def as_input(tensor: Tensor, value: object, as_it_is: bool = False) -> Array:
     """`value` as C can read it: dense, aligned and in native byte order. It is copied only if it is not."""
     try:
         array = np.asarray(value)
@@ -35,7 +35,7 @@ def as_input(tensor: Tensor, value: object) -> Array:
         raise InputError(f"input {tensor.name!r} must be {tensor}, got a {type(value).__name__}: {error}") from error
     if array.dtype == tensor.dtype:
         flags = array.flags
-        if flags.c_contiguous and flags.aligned:
+        if as_it_is or (flags.c_contiguous and flags.aligned):
             return array
     elif array.dtype.name != tensor.dtype.name:
         raise InputError(f"input {tensor.name!r} must be {tensor}, got {describe(array.dtype, array.shape)}")

@@ -11,33 +11,31 @@ from tensorkiln.runtime.manifest import Manifest, Tensor
 from tensorkiln.runtime.native import Context, Shape
 
 
+def remembered_dimensions(context: Context, manifest: Manifest, shapes: list[Shape]) -> dict[str, int]:
+    """The context keeps its capacities, so that later calls seldom have to start again."""
+    given = {size for tensor in manifest.inputs for size in tensor.shape}
+    capacities = {name: size for name, size in context.dimensions.items() if name not in given}
+    return arguments.bind_dimensions(manifest.dimensions, manifest.inputs, shapes) | capacities
+
+
 def run_with_room(
     context: Context, manifest: Manifest, inputs: list[Array], new_output: Callable[[Tensor, Shape], Array]
 ) -> list[Array]:
-    """The context keeps its capacities, so later calls seldom have to start again."""
     shapes = [array.shape for array in inputs]
-    first = arguments.bind_dimensions(manifest.dimensions, manifest.inputs, shapes)
-    given = {size for tensor in manifest.inputs for size in tensor.shape}
-    remembered = first | {name: size for name, size in context.dimensions.items() if name not in given}
     try:
-        return _run(context, manifest, inputs, remembered, new_output)
+        if shapes != context.input_shapes:
+            context.prepare(shapes, remembered_dimensions(context, manifest, shapes))
+        return run_prepared(context, manifest, inputs, new_output)
     except MemoryError:
-        if remembered == first:
-            raise
-    # Capacities that earlier calls needed one at a time can be too much together.
-    return _run(context, manifest, inputs, first, new_output)
+        # Capacities that earlier calls needed one at a time can be too much together.
+        context.prepare(shapes, arguments.bind_dimensions(manifest.dimensions, manifest.inputs, shapes))
+        return run_prepared(context, manifest, inputs, new_output)
 
 
-def _run(
-    context: Context,
-    manifest: Manifest,
-    inputs: list[Array],
-    dimensions: dict[str, int],
-    new_output: Callable[[Tensor, Shape], Array],
+def run_prepared(
+    context: Context, manifest: Manifest, inputs: list[Array], new_output: Callable[[Tensor, Shape], Array]
 ) -> list[Array]:
-    shapes = [array.shape for array in inputs]
-    if (shapes, dimensions) != (context.input_shapes, context.dimensions):
-        context.prepare(shapes, dimensions)
+    shapes, dimensions = context.input_shapes or [], context.dimensions
     while not context.run(inputs, outputs := [*map(new_output, manifest.outputs, context.output_shapes)]):
         # A quarter to spare, since the next call's data will differ.
         needed = context.needed_dimensions().items()

@@ -46,6 +46,18 @@ def describe(dtype: np.dtype[Any], shape: tuple[int | str, ...]) -> str:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """A state pair that grows along an axis. The numbers are those of the C API's lists."""
+
+    number: int
+    input: int
+    output: int
+    axis: int
+    room: str
+    """The dimension that says how many positions its buffer has."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     name: str
     target: str
@@ -57,6 +69,7 @@ class Manifest:
     weights_id: str
     measures_sizes: bool = False
     """Some sizes depend on the data. The dimensions that no input has are then capacities for them."""
+    caches: tuple[Cache, ...] = ()
 
     @property
     def files(self) -> dict[str, str]:
@@ -78,6 +91,7 @@ class Manifest:
             "library_sha256": self.library_sha256,
             "weights_id": self.weights_id,
             "measures_sizes": self.measures_sizes,
+            "caches": [asdict(cache) for cache in self.caches],
         }
 
     @classmethod
@@ -102,6 +116,7 @@ class Manifest:
                 fields["library_sha256"],
                 fields["weights_id"],
                 fields["measures_sizes"],
+                tuple(Cache(**cache) for cache in fields["caches"]),
             )
         except (ValueError, KeyError, TypeError, ModelError) as error:
             raise BundleError(f"{FILE} is damaged, or is not a tensorkiln manifest") from error

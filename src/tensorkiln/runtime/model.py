@@ -19,6 +19,7 @@ from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.runtime.memory import Recycler
 from tensorkiln.runtime.native import Context, OpenModel, Shape
+from tensorkiln.runtime.state import GrowingCaches
 
 MOST_THREADS = 4096
 
@@ -35,6 +36,7 @@ class Model:
         self.threads: int = usable_cpus() if threads is None else int(threads)
         self._inputs_by_name = {tensor.name: tensor for tensor in self.inputs}
         self._output_names = [tensor.name for tensor in self.outputs]
+        self._is_cache = [any(cache.input == n for cache in bundle.manifest.caches) for n in range(len(self.inputs))]
         self._open: _Resources | None = _Resources(bundle, self.threads)
         # One entry for each call in progress. Lists change atomically, so there is no lock to be held across a fork.
         self._calls: list[None] = []
@@ -79,7 +81,7 @@ class Model:
         return resources
 
     def _call(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
-        inputs = [*map(arguments.as_input, self.inputs, values)]
+        inputs = [*map(arguments.as_input, self.inputs, values, self._is_cache)]
         # Announce the call before looking at `_open`. As close does the reverse, one of the two sees the other.
         self._calls.append(None)
         try:
@@ -100,6 +102,7 @@ class _Resources:
         self.native = OpenModel(bundle, threads)
         self._outputs = bundle.manifest.outputs
         self._recyclers = {tensor.name: Recycler() for tensor in self._outputs}
+        self._caches = GrowingCaches(bundle.manifest) if bundle.manifest.caches else None
         self._idle: list[Context] = []
 
     def run(self, inputs: list[Array], out: Mapping[str, Array] | None) -> list[Array]:
@@ -108,12 +111,8 @@ class _Resources:
         except IndexError:
             context = self.native.new_context()
         try:
-            if self.bundle.manifest.measures_sizes:
-                outputs = run_with_room(context, self.bundle.manifest, inputs, self._new_output)
-                if out is None:
-                    return outputs
-                arguments.check_out(self._outputs, [array.shape for array in outputs], out)
-                return self._deliver(outputs, out)
+            if self._caches or self.bundle.manifest.measures_sizes:
+                return self._run_with_room(context, inputs, out)
             shapes = [array.shape for array in inputs]
             if shapes != context.input_shapes:
                 manifest = self.bundle.manifest
@@ -125,6 +124,16 @@ class _Resources:
             return outputs
         finally:
             self._idle.append(context)
+
+    def _run_with_room(self, context: Context, inputs: list[Array], out: Mapping[str, Array] | None) -> list[Array]:
+        if self._caches:
+            outputs = self._caches.run(context, inputs, self._new_output)
+        else:
+            outputs = run_with_room(context, self.bundle.manifest, inputs, self._new_output)
+        if out is None:
+            return outputs
+        arguments.check_out(self._outputs, [array.shape for array in outputs], out)
+        return self._deliver(outputs, out)
 
     def _run_into(self, context: Context, inputs: list[Array], out: Mapping[str, Array]) -> list[Array]:
         arguments.check_out(self._outputs, context.output_shapes, out)

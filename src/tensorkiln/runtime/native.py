@@ -38,6 +38,7 @@ class _Api:
         self.context_output_shape = function("context_output_shape", POINTER(c_int64), pointer, c_int32)
         self.context_run = function("context_run", status, pointer, pointer, pointer, pointer, c_size_t)
         self.context_needed_dimensions = function("context_needed_dimensions", POINTER(c_int64), pointer)
+        self.context_state_length = function("context_state_length", c_int64, pointer, c_int32)
         self.context_poll = function("context_poll", None, pointer, _ShouldStop, pointer)
         self.context_message = function("context_message", c_char_p, pointer)
 
@@ -96,6 +97,9 @@ class Context:
     def read_output_shapes(self) -> list[Shape]:
         ranks = enumerate(self._output_ranks)
         return [tuple(self._api.context_output_shape(self.handle, index)[:rank]) for index, rank in ranks]
+
+    def state_length(self, number: int) -> int:
+        return int(self._api.context_state_length(self.handle, number))
 
     def needed_dimensions(self) -> dict[str, int]:
         needed = self._api.context_needed_dimensions(self.handle)

@@ -60,7 +60,7 @@ enum {
     TENSORKILN_FLOAT6_E3M2FN = 28
 };
 
-/* The next three structs belong to the library, and later versions may add fields at their ends. */
+/* The next four structs belong to the library, and later versions may add fields at their ends. */
 
 /* A size that is chosen at run time. */
 typedef struct tensorkiln_dimension {
@@ -79,6 +79,14 @@ typedef struct tensorkiln_tensor {
     const char *const *symbols; /* there, an input's dimension name or an output's formula; elsewhere NULL */
 } tensorkiln_tensor;
 
+/* An input, and the output that takes its place in the next run. Give both the same buffer. */
+typedef struct tensorkiln_state {
+    int32_t input, output;
+    /* All -1, unless the state grows along an axis. Both tensors then have the dimension `room` as that axis's size.
+     * The dimension `length` says how many positions are filled, and a run appends to those and moves nothing. */
+    int32_t axis, length, room;
+} tensorkiln_state;
+
 typedef struct tensorkiln_description {
     int32_t api_version;
     int32_t dimension_count, input_count, output_count;
@@ -87,6 +95,8 @@ typedef struct tensorkiln_description {
     const tensorkiln_tensor *const *outputs;
     size_t derived_size;         /* bytes that opening the model computes from its weights */
     const char *instruction_set; /* what the CPU must have */
+    int32_t state_count;
+    const tensorkiln_state *const *states;
 } tensorkiln_description;
 
 typedef void tensorkiln_work(void *argument, int32_t index);
@@ -144,9 +154,11 @@ tensorkiln_status NAME_context_prepare(NAME_context *context, const int64_t *dim
  * the data, they are the most to make room for after prepare, and the true ones after a successful run. */
 const int64_t *NAME_context_input_shape(const NAME_context *context, int32_t index);
 const int64_t *NAME_context_output_shape(const NAME_context *context, int32_t index);
+/* How many positions of a growing state a run leaves filled, or -1 as above. */
+int64_t NAME_context_state_length(const NAME_context *context, int32_t index);
 
-/* Allocates nothing. Outputs and the workspace must not overlap each other or the inputs. An empty tensor may be
- * NULL. The workspace needs no initial content and keeps nothing between runs. */
+/* Allocates nothing. Outputs and the workspace must not overlap each other or the inputs, but for state pairs.
+ * An empty tensor may be NULL. The workspace needs no content and keeps none between runs. */
 tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inputs, void *const *outputs,
                                    void *workspace, size_t workspace_size);
 /* After TENSORKILN_NEEDS_CAPACITY: the dimensions, with that capacity raised. Prepare with them and run again. */

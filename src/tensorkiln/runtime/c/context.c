@@ -113,6 +113,11 @@ const int64_t *NAME_context_output_shape(const NAME_context *context, int32_t in
     return known ? tk_shape(context, plan->description.input_count + index) : NULL;
 }
 
+int64_t NAME_context_state_length(const NAME_context *context, int32_t index) {
+    bool known = context && context->prepared && index >= 0 && index < plan->description.state_count;
+    return known && plan->description.states[index]->axis >= 0 ? context->values[plan->state_lengths[index]] : -1;
+}
+
 /* Why the caller's memory is refused, or NULL. */
 static const char *tk_check_memory(const NAME_context *context, const tk_memory *memory, size_t workspace_size) {
     int32_t inputs = plan->description.input_count;
@@ -122,6 +127,11 @@ static const char *tk_check_memory(const NAME_context *context, const tk_memory 
         const void *data = i < inputs ? memory->inputs[i] : memory->outputs[i - inputs];
         if (!data && tk_tensor_size(context, i) > 0) return "an input or output is NULL";
         if (!tk_is_aligned(data, tk_tensor(i)->element_size)) return "an input or output is not aligned for its type";
+    }
+    for (int32_t i = 0; i < plan->description.state_count; i++) {
+        const tensorkiln_state *state = plan->description.states[i];
+        if (state->axis >= 0 && memory->inputs[state->input] != memory->outputs[state->output])
+            return "a state that grows needs the same buffer as input and as output";
     }
     if ((memory->arena ? workspace_size : 0) < context->workspace_size) return "the workspace is NULL or too small";
     return tk_is_aligned(memory->arena, TENSORKILN_ALIGNMENT) ? NULL : "the workspace is not aligned to 64 bytes";

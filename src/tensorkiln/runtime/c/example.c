@@ -104,6 +104,10 @@ static int run(NAME_context *context, const int64_t *dimensions, int file_count,
         const tensorkiln_tensor *output = about->outputs[i];
         outputs[i] = allocate(count_elements(output, NAME_context_output_shape(context, i)) * output->element_size);
     }
+    for (int i = 0; i < about->state_count; i++) {
+        free(outputs[about->states[i]->output]);
+        outputs[about->states[i]->output] = inputs[about->states[i]->input];
+    }
 
     /* Run: as often as you like for one prepare. */
     tensorkiln_status status =
@@ -112,6 +116,7 @@ static int run(NAME_context *context, const int64_t *dimensions, int file_count,
     for (int i = 0; i < about->output_count && status == TENSORKILN_OK; i++)
         print_tensor(about->outputs[i], NAME_context_output_shape(context, i), outputs[i]);
 
+    for (int i = 0; i < about->state_count; i++) outputs[about->states[i]->output] = NULL;
     for (int i = 0; i < about->input_count; i++) free(inputs[i]);
     for (int i = 0; i < about->output_count; i++) free(outputs[i]);
     free(inputs);

@@ -63,6 +63,7 @@ typedef struct {
     const tk_action *actions;
     const tk_slot *axes;       /* the shapes of all inputs and then all outputs, end to end */
     const tk_slot *reserved_axes; /* the same, but the most that the capacities allow */
+    const tk_slot *state_lengths; /* how far a run fills each state that grows */
     const int32_t *first_axes; /* where each tensor starts in `axes` */
     tk_program setup, steps;
     tk_slot arena_size, scratch_size;

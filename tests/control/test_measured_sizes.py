@@ -1,0 +1,83 @@
+import itertools
+import random
+import subprocess
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from models import f32, i64, normal, parse
+from tensorkiln.core.ranges import range_of
+from tensorkiln.core.symbolic import Substitution, maximum, minimum, symbol
+
+RANGE = "(int64 a, int64 b, int64 step) => (int64[?] y) { y = Range(a, b, step) }"
+
+
+def test_a_range_grows_and_shrinks_from_call_to_call(agrees):
+    bounds = [(0, 3, 1), (0, 5000, 1), (10, -7, -3), (4, 4, 1), (5, 0, 2), (-2, 9, 4)]
+    agrees(parse(RANGE), *({"a": i64(a), "b": i64(b), "step": i64(step)} for a, b, step in bounds))
+
+
+def test_shapes_that_arrive_as_data(agrees):
+    model = parse(
+        """(float[n,6] x, int64[3] shape, int64[1] start, int64[1] stop) => (float[?,?,?] y, float[?,?,?] part) {
+            r = Reshape(x, shape)
+            y = Softmax(r)
+            part = Slice(y, start, stop, axes)
+        }""",
+        axes=i64([1]),
+    )
+    runs = [(4, [0, -1, 2], 1, 2**62), (2, [1, 12, 1], -5, -1), (3, [-1, 3, 3], 2, 1), (50, [2, 50, 3], -(2**62), 49)]
+    agrees(model, *({"x": normal(n, 6), "shape": i64(s), "start": i64([a]), "stop": i64([b])} for n, s, a, b in runs))
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [([5, 5], "cannot reshape"), ([-3, -4], "negative or too large"), ([2**40, 2], "negative or too large")],
+)
+def test_an_impossible_shape_fails_the_run_and_not_the_model(shape, message):
+    model = tk.compile(parse("(float[12] x, int64[2] shape) => (float[?,?] y) { y = Reshape(x, shape) }"))
+    with pytest.raises(tk.RunError, match=message):
+        model(normal(12), i64(shape))
+    np.testing.assert_array_equal(model(normal(12), i64([3, -1])), normal(12).reshape(3, 4))
+
+
+def test_a_computed_size_too_large_for_memory_is_an_error():
+    model = tk.compile(parse("(int64[3] shape) => (float[?,?,?] y) { y = Expand(one, shape) }", one=f32(1)))
+    with pytest.raises(tk.RunError, match="not enough memory"):
+        model(i64([2**30] * 3))
+    assert model(i64([2, 1, 2])).shape == (2, 1, 2)
+
+
+def test_out_takes_an_array_of_the_measured_shape():
+    model, feed = tk.compile(parse(RANGE)), {"a": i64(0), "b": i64(20), "step": i64(1)}
+    into = np.zeros(20, np.int64)
+    assert model.run(feed, out={"y": into})["y"] is into
+    assert into.tolist() == list(range(20))
+    with pytest.raises(tk.InputError, match=r"must be int64\[20\]"):
+        model.run(feed, out={"y": into[:5]})
+
+
+def test_the_c_example_asks_for_capacity_until_it_has_enough(tmp_path):
+    tk.compile(parse(RANGE), constants={"a": 0, "step": 2}).save(tmp_path)
+    i64(200).tofile(tmp_path / "b.bin")
+    subprocess.run(["gcc", "example.c", "libmodel.so", "-Wl,-rpath,$ORIGIN"], cwd=tmp_path, check=True)
+    assert subprocess.check_output(["./a.out", "b.bin"], cwd=tmp_path, text=True) == "y [100]: 0 2 4 6 8 10 ...\n"
+
+
+def test_reserved_ranges_cover_every_value():
+    rng, (a, b), n = random.Random(0), (symbol(name, -9, 9) for name in "ab"), symbol("n", 0, 9)
+
+    def expression(depth):
+        if not depth:
+            return rng.choice([a, b, n, rng.randint(-3, 3)])
+        x, y = expression(depth - 1), expression(depth - 1)
+        return rng.choice([x + y, x - y, x * y, x // maximum(y, 1), x % maximum(y, 1), minimum(x, y), maximum(x, y)])
+
+    for _ in range(150):
+        size = expression(rng.randint(1, 2))
+        low, high = range_of(size, {a: (-n, n), b: (0, 3)})
+        for at_n, at_a, at_b in itertools.product((0, 4), (-4, -1, 0, 4), (0, 1, 3)):
+            if abs(at_a) <= at_n:
+                value = Substitution({a: at_a, b: at_b, n: at_n})
+                assert value(low) <= value(size) <= value(high), size

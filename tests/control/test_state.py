@@ -1,0 +1,81 @@
+import subprocess
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from models import assert_same, normal, onnxruntime_outputs, parse
+
+DECODER = parse(
+    """(float[b,2,past,8] cache, float[b,2,n,8] x, float[b,8] h) => (float[b,2,?,8] grown, float[b,2,n,8] y, float[b,8] next) {
+        grown = Concat<axis=2>(cache, x)
+        keys = Transpose<perm=[0,1,3,2]>(grown)
+        scores = MatMul(x, keys)
+        weights = Softmax(scores)
+        y = MatMul(weights, grown)
+        next = MatMul(h, w)
+    }""",
+    w=normal(8, 8) / 3,
+)
+STATE = {"cache": "grown", "h": "next"}
+
+
+@pytest.fixture(scope="module")
+def decoder():
+    return tk.compile(DECODER, state=STATE)
+
+
+def step(decoder, cache, count, seed):
+    feed = {"cache": cache, "x": normal(3, 2, count, 8, seed=seed), "h": normal(3, 8)}
+    results = decoder.run(feed)
+    assert_same(results, onnxruntime_outputs(DECODER, feed | {"cache": np.ascontiguousarray(cache)}))
+    return results["grown"]
+
+
+def test_a_cache_that_is_fed_back_grows_in_place(decoder):
+    caches = [step(decoder, normal(3, 2, 0, 8), 5, seed=0)]
+    for seed in range(1, 8):
+        caches.append(step(decoder, caches[-1], 20, seed))
+    buffers = {id(cache.base) for cache in caches}
+    assert len(buffers) == 3, "it moves only when its room, which doubles, runs out"
+    for cache in caches:
+        np.testing.assert_array_equal(cache, caches[-1][:, :, : cache.shape[2]])
+
+
+def test_an_older_or_rearranged_cache_is_copied_and_harms_no_other(decoder):
+    first = step(decoder, normal(3, 2, 2, 8), 1, seed=0)
+    second = step(decoder, first, 1, seed=1)
+    kept = second.copy()
+    for other in (first, second[::-1], second[:, :, :-1]):
+        assert not np.shares_memory(step(decoder, other, 2, seed=2), second)
+    np.testing.assert_array_equal(second, kept)
+    assert np.shares_memory(step(decoder, second, 1, seed=3), second)
+
+
+def test_python_shows_the_filled_shapes_and_c_shares_the_buffers(decoder, tmp_path):
+    decoder.save(tmp_path)
+    with tk.load(tmp_path) as loaded:
+        assert loaded.inputs[0].shape == ("b", 2, "past", 8)
+        step(loaded, normal(3, 2, 4, 8), 2, seed=0)
+    normal(1, 8).tofile(tmp_path / "h.bin")
+    for name, shape in (("cache", (1, 2, 2048, 8)), ("x", (1, 2, 512, 8))):
+        np.zeros(shape, np.float32).tofile(tmp_path / f"{name}.bin")
+    subprocess.run(["gcc", "example.c", "libmodel.so", "-Wl,-rpath,$ORIGIN"], cwd=tmp_path, check=True)
+    printed = subprocess.check_output(["./a.out", "cache.bin", "x.bin", "h.bin"], cwd=tmp_path, text=True)
+    numbers = printed.splitlines()[2].split(":")[1].split()[:6]
+    np.testing.assert_allclose(np.array(numbers, float), (normal(1, 8) @ normal(8, 8) / 3)[0, :6], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"nothing": "grown"}, "names the input 'nothing'"),
+        ({"cache": "nothing"}, "names the output 'nothing'"),
+        ({"h": "grown"}, "must have the type of 'h'"),
+        ({"cache": "grown", "x": "grown"}, "an output twice"),
+        (["cache"], "must be a dict"),
+    ],
+)
+def test_a_bad_declaration_says_why(state, message):
+    with pytest.raises(tk.ModelError, match=message):
+        tk.compile(DECODER, state=state)
