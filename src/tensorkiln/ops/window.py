@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -103,7 +104,7 @@ class Conv(Windowed):
         groups, *_, inputs, outputs = filters.shape
         total: Array = np.zeros((), x.dtype)
         for tap, under in self.window.shifted(dimensions, x, 0):
-            rows = under.reshape(-1, groups, inputs).transpose(1, 0, 2)
+            rows = under.reshape(math.prod(under.shape[:-1]), groups, inputs).transpose(1, 0, 2)
             total = total + (rows @ np.moveaxis(filters, 0, -3)[tap]).transpose(1, 0, 2).reshape(
                 *under.shape[:-1], groups * outputs
             )

@@ -106,6 +106,8 @@ def recognize_attention(value: Value) -> Value | Declined | None:
         return Declined("the scores or their softmax are used elsewhere too, so they have to be stored")
     if typical(value.shape[-2]) < _FEWEST_QUERIES:
         return Declined(f"there are fewer than {_FEWEST_QUERIES} queries")
+    if softmax.shape[-1] == 0:
+        return Declined("there are no keys")
     if value.shape[:-1] != softmax.shape[:-1]:
         return Declined("the softmax is broadcast over the values")
     extras: list[Value] = []

@@ -1,0 +1,201 @@
+"""For each kind of kernel, a function that draws a graph of that kind with sizes at the edges of its tiles."""
+
+import numpy as np
+
+from tensorkiln.core.dtypes import BOOL, F32, F64, I8, I32, I64, U8
+from tensorkiln.core.indexing import is_static
+from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.attention import Adjustment, Attention
+from tensorkiln.ops.matmul import matmul
+from tensorkiln.ops.movement import Gather, concat, pad
+from tensorkiln.ops.reduce import Normalize, Softmax, reduce
+from tensorkiln.ops.reindex import broadcast_to, reindex, reshape, slice_axis, transpose
+from tensorkiln.ops.window import Window, conv, pool
+
+ROW_TILES = (2, 3, 4, 6, 12)
+
+
+def _columns(s):
+    return s.edge(s.lanes, 2 * s.lanes, 3 * s.lanes)
+
+
+def _source(s, *shape, dtype=F32):
+    """An operand as kernels meet it: in memory, behind a view, or with work inlined."""
+    match s.pick("plain", "plain", "transposed", "negated", "joined"):
+        case "transposed":
+            order = s.random.permutation(len(shape)).tolist()
+            return transpose(s.input(*(shape[axis] for axis in np.argsort(order)), dtype=dtype), order)
+        case "negated" if dtype != BOOL:
+            return ew.negate(s.input(*shape, dtype=dtype))
+        case "joined" if isinstance(shape[-1], int) and shape[-1] > 1:
+            widths = (shape[-1] // 2, shape[-1] - shape[-1] // 2)
+            return concat([s.input(*shape[:-1], width, dtype=dtype) for width in widths], len(shape) - 1)
+    return s.input(*shape, dtype=dtype)
+
+
+def _finished(s, x):
+    """With one of the usual epilogues."""
+    match s.pick("none", "bias", "residual", "transposed") if x.dtype != BOOL else "none":
+        case "bias" if is_static(x.shape[-1:]):
+            return ew.maximum(ew.add(x, s.weights(*x.shape[-1:], dtype=x.dtype)), 0)
+        case "residual" if is_static(x.shape):
+            return ew.add(x, s.operand(*x.shape, dtype=x.dtype))
+        case "transposed":
+            return transpose(x, s.random.permutation(x.rank).tolist())
+    return x
+
+
+def dense(s, dtype=F32, rows=None):
+    rows = rows or [*s.pick([], [s.free(2)]), s.free(*ROW_TILES)]
+    depth = s.edge(4, 3, 16)
+    left = _source(s, *rows, depth, dtype=dtype)
+    return _finished(s, matmul(left, s.operand(depth, _columns(s), dtype=dtype)))
+
+
+def one_row(s):
+    return dense(s, rows=[1])
+
+
+def other_dtypes(s):
+    return dense(s, s.pick(F64, I32, I64, I8))
+
+
+def batched(s):
+    batch, depth = [s.free(2), s.edge(2)], s.free(4, 3)
+    left, right = ([s.pick(size, size, 1) for size in batch] for _ in range(2))
+    a, b = _source(s, *left, s.free(*ROW_TILES), depth), _source(s, *right, depth, s.free(s.lanes, 2 * s.lanes))
+    return _finished(s, matmul(a, b))
+
+
+def _window(s, rank, sizes=(1, 2, 3, 3, 5), steps=(1, 1, 2, 3)):
+    size = tuple(s.pick(*sizes) for _ in range(rank))
+    strides, dilations = (tuple(s.pick(*options) for _ in size) for options in (steps, steps[:3]))
+    padding = tuple(s.pick((0, 0), (n // 2, n // 2), (0, n - 1), (n, 1)) for n in size)
+    return Window(size, strides, dilations, padding)
+
+
+def _image_shape(s, window):
+    tiles = [(2, 3)] * (len(window.size) - 1) + [(4, 6, 12)]
+    smallest = [max(reach - sum(pair), 0) for reach, pair in zip(window.reach, window.padding, strict=True)]
+    return [s.pick(1, s.free(2)), *(s.free(*t, least=n) for t, n in zip(tiles, smallest, strict=True))]
+
+
+def _convolution(s, window, groups, inputs, outputs, filters=None):
+    x = _source(s, *_image_shape(s, window), groups * inputs)
+    return _finished(s, conv(x, (filters or s.operand)(groups * outputs, inputs, *window.size), window, groups))
+
+
+def direct(s, rank=2):
+    return _convolution(s, _window(s, rank), 1, s.pick(1, 3, 4, 9), _columns(s))
+
+
+def one_and_three_axes(s):
+    return direct(s, s.pick(1, 3))
+
+
+def grouped(s):
+    return _convolution(s, _window(s, s.pick(1, 2)), s.pick(2, 3), s.pick(2, 3, 8), s.edge(s.lanes))
+
+
+def winograd(s, size=None):
+    size = size or s.pick((3, 3), (1, 3), (7, 1), (2, 2), (5, 5), (3, 5), (3,), (4,))
+    padding = tuple(s.pick((0, 0), (n // 2, n // 2), (0, n)) for n in size)
+    window = Window(size, (1,) * len(size), (1,) * len(size), padding)
+    return _convolution(s, window, 1, max(s.edge(s.lanes), 8), _columns(s), s.weights)
+
+
+def depthwise(s):
+    window = _window(s, s.pick(1, 2, 2, 3)) if s.random.random() < 0.8 else _window(s, 1, sizes=(7, 11, 13))
+    return _convolution(s, window, max(_columns(s), 2), 1, s.pick(1, 1, 2))
+
+
+def pooling(s):
+    window, dtype = _window(s, s.pick(1, 2, 2, 3)), s.pick(F32, F32, F64, U8, I8)
+    x = _source(s, *_image_shape(s, window), s.free(s.lanes, 2 * s.lanes), dtype=dtype)
+    return _finished(s, pool(s.pick(Reducer.MAX, Reducer.SUM) if dtype.is_float else Reducer.MAX, x, window))
+
+
+def band(s):
+    window, depth, channels = _window(s, s.pick(1, 2, 2, 2, 3)), s.edge(4, 3), max(_columns(s), 2)
+    dtype = s.pick(F32, F32, F32, F64, I32)
+    x = matmul(s.input(*_image_shape(s, window), depth, dtype=dtype), s.weights(depth, channels, dtype=dtype))
+    x = s.pick(x, ew.maximum(ew.add(x, s.weights(channels, dtype=dtype)), 0))
+    x = ew.cast(x, s.pick(F32, U8) if dtype == I32 else s.pick(dtype, F32))
+    if x.dtype == U8 or s.random.random() < 0.3:
+        return _finished(s, pool(Reducer.MAX, x, window))
+    return _finished(s, conv(x, s.weights(channels, 1, *window.size, dtype=x.dtype), window, channels))
+
+
+def _some_shape(s):
+    return [*(s.free(2, 3) for _ in range(s.pick(0, 1, 2))), s.free(s.lanes, 4 * s.lanes, 8 * s.lanes)]
+
+
+def reduction(s):
+    reducer, dtype = s.pick(
+        *((reducer, F32) for reducer in (Reducer.SUM, Reducer.SUM, Reducer.MAX, Reducer.MIN, Reducer.MAX_NUMBER)),
+        *((Reducer.SUM, F64), (Reducer.PRODUCT, I32), (Reducer.MAX, I8), (Reducer.SUM, I64), (Reducer.MIN, BOOL)),
+    )
+    x = _source(s, s.free(4, least=2), *_some_shape(s), dtype=dtype)
+    axes = [axis for axis in range(x.rank) if x.shape[axis] != 1 and s.random.random() < 0.5]
+    return _finished(s, reduce(reducer, x, axes or [0]))
+
+
+def rows(s):
+    op, dtype = s.pick(
+        (Softmax(), F32), (Softmax(), F32), (Normalize(True, 0.01), F32), (Normalize(False, 0.01), s.pick(F32, F64))
+    )
+    return _finished(s, s.graph.add(op, _source(s, *_some_shape(s), dtype=dtype)))
+
+
+def _mask_first_row(allowed):
+    allowed[..., 0, :] = False
+
+
+def attention(s):
+    batch = s.pick([], [s.free(2)], [s.free(2), s.edge(2)])
+    queries, keys, depth, features = s.free(s.lanes, 2 * s.lanes), s.free(*ROW_TILES) or 1, s.edge(4), _columns(s)
+    shared = s.pick(batch, batch, [s.pick(size, 1) for size in batch], [])
+    operands = [_source(s, *batch, queries, depth), _source(s, *shared, depth, keys)]
+    operands.append(
+        _source(s, *shared, keys, features) if s.random.random() < 0.8 else s.operand(*shared, keys, features)
+    )
+    operands.append(s.graph.constant(depth**-0.5, F32))
+    adjustments = [Adjustment(ew.multiply, (None, 0))]
+    mask_shape = [s.pick(size, 1) for size in (*batch, queries)] + [keys]
+    match s.pick("none", "added", "selected"):
+        case "added":
+            operands.append(s.operand(*mask_shape))
+            adjustments.append(Adjustment(ew.add, (None, 1)))
+        case "selected":
+            operands += [s.input(*mask_shape, dtype=BOOL, edit=_mask_first_row), s.graph.constant(-np.inf, F32)]
+            adjustments.append(Adjustment(ew.where, (1, None, 2)))
+    return _finished(s, s.graph.add(Attention(tuple(adjustments), s.pick(False, True)), *operands))
+
+
+def movement(s):
+    dtype = s.pick(F32, F32, F64, I64, U8, BOOL)
+    x = _source(s, *_some_shape(s), dtype=dtype)
+    for _ in range(s.pick(1, 2, 3)):
+        axis = int(s.random.integers(x.rank))
+        size = x.shape[axis]
+        match s.pick("pad", "join", "reverse", "stride", "repeat", "flatten", "gather", "broadcast", "finish"):
+            case "pad":
+                x = pad(x, [s.pick((0, 0), (1, 2), (s.lanes, 0)) for _ in x.shape], 1)
+            case "join":
+                x = concat([x, pad(x, [(int(n == axis), 0) for n in range(x.rank)]), x], axis)
+            case "reverse":
+                x = slice_axis(x, axis, size - 1, size, -1)
+            case "stride":
+                x = slice_axis(x, axis, 0, (size + 1) // 2, 2)
+            case "repeat":
+                x = reindex(x, (*x.shape[:-1], 2 * x.shape[-1]), lambda *i: (*i[:-1], i[-1] // 2))
+            case "flatten":
+                x = reshape(x, [x.type.elements])
+            case "gather":
+                x = s.graph.add(Gather(axis), x, s.input(s.free(s.lanes), dtype=s.pick(I32, I64)))
+            case "broadcast":
+                x = broadcast_to(x, (3, *x.shape))
+            case "finish":
+                x = _finished(s, x)
+    return ew.cast(x, s.pick(dtype, F32))
