@@ -5,6 +5,7 @@ from enum import Enum
 
 class Technique(Enum):
     WINOGRAD = "winograd"
+    FOLDED_SCALES = "folded scales"
     MERGED_LAYERS = "merged layers"
     SUB_PIXEL = "sub-pixel convolution"
     BAND_FUSION = "band fusion"
@@ -12,5 +13,13 @@ class Technique(Enum):
     IN_PLACE = "in-place updates"
 
 
-CHANGE_ROUNDING = frozenset({Technique.WINOGRAD, Technique.MERGED_LAYERS, Technique.SUB_PIXEL})
+CHANGE_ROUNDING = frozenset(
+    {
+        Technique.WINOGRAD,
+        Technique.FOLDED_SCALES,
+        Technique.MERGED_LAYERS,
+        Technique.SUB_PIXEL,
+        Technique.FUSED_ATTENTION,
+    }
+)
 """These compute something that is equal only in exact arithmetic."""

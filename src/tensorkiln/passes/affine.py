@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorkiln.core.dtypes import Array
+from tensorkiln.core.dtypes import Array, DType
 from tensorkiln.core.indexing import static_shape
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined
@@ -31,6 +31,15 @@ def per_channel(constant: Array, value: Value) -> Array | None:
 def split_bias(value: Value) -> tuple[Value, Array | None]:
     """A value as something plus a constant, if it is that."""
     return with_constant(value, ew.add) or (value, None)
+
+
+def out_of_range(dtype: DType, weights: Array, bias: Array | None) -> Declined | None:
+    """Constants that a rewrite has multiplied together may leave the range that each step of the model stayed in."""
+    limits = np.finfo(dtype.numpy)
+    peak = np.maximum(weights.max(initial=0), -weights.min(initial=0))
+    if not peak <= limits.max or (bias is not None and not (np.abs(bias) <= limits.max).all()):
+        return Declined("the combined weights or bias would not be finite")
+    return Declined("the combined weights would underflow") if peak < limits.smallest_normal else None
 
 
 def pointwise_conv_to_matmul(value: Value) -> Value | None:
@@ -60,11 +69,11 @@ def fold_scale_into_weights(value: Value) -> Value | Declined | None:
     if isinstance(layer.op, Conv):
         factors = factors.reshape(weights.shape[0], *[1] * (weights.ndim - 2), -1)
     with np.errstate(all="ignore"):
-        weights = weights * factors
-    if not np.isfinite(weights).all():
-        return Declined("the scaled weights would not be finite")
+        weights, bias = weights * factors, None if bias is None else bias * scale
+    if declined := out_of_range(value.dtype, weights, bias):
+        return declined
     result = value.graph.add(layer.op, layer.operands[0], value.graph.constant(weights))
-    return result if bias is None else ew.add(result, value.graph.constant(bias * scale))
+    return result if bias is None else ew.add(result, value.graph.constant(bias))
 
 
 def merge_biases(value: Value) -> Value | None:
@@ -74,7 +83,9 @@ def merge_biases(value: Value) -> Value | None:
         return None
     if per_channel(first, value) is None or per_channel(second, value) is None:
         return None
-    return ew.add(layer, value.graph.constant(first + second))
+    with np.errstate(all="ignore"):
+        total = first + second
+    return ew.add(layer, value.graph.constant(total)) if np.isfinite(total).all() else None
 
 
 def drop_unit_factor(value: Value) -> Value | None:

@@ -16,7 +16,7 @@ from tensorkiln.ops.matmul import MatMul, matmul
 from tensorkiln.ops.movement import Concat, concat
 from tensorkiln.ops.reindex import Reindex, reshape, transpose
 from tensorkiln.ops.window import Conv, Window
-from tensorkiln.passes.affine import per_channel, split_bias, weights_of
+from tensorkiln.passes.affine import out_of_range, per_channel, split_bias, weights_of
 from tensorkiln.passes.patterns import is_only_used_once
 
 _MOST_NODES_MERGED = 12
@@ -52,6 +52,7 @@ def _joins(value: Value) -> list[Value]:
     return [value] if isinstance(value.op, Concat) and is_only_used_once(value) and _linear_parts(value) else []
 
 
+@np.errstate(all="ignore")
 def merge_pointwise_layers(value: Value) -> Value | Declined | None:
     """Pointwise layers with only sums and concatenations between them are one layer."""
     weights = weights_of(value) if isinstance(value.op, MatMul) else None
@@ -76,14 +77,15 @@ def merge_pointwise_layers(value: Value) -> Value | Declined | None:
                 total_bias += per_channel(bias, node) @ matrix
         for part, share in zip(parts, shares, strict=True):
             matrices[part] = matrices.get(part, 0) + share
-    merged = matmul(
-        concat(list(matrices), value.rank - 1),
-        value.graph.constant(np.concatenate(list(matrices.values())), value.dtype),
-    )
+    stacked = np.concatenate(list(matrices.values()))
+    if declined := out_of_range(value.dtype, stacked, total_bias):
+        return declined
+    merged = matmul(concat(list(matrices), value.rank - 1), value.graph.constant(stacked, value.dtype))
     return ew.add(merged, value.graph.constant(total_bias, value.dtype))
 
 
-def merge_into_convolution(value: Value) -> Value | None:
+@np.errstate(all="ignore")
+def merge_into_convolution(value: Value) -> Value | Declined | None:
     """A pointwise layer that narrows a convolution's result is part of its filters."""
     if not isinstance(value.op, MatMul) or (weights := weights_of(value)) is None:
         return None
@@ -96,10 +98,14 @@ def merge_into_convolution(value: Value) -> Value | None:
     if shift is None or not (is_only_used_once(layer) and is_only_used_once(biased)):
         return None
     graph, wide = value.graph, weights.astype(np.float64)
-    merged = graph.add(layer.op, layer.operands[0], graph.constant(filters @ wide, value.dtype))
-    return ew.add(merged, graph.constant(shift @ wide, value.dtype))
+    filters, shift = filters @ wide, shift @ wide
+    if declined := out_of_range(value.dtype, filters, shift):
+        return declined
+    merged = graph.add(layer.op, layer.operands[0], graph.constant(filters, value.dtype))
+    return ew.add(merged, graph.constant(shift, value.dtype))
 
 
+@np.errstate(all="ignore")
 def convolve_before_enlarging(value: Value) -> Value | Declined | None:
     """A convolution of a nearest-neighbour enlargement is one of the small image, with filters for each sub-pixel."""
     op, (enlarged, *_) = value.op, value.operands
@@ -118,6 +124,8 @@ def convolve_before_enlarging(value: Value) -> Value | Declined | None:
     for phase, tap in itertools.product(np.ndindex(factors), np.ndindex(window.size)):
         moves = zip(phase, tap, offsets, factors, padding, strict=True)
         merged[0, *((p + t - o) // f + before for p, t, o, f, (before, _) in moves), :, *phase] += filters[0, *tap]
+    if declined := out_of_range(value.dtype, merged, None):
+        return declined
     ones, rank = (1,) * len(size), len(size)
     weights = value.graph.constant(merged.reshape(1, *size, filters.shape[-2], -1))
     phases = value.graph.add(Conv(Window(size, ones, ones, tuple(padding))), small, weights)

@@ -30,7 +30,8 @@ def passes(techniques: Set[Technique]) -> Iterator[Pass]:
     yield Pass("layout", (layout.merge_index_maps, layout.follow_producers_order), revisit=False)
     # After layout, so that a norm over channels is along the last axis; before folding takes a GELU's factors apart.
     yield Pass("recognize", (recognize.recognize_activation, recognize.recognize_norm))
-    yield Pass("affine", (affine.pointwise_conv_to_matmul, affine.fold_scale_into_weights, affine.merge_biases))
+    folds = (affine.fold_scale_into_weights, affine.merge_biases) if Technique.FOLDED_SCALES in techniques else ()
+    yield Pass("affine", (affine.pointwise_conv_to_matmul, *folds))
     if Technique.MERGED_LAYERS in techniques:
         yield Pass("merge", (linear.merge_pointwise_layers, linear.merge_into_convolution, affine.merge_biases))
     if Technique.SUB_PIXEL in techniques:
