@@ -4,7 +4,7 @@ import onnx.parser
 import pytest
 
 from frontend.cases import CASES
-from models import assert_agrees, assert_same, f32, i64, load, normal, onnxruntime_outputs, parse
+from models import assert_same, f32, i64, load, normal, onnxruntime_outputs, parse
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.source import import_model
 
@@ -26,11 +26,11 @@ def test_declared_shapes_are_not_trusted():
 
 def test_everything_unsupported_is_reported_at_once():
     model = parse(
-        """(float[1,1,4,4] x, float16[2] h) => (float[] y, float16[2] g) {
+        """(float[1,1,4,4] x, string[2] h) => (float[] y, string[2] g) {
             [first] a = Unheard(x)
             [second] b = Unheard(a)
             [third] c = Relu<slope=2>(b)
-            [fourth] d = Cast<to=16>(c)
+            [fourth] d = Cast<to=14>(c)
             [fifth] e = DepthToSpace<blocksize=1, mode="XYZ">(d)
             y = other.domain.Fused(e)
             g = Neg(h)
@@ -40,10 +40,10 @@ def test_everything_unsupported_is_reported_at_once():
         import_model(model)
     assert str(raised.value).splitlines() == [
         "6 things in the model are unsupported:",
-        "  input 'h': the element type float16 is not implemented",
+        "  input 'h': the element type string is not implemented",
         "  Unheard 'first', 'second': the operator is not implemented",
         "  Relu 'third': the attribute 'slope' is not implemented",
-        "  Cast 'fourth': the element type bfloat16 is not implemented",
+        "  Cast 'fourth': the element type complex64 is not implemented",
         "  DepthToSpace 'fifth': mode='XYZ' is not implemented, only 'DCR', 'CRD'",
         "  Fused 'y': this operator of the domain 'other.domain' is not implemented",
     ]

@@ -97,3 +97,15 @@ def test_the_tables_agree_with_the_standards_type_constraints():
         if any("tensor(float16)" in port.types for port in schema.inputs) and set(outputs) - set(inputs[:1]):
             exceptions.add(name)
     assert exceptions == TYPED_BY.keys() & OPERATORS.keys()
+
+
+def test_a_loop_carries_and_collects_float16():
+    model = parse("""(float16[n] x, int64 count) => (y, all) {
+        y, all = Loop(count, "", x) <body = pass (int64 i, bool go, float16[n] before) => (go, after, seen) {
+            after = Add(before, x)
+            seen = Neg(before)
+        }>
+    }""")
+    y, collected = tk.compile(model)(np.float16([1, 0.5]), np.int64(3))
+    np.testing.assert_array_equal(y, np.float16([4, 2]), strict=True)
+    np.testing.assert_array_equal(collected, -np.float16([[1, 0.5], [2, 1], [3, 1.5]]), strict=True)

@@ -21,7 +21,7 @@ def test_every_version_has_the_standards_attributes_and_defaults(name):
     for opset in range(first, KNOWN_OPSET + 1):
         operator = find_operator(name, opset)
         for key, attribute in defs.get_schema(name, opset).attributes.items() if operator.translate else ():
-            if key.startswith("value_string"):
+            if key.endswith(("_string", "_strings")):
                 continue
             default, own = attribute.default_value, operator.parameters[key].default
             if default.type == default.STRING:

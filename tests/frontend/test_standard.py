@@ -46,7 +46,7 @@ def run(model, feed):
     return None
 
 
-@pytest.mark.parametrize("operator", sorted(OPERATORS))
+@pytest.mark.parametrize("operator", sorted(OPERATORS.keys() - {"Bernoulli"}))  # Its tests expect NumPy's draws.
 def test_operator(operator, tests_by_operator):
     if not tests_by_operator[operator]:
         pytest.skip("the installed onnx package has no test of it")

@@ -81,3 +81,12 @@ def test_einsum(equation, shapes):
 def test_searches_take_the_first_of_ties_and_of_nans(op_type, meaning):
     x = f32([[1, 5, 5, 1], [0, np.nan, 9, np.nan], [-np.inf] * 4])
     assert_same(run(op_type, [x], axis=1, keepdims=0), [meaning(x, 1)])
+
+
+@pytest.mark.parametrize("name", ["Atan", "Asin", "Acos", "Tan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"])
+def test_composed_functions_keep_the_precision_of_float64(name):
+    x = np.concatenate([np.linspace(-3, 3, 601), np.geomspace(1e-12, 1e12, 200)])
+    model, feed = one_node(name, [x])
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name.lower())(x)
+    np.testing.assert_allclose(load(model)(feed)["y0"], expected, rtol=2e-15)

@@ -1,6 +1,7 @@
 """Sampling an image at positions that the network computes."""
 
 import itertools
+from collections.abc import Sequence
 from functools import reduce
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -36,27 +37,45 @@ def grid_sample(x: Value, grid: Value, interpolation: Interpolation, border: Bor
         raise UnsupportedError("only floating-point images of up to three axes can be sampled")
     x.graph.require_equal(x.shape[0], grid.shape[0], message)
     coordinates = [reshape(column, grid.shape[:-1]) for column in split(grid, count + 1, [1] * count)]
+    pixels = []
+    for at, size in zip(reversed(coordinates), x.shape[1:-1], strict=True):
+        span, start = _extent(at, size, align_corners)
+        pixels.append(add(multiply(multiply(add(at, 1), 0.5), span), start))
+    return sample_at(x, pixels, interpolation, border, align_corners)
+
+
+def sample_at(
+    x: Value,
+    pixels: Sequence[Value],
+    interpolation: Interpolation,
+    border: Border = "zeros",
+    align_corners: bool = True,
+) -> Value:
+    """`x` is channels last. For each of its spatial axes there is a tensor of positions, with the batch first."""
     taps = [
-        _taps(at, size, interpolation, border, align_corners)
-        for at, size in zip(reversed(coordinates), x.shape[1:-1], strict=True)
+        _taps(at, size, interpolation, border, align_corners) for at, size in zip(pixels, x.shape[1:-1], strict=True)
     ]
-    batch, terms = positions(x.graph, grid.shape[0], 0, count + 1), []
+    rank = pixels[0].rank
+    batch, terms = positions(x.graph, pixels[0].shape[0], 0, rank), []
     for corner in itertools.product(*taps):
         sample = pick(x, [batch, *(tap.position for tap in corner)])
         if border == "zeros":
-            sample = where(unsqueeze(reduce(ew.bit_and, (tap.is_inside for tap in corner)), [count + 1]), sample, 0)
+            sample = where(unsqueeze(reduce(ew.bit_and, (tap.is_inside for tap in corner)), [rank]), sample, 0)
         if interpolation != "nearest":
             weight = reduce(multiply, (tap.weight for tap in corner))
-            sample = multiply(sample, unsqueeze(cast(weight, x.dtype), [count + 1]))
+            sample = multiply(sample, unsqueeze(cast(weight, x.dtype), [rank]))
         terms.append(sample)
     return reduce(add, terms)
 
 
+def _extent(at: Value, size: Size, align_corners: bool) -> tuple[Value, float]:
+    """How many pixels lie between the coordinates -1 and 1, and where the first of these is."""
+    return cast(at.graph.sizes(size - 1 if align_corners else size), at.dtype), 0 if align_corners else -0.5
+
+
 def _taps(at: Value, size: Size, interpolation: Interpolation, border: Border, align_corners: bool) -> list[_Tap]:
     at.graph.require(size - 1, "cannot sample an empty image")
-    length, last = (cast(at.graph.sizes(n), at.dtype) for n in (size, size - 1))
-    span, start = (last, 0) if align_corners else (length, -0.5)
-    at = add(multiply(multiply(add(at, 1), 0.5), span), start)
+    last, (span, start) = cast(at.graph.sizes(size - 1), at.dtype), _extent(at, size, align_corners)
 
     def brought_inside(position: Value) -> Value:
         if border == "reflection":

@@ -13,7 +13,7 @@ SEE_THE_TYPES = frozenset(
     {
         *("BitCast", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"),
         *("Bernoulli", "EyeLike", "MelWeightMatrix", "RandomNormalLike", "RandomUniformLike"),
-        *("Identity", "If", "Loop", "Scan", "Shape", "Size"),
+        *("Identity", "If", "Loop", "OptionalGetElement", "Scan", "Shape", "Size"),
     }
 )
 """These get their inputs as they are, and choose the types of their results."""

@@ -18,6 +18,7 @@ from tensorkiln.frontend.onnx.operators import (
     selecting,
     signals,
     structure,
+    text,
 )
 from tensorkiln.frontend.onnx.registry import EXTENSIONS, NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
 
@@ -41,6 +42,7 @@ __all__ = [
     "selecting",
     "signals",
     "structure",
+    "text",
 ]
 
 

@@ -12,6 +12,7 @@ _FIRST_OPSETS = {
     "HammingWindow": 17,
     "HannWindow": 17,
     "LinearAttention": 27,
+    "LogCumSumExp": 29,
     "MeanVarianceNormalization": 9,
     "NegativeLogLikelihoodLoss": 12,
     "Pack": 29,

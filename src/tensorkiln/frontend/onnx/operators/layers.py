@@ -13,6 +13,7 @@ from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops import norms, pooling, window
 from tensorkiln.ops.conv_transpose import conv_transpose
 from tensorkiln.ops.conversions import convert
+from tensorkiln.ops.deform_conv import deform_conv
 from tensorkiln.ops.einsum import einsum
 from tensorkiln.ops.elementwise import add, cast, divide, multiply
 from tensorkiln.ops.matmul import matmul
@@ -103,6 +104,26 @@ def conv(
     sliding = _auto_padded(x, window_over(x.rank - 2, size, strides, dilations, pads), auto_pad)
     y = window.conv(move_axis(x, 1, -1), filters, sliding, group)
     return move_axis(y if bias is None else add(y, along_axis(bias, y, y.rank - 1)), -1, 1)
+
+
+@translates("DeformConv", 19)
+def deformable_conv(
+    x: Value,
+    filters: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    sliding = window_over(x.rank - 2, _kernel_shape(filters, kernel_shape), strides, dilations, pads)
+    y = deform_conv(x, filters, offsets, mask, sliding, group, offset_group)
+    return y if bias is None else add(y, along_axis(bias, y, 1))
 
 
 @translates("ConvTranspose")

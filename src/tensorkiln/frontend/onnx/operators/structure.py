@@ -68,6 +68,16 @@ def identity(x: Value) -> Value:
     return x
 
 
+@translates("OptionalHasElement", 15, "Of a tensor, or of an input that is left out.")
+def optional_has_element(x: Value | None = None, *, node: Node) -> Value:
+    return node.graph.constant(x is not None, BOOL)
+
+
+@translates("OptionalGetElement", 15, "Of a tensor.")
+def optional_get_element(x: Value) -> Value:
+    return x
+
+
 @translates("Dropout", limits="Inference only.")
 def dropout_with_float_mask(x: Value, *, ratio: float = 0.5) -> Sequence[Value]:
     return x, grids.full(x.graph.constant(1, x.dtype), x.shape)
