@@ -12,8 +12,9 @@ static int64_t tk_read_number(const void *address) {
 }
 
 static tensorkiln_status tk_ask_for_capacity(NAME_context *context, int64_t dimension, int64_t size) {
-    int64_t most = plan->description.dimensions[dimension]->max;
-    if (context->dimensions[dimension] >= most) return tk_report(context, TENSORKILN_RUN_FAILED, "a size is too large");
+    int64_t most = dimension < 0 ? 0 : plan->description.dimensions[dimension]->max;
+    if (!most || context->dimensions[dimension] >= most)
+        return tk_report(context, TENSORKILN_RUN_FAILED, "a size is too large");
     context->needed[dimension] = size < most ? size : most;
     return tk_report(context, TENSORKILN_NEEDS_CAPACITY, "a size that depends on the data is beyond its capacity");
 }
