@@ -54,7 +54,8 @@ def test_a_branch_that_can_never_run_fails_only_if_it_is_reached():
 def test_a_loop_grows_its_state_and_collects_until_the_data_stops_it(agrees):
     model = parse(
         """(float[1] x, float limit) => (float[?] all, float[?] sums) {
-            all, sums = Loop("", go, x) <body = step (int64 i, bool c, float[?] seen) => (bool again, float[?] more, float sum) {
+            all, sums = Loop("", go, x) <body = step (int64 i, bool c, float[?] seen)
+                => (bool again, float[?] more, float sum) {
                 sum = ReduceSum<keepdims=0>(seen)
                 again = Less(sum, limit)
                 more = Concat<axis=0>(seen, x)
@@ -69,9 +70,11 @@ def test_nested_loops_keep_what_they_read_from_outside(agrees):
     model = parse(
         """(int64 n, float[4,4] x) => (float[4,4] y, float[?,4,4] each) {
             a = MatMul(x, w)
-            y, each = Loop(n, go, x) <body = outer (int64 i, bool c, float[4,4] s) => (bool d, float[4,4] t, float[4,4] e) {
+            y, each = Loop(n, go, x) <body = outer (int64 i, bool c, float[4,4] s)
+                => (bool d, float[4,4] t, float[4,4] e) {
                 d = Identity(c)
-                u = Loop(i, go, s) <body = inner (int64 j, bool k, float[4,4] v) => (bool l, float[4,4] z) {
+                u = Loop(i, go, s) <body = inner (int64 j, bool k, float[4,4] v)
+                => (bool l, float[4,4] z) {
                     l = Identity(k)
                     p = MatMul(v, w)
                     q = Add(p, a)
@@ -90,7 +93,8 @@ def test_nested_loops_keep_what_they_read_from_outside(agrees):
 def test_a_loop_may_swap_its_state(agrees):
     model = parse(
         """(int64 n, float[2] a, float[2] b) => (float[2] p, float[2] q) {
-            p, q = Loop(n, go, a, b) <body = step (int64 i, bool c, float[2] s, float[2] t) => (bool d, float[2] u, float[2] v) {
+            p, q = Loop(n, go, a, b) <body = step (int64 i, bool c, float[2] s, float[2] t)
+                => (bool d, float[2] u, float[2] v) {
                 d = Identity(c)
                 u = Identity(t)
                 v = Identity(s)
@@ -106,7 +110,8 @@ def test_scan_in_reverse_along_another_axis(agrees):
         """(float[3] first, float[3,n] x) => (float[3] last, float[3,n] sums) {
             last, sums = Scan(first, x) <num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],
                 scan_output_axes=[-1], scan_output_directions=[1],
-                body = step (float[3] s, float[3] item) => (float[3] t, float[3] kept) { t = Add(s, item) kept = Neg(t) }>
+                body = step (float[3] s, float[3] item)
+                => (float[3] t, float[3] kept) { t = Add(s, item) kept = Neg(t) }>
         }"""
     )
     agrees(model, *({"first": normal(3), "x": normal(3, n)} for n in (1, 5)))
@@ -118,6 +123,7 @@ def test_scan_in_reverse_along_another_axis(agrees):
         ("RNN", 1, {"activations": ["Relu", "Tanh"]}),
         ("GRU", 3, {}),
         ("GRU", 3, {"linear_before_reset": 1, "clip": 0.7}),
+        ("RNN", 1, {"activations": ["HardSigmoid", "Elu"], "activation_alpha": [0.3, 0.8], "activation_beta": [0.4]}),
         ("LSTM", 4, {}),
         ("LSTM", 4, {"input_forget": 1, "clip": 0.7}),
     ],
@@ -139,10 +145,31 @@ def test_recurrent_layers_with_padded_sequences(agrees, op, gates, attributes):
     agrees(model, feed, {"x0": normal(7, 3, 4)})
 
 
+def test_a_loop_collects_slices_whose_size_it_measures(agrees):
+    model = parse(
+        """(int64 n, float[5] x) => (float[?,?] y) {
+            y = Loop(n, go) <body = step (int64 i, bool c)
+                => (bool d, float[?] pair) {
+                d = Identity(c)
+                start = Unsqueeze(i, zero)
+                stop = Add(start, two)
+                pair = Slice(x, start, stop)
+            }>
+        }""",
+        go=YES,
+        zero=i64([0]),
+        two=i64([2]),
+    )
+    agrees(model, {"n": i64(4), "x": normal(5)})
+    with pytest.raises(tk.RunError, match="same shape in every pass"):
+        tk.compile(model)(i64(5), normal(5))
+
+
 def test_a_loop_that_changes_a_rank_is_refused():
     model = parse(
         """(int64 n, float[2] x) => (float[?] y) {
-            y = Loop(n, go, x) <body = step (int64 i, bool c, float[2] s) => (bool d, float[1,2] t) {
+            y = Loop(n, go, x) <body = step (int64 i, bool c, float[2] s)
+                => (bool d, float[1,2] t) {
                 d = Identity(c)
                 t = Unsqueeze(s, axes)
             }>
@@ -155,7 +182,8 @@ def test_a_loop_that_changes_a_rank_is_refused():
 
 
 ENDLESS = """(int64 n, float[2] x) => (float[2] y) {
-    y = Loop(n, go, x) <body = step (int64 i, bool c, float[2] s) => (bool d, float[2] t) { d = Identity(c) t = Neg(s) }>
+    y = Loop(n, go, x) <body = step (int64 i, bool c, float[2] s)
+                => (bool d, float[2] t) { d = Identity(c) t = Neg(s) }>
 }"""
 
 

@@ -7,7 +7,8 @@ import tensorkiln as tk
 from models import assert_same, normal, onnxruntime_outputs, parse
 
 DECODER = parse(
-    """(float[b,2,past,8] cache, float[b,2,n,8] x, float[b,8] h) => (float[b,2,?,8] grown, float[b,2,n,8] y, float[b,8] next) {
+    """(float[b,2,past,8] cache, float[b,2,n,8] x, float[b,8] h)
+    => (float[b,2,?,8] grown, float[b,2,n,8] y, float[b,8] next) {
         grown = Concat<axis=2>(cache, x)
         keys = Transpose<perm=[0,1,3,2]>(grown)
         scores = MatMul(x, keys)

@@ -59,10 +59,10 @@ def test_outputs_select_values_and_leave_out_what_they_do_not_need():
 
 
 def test_an_operand_that_must_be_known_points_to_constants():
-    model = parse("(float[6] x, int64[2] size) => (float[] y) { s = Abs(size) y = Reshape(x, s) }")
-    with pytest.raises(UnsupportedError, match=r"Reshape 'y': 'shape' .* input 'size'.* constants="):
+    model = parse("(float[6] x, int64[1] axes) => (float[] y) { a = Abs(axes) y = Unsqueeze(x, a) }")
+    with pytest.raises(UnsupportedError, match=r"Unsqueeze 'y': 'axes' .* input 'axes'.* constants="):
         load(model)
-    assert load(model, constants={"size": [2, 3]})({"x": np.zeros(6, np.float32)})["y"].shape == (2, 3)
+    assert load(model, constants={"axes": [1]})({"x": np.zeros(6, np.float32)})["y"].shape == (6, 1)
 
 
 def test_an_input_without_a_shape_points_to_shapes():

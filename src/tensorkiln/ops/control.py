@@ -181,9 +181,42 @@ def loop(
     """The last state, then each collection with a new first axis.
 
     `one_pass` gets the pass's number and the state, in a graph where it must `adopt` other values that it uses.
-    A size of the state that a pass changes becomes an unknown, and the pass is built again with that.
     """
     limit = None if most_passes is None else reshape(most_passes, ())
+    number, done, changing = _settled_pass(graph, state, one_pass)
+    body = number.graph
+    # Each unknown, with its value before the loop and after a pass.
+    updates = {unknown: (state[n].shape[axis], done.state[n].shape[axis]) for (n, axis), unknown in changing.items()}
+    inner, item_sizes = _defined_in([body]) | set(updates), dict[Size, Size]()
+    for size in (size for x in done.collected for size in x.shape if size not in item_sizes):
+        item_sizes[size] = size
+        if not inner.isdisjoint(symbols_of(size)):
+            item_sizes[size] = unknown = graph.unknown("size")
+            updates[unknown] = (0, size)
+            is_steady = ew.bit_or(ew.equal(number, 0), ew.equal(body.sizes(size), body.sizes(unknown)))
+            body.add_check(is_steady, "what a loop collects must have the same shape in every pass")
+    following = ew.add(number, 1)
+    next_sizes = (body.sizes(after) for _, after in updates.values())
+    _finish(body, [_goes_on(following, limit, done.goes_on), following, *done.state, *done.collected, *next_sizes])
+
+    known = None if limit is None else limit.known_sizes
+    most = LARGEST_DIMENSION if known is None else minimum(maximum(known.item(), 0), LARGEST_DIMENSION)
+    runs_out = known is not None and all(flag is None or flag.scalar for flag in (starts, done.goes_on))
+    counter = graph.unknown("count", most) if done.collected and not runs_out else None
+    passes, own, count = counter or (most if done.collected else 0), tuple(updates), len(state) + 2
+    types = [x.type for x in list(body.inputs.values())[:count]]
+    types += [TensorType(x.dtype, (passes, *map(item_sizes.__getitem__, x.shape))) for x in done.collected]
+    outer = _in_order({*_outer_symbols([body], own), *symbols_of(most)})
+    op, zero = Loop(tuple(types), own, outer, body, count, passes, counter is not None), graph.constant(0, I64)
+    first_sizes = (graph.sizes(before) for before, _ in updates.values())
+    node = graph.add(op, _goes_on(zero, limit, starts), zero, *state, *body.captures, *first_sizes)
+    return _results(node, (*own, *filter(None, [counter])))[2:]
+
+
+def _settled_pass(
+    graph: Graph, state: Sequence[Value], one_pass: Callable[[Value, Sequence[Value]], Pass]
+) -> tuple[Value, Pass, dict[tuple[int, int], Symbol]]:
+    """Build the pass, again with an unknown for each size of the state that it changes, until it changes no other."""
     shapes, unknowns = [list(x.shape) for x in state], dict[tuple[int, int], Symbol]()
     while True:
         body = Graph(graph)
@@ -195,29 +228,9 @@ def loop(
             raise UnsupportedError("each value that a loop carries must keep its element type and its rank")
         axes = ((n, axis, size) for n, x in enumerate(done.state) for axis, size in enumerate(x.shape))
         if not (changed := [(n, a) for n, a, size in axes if size != shapes[n][a] and (n, a) not in unknowns]):
-            break
+            return number, done, unknowns
         for n, axis in changed:
             shapes[n][axis] = unknowns[n, axis] = graph.unknown("size")
-
-    own = tuple(unknowns.values())
-    if any((_defined_in([body]) | set(own)) & symbols_of(size) for x in done.collected for size in x.shape):
-        raise UnsupportedError("what a loop collects must have the same shape in every pass")
-    first, following = _goes_on(graph.constant(0, I64), limit, starts), ew.add(number, 1)
-    next_sizes = (body.sizes(done.state[n].shape[axis]) for n, axis in unknowns)
-    _finish(body, [_goes_on(following, limit, done.goes_on), following, *done.state, *done.collected, *next_sizes])
-
-    known = None if limit is None else limit.known_sizes
-    most = LARGEST_DIMENSION if known is None else minimum(maximum(known.item(), 0), LARGEST_DIMENSION)
-    runs_out = known is not None and all(flag is None or flag.scalar for flag in (starts, done.goes_on))
-    counter = graph.unknown("passes", most) if done.collected and not runs_out else None
-    passes = counter or (most if done.collected else 0)
-    types = [x.type for x in list(body.inputs.values())[: len(state) + 2]]
-    types += [TensorType(x.dtype, (passes, *x.shape)) for x in done.collected]
-    outer = {*_outer_symbols([body], own), *symbols_of(most)}
-    op = Loop(tuple(types), own, _in_order(outer), body, len(state) + 2, passes, counter is not None)
-    first_sizes = (graph.sizes(state[n].shape[axis]) for n, axis in unknowns)
-    node = graph.add(op, first, graph.constant(0, I64), *state, *body.captures, *first_sizes)
-    return _results(node, (*own, *filter(None, [counter])))[2:]
 
 
 def _truth(value: Value) -> Value:

@@ -11,7 +11,7 @@ from tensorkiln.core.symbolic import Shape, Size, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.movement import Concat, Iota
-from tensorkiln.ops.reindex import reindex, reshape
+from tensorkiln.ops.reindex import reshape, slice_axis
 
 _MOST_SIZES = 64
 
@@ -28,7 +28,7 @@ def elements_of(vector: Value) -> list[Size | Value]:
             f"a list of sizes must have a fixed length of at most {_MOST_SIZES}, unlike {vector.type}"
         )
     flat = reshape(ew.cast(vector, I64), (count,))
-    return [reindex(flat, (), lambda at=at: (at,)) for at in range(count)]  # type: ignore[misc]
+    return [reshape(slice_axis(flat, 0, at, 1), ()) for at in range(count)]
 
 
 def measured_sizes(vector: Value, hint: str) -> Shape:

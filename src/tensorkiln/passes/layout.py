@@ -6,6 +6,8 @@ the operators that do not care about order, until it meets its inverse and the t
 
 from __future__ import annotations
 
+import math
+
 from tensorkiln.core.symbolic import Substitution, symbols_of, typical
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import axes_of
@@ -51,7 +53,9 @@ def _order_in_memory(value: Value) -> tuple[int, ...] | None:
             start, end = (
                 Substitution(dict.fromkeys(axes, 0) | {axis: at})(value.op.indices[moved[-1]]) for at in (0, axis.high)
             )
-            speeds[place] = (moved[-1], -abs(typical(end - start)) / max(typical(axis.high), 1))
+            # Of the axes that one source axis was split into, any of size 1 stays in front.
+            steps = typical(axis.high)
+            speeds[place] = (moved[-1], -abs(typical(end - start)) / steps if steps > 0 else -math.inf)
     ranked = iter(sorted(speeds, key=speeds.__getitem__))
     order = tuple(next(ranked) if place in speeds else place for place in range(value.rank))
     return None if order == tuple(range(value.rank)) else order

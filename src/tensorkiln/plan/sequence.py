@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tensorkiln.core.dtypes import Array
-from tensorkiln.core.symbolic import Size, Symbol, highest, round_up, symbols_of
+from tensorkiln.core.symbolic import Size, Symbol, highest, product, round_up, symbols_of
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Input
 from tensorkiln.kernel.layout import Layout
@@ -121,11 +121,11 @@ class Sequencer:
         test = self._act(Action(Verb.JUMP_UNLESS), goes_on)
         outputs = self._add_graph(op.body, results[:count] + operands[count:inputs])
         room, capacity = self._slots.of(self._capacities.reserved(op.passes)), self._capacity_number(op.passes)
-        for item, collection, value in zip(
-            outputs[count:], results[count:], list(op.body.outputs.values())[count:], strict=False
-        ):
-            self._act(Action(Verb.APPEND, self._slots.of(value.type.bytes), room, capacity), item, collection, counter)
-        self._hand_over(op, outputs[:count] + outputs[len(results) :], results[:count])
+        self._measure(op.unknowns, outputs[len(results) :])
+        for item, collection, type in zip(outputs[count:], results[count:], op.types[count:], strict=False):
+            size = self._slots.of(product(type.shape[1:]) * type.dtype.bytes)
+            self._act(Action(Verb.APPEND, size, room, capacity), item, collection, counter)
+        self._hand_over(op, outputs[:count], results[:count])
         self._act(Action(Verb.JUMP, test))
         self._aim(test)
         if op.counts_passes:
@@ -206,9 +206,7 @@ class Sequencer:
 
     def _overwritable(self, compiled: CompiledGroup, routine: Routine) -> Allocation | None:
         """An input that dies here. Writing over it saves its memory, and finds its lines in cache."""
-        if not self._in_place or routine is not compiled.kernel.routines[-1]:
-            return None
-        for operand, value in compiled.arguments.items():
+        for operand, value in compiled.arguments.items() if self._in_place else ():
             place = self._places.get(value)
             is_kept = isinstance(value.op, Input) or any(
                 user.op.bodies or user is value.graph.results for user in value.users

@@ -79,6 +79,8 @@ def import_onnx(model: pb.ModelProto, files: DataFiles, options: InputOptions, o
         results = importer.import_nodes(model.graph.node, wanted, scope)
     except _Refused:
         results = []
+    if importer.unreadable:
+        raise importer.unreadable
     if importer.refusals:
         raise UnsupportedError(_summarize(importer.refusals))
     for name, value in zip(wanted, results, strict=True):
@@ -114,6 +116,8 @@ class _Importer:
         self.graph = Graph()
         self.refusals: dict[tuple[str, str], dict[str, None]] = {}
         """The names of what was refused, by its kind and the reason."""
+        self.unreadable: ModelError | None = None
+        """A weight that cannot be read. Unlike other faults in a branch, it is not put off until that runs."""
         self._duplications = 0
         self._tensors = TensorReader(files)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
@@ -180,8 +184,12 @@ class _Importer:
         stored = owner[name]
         if isinstance(stored, pb.TensorProto | pb.SparseTensorProto):
             owner[name] = _Unknown.REFUSED
-            with self._blaming("initializer", name):
-                owner[name] = self.graph.constant(self._tensors.read(stored))
+            try:
+                with self._blaming("initializer", name):
+                    owner[name] = self.graph.constant(self._tensors.read(stored))
+            except ModelError as error:
+                self.unreadable = error
+                raise
         binding = owner[name]
         return self.graph.adopt(binding) if isinstance(binding, Value) else binding
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tensorkiln.core.dtypes import BOOL
-from tensorkiln.core.errors import ModelError
+from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.registry import Ints, Node, Subgraph, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import control
@@ -18,7 +18,7 @@ def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Se
     return control.branch(condition, lambda graph: then_branch(graph, ()), lambda graph: else_branch(graph, ()))
 
 
-@translates("Loop", limits="Tensors only. Carried values keep their rank, and collected ones their shape.")
+@translates("Loop", limits="Tensors only. Carried values must keep their rank.")
 def loop(
     trip_count: Value | None = None, condition: Value | None = None, *state: Value, node: Node, body: Subgraph
 ) -> Sequence[Value]:
@@ -58,6 +58,23 @@ def scan(
         x = reversed_in_time(x) if _setting(scan_output_directions, n) else x
         results[len(state) + n] = move_axis(x, 0, normalize_axis(_setting(scan_output_axes, n), x.rank))
     return results
+
+
+@translates("Scan", 8, "Opset 8's sequence_lens is not implemented.")
+def batched_scan(
+    lengths: Value | None = None, *inputs: Value, body: Subgraph, num_scan_inputs: int, directions: Ints = ()
+) -> Sequence[Value]:
+    if lengths:
+        raise UnsupportedError("sequence_lens is not implemented")
+
+    def one_sample(number: Value, _: Sequence[Value]) -> Pass:
+        own = (element_at(x, number) for x in inputs)
+        return Pass((), scan(*own, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions))
+
+    graph = inputs[0].graph
+    for x in inputs:
+        graph.require_equal(x.shape[0], inputs[0].shape[0], "the inputs must have one batch size")
+    return control.loop(graph, (), one_sample, graph.sizes(inputs[0].shape[0]))
 
 
 def _setting(settings: Ints, number: int) -> int:

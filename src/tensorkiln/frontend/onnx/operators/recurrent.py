@@ -1,14 +1,15 @@
 """RNN, GRU and LSTM."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Shape
-from tensorkiln.frontend.onnx.registry import Strings, translates
+from tensorkiln.frontend.onnx.registry import Floats, Strings, translates
 from tensorkiln.graph.graph import Value
+from tensorkiln.ops import activations
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.grids import full
 from tensorkiln.ops.matmul import matmul
@@ -19,8 +20,20 @@ from tensorkiln.ops.reindex import move_axis, reindex, reshape, respell, slice_a
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Value], Value]
 
-_ACTIVATIONS: dict[str, Activation] = {"relu": lambda x: ew.maximum(x, 0), "tanh": ew.tanh, "sigmoid": ew.sigmoid}
-_LIMITS = "The activations are Relu, Tanh and Sigmoid."
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], Floats]] = {
+    "relu": (activations.relu, ()),
+    "tanh": (ew.tanh, ()),
+    "sigmoid": (ew.sigmoid, ()),
+    "softsign": (activations.softsign, ()),
+    "softplus": (activations.softplus, ()),
+    "leakyrelu": (activations.leaky_relu, (0.01,)),
+    "elu": (activations.elu, (1.0,)),
+    "thresholdedrelu": (lambda x, alpha: ew.where(ew.less(alpha, x), x, 0), (1.0,)),
+    "hardsigmoid": (activations.hard_sigmoid, (0.2, 0.5)),
+    "affine": (lambda x, alpha, beta: ew.add(ew.multiply(x, alpha), beta), (1.0, 0.0)),
+    "scaledtanh": (lambda x, alpha, beta: ew.multiply(ew.tanh(ew.multiply(x, beta)), alpha), (1.0, 1.0)),
+}
+"""Each with the defaults of its alpha and beta."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +62,8 @@ class _Layer:
     direction: Direction
     batch_first: bool
     clip: float | None
-    names: Sequence[str]
-    """The activations of all the directions."""
+    activations: Sequence[Activation]
+    """Those of all the directions."""
 
     def run(
         self,
@@ -75,9 +88,9 @@ class _Layer:
                 projected = ew.add(
                     projected, ew.add(own, concat([slice_axis(recurrent, 0, 0, early), ew.multiply(late, 0)], 0))
                 )
-            share = len(self.names) // len(ways)
-            activations = list(self._activations(self.names[number * share : (number + 1) * share]))
-            weights = _Weights(number, transpose(_row(self.r, number), (1, 0)), late, activations)
+            share = len(self.activations) // len(ways)
+            own_activations = self.activations[number * share : (number + 1) * share]
+            weights = _Weights(number, transpose(_row(self.r, number), (1, 0)), late, own_activations)
             first = [_row(state, number) for state in states]
             results.append(recur(projected, first, partial(cell, weights), self.lengths, backwards))
         *last, outputs = (concat([reshape(x, (1, *x.shape)) for x in parts], 0) for parts in zip(*results, strict=True))
@@ -93,12 +106,6 @@ class _Layer:
             state.graph.require_equal(size, wanted, f"the initial state must have the shape {list(shape)}")
         return respell(state, shape)
 
-    def _activations(self, names: Sequence[str]) -> Iterator[Activation]:
-        for name in names:
-            if name.lower() not in _ACTIVATIONS:
-                raise UnsupportedError(f"the activation {name!r} is not implemented")
-            yield _ACTIVATIONS[name.lower()]
-
     def clipped(self, x: Value) -> Value:
         return x if self.clip is None else ew.minimum(ew.maximum(x, -self.clip), self.clip)
 
@@ -107,14 +114,26 @@ def _row(x: Value, number: int) -> Value:
     return reindex(x, x.shape[1:], lambda *i: (number, *i))
 
 
-def _named(given: Strings | None, defaults: Sequence[str], direction: Direction) -> Sequence[str]:
-    wanted = [*defaults] * (2 if direction == "bidirectional" else 1)
+def _activations(
+    given: Strings | None, usual: Strings, direction: Direction, alphas: Floats, betas: Floats
+) -> Sequence[Activation]:
+    """Those that have an alpha or a beta take the next one from its list."""
+    wanted = usual * (2 if direction == "bidirectional" else 1)
     if given is not None and len(given) < len(wanted):
         raise ModelError(f"it needs {len(wanted)} activations, not {len(given)}")
-    return wanted if given is None else given[: len(wanted)]
+    supplies = iter(alphas), iter(betas)
+
+    def make(name: str) -> Activation:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"the activation {name!r} is not implemented")
+        function, defaults = _ACTIVATIONS[name.lower()]
+        settings = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
+        return lambda x: function(x, *settings)
+
+    return [make(name) for name in (given or wanted)[: len(wanted)]]
 
 
-@translates("RNN", limits=_LIMITS)
+@translates("RNN")
 def rnn(
     x: Value,
     w: Value,
@@ -124,12 +143,15 @@ def rnn(
     initial_h: Value | None = None,
     *,
     activations: Strings | None = None,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int = 0,
     layout: bool = False,
 ) -> Sequence[Value]:
-    layer = _Layer(x, w, r, bias, lengths, direction, layout, clip, _named(activations, ["Tanh"], direction))
+    functions = _activations(activations, ("Tanh",), direction, activation_alpha, activation_beta)
+    layer = _Layer(x, w, r, bias, lengths, direction, layout, clip, functions)
 
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         return [weights.activations[0](layer.clipped(ew.add(projected, weights.of(state[0], 0, 1))))]
@@ -137,7 +159,7 @@ def rnn(
     return layer.run([initial_h], cell)
 
 
-@translates("GRU", limits=_LIMITS)
+@translates("GRU")
 def gru(
     x: Value,
     w: Value,
@@ -147,13 +169,16 @@ def gru(
     initial_h: Value | None = None,
     *,
     activations: Strings | None = None,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int = 0,
     layout: bool = False,
     linear_before_reset: bool = False,
 ) -> Sequence[Value]:
-    layer = _Layer(x, w, r, bias, lengths, direction, layout, clip, _named(activations, ["Sigmoid", "Tanh"], direction))
+    functions = _activations(activations, ("Sigmoid", "Tanh"), direction, activation_alpha, activation_beta)
+    layer = _Layer(x, w, r, bias, lengths, direction, layout, clip, functions)
 
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         (hidden,), (gate, squash), (*inputs, new) = state, weights.activations, gates(projected, 3)
@@ -171,7 +196,7 @@ def gru(
     return layer.run([initial_h], cell, late_bias_gates=linear_before_reset)
 
 
-@translates("LSTM", limits=_LIMITS)
+@translates("LSTM")
 def lstm(
     x: Value,
     w: Value,
@@ -183,14 +208,16 @@ def lstm(
     peepholes: Value | None = None,
     *,
     activations: Strings | None = None,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int = 0,
     input_forget: bool = False,
     layout: bool = False,
 ) -> Sequence[Value]:
-    names = _named(activations, ["Sigmoid", "Tanh", "Tanh"], direction)
-    layer = _Layer(x, w, r, bias, lengths, direction, layout, clip, names)
+    functions = _activations(activations, ("Sigmoid", "Tanh", "Tanh"), direction, activation_alpha, activation_beta)
+    layer = _Layer(x, w, r, bias, lengths, direction, layout, clip, functions)
 
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         (hidden, memory), (gate, squash, reveal) = state, weights.activations
