@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from tensorkiln.core.dtypes import NATIVE_TYPES, DType
-from tensorkiln.frontend.onnx.importer import DEEPEST_NESTING, HIGHEST_RANK
+from tensorkiln.frontend.onnx.importer import DEEPEST_NESTING, HIGHEST_RANK, MOST_DUPLICATIONS
 from tensorkiln.frontend.onnx.operators import EXTENSIONS, OPERATORS
 from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
+from tensorkiln.graph.graph import FOLD_LIMIT_BYTES
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 
@@ -24,11 +25,17 @@ Only the nodes that the outputs need are imported.
 | Subject | Rule |
 |---|---|
 | Element types | {", ".join(dtype.value for dtype in NATIVE_TYPES)}, and the [narrow types](#narrow-types). |
-| Shapes, bounds, pads, repeats | Constants, or computed from the inputs' shapes. `constants=` fixes an input. |
+| Shapes, bounds, pads, repeats | Constants, formulas in the inputs' shapes, or data. Sizes that come from data are \
+[measured in the run](c-api.md#sizes-that-depend-on-the-data); `constants=` fixes an input and gives better code. |
+| Broadcasting | Decided at run time where symbolic sizes leave it open. A size of 0 against a symbolic 1 is refused. |
+| Integer division by zero | Gives 0. |
+| Constant folding | A result over {FOLD_LIMIT_BYTES >> 20} MiB and over four times its operands is left to the run. |
 | Axes, steps, scales | Constants. |
 | Indices | An index that is out of range fails the run with a `RunError`. |
 | Rank | Fixed at compile time, and at most {HIGHEST_RANK}. |
 | Nesting | Functions and branches nest at most {DEEPEST_NESTING} deep. |
+| Branches | One that contradicts the model's shapes fails the run that takes it. Where two differ in rank, all that \
+follows is compiled for both, at most {MOST_DUPLICATIONS} times in a model. |
 | External data | Read from the model's folder and below. The model must be given by path or as `hf:`. |
 
 ## Narrow types
