@@ -232,3 +232,54 @@ def test_another_thread_cancels_a_run_in_c(tmp_path):
     (tmp_path / "main.c").write_text(CANCELLING)
     subprocess.run(["gcc", "main.c", "libmodel.so", "-pthread", "-Wl,-rpath,$ORIGIN"], cwd=tmp_path, check=True)
     assert subprocess.check_output(["./a.out"], cwd=tmp_path, text=True, timeout=60) == "1 0 -2"
+
+
+def test_a_condition_keeps_its_shape_after_branches_of_different_rank(agrees):
+    model = parse(
+        """(bool[1] c, float[1,3] x) => (float[3] y, bool[1] other) {
+            z = If(c) <then_branch = a () => (float[3] s) { s = Squeeze(x) },
+                       else_branch = b () => (float[1,3] t) { t = Neg(x) }>
+            y = Reshape(z, three)
+            count = Size(z)
+            positive = Greater(count, zero)
+            other = Xor(c, positive)
+        }""",
+        three=i64([3]),
+        zero=i64(0),
+    )
+    agrees(model, *({"c": np.array([c]), "x": normal(1, 3)} for c in (True, False)))
+
+
+def test_impossible_else_sides_nest_without_multiplying_the_work():
+    body = "r0 = Neg(x)"
+    for depth in range(1, 25):
+        body = f"""r{depth} = If(c) <then_branch = a () => (float[5] r{depth - 1}) {{ {body} }},
+                                     else_branch = b () => (float[6] z) {{ z = Reshape(x, six) }}>"""
+    compiled = tk.compile(parse(f"(bool c, float[5] x) => (float[5] r24) {{ {body} }}", six=i64([6])))
+    np.testing.assert_array_equal(compiled(YES, normal(5)), -normal(5))
+    with pytest.raises(tk.RunError, match="cannot reshape"):
+        compiled(NO, normal(5))
+
+
+def test_a_cycle_in_a_branch_is_not_put_off_until_it_runs():
+    model = parse(
+        """(bool c, float[5] x) => (float[5] y) {
+            y = If(c) <then_branch = a () => (float[5] p) { p = Neg(q) q = Neg(p) },
+                       else_branch = b () => (float[5] z) { z = Neg(x) }>
+        }"""
+    )
+    with pytest.raises(tk.ModelError, match="cycle"):
+        tk.compile(model)
+
+
+def test_the_body_ends_a_loop_that_has_no_condition_input(agrees):
+    model = parse(
+        """(int64 n, float x) => (float y) {
+            y = Loop(n, "", x) <body = step (int64 i, bool c, float s) => (bool d, float t) {
+                t = Add(s, s)
+                d = Less(t, three)
+            }>
+        }""",
+        three=f32(3),
+    )
+    agrees(model, {"n": i64(5), "x": f32(1)})

@@ -81,3 +81,10 @@ def test_reserved_ranges_cover_every_value():
             if abs(at_a) <= at_n:
                 value = Substitution({a: at_a, b: at_b, n: at_n})
                 assert value(low) <= value(size) <= value(high), size
+
+
+def test_cached_kernels_are_not_shared_between_different_bounds_on_an_unknown():
+    model = parse("(float[n] x) => (int64[1,?] y) { found = NonZero(x) y = Neg(found) }")
+    for most in (1024, 512):
+        compiled = tk.compile(model, shapes={"x": (tk.Dim("n", max=most, typical=64),)})
+        assert compiled(f32([0, 1, 0, 2])).tolist() == [[-1, -3]]

@@ -80,3 +80,14 @@ def test_python_shows_the_filled_shapes_and_c_shares_the_buffers(decoder, tmp_pa
 def test_a_bad_declaration_says_why(state, message):
     with pytest.raises(tk.ModelError, match=message):
         tk.compile(DECODER, state=state)
+
+
+def test_caches_of_one_length_may_grow_by_different_amounts():
+    model = parse(
+        """(float[p] a, float[p] b, float[1] x, float[3] z) => (float[?] c, float[?] d) {
+            c = Concat<axis=0>(a, x)
+            d = Concat<axis=0>(b, z)
+        }"""
+    )
+    feed = {"a": normal(2), "b": normal(2, seed=1), "x": normal(1, seed=2), "z": normal(3, seed=3)}
+    assert_same(tk.compile(model, state={"a": "c", "b": "d"}).run(feed), onnxruntime_outputs(model, feed))

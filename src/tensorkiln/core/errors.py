@@ -9,6 +9,10 @@ class ModelError(TensorkilnError):
     """The source model cannot be read, contradicts itself, or does not fit the compile options."""
 
 
+class DamagedModelError(ModelError):
+    """The fault is in the file itself, so it is reported even if it lies in a branch that no run may take."""
+
+
 class UnsupportedError(TensorkilnError):
     """The model or target is valid, but needs something that tensorkiln does not implement."""
 

@@ -10,12 +10,13 @@ import numpy as np
 
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import BOOL, I64, Array
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.errors import DamagedModelError, ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Shape, Size, Symbol, maximum, minimum, symbols_of
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.interpreter import evaluate
 from tensorkiln.graph.types import Dimensions, Op, TensorType
 from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.grids import full
 from tensorkiln.ops.reindex import reshape
 
 
@@ -131,14 +132,17 @@ def branch(condition: Value, then: Side, otherwise: Side) -> list[Value]:
     graph, condition = condition.graph, _truth(condition)
     if condition.scalar is not None:
         return list((then if condition.scalar else otherwise)(graph))
-    bodies, results = (Graph(graph), Graph(graph)), []
-    for body, side, other, holds in zip(bodies, (then, otherwise), (otherwise, then), (True, False), strict=True):
-        try:
-            results.append(side(body))
-        except ModelError as error:
-            # Exporters leave in branches that no valid input reaches, and that make no sense at these shapes.
-            graph.add_check(ew.bit_not(condition) if holds else condition, str(error))
-            return list(other(graph))
+    bodies = Graph(graph), Graph(graph)
+    # Exporters leave in sides that no valid input reaches, and that make no sense at these shapes.
+    if isinstance(first := _attempt(then, bodies[0]), str):
+        graph.add_check(ew.bit_not(condition), first)
+        return list(otherwise(graph))
+    if isinstance(second := _attempt(otherwise, bodies[1]), str):
+        graph.add_check(condition, second)
+        bodies, own = (bodies[0], Graph(graph)), _defined_in(bodies[:1])
+        shapes = ([size if own.isdisjoint(symbols_of(size)) else 0 for size in x.shape] for x in first)
+        second = [full(bodies[1].constant(0, x.dtype), shape) for x, shape in zip(first, shapes, strict=True)]
+    results = first, second
     if [x.dtype for x in results[0]] != [x.dtype for x in results[1]]:
         raise ModelError("the two branches must give the same number of results, with the same element types")
     if [x.rank for x in results[0]] != [x.rank for x in results[1]]:
@@ -158,9 +162,19 @@ def branch(condition: Value, then: Side, otherwise: Side) -> list[Value]:
     types = tuple(TensorType(a.dtype, tuple(map(merged, a.shape, b.shape))) for a, b in zip(*results, strict=True))
     for place, (body, values) in enumerate(zip(bodies, results, strict=True)):
         _finish(body, [*values, *(body.sizes(pair[place]) for pair in unknowns)])
-    own = tuple(unknowns.values())
-    op = Branch(types, own, _outer_symbols(bodies, own), *bodies)
-    return _results(graph.add(op, condition, *bodies[0].captures, *bodies[1].captures), own)
+    differing = tuple(unknowns.values())
+    op = Branch(types, differing, _outer_symbols(bodies, differing), *bodies)
+    return _results(graph.add(op, condition, *bodies[0].captures, *bodies[1].captures), differing)
+
+
+def _attempt(side: Side, body: Graph) -> Sequence[Value] | str:
+    """The side's results, or why it cannot have any."""
+    try:
+        return side(body)
+    except DamagedModelError:
+        raise
+    except ModelError as error:
+        return str(error)
 
 
 class Pass(NamedTuple):

@@ -52,9 +52,11 @@ class Group:
     def key(self) -> str:
         """Equal for two groups, of any models, only if the same code serves both."""
         numbers = {value: number for number, value in enumerate((*self.inputs, *self.members))}
-        dimensions = {symbol for x in numbers for size in (*x.shape, *x.op.sizes) for symbol in symbols_of(size)}
+        dimensions = {symbol for x in numbers for symbol in x.symbols}
+        while behind := {other for symbol in dimensions for other in symbols_of(symbol.high)} - dimensions:
+            dimensions |= behind
         description = (
-            sorted((symbol.name, symbol.low, symbol.high, typical(symbol)) for symbol in dimensions),
+            sorted((symbol.name, symbol.low, str(symbol.high), typical(symbol)) for symbol in dimensions),
             [(str(x.type), str(x.op) if is_literal(x) else x.data is None) for x in self.inputs],
             [(repr(x.op), x.shape, x in self.epilogue, *map(numbers.__getitem__, x.operands)) for x in self.members],
         )

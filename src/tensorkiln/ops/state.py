@@ -61,10 +61,12 @@ def declare_state(graph: Graph, pairs: Mapping[str, str]) -> list[StatePair]:
                 raise ModelError(f"state names the {kind} {name!r}, but the model has {', '.join(map(repr, known))}")
     if len(set(pairs.values())) < len(pairs):
         raise ModelError("state names an output twice")
-    return [StatePair(old, new, _grow_in_place(graph, old, new)) for old, new in pairs.items()]
+    # Buffers that are filled to one length share one room, so its typical size must serve them all.
+    longest = max((typical(size) for name in pairs.values() for size in graph.outputs[name].shape), default=0)
+    return [StatePair(old, new, _grow_in_place(graph, old, new, 2 * longest)) for old, new in pairs.items()]
 
 
-def _grow_in_place(graph: Graph, input_name: str, output_name: str) -> Growth | None:
+def _grow_in_place(graph: Graph, input_name: str, output_name: str, typical_room: int) -> Growth | None:
     past, present = graph.inputs[input_name], graph.outputs[output_name]
     axis = present.op.axis if isinstance(present.op, Concat) else None
     if axis is None or not _is_respelling(present.operands[0], past):
@@ -78,7 +80,7 @@ def _grow_in_place(graph: Graph, input_name: str, output_name: str) -> Growth | 
     if not isinstance(before, Symbol) or not symbols_of(after).isdisjoint(graph.unknowns):
         raise ModelError(f"axis {axis} of {input_name!r} must be symbolic, and grow by an amount that the shapes give")
 
-    room = symbol(f"room for {before.name}", 0, LARGEST_DIMENSION, min(2 * typical(after), LARGEST_DIMENSION))
+    room = symbol(f"room for {before.name}", 0, LARGEST_DIMENSION, min(typical_room, LARGEST_DIMENSION))
     graph.require(room - after, f"{room.name} must be at least {after}")
     graph.other_dimensions.append(before)
     shape = (*past.shape[:axis], room, *past.shape[axis + 1 :])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tensorkiln.core.errors import ModelError
 from tensorkiln.core.symbolic import Symbol, highest, lowest, symbols_of, typical
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.state import StatePair
@@ -35,6 +36,8 @@ def make_plan(
 ) -> Planned:
     capacities = Capacities(graph)
     symbols = (*graph.dimensions, *capacities.of.values(), *capacities.unknowns)
+    if len({symbol.name for symbol in symbols}) < len(symbols):
+        raise ModelError(f"rename the model's dimensions, which clash with these: {symbols[len(graph.dimensions) :]}")
     slots = Slots(symbols)
     sequence = Sequencer(groups, capacities, slots, in_place)
     sequence.add_model(graph, {pair.output for pair in pairs if not pair.growth})

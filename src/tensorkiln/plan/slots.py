@@ -37,6 +37,7 @@ class Slots:
 
     def of(self, size: Size) -> Slot:
         if size not in self._known:
+            assert not isinstance(size, Symbol), f"{size} is not a dimension of the model"
             if isinstance(size, int):
                 if abs(size) > _LARGEST:
                     raise ModelError(f"the model needs a size of {size}, which is too large to address")

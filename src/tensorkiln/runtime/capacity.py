@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError
 from tensorkiln.runtime import arguments
@@ -35,13 +34,9 @@ def run_with_room(
 def run_prepared(
     context: Context, manifest: Manifest, inputs: list[Array], new_output: Callable[[Tensor, Shape], Array]
 ) -> list[Array]:
-    shapes, dimensions = context.input_shapes or [], context.dimensions
     while not context.run(inputs, outputs := [*map(new_output, manifest.outputs, context.output_shapes)]):
-        # A quarter to spare, since the next call's data will differ.
-        needed = context.needed_dimensions().items()
-        dimensions = {k: n if n == dimensions[k] else min(n + n // 4, LARGEST_DIMENSION) for k, n in needed}
         try:
-            context.prepare(shapes, dimensions)
+            context.prepare(context.input_shapes or [], context.needed_dimensions())
         except InputError as error:
             raise MemoryError(error) from error
     return [*map(_cut_down, outputs, context.read_output_shapes())]

@@ -1,6 +1,7 @@
 """The clang and lld inside the ziglang wheel."""
 
 import importlib.util
+import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -53,5 +54,7 @@ def _run(arguments: list[str], stdin: bytes = b"", folder: str | None = None) ->
         raise ToolchainError(f"cannot start {_binary()}: {error.strerror}") from error
     if done.returncode != 0:
         diagnostics = done.stderr.decode(errors="replace").splitlines()[:_LINES_OF_DIAGNOSTICS]
-        raise ToolchainError("\n".join([f"{arguments[0]} failed with status {done.returncode}", *diagnostics]))
+        code = done.returncode
+        outcome = f"failed with status {code}" if code > 0 else f"was killed: {signal.strsignal(-code)}"
+        raise ToolchainError("\n".join([f"{arguments[0]} {outcome}", *diagnostics]))
     return done.stdout

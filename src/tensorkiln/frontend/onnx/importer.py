@@ -15,7 +15,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tensorkiln.core.dtypes import BOOL
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.errors import DamagedModelError, ModelError, UnsupportedError
 from tensorkiln.frontend.inputs import DeclaredInput, InputOptions, quoted
 from tensorkiln.frontend.onnx import arguments
 from tensorkiln.frontend.onnx.functions import standard_body
@@ -28,6 +28,7 @@ from tensorkiln.frontend.onnx.registry import EXTENSIONS, Node
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_input
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.control import RanksDiffer, branch
+from tensorkiln.ops.reindex import reshape
 
 DEEPEST_NESTING = 32
 """Of functions and branches. It also ends a function that calls itself."""
@@ -79,8 +80,6 @@ def import_onnx(model: pb.ModelProto, files: DataFiles, options: InputOptions, o
         results = importer.import_nodes(model.graph.node, wanted, scope)
     except _Refused:
         results = []
-    if importer.unreadable:
-        raise importer.unreadable
     if importer.refusals:
         raise UnsupportedError(_summarize(importer.refusals))
     for name, value in zip(wanted, results, strict=True):
@@ -116,14 +115,12 @@ class _Importer:
         self.graph = Graph()
         self.refusals: dict[tuple[str, str], dict[str, None]] = {}
         """The names of what was refused, by its kind and the reason."""
-        self.unreadable: ModelError | None = None
-        """A weight that cannot be read. Unlike other faults in a branch, it is not put off until that runs."""
         self._duplications = 0
         self._tensors = TensorReader(files)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
 
     @contextmanager
-    def _blaming(self, kind: str, name: str) -> Iterator[None]:
+    def _blaming(self, kind: str, name: str, malformed: type[ModelError] = ModelError) -> Iterator[None]:
         """Record a refusal and go on, or say where a fault in the model lies."""
         try:
             yield
@@ -133,10 +130,10 @@ class _Importer:
             self.refusals.setdefault((kind, str(error)), {})[name] = None
         except ModelError as error:
             place = f"{kind} {name!r}: "
-            raise ModelError(place + str(error).removeprefix(place)) from error.__cause__
+            raise type(error)(place + str(error).removeprefix(place)) from error.__cause__
         except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
             # There is no checker before the import, so a rank or a list length that ONNX forbids ends up here.
-            raise ModelError(f"{kind} {name!r} is malformed: {error}") from error
+            raise malformed(f"{kind} {name!r} is malformed: {error}") from error
 
     def add_inputs(self, inputs: Sequence[pb.ValueInfoProto], options: InputOptions, scope: _Scope) -> None:
         options.check_names([value.name for value in inputs])
@@ -184,12 +181,8 @@ class _Importer:
         stored = owner[name]
         if isinstance(stored, pb.TensorProto | pb.SparseTensorProto):
             owner[name] = _Unknown.REFUSED
-            try:
-                with self._blaming("initializer", name):
-                    owner[name] = self.graph.constant(self._tensors.read(stored))
-            except ModelError as error:
-                self.unreadable = error
-                raise
+            with self._blaming("initializer", name, DamagedModelError):
+                owner[name] = self.graph.constant(self._tensors.read(stored))
         binding = owner[name]
         return self.graph.adopt(binding) if isinstance(binding, Value) else binding
 
@@ -245,15 +238,16 @@ class _Importer:
     ) -> list[Value]:
         """The first node is an If whose results differ in rank. Import it and all after it once for each outcome."""
         name = nodes[0].input[0]
+        (condition,) = filter(None, self._read([name], scope))
         self._duplications += 1
 
         def assuming(outcome: bool, graph: Graph) -> list[Value]:
             with self._building(graph):
-                inner = scope.nested(scope.names.new_child({name: graph.constant(outcome, BOOL)}))
+                inner = scope.nested(
+                    scope.names.new_child({name: reshape(graph.constant(outcome, BOOL), (1,) * condition.rank)})
+                )
                 return self.import_nodes(nodes, wanted, inner)
 
-        (condition,) = self._read([name], scope)
-        assert condition
         try:
             with self.graph.deriving_from([scope.caller or node_name(nodes[0])]):
                 if self._duplications > MOST_DUPLICATIONS:

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Sequence
 
-from tensorkiln.core.errors import ModelError
+from tensorkiln.core.errors import DamagedModelError
 from tensorkiln.frontend.onnx.proto import pb
 
 
@@ -38,12 +38,14 @@ def needed_nodes(nodes: Iterable[pb.NodeProto], wanted: Sequence[str], given: Co
     for number, node in enumerate(listed):
         for name in filter(None, node.output):
             if producers.setdefault(name, number) != number:
-                raise ModelError(f"both {describe(listed[producers[name]])} and {describe(node)} compute {name!r}")
+                raise DamagedModelError(
+                    f"both {describe(listed[producers[name]])} and {describe(node)} compute {name!r}"
+                )
 
     def producers_of(names: Sequence[str], reader: pb.NodeProto | None) -> list[tuple[int, bool]]:
         for name in names:
             if name not in producers and name not in given:
-                raise ModelError(
+                raise DamagedModelError(
                     f"{describe(reader) if reader else 'an output'} needs {name!r}, which nothing computes"
                 )
         return [(producers[name], False) for name in reversed(names) if name in producers]
@@ -60,5 +62,5 @@ def needed_nodes(nodes: Iterable[pb.NodeProto], wanted: Sequence[str], given: Co
             entered.add(number)
             stack += [(number, True), *producers_of(names_read(node), node)]
         elif number not in done:
-            raise ModelError(f"the graph has a cycle through {describe(node)}")
+            raise DamagedModelError(f"the graph has a cycle through {describe(node)}")
     return list(done.values())

@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from tensorkiln.core.dtypes import Array
-from tensorkiln.core.errors import ModelError
+from tensorkiln.core.errors import DamagedModelError
 from tensorkiln.frontend import hub
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.wire import OWN_BYTES, parse_model
@@ -30,7 +30,7 @@ _IMPOSTORS = {
 def read_model(source: object) -> tuple[pb.ModelProto, DataFiles]:
     if isinstance(source, pb.ModelProto):
         if not source.HasField("graph"):
-            raise ModelError("the ModelProto has no graph")
+            raise DamagedModelError("the ModelProto has no graph")
         return source, lambda location: _map_file(_nowhere(location))
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(np.frombuffer(bytes(source), np.uint8), "the data", _nowhere)
@@ -39,7 +39,7 @@ def read_model(source: object) -> tuple[pb.ModelProto, DataFiles]:
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
         return _parse(_map_file(path), str(path), partial(_find_beside, path))
-    raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    raise DamagedModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
 
 
 def _map_file(path: Path) -> Array:
@@ -48,9 +48,9 @@ def _map_file(path: Path) -> Array:
         mappable = path.stat().st_size > 0
         content = np.asarray(np.memmap(path, np.uint8, "r")) if mappable else np.frombuffer(path.read_bytes(), np.uint8)
     except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        raise DamagedModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if _starts_with(content, b"version https://git-lfs"):
-        raise ModelError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
+        raise DamagedModelError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
     return content
 
 
@@ -60,28 +60,28 @@ def _starts_with(content: Array, start: bytes) -> bool:
 
 def _parse(content: Array, label: str, find: Callable[[str], Path]) -> tuple[pb.ModelProto, DataFiles]:
     if not content.size:
-        raise ModelError(f"{label} is empty")
+        raise DamagedModelError(f"{label} is empty")
     for start, description in _IMPOSTORS.items():
         if _starts_with(content, start):
-            raise ModelError(f"{label} is not an ONNX model but {description}")
+            raise DamagedModelError(f"{label} is not an ONNX model but {description}")
     try:
         model = parse_model(content.data)
     except DecodeError:
-        raise ModelError(f"{label} is not an ONNX model, or is truncated or damaged") from None
+        raise DamagedModelError(f"{label} is not an ONNX model, or is truncated or damaged") from None
     if not model.HasField("graph"):
-        raise ModelError(f"{label} holds no graph: it is not an ONNX model, or is truncated")
+        raise DamagedModelError(f"{label} holds no graph: it is not an ONNX model, or is truncated")
     return model, cache(lambda location: content if location == OWN_BYTES else _map_file(find(location)))
 
 
 def _nowhere(location: str) -> Path:
-    raise ModelError(f"its data is in the file {location!r}; pass the model's path, so that this can be found")
+    raise DamagedModelError(f"its data is in the file {location!r}; pass the model's path, so that this can be found")
 
 
 def _confined(location: str) -> str:
     # Windows' rules for paths take in those of POSIX.
     path = PureWindowsPath(location)
     if path.anchor or ".." in path.parts or "\0" in location:
-        raise ModelError(f"its external data, {location!r}, is outside the model's folder")
+        raise DamagedModelError(f"its external data, {location!r}, is outside the model's folder")
     return location
 
 
@@ -93,7 +93,9 @@ def _find_beside(model: Path, location: str) -> Path:
     found = Path(os.path.realpath(model.parent / _confined(location)))
     # Download caches link both the model and its data into one other folder.
     if not any(found.is_relative_to(folder) for folder in (model.parent.resolve(), model.resolve().parent)):
-        raise ModelError(f"its external data, {location!r}, links to a file outside the model's folder")
+        raise DamagedModelError(f"its external data, {location!r}, links to a file outside the model's folder")
     if not os.path.isfile(found):
-        raise ModelError(f"its external data, {model.parent / location}, is missing; copy it along with the model")
+        raise DamagedModelError(
+            f"its external data, {model.parent / location}, is missing; copy it along with the model"
+        )
     return found

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import BOOL, F32, F64, I64, U32, U64, Array, DType
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.errors import DamagedModelError, UnsupportedError
 from tensorkiln.frontend.inputs import Axis, DeclaredInput
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import DataFiles
@@ -66,7 +66,7 @@ class TensorReader:
             return self._read_sparse(tensor)
         dtype, shape = read_dtype(tensor.data_type), tuple(tensor.dims)
         if min(shape, default=0) < 0:
-            raise ModelError(f"a tensor cannot have the shape {list(shape)}")
+            raise DamagedModelError(f"a tensor cannot have the shape {list(shape)}")
         count, bits = math.prod(shape), dtype.bits
         is_raw = tensor.data_location == pb.TensorProto.EXTERNAL or tensor.HasField("raw_data")
         if not is_raw and bits == 6:
@@ -80,7 +80,7 @@ class TensorReader:
             numbers = np.array(getattr(tensor, _NUMBER_FIELDS.get(dtype, "int32_data")))
             content = numbers.astype(dtype.storage.numpy).view(np.uint8)
         if content.size != needed:
-            raise ModelError(f"{dtype}{list(shape)} takes {needed} bytes, but the model holds {content.size}")
+            raise DamagedModelError(f"{dtype}{list(shape)} takes {needed} bytes, but the model holds {content.size}")
         content = _unpacked(content, bits)[:count] if bits < 8 else content
         return (content != 0 if dtype == BOOL else content.view(dtype.numpy)).reshape(shape)
 
@@ -88,11 +88,13 @@ class TensorReader:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         offset, length = entries.get("offset", "0"), entries.get("length", str(needed))
         if not (offset.isdecimal() and length.isdecimal() and entries.get("location")):
-            raise ModelError(f"its external data is described wrongly: {entries}")
+            raise DamagedModelError(f"its external data is described wrongly: {entries}")
         location, start, end = entries["location"], int(offset), int(offset) + int(length)
         content = self._files(location)
         if end > content.size:
-            raise ModelError(f"its external data, {location!r}, is truncated: {content.size} bytes of at least {end}")
+            raise DamagedModelError(
+                f"its external data, {location!r}, is truncated: {content.size} bytes of at least {end}"
+            )
         return content[start:end]
 
     def _read_sparse(self, tensor: pb.SparseTensorProto) -> Array:

@@ -18,14 +18,16 @@ def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Se
     return control.branch(condition, lambda graph: then_branch(graph, ()), lambda graph: else_branch(graph, ()))
 
 
-@translates("Loop", limits="Tensors only. Carried values must keep their rank.")
+@translates(
+    "Loop", limits="Tensors only, whose rank must not change. As in ONNX Runtime, the body's condition always counts."
+)
 def loop(
     trip_count: Value | None = None, condition: Value | None = None, *state: Value, node: Node, body: Subgraph
 ) -> Sequence[Value]:
     def one_pass(number: Value, before: Sequence[Value]) -> Pass:
         # A pass only runs while the condition holds.
         goes_on, *results = body(number.graph, (number, number.graph.constant(True, BOOL), *before))
-        return Pass(results[: len(state)], results[len(state) :], goes_on if condition else None)
+        return Pass(results[: len(state)], results[len(state) :], goes_on)
 
     return control.loop(node.graph, state, one_pass, trip_count, condition)
 
