@@ -15,7 +15,9 @@ static tensorkiln_status tk_ask_for_capacity(NAME_context *context, int64_t dime
     int64_t most = dimension < 0 ? 0 : plan->description.dimensions[dimension]->max;
     if (!most || context->dimensions[dimension] >= most)
         return tk_report(context, TENSORKILN_RUN_FAILED, "a size is too large");
-    context->needed[dimension] = size < most ? size : most;
+    /* At least twice as much, since a size that a loop raises pass by pass would otherwise need a run for each. */
+    int64_t doubled = 2 * context->dimensions[dimension], wanted = size > doubled ? size : doubled;
+    context->needed[dimension] = wanted < most ? wanted : most;
     return tk_report(context, TENSORKILN_NEEDS_CAPACITY, "a size that depends on the data is beyond its capacity");
 }
 
@@ -66,13 +68,14 @@ static tensorkiln_status tk_perform(NAME_context *context, const tk_memory *memo
             break;
         case TK_APPEND: {
             int64_t count = tk_read_number(tk_address(memory, values, action->counter)), size = values[action->a];
-            /* How long the loop will go on is not known, so ask for twice as much. */
-            if (count >= values[action->b]) status = tk_ask_for_capacity(context, action->capacity, 2 * count + 1);
+            if (count >= values[action->b]) status = tk_ask_for_capacity(context, action->capacity, count + 1);
             else if (size > 0) memcpy(destination + count * size, source, (size_t)size);
         }
         }
         if (status != TENSORKILN_OK) return status;
-        if (tk_job_is_cancelled(context->job)) return tk_report(context, TENSORKILN_CANCELLED, "the run was cancelled");
+        /* Not after a copy: the last ones overwrite state, and are done all or not at all. */
+        if (action->verb != TK_COPY && tk_job_is_cancelled(context->job))
+            return tk_report(context, TENSORKILN_CANCELLED, "the run was cancelled");
     }
     return TENSORKILN_OK;
 }
