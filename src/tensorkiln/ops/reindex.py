@@ -19,6 +19,9 @@ from tensorkiln.graph.types import Dimensions, TensorType
 from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, define
 from tensorkiln.ops.primitive import Primitive
 
+DEEPEST_NESTING = 8
+"""Shuffles that do not cancel make formulas that double in size with each, and proofs about them as slow."""
+
 
 @dataclass(frozen=True)
 class Reindex(Primitive):
@@ -34,6 +37,12 @@ class Reindex(Primitive):
     def sizes(self) -> Shape:
         axes = set(axes_of(self.shape))
         return tuple(symbol for at in self.indices for symbol in symbols_of(at) - axes)
+
+    @property
+    def nesting(self) -> int:
+        """How deep the divisions, remainders and clamps in its indices go."""
+        formulas = (at for at in self.indices if not isinstance(at, int))
+        return max((at.depth - max(symbol.depth for symbol in at.symbols) for at in formulas), default=0)
 
     def source_of(self, position: Sequence[Size]) -> Shape:
         return tuple(map(Substitution(dict(zip(axes_of(self.shape), position, strict=True))), self.indices))
@@ -70,8 +79,8 @@ class Reindex(Primitive):
 
 
 def apply_map(x: Value, op: Reindex) -> Value:
-    """Add an index map, merged with one that made `x`."""
-    if isinstance(x.op, Reindex):
+    """Add an index map, merged with one that made `x` unless their formulas are too deep already."""
+    if isinstance(x.op, Reindex) and x.op.nesting + op.nesting <= DEEPEST_NESTING:
         first, (source,) = x.op, x.operands
         inverse = None if first.inverse is None or op.inverse is None else op.destination_of(first.inverse, x.shape)
         x, op = source, Reindex(op.shape, first.source_of(op.indices), inverse)

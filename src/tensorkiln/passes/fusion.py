@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from tensorkiln.core.indexing import flatten, is_static, stride_along
@@ -15,13 +16,18 @@ from tensorkiln.ops.elementwise import Elementwise, copy
 from tensorkiln.ops.group import Group, epilogue_positions, reduces
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.movement import Concat, Gather, Iota, Pad
-from tensorkiln.ops.reindex import Reindex
+from tensorkiln.ops.reindex import DEEPEST_NESTING, Reindex
 from tensorkiln.ops.window import Depthwise, Pool
+
+_Readings = dict[tuple[Value, Value], int]
+"""By group, and by the node in it that decides at which positions a value is read: how intricate that read is."""
 
 LONGEST_CHAIN = 48
 """Nodes in an epilogue, or inlined into one group. It keeps each kernel's compile time bounded."""
 _MOST_REPEATS = 4
 """A pad or a concatenation that is read in more places than this is stored instead."""
+_MOST_INTRICATE = DEEPEST_NESTING + _MOST_REPEATS
+"""A value is stored if reading it takes more paths, guards and divisions than this. Paths multiply along a chain."""
 _USUAL_LANES = 8
 _SHALLOW = 64
 """On an image of unknown size, halos and part-filled tiles repeat about a tenth of a pointwise layer's products.
@@ -89,7 +95,8 @@ def _epilogue_of(anchor: Value, place: dict[Value, int], claimed: set[Value]) ->
         if isinstance(value.op, Elementwise):
             fits = all(x.shape == value.shape and positions[x] == positions[inside[0]] for x in inside)
         else:
-            fits = isinstance(value.op, Reindex) and value.op.inverse is not None
+            nesting = sum(x.op.nesting for x in (*chain, value) if isinstance(x.op, Reindex))
+            fits = isinstance(value.op, Reindex) and value.op.inverse is not None and nesting <= DEEPEST_NESTING
         if value in claimed or not fits:
             break
         chain.append(value)
@@ -115,21 +122,34 @@ def _assign(order: Sequence[Value], chains: dict[Value, list[Value]]) -> dict[Va
     """For each stored value, the members of its group, users first."""
     owner = {value: chain[-1] for chain in chains.values() for value in chain}
     members: dict[Value, list[Value]] = {}
-    # A reading is a group, and the node in it that decides at which positions a value is read.
-    readings: dict[Value, dict[tuple[Value, Value], None]] = {value: {} for value in order}
+    readings: dict[Value, _Readings] = {value: {} for value in order}
     for value in reversed(order):
         if value in owner:
-            mine = [(owner[value], owner[value])]
-        elif _can_inline(value, list(readings[value]), members):
-            mine = list(readings[value])
+            mine = {(owner[value], owner[value]): 1}
+        elif _can_inline(value, readings[value], members):
+            mine = readings[value]
         else:
-            mine = [(value, value)]
+            mine = {(value, value): 1}
         for group in dict.fromkeys(group for group, _ in mine):
             members.setdefault(group, []).append(value)
         for operand in filter(readings.__contains__, value.operands):
             keeps_position = isinstance(value.op, Elementwise) and operand.shape == value.shape
-            readings[operand] |= dict.fromkeys((group, via if keeps_position else value) for group, via in mine)
+            readings[operand] |= mine if keeps_position else _readings_through(value, operand, mine)
     return members
+
+
+def _readings_through(value: Value, operand: Value, readings: _Readings) -> _Readings:
+    """Those of the operand of a node that reads it at positions of its own."""
+    added = value.op.nesting if isinstance(value.op, Reindex) else isinstance(value.op, Pad | Concat)
+    repeats = value.operands.count(operand)
+    return {(group, value): repeats * total + added for group, total in _intricacy_by_group(readings).items()}
+
+
+def _intricacy_by_group(readings: _Readings) -> Counter[Value]:
+    totals = Counter[Value]()
+    for (group, _), intricacy in readings.items():
+        totals[group] += intricacy
+    return totals
 
 
 def _band_pairs(chains: dict[Value, list[Value]], members: dict[Value, list[Value]]) -> list[tuple[Value, Value]]:
@@ -155,16 +175,21 @@ def _band_pairs(chains: dict[Value, list[Value]], members: dict[Value, list[Valu
     return pairs
 
 
-def _can_inline(value: Value, readings: Sequence[tuple[Value, Value]], members: dict[Value, list[Value]]) -> bool:
+def _can_inline(value: Value, readings: _Readings, members: dict[Value, list[Value]]) -> bool:
     if _must_be_stored(value):
         return False
-    if isinstance(value.op, Reindex | Iota):
+    if isinstance(value.op, Iota):
+        return True
+    nesting = value.op.nesting if isinstance(value.op, Reindex) else 0
+    if any(total + nesting > _MOST_INTRICATE for total in _intricacy_by_group(readings).values()):
+        return False
+    if isinstance(value.op, Reindex):
         return True
     if any(len(members[group]) >= LONGEST_CHAIN for group, _ in readings):
         return False
     if isinstance(value.op, Pad | Concat):
         return len(readings) <= _MOST_REPEATS
-    return len(readings) == 1 and not _is_repeated(value, readings[0][1])
+    return len(readings) == 1 and not _is_repeated(value, next(iter(readings))[1])
 
 
 def _is_repeated(value: Value, reader: Value) -> bool:
