@@ -27,8 +27,8 @@ def assert_close(results, expected, stage):
 
 
 def check_passes(seed):
-    model, (feed, *_), _ = random_graph(seed)
-    graph, expected = import_model(model), onnxruntime_outputs(model, feed)
+    model, (feed, *_), _, shapes = random_graph(seed)
+    graph, expected = import_model(model, shapes), onnxruntime_outputs(model, feed)
     assert_close(interpret(graph, feed), expected, "as imported")
     for step in passes(Options().techniques):
         step.run(graph)
@@ -38,10 +38,10 @@ def check_passes(seed):
 
 def check_compiled(seed):
     """The seed also picks the target, and whether each kernel gets its default candidate or a random one."""
-    model, feeds, doubtful_feed = random_graph(seed)
+    model, feeds, doubtful_feed, shapes = random_graph(seed)
     random = np.random.default_rng(seed)
     target = "x86_64-linux:sse2" if random.random() < 0.2 else "host"
-    optimized = optimize(model, Options(), Progress())
+    optimized = optimize(model, Options(shapes), Progress())
     choices = {}
     for group in optimized.groups if random.random() < 0.5 else ():
         options = candidates(Operands(group), find_target(target), Options().techniques)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+import tensorkiln as tk
 from compiled.drafts import SETTINGS, Draft, Misfit
 
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 12, 13, 16, 17, 24, 33)
@@ -22,6 +23,8 @@ class RandomGraph(NamedTuple):
     feeds: list[dict[str, np.ndarray]]
     doubtful_feed: dict[str, np.ndarray]
     """One dimension is 0 or 1, which the model may not allow."""
+    shapes: dict[str, list[int | tk.Dim]]
+    """The inputs' shapes, with promises about the dimensions that every feed keeps."""
 
 
 def random_graph(seed):
@@ -29,7 +32,9 @@ def random_graph(seed):
     outputs = draft.grow()
     feeds = [draft.feed(draft.setting(number)) for number in range(SETTINGS if draft.dimensions else 1)]
     shrunk = {draft.pick(*draft.dimensions): draft.pick(0, 0, 1)} if draft.dimensions else {}
-    return RandomGraph(draft.model(outputs), feeds, draft.feed(draft.setting(0) | shrunk))
+    dims = {name: draft.promise(name, [*sizes, shrunk.get(name, sizes[0])]) for name, sizes in draft.dimensions.items()}
+    shapes = {name: [dims.get(size, size) for size in shape] for name, (_, shape) in draft.inputs.items()}
+    return RandomGraph(draft.model(outputs), feeds, draft.feed(draft.setting(0) | shrunk), shapes)
 
 
 class _Grower(Draft):
@@ -65,6 +70,11 @@ class _Grower(Draft):
         return self.dimension(
             self.pick(*_DIMENSION_NAMES), (self.pick(*sizes[1:]), self.pick(*sizes), sizes[-1] // 3 + 1)
         )
+
+    def promise(self, name, sizes):
+        """The compiler relies on bounds and is steered by the typical size, so both vary."""
+        bounds = {"min": self.pick(0, min(sizes)), "max": self.pick(None, max(sizes))}
+        return tk.Dim(name, **bounds, typical=self.pick(None, *sizes))
 
     def axis(self, x):
         if not x.rank:
@@ -122,6 +132,26 @@ def _through_double(g, x):
     return g("Cast", g("Add", wide, g("ReduceMax", wide, [g.axis(x)])), to=onnx.TensorProto.FLOAT)
 
 
+def _through_integers(g, x):
+    whole = g("Cast", g("Floor", g("Mul", g.values[0], 4.0)), to=onnx.TensorProto.INT64)
+    match g.pick("divide", "total", "position", "product"):
+        case "divide":
+            whole = g(g.pick("Div", "Mod"), whole, g.pick(3, -2))
+        case "total":
+            whole = g(g.pick("ReduceSum", "ReduceMax"), whole, [g.axis(whole)])
+        case "position":
+            whole = g("ArgMax", whole, axis=g.axis(whole), select_last_index=g.pick(0, 1))
+        case "product":
+            whole = g("MatMul", whole, g.random.integers(-2, 3, (whole.fixed(-1),) * 2))
+    narrow = g("Cast", whole, to=g.pick(onnx.TensorProto.INT8, onnx.TensorProto.INT32, onnx.TensorProto.BOOL))
+    return g("Add", x, g("Tanh", g("Mul", g("Cast", narrow, to=onnx.TensorProto.FLOAT), 0.2)))
+
+
+def _scale_by_size(g, x):
+    size = g("Cast", g("Gather", g("Shape", x), g.axis(x)), to=onnx.TensorProto.FLOAT)
+    return g("Div", x, g("Sqrt", g("Sqrt", size)))
+
+
 def _window(g, x, size=None):
     if not 3 <= x.rank <= 5:
         raise Misfit
@@ -171,6 +201,12 @@ def _batch_norm(g, x):
     return g("BatchNormalization", x, *(g.weights(channels) for _ in range(3)), g.random.uniform(0.8, 2, channels))
 
 
+def _instance_norm(g, x):
+    if x.rank < 3:
+        raise Misfit
+    return g("InstanceNormalization", x, g.weights(x.fixed(1)), g.weights(x.fixed(1)), epsilon=0.1)
+
+
 def _enlarge(g, x):
     if x.rank != 4:
         raise Misfit
@@ -186,6 +222,10 @@ def _dense(g, x, outputs=None):
     outputs = outputs or g.pick(depth, *_SIZES)
     y = g("MatMul", x, g.weights(depth, outputs, terms=depth))
     return g.either_way("Add", y, g.weights(outputs)) if g.chance(0.6) else y
+
+
+def _weights_first(g, x):
+    return g("MatMul", g.weights(g.pick(*_SIZES), x.fixed(-2), terms=x.fixed(-2)), x)
 
 
 def _shared_weights(g, x):
@@ -317,9 +357,17 @@ def _gather(g, x):
     return g("Gather", x, g.random.integers(-least, least, g.pick((), (2,), (5,))), axis=axis)
 
 
+def _two_gathers(g, x):
+    count, axis = g.size(9), g.axis(x)
+    first, second = (g.input(count, dtype=np.int64) for _ in range(2))
+    nested = g("Gather", first, second)
+    return g("Sub", g("Gather", x, first, axis=axis), g("Gather", x, g.pick(second, nested), axis=axis))
+
+
 _STEPS = (
     *(_unary, _binary, _affine, _conv, _dense) * 3,
     *(_pointwise, _inverted_block, _pool, _attention, _transpose, _reshape, _concat) * 2,
     *(_select, _through_double, _transposed_conv, _batch_norm, _enlarge, _shared_weights, _linear_tree, _gram),
     *(_gelu, _hard_swish, _norm, _softmax, _reduce, _slice, _pad, _tile, _gather),
+    *(_through_integers, _scale_by_size, _instance_norm, _weights_first, _two_gathers, _enlarge),
 )

@@ -71,7 +71,7 @@ def test_kernels_and_runtime_are_clean_under_sanitizers(compilation, folder, mod
     (folder / "runtime.c").write_text(c_source("library.c", "net") + tables)
     # Kernels use clang's builtins. The pinned clang ships no sanitizer libraries, but gcc's have the same interface.
     kernels = Source.kernels(prelude() + "\n".join(texts.values()), target)
-    checks = [f"-fsanitize={sanitizers}", "-fsanitize-trap=undefined", "-O1"]
+    checks = [f"-fsanitize={sanitizers}", "-fsanitize-trap=undefined", "-O0"]
     instrumented = zig.compile_c(
         kernels.text, [f"--target={target.triple}", "-ffreestanding", "-fPIC", *kernels.flags, *checks]
     )

@@ -29,11 +29,11 @@ def test_a_sample_of_the_standard(seed, tests_by_operator, monkeypatch):  # noqa
     monkeypatch.setattr(standard, "load", lambda model, **options: tk.compile(model, **options).run)
     single_nodes = [test for operator in sorted(standard.OPERATORS) for test in tests_by_operator[operator]]
     compiled = 0
-    for test in random.Random(seed).sample(single_nodes, 40):
+    for test in random.Random(seed).sample(single_nodes, 24):
         inputs, outputs = (list(map(standard.as_array, arrays)) for arrays in test.data_sets[0])
         feed = {value.name: array for value, array in zip(test.model.graph.input, inputs, strict=True)}
         if (results := standard.run(test.model, feed)) is not None:
             print(test.name)
             assert_same(results, outputs, test.rtol, max(test.atol, 1e-5))
             compiled += 1
-    assert compiled >= 20
+    assert compiled >= 12

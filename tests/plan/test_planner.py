@@ -61,7 +61,7 @@ def overlap(a, b):
 
 @pytest.mark.parametrize("seed", seeds(60))
 def test_no_step_clobbers_a_value_that_is_still_needed(seed):
-    model, feeds, _ = random_graph(seed)
+    model, feeds, *_ = random_graph(seed)
     optimized, generator = optimize(model, Options(), Progress()), random.Random(seed)
     graph, groups = optimized.graph, [stand_in(group, generator.random() < 0.3) for group in optimized.groups]
     plan = make_plan(graph, groups, in_place=True).plan

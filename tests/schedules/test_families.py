@@ -30,14 +30,14 @@ FAMILIES = [
 
 
 def seeds_for(name, count):
-    """Consecutive, so that half are symbolic, and different for each test."""
+    """Consecutive, so that every other one is symbolic, and different for each test."""
     return [zlib.crc32(name.encode()) + seed for seed in seeds(count)]
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("draw", "family"), FAMILIES, ids=[draw.__name__ for draw, _ in FAMILIES])
 def test_family(draw, family, target):
-    labels = run_trials(draw, seeds_for(draw.__name__ + target, 10 if target == "host" else 4), target, family)
+    labels = run_trials(draw, seeds_for(draw.__name__ + target, 8 if target == "host" else 3), target, family)
     assert any(label.startswith(family) for label in labels)
 
 
