@@ -15,12 +15,12 @@ from tensorkiln.core.progress import Progress
 from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.model import Model
 from tensorkiln.tools.profile.ceilings import Ceilings, measure_ceilings
-from tensorkiln.tools.profile.measure import analyse, profile, repeat
+from tensorkiln.tools.profile.measure import analyse, repeat
 from tensorkiln.tools.profile.verdict import Bound
 from tensorkiln.tools.samples import complete_inputs
 from tensorkiln.tools.timeline import TimedModel
 
-ROUNDS, TURN_SECONDS = 8, 0.25
+ROUNDS, TURN_SECONDS = 7, 0.25
 MOST_DISAGREEMENT, LEAST_SHARE_OF_CEILING = 0.1, 0.8
 
 
@@ -44,12 +44,18 @@ def check_total(path: Path, threads: int, ceilings: Ceilings) -> bool:
     return report(path.name, finding, abs(kernels / whole - 1) <= MOST_DISAGREEMENT)
 
 
-def check_verdict(title: str, model: onnx.ModelProto, expected: Bound, threads: int, ceilings: Ceilings) -> bool:
+def check_verdict(title: str, model: onnx.ModelProto, expected: Bound, threads: int) -> bool:
+    """A ceiling is the best of its trials, so each round sets the kernel's best run against ceilings just measured."""
     compilation = compile_model(model, Options(timed=True))
     feed = complete_inputs(compilation.bundle.manifest, {})
-    (kernel,) = profile(compilation, feed, threads, ceilings, ROUNDS * TURN_SECONDS, Progress()).kernels
-    verdict = kernel.verdict
-    share = kernel.per_second(verdict.ceiling_seconds)
+    kernels = []
+    with TimedModel(compilation, feed, threads) as timed:
+        for _ in range(ROUNDS):
+            ceilings = measure_ceilings(threads, Progress(), TURN_SECONDS)
+            best = min(repeat(timed.run, 2 * TURN_SECONDS), key=lambda timeline: timeline.step_seconds.sum())
+            kernels += analyse(compilation, feed, timed.dimensions, [best], ceilings).kernels
+    kernel = sorted(kernels, key=lambda kernel: kernel.per_second(kernel.verdict.ceiling_seconds))[ROUNDS // 2]
+    verdict, share = kernel.verdict, kernel.per_second(kernel.verdict.ceiling_seconds)
     finding = f"{verdict.bound}, {format_seconds(kernel.timing.seconds)}, {share:.0%} of the {verdict.ceiling} ceiling"
     is_fast_enough = share >= LEAST_SHARE_OF_CEILING or expected is Bound.OVERHEAD
     return report(title, finding, verdict.bound is expected and is_fast_enough)
@@ -86,9 +92,9 @@ def main() -> None:
     print(f"threads: {threads}; FMA peak {ceilings.flops_per_second / 1e9:.0f} GFLOP/s; an add in GB/s: {levels}")
     results = [
         check_total(arguments.model, threads, ceilings),
-        check_verdict("add of 100 million", vector_add(100_000_000), Bound.BANDWIDTH, threads, ceilings),
-        check_verdict("matmul of 1024^3", matrix_product(1024), Bound.COMPUTE, threads, ceilings),
-        check_verdict("add of 16", vector_add(16), Bound.OVERHEAD, threads, ceilings),
+        check_verdict("add of 100 million", vector_add(100_000_000), Bound.BANDWIDTH, threads),
+        check_verdict("matmul of 1024^3", matrix_product(1024), Bound.COMPUTE, threads),
+        check_verdict("add of 16", vector_add(16), Bound.OVERHEAD, threads),
     ]
     sys.exit(not all(results))
 

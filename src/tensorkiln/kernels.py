@@ -60,7 +60,8 @@ class KernelCompiler:
                 for o, x in each.arguments.items()
                 if o.layout and x.data is not None
             }
-            functions = schedule_group(each.group, self.target, self.techniques, kernel.label, layouts).kernel.functions
+            variants = schedule_group(each.group, self.target, self.techniques, kernel.label, layouts)
+            functions = [function for variant in variants for function in variant.kernel.functions]
             names |= {function: routine.symbol for function, routine in zip(functions, kernel.routines, strict=True)}
         return format_functions(names)
 

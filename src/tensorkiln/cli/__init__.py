@@ -1,5 +1,6 @@
 """The `tensorkiln` command. Each subcommand is a module with a `command` function, listed here."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -35,6 +36,8 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0 on success, 1 if the job failed, and 2 on wrong usage."""
+    # A compile makes millions of small objects that nearly all stay, and the default would scan them again and again.
+    gc.set_threshold(100_000)
     try:
         app(arguments, prog_name="tensorkiln")
     except (TensorkilnError, OSError, MemoryError) as error:

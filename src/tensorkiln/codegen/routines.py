@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from tensorkiln.codegen.kernels import c_function
+from tensorkiln.core.symbolic import maximum, minimum
 from tensorkiln.kernel.statements import Buffer, Function, Store, loads_in, statements_in
 from tensorkiln.lower.groups import ScheduledKernel
 from tensorkiln.plan.kernels import CompiledKernel, Operand, Routine
 
 
-def compile_kernel(key: str, scheduled: ScheduledKernel) -> CompiledKernel:
-    kernel, candidate = scheduled.kernel, scheduled.candidate
-    operands = {
-        buffer: Operand(
-            buffer.size * buffer.dtype.bytes, scheduled.input_numbers.get(buffer), kernel.layouts.get(buffer)
-        )
-        for function in kernel.functions
-        for buffer in function.buffers
-    }
+def compile_kernel(key: str, variants: Sequence[ScheduledKernel]) -> CompiledKernel:
+    candidate, shared = variants[0].candidate, dict[Hashable, Operand]()
+    routines = [routine for variant in variants for routine in _routines(variant, shared)]
+    if len(variants) > 1:  # The output gets one place, whichever of them runs.
+        spent = tuple(x for x in routines[0].may_overwrite if all(x in routine.may_overwrite for routine in routines))
+        routines = [replace(routine, may_overwrite=spent) for routine in routines]
+    return CompiledKernel(key, candidate.label, candidate.problem.arithmetic_share(candidate.config), tuple(routines))
+
+
+def _routines(scheduled: ScheduledKernel, shared: dict[Hashable, Operand]) -> Iterator[Routine]:
+    kernel = scheduled.kernel
+
+    def operand(buffer: Buffer) -> Operand:
+        number, layout = scheduled.input_numbers.get(buffer), kernel.layouts.get(buffer)
+        is_temporary = number is None and buffer is not kernel.functions[-1].buffers[-1]
+        made = Operand(buffer.size * buffer.dtype.bytes, number, layout)
+        return shared.setdefault(buffer if is_temporary else (number, layout), made)
+
     fixed = {buffer for buffer, tensor in kernel.arguments.items() if tensor.is_constant}
     writers = Counter(function.buffers[-1] for function in kernel.functions)
-    routines = []
     for place, function in enumerate(kernel.functions):
         *read, written = function.buffers
         is_static = not function.sizes and function.scratch_bytes == 0 and isinstance(written.size, int)
@@ -31,21 +42,18 @@ def compile_kernel(key: str, scheduled: ScheduledKernel) -> CompiledKernel:
         is_update = any(earlier.buffers[-1] is written for earlier in kernel.functions[:place])
         needed_later = {buffer for later in kernel.functions[place + 1 :] for buffer in later.buffers}
         spent = [] if is_update else [x for x in _read_only_where_written(function) if x not in needed_later]
-        printed = c_function(function, candidate.problem.family)
-        routines.append(
-            Routine(
-                printed.symbol,
-                printed.text,
-                reads=tuple(operands[buffer] for buffer in read),
-                writes=operands[written],
-                sizes=function.sizes,
-                tasks=function.tasks,
-                scratch_bytes=function.scratch_bytes,
-                runs_once=written in fixed,
-                may_overwrite=tuple(operands[buffer] for buffer in spent),
-            )
+        printed = c_function(function, scheduled.candidate.problem.family)
+        yield Routine(
+            printed.symbol,
+            printed.text,
+            reads=tuple(map(operand, read)),
+            writes=operand(written),
+            sizes=function.sizes,
+            tasks=function.tasks * minimum(maximum(scheduled.margin + 1, 0), 1),
+            scratch_bytes=function.scratch_bytes,
+            runs_once=written in fixed,
+            may_overwrite=tuple(map(operand, spent)),
         )
-    return CompiledKernel(key, candidate.label, candidate.problem.arithmetic_share(candidate.config), tuple(routines))
 
 
 def _read_only_where_written(function: Function) -> list[Buffer]:

@@ -6,10 +6,12 @@ from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tensorkiln.core.symbolic import Size
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.lowering import Kernel, lower
+from tensorkiln.kernel.schedule import Schedule
 from tensorkiln.kernel.statements import Buffer
 from tensorkiln.lower.operands import Operands
 from tensorkiln.lower.problems import problems
@@ -34,6 +36,8 @@ class ScheduledKernel:
     kernel: Kernel
     input_numbers: Mapping[Buffer, int]
     """Which of the group's inputs each argument is."""
+    margin: Size = 0
+    """It does nothing at the sizes where this is negative."""
 
 
 def candidates(operands: Operands, target: Target, techniques: Set[Technique]) -> list[Candidate]:
@@ -43,15 +47,23 @@ def candidates(operands: Operands, target: Target, techniques: Set[Technique]) -
 
 def schedule_group(
     group: Group, target: Target, techniques: Set[Technique], label: str | None, layouts: Mapping[int, Layout]
-) -> ScheduledKernel:
-    """With the candidate that has this label if there is one, else the cheapest. `layouts` are for constant inputs."""
+) -> list[ScheduledKernel]:
+    """With the candidate that has this label if there is one, else the cheapest. `layouts` are for constant inputs.
+
+    At any sizes, exactly one of the kernels does the work.
+    """
     operands = Operands(group)
     options = candidates(operands, target, techniques)
     labelled = [option for option in options if option.label == label] if label else []
     candidate = min(labelled or options, key=lambda option: option.cycles)
-    schedule = candidate.problem.schedule(candidate.config)
     tensors = [operands.tensors[value] for value in group.inputs]
-    for number, layout in layouts.items():
-        schedule.store_as(tensors[number], layout)
-    kernel = lower(schedule)
-    return ScheduledKernel(candidate, kernel, {buffer: tensors.index(x) for buffer, x in kernel.arguments.items()})
+
+    def lowered(margin: Size, schedule: Schedule) -> ScheduledKernel:
+        for number, layout in layouts.items():
+            schedule.store_as(tensors[number], layout)
+        kernel = lower(schedule)
+        numbers = {buffer: tensors.index(tensor) for buffer, tensor in kernel.arguments.items()}
+        return ScheduledKernel(candidate, kernel, numbers, margin)
+
+    usual, shortcut = candidate.problem.schedule(candidate.config), candidate.problem.shortcut(candidate.config)
+    return [lowered(-1 - shortcut.margin, usual), lowered(*shortcut)] if shortcut else [lowered(0, usual)]

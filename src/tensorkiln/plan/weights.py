@@ -1,6 +1,7 @@
 """The weight pool: every constant that kernels read, in the layout they read it in."""
 
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 
 from tensorkiln.core.dtypes import Array
 
@@ -31,5 +32,8 @@ class WeightPool:
 
     def write_into(self, pool: Array) -> None:
         """Fill a zeroed uint8 array of `size` bytes."""
-        for offset, size, write in self._writers:
-            write(pool[offset : offset + size])
+        # NumPy copies without the GIL, and two threads are enough to fill the memory bus.
+        with ThreadPoolExecutor(2) as threads:
+            jobs = [threads.submit(write, pool[offset : offset + size]) for offset, size, write in self._writers]
+        for job in jobs:
+            job.result()

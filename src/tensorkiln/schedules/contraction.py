@@ -5,21 +5,22 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
-from tensorkiln.core.symbolic import Shape, Size
+from tensorkiln.core.symbolic import Shape, Size, at_most
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
 from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized
 from tensorkiln.schedules.moves import spread, stage_copy, unrolled_vectors
-from tensorkiln.schedules.problem import Problem
+from tensorkiln.schedules.problem import Problem, Shortcut
 from tensorkiln.schedules.tile import Tile, accumulate, split_columns, split_rows, tiles
 
 _TILES_CONSIDERED = 3
+_ONE_ROW_VECTORS = 8
 
 
 class Staging(StrEnum):
@@ -154,6 +155,21 @@ class Contraction(Problem[Blocking]):
             tiles_in_panel = config.band * config.row_tiles
             prefetch_next_panel(s, self.right, panel, passes, terms * tile.columns, tiles_in_panel)
         return s
+
+    def shortcut(self, config: Blocking) -> Shortcut | None:
+        """A decoder's prompt has many rows and each later token one, which only waits for the weights.
+
+        A tile that is one row by several panels has four times as many of their cache lines on the way at once.
+        """
+        *_, rows, columns, depth = self._extents
+        is_plain = self.right.is_constant and len(self.right.shape) == 2 and config.staging == Staging.IN_PLACE
+        is_large = depth * sized(columns) * self.sums.dtype.bytes >= self.target.l2_bytes
+        if not (is_plain and is_large) or isinstance(rows, int) or config.tile.rows == 1 or at_most(2, rows):
+            return None
+        wide = Tile(1, config.tile.vectors * max(_ONE_ROW_VECTORS // config.tile.vectors, 1), config.tile.lanes)
+        s = self.schedule(replace(config, tile=wide, row_tiles=1, panels=1, rows_outside=True))
+        pack_panels(s, self.right, 1, config.tile)
+        return Shortcut(1 - rows, s)
 
 
 def pack_panels(s: Schedule, right: Tensor, depth_axes: int, tile: Tile) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, is_dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.symbolic import Shape, Size
@@ -32,6 +32,12 @@ class Epilogue:
         return define("out", core.axes, value, Scatter(offset, margins))
 
 
+class Shortcut(NamedTuple):
+    margin: Size
+    """The schedule takes over at the sizes where this is not negative."""
+    schedule: Schedule
+
+
 @dataclass(frozen=True)
 class Problem(ABC, Generic[Config]):
     """One way to compute one fused group."""
@@ -50,6 +56,10 @@ class Problem(ABC, Generic[Config]):
 
     @abstractmethod
     def schedule(self, config: Config) -> Schedule: ...
+
+    def shortcut(self, config: Config) -> Shortcut | None:
+        """Other code for some of the symbolic sizes. It must read the constants in the same layouts."""
+        return None
 
     def arithmetic_share(self, config: Config) -> float:
         """The floating-point operations that it does, over those that its operator nominally has."""
