@@ -1,5 +1,6 @@
 """The most arithmetic and memory traffic that this machine can do in a second, measured with probes.c."""
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -63,14 +64,16 @@ class _Probe:
             self._repeats = int(self._repeats * _TURN_SECONDS / seconds)
 
     def _run(self, pool: ThreadPoolExecutor) -> tuple[int, float]:
-        together = Barrier(len(self._loops))
+        together, cpus = Barrier(len(self._loops)), sorted(os.sched_getaffinity(0))
 
-        def timed(loop: Callable[[int], int]) -> tuple[float, int, float]:
+        def timed(loop: Callable[[int], int], cpu: int) -> tuple[float, int, float]:
+            # Threads that wake each other tend to be put on one CPU, and a turn is over before they are moved apart.
+            os.sched_setaffinity(0, {cpu})
             together.wait()
             return time.perf_counter(), loop(self._repeats), time.perf_counter()
 
         try:
-            starts, amounts, ends = zip(*pool.map(timed, self._loops), strict=True)
+            starts, amounts, ends = zip(*pool.map(timed, self._loops, itertools.cycle(cpus)), strict=True)
         finally:
             together.abort()  # After Ctrl-C, a thread may be waiting for others that will never come.
         return sum(amounts), max(ends) - min(starts)
