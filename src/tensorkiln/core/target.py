@@ -3,6 +3,7 @@
 import platform
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from tensorkiln.core.dtypes import DType
@@ -55,8 +56,12 @@ def host() -> Target:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise UnsupportedError(f"the host target needs x86-64 Linux; this is {platform.machine()} {platform.system()}")
     with open("/proc/cpuinfo") as lines:
-        features = next((set(line.split()) for line in lines if line.startswith("flags")), set())
+        first_cpu = takewhile(str.strip, lines)
+        facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_cpu)}
+    features = set(facts.get("flags", "").split())
     best = next((t for t in (AVX512, AVX2) if {flag.removeprefix("-m") for flag in t.flags} <= features), SSE2)
+    if best is AVX512 and (facts.get("vendor_id"), facts.get("cpu family")) == ("AuthenticAMD", "25"):
+        best = replace(best, fma_units=1, loads_per_cycle=1)  # Zen 4 works on a 512-bit vector in two halves.
     sizes = _data_cache_sizes()
     return replace(best, name="host", l1_bytes=sizes.get(1, best.l1_bytes), l2_bytes=sizes.get(2, best.l2_bytes))
 

@@ -50,7 +50,8 @@ class Tile:
             if depth * step_bytes > target.l1_bytes * 0.75:
                 loads = max(loads, step_bytes / L2_BYTES_PER_CYCLE)
             # Loads that nearly fill their ports, or sums that barely cover the latency, cost a little as well.
-            step = math.pow(products**8 + (1.1 * loads) ** 8 + (0.9 * target.fma_latency) ** 8, 1 / 8) + 0.15
+            step = math.pow(products**8 + (1.1 * loads) ** 8 + (0.9 * target.fma_latency) ** 8, 1 / 8)
+            step += 0.04 * loads  # Of two tiles that both fill the FMA units, the one with fewer loads measures faster.
             return depth * step + _TILE_CYCLES + height * width * (1 + epilogue / target.fma_units)
 
         tall, short = whole_and_rest(rows, self.rows)
