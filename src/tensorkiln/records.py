@@ -3,15 +3,14 @@
 import codecs
 import json
 import os
-import platform
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from tensorkiln.core.errors import InputError
+from tensorkiln.core.machine import this_cpu
 from tensorkiln.core.target import Target
 from tensorkiln.toolchain.cache import cache_folder
 
@@ -29,7 +28,7 @@ class Scope(NamedTuple):
 
     @classmethod
     def here(cls, target: Target, strict_math: bool) -> Self:
-        return cls(_cpu_name(), target.tier, strict_math)
+        return cls(this_cpu().name, target.tier, strict_math)
 
 
 _Records = dict[tuple[Scope, str], str]
@@ -136,12 +135,3 @@ def _replace(file: Path, text: str) -> None:
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
-
-
-@cache
-def _cpu_name() -> str:
-    with suppress(OSError), open("/proc/cpuinfo") as lines:
-        for line in lines:
-            if line.startswith("model name"):
-                return " ".join(line.partition(":")[2].split())
-    return platform.machine()

@@ -1,22 +1,38 @@
-"""What the compiler knows about a CPU: how to build for it, and what its cost model needs."""
+"""What the compiler knows about a CPU: how to build for it, and what its cost model needs.
 
-import platform
+A platform, such as `x86_64-linux`, has tiers of instructions. A `Target` is one tier on one platform.
+"""
+
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import takewhile
-from pathlib import Path
 
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.errors import UnsupportedError
+from tensorkiln.core.machine import Cpu, this_cpu, this_platform
+
+_TRIPLES = {
+    "x86_64-linux": "x86_64-unknown-linux-gnu",
+    "aarch64-linux": "aarch64-unknown-linux-gnu",
+    # All four parts: with three, LLVM does not see Android, and uses the reserved register x18.
+    "aarch64-android": "aarch64-unknown-linux-android24",
+    "aarch64-macos": "arm64-apple-macos11",
+    "x86_64-windows": "x86_64-pc-windows-gnu",
+    "wasm32": "wasm32-unknown-unknown",
+}
+HOST_PLATFORMS = ("x86_64-linux", "aarch64-linux", "aarch64-macos")
+"""Where Python can load a library."""
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    triple: str
+    platform: str
     tier: str
     """The instruction set, which a library checks for when it is opened."""
+    lineage: tuple[str, ...]
+    """The tiers that it includes, ending with itself."""
     flags: tuple[str, ...]
+    """For clang and gcc alike."""
     vector_bytes: int
     registers: int
     has_fma: bool = True
@@ -26,54 +42,124 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
+    @property
+    def features(self) -> frozenset[str]:
+        # Not a field, because a set prints in another order in each process, and a target's repr is a cache key.
+        return frozenset(self.lineage)
+
+    @property
+    def triple(self) -> str:
+        return _TRIPLES[self.platform]
+
+    @property
+    def architecture(self) -> str:
+        return self.platform.partition("-")[0]
+
+    @property
+    def system(self) -> str:
+        """Empty for WebAssembly."""
+        return self.platform.partition("-")[2]
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.bytes
 
+    def extends(self, other: "Target") -> bool:
+        """Whether this is the other tier, with at most some products of bytes added."""
+        return other.tier in self.lineage and other.vector_bytes == self.vector_bytes
 
-def _x86(tier: str, flags: str, vector_bytes: int, registers: int, has_fma: bool = True) -> Target:
-    name, triple = f"x86_64-linux:{tier}", "x86_64-unknown-linux-gnu"
-    return Target(name, triple, tier, tuple(flags.split()), vector_bytes, registers, has_fma)
+    def is_a(self, pattern: str) -> bool:
+        """Whether a name such as `avx2`, `x86_64` or `x86_64-linux` covers this target."""
+        is_tier = any(tier.tier == pattern and self.extends(tier) for tier in _TIERS[self.architecture])
+        return is_tier or pattern in (self.architecture, self.platform)
 
 
-SSE2 = _x86("sse2", "-march=x86-64", 16, 16, has_fma=False)
-AVX2 = _x86("avx2", "-mavx2 -mfma -mf16c", 32, 16)
-AVX512 = _x86("avx512", "-mavx512f -mavx512dq -mavx512cd -mavx512bw -mavx512vl -mfma -mf16c", 64, 32)
+def _base(platform: str, tier: str, flags: str, registers: int, has_fma: bool) -> Target:
+    return Target(f"{platform}:{tier}", platform, tier, (tier,), tuple(flags.split()), 16, registers, has_fma)
 
-TARGETS = {target.name: target for target in (SSE2, AVX2, AVX512)}
+
+def _above(lower: Target, tier: str, flags: str) -> Target:
+    name, lineage = f"{lower.platform}:{tier}", (*lower.lineage, tier)
+    return replace(lower, name=name, tier=tier, lineage=lineage, flags=tuple(flags.split()))
+
+
+_AVX2_FLAGS = "-mavx2 -mfma -mf16c"
+_AVX512_FLAGS = "-mavx512f -mavx512dq -mavx512cd -mavx512bw -mavx512vl -mfma -mf16c"
+
+SSE2 = _base("x86_64-linux", "sse2", "-march=x86-64", registers=16, has_fma=False)
+AVX2 = replace(_above(SSE2, "avx2", _AVX2_FLAGS), vector_bytes=32, has_fma=True)
+AVXVNNI = _above(AVX2, "avxvnni", f"{_AVX2_FLAGS} -mavxvnni")
+AVX512 = replace(_above(AVX2, "avx512", _AVX512_FLAGS), vector_bytes=64, registers=32)
+AVX512VNNI = _above(AVX512, "avx512vnni", f"{_AVX512_FLAGS} -mavx512vnni")
+# The big cores of phones have from 256 KiB of L2.
+NEON = replace(_base("aarch64-linux", "neon", "-march=armv8-a", registers=32, has_fma=True), l2_bytes=256 << 10)
+DOTPROD = _above(NEON, "dotprod", "-march=armv8.2-a+dotprod")
+I8MM = _above(DOTPROD, "i8mm", "-march=armv8.2-a+dotprod+i8mm")
+# The engine assigns the registers. On x86, V8 keeps two of the sixteen for itself.
+SIMD128 = _base("wasm32", "simd128", "-msimd128", registers=14, has_fma=False)
+
+_TIERS = {"x86_64": (SSE2, AVX2, AVXVNNI, AVX512, AVX512VNNI), "aarch64": (NEON, DOTPROD, I8MM), "wasm32": (SIMD128,)}
+_CPU_FLAGS = {
+    "avx2": "avx2 fma f16c",
+    "avxvnni": "avx_vnni",
+    "avx512": "avx512f avx512dq avx512cd avx512bw avx512vl",
+    "avx512vnni": "avx512_vnni",
+    "dotprod": "asimddp",
+    "i8mm": "i8mm",
+}
+"""What each tier adds, as Linux names it. runtime/c/cpu.h asks the same of the processor."""
+
+PLATFORMS = {
+    platform: tuple(
+        replace(tier, name=f"{platform}:{tier.tier}", platform=platform) for tier in _TIERS[platform.partition("-")[0]]
+    )
+    for platform in _TRIPLES
+}
+"""Each one's tiers, from the least preferred."""
+TARGETS = {target.name: target for tiers in PLATFORMS.values() for target in tiers}
+
+
+def find_tiers(name: str) -> tuple[Target, ...]:
+    """The tiers that a target's name stands for, from the least preferred."""
+    if name == "host":
+        return (host(),)
+    if name in TARGETS:
+        return (TARGETS[name],)
+    if name in PLATFORMS:
+        return PLATFORMS[name]
+    if tiers := PLATFORMS.get(platform := str(name).partition(":")[0]):
+        known = ", ".join(target.tier for target in tiers)
+        raise UnsupportedError(f"unknown target {name!r}; the tiers of {platform} are {known}")
+    raise UnsupportedError(f"unknown target {name!r}; the targets are host, {', '.join(PLATFORMS)}")
 
 
 def find_target(name: str) -> Target:
-    if name == "host":
-        return host()
-    if name not in TARGETS:
-        raise UnsupportedError(f"unknown target {name!r}; the targets are host, {', '.join(TARGETS)}")
-    return TARGETS[name]
+    """The lead tier, which chooses the weights' layouts for the others: the one that most machines will use."""
+    tiers = find_tiers(name)
+    return next((target for target in tiers if target.tier == "avx2"), tiers[0])
+
+
+def check_target_pattern(pattern: str) -> None:
+    if not any(target.is_a(pattern) for target in TARGETS.values()):
+        tiers = ", ".join(dict.fromkeys(target.tier for target in TARGETS.values()))
+        raise UnsupportedError(f"{pattern!r} is no target, architecture or instruction set, such as {tiers}")
 
 
 @cache
 def host() -> Target:
     """This machine: its best instruction tier and its cache sizes."""
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        raise UnsupportedError(f"the host target needs x86-64 Linux; this is {platform.machine()} {platform.system()}")
-    with open("/proc/cpuinfo") as lines:
-        first_cpu = takewhile(str.strip, lines)
-        facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_cpu)}
-    features = set(facts.get("flags", "").split())
-    best = next((t for t in (AVX512, AVX2) if {flag.removeprefix("-m") for flag in t.flags} <= features), SSE2)
-    if best is AVX512 and (facts.get("vendor_id"), facts.get("cpu family")) == ("AuthenticAMD", "25"):
-        best = replace(best, fma_units=1, loads_per_cycle=1)  # Zen 4 works on a 512-bit vector in two halves.
-    sizes = _data_cache_sizes()
-    return replace(best, name="host", l1_bytes=sizes.get(1, best.l1_bytes), l2_bytes=sizes.get(2, best.l2_bytes))
+    if (platform := this_platform()) not in HOST_PLATFORMS:
+        raise UnsupportedError(f"the host target needs one of {', '.join(HOST_PLATFORMS)}, and this is {platform}")
+    return best_target(platform, this_cpu())
 
 
-def _data_cache_sizes() -> dict[int, int]:
-    """Bytes by cache level, as far as the kernel tells."""
-    sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
-            if kind != "Instruction":
-                sizes[int(level)] = int(size.removesuffix("K")) << 10
-        except (OSError, ValueError):
-            continue
-    return sizes
+def best_target(platform: str, cpu: Cpu) -> Target:
+    best = [target for target in PLATFORMS[platform] if can_run(cpu, target)][-1]
+    if "avx512" in best.features and cpu.is_zen4:
+        best = replace(best, fma_units=1, loads_per_cycle=1)  # It works on a 512-bit vector in two halves.
+    l1, l2 = cpu.cache_bytes.get(1, best.l1_bytes), cpu.cache_bytes.get(2, best.l2_bytes)
+    return replace(best, name="host", l1_bytes=l1, l2_bytes=l2)
+
+
+def can_run(cpu: Cpu, target: Target) -> bool:
+    """For a CPU of the target's architecture."""
+    return all(cpu.flags.issuperset(_CPU_FLAGS.get(tier, "").split()) for tier in target.lineage)

@@ -51,7 +51,7 @@ typedef struct {
     tk_location source, destination, counter;
 } tk_action;
 
-typedef enum { TK_SSE2, TK_AVX2, TK_AVX512 } tk_tier;
+typedef enum { TK_SSE2, TK_AVX2, TK_AVX512, TK_AVXVNNI = TK_AVX2, TK_AVX512VNNI = TK_AVX512 } tk_tier;
 
 typedef struct {
     tensorkiln_description description;
