@@ -3,8 +3,9 @@
 import ctypes
 import hashlib
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from tensorkiln.codegen.header import print_header
 from tensorkiln.codegen.tables import print_tables
@@ -21,6 +22,8 @@ from tensorkiln.runtime.sources import c_source
 from tensorkiln.runtime.weights_file import FINGERPRINT_BYTES, build_weights_file, content_id
 from tensorkiln.toolchain.build import Source, build_library
 from tensorkiln.toolchain.cache import key_of
+from tensorkiln.toolchain.link import shared_library
+from tensorkiln.toolchain.outside import read_outside
 
 # Starting clang costs about 30 ms, as much as compiling a few thousand characters of kernels.
 # The number of files does not depend on this machine's cores, because the library's bytes must not.
@@ -38,6 +41,7 @@ def assemble(
     progress: Progress,
     timed: bool = False,
     incremental: bool = False,
+    files: Sequence[Path] = (),
 ) -> Bundle:
     """`functions` holds each kernel's definition by symbol, and `prelude` is what they all need above them."""
     if not NAME_PATTERN.fullmatch(name):
@@ -53,7 +57,8 @@ def assemble(
             Source.baseline("#define TK_TIMED\n" * timed + c_source("library.c", name)),
             Source.data(c_source("plan.h", name) + print_tables(plan, name, target.tier, layout)),
         ]
-        library = build_library(sources, f"lib{name}.so", target, usable_cpus(), progress)
+        link = shared_library(f"lib{name}.so", target, [f"{name}_*"])
+        [library] = build_library(sources, link, target, read_outside(files, target), usable_cpus(), progress)
         with progress.phase("pack weights"):
             weights = packing.result()
 
@@ -76,10 +81,13 @@ def assemble(
     return Bundle(manifest, library, weights, header.encode(), c_source("example.c", name).encode())
 
 
-def load_kernels(source: str, target: Target) -> ctypes.CDLL:
+def load_kernels(source: str, target: Target, files: Sequence[Path] = ()) -> ctypes.CDLL:
     """Build C as kernels are built, and load it with all its functions exported: a way to call one with no plan."""
     exported = Source(source, (*Source.kernels(source, target).flags, "-fvisibility=default"))
-    return load_library(build_library([exported], "libkernels.so", target))
+    [library] = build_library(
+        [exported], shared_library("libkernels.so", target, None), target, read_outside(files, target)
+    )
+    return load_library(library)
 
 
 def _batches(functions: Mapping[str, str]) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from tensorkiln.assemble import assemble
@@ -13,15 +14,17 @@ from tensorkiln.core.dim import Dim
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import Target, find_target
 from tensorkiln.core.techniques import CHANGE_ROUNDING, Technique
-from tensorkiln.frontend.source import Source, default_name, import_model
+from tensorkiln.frontend.custom import CustomOperators
+from tensorkiln.frontend.source import ModelPass, Source, default_name, import_model
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.rewrite import NearMiss
 from tensorkiln.kernels import KernelCompiler
+from tensorkiln.ops.custom import External
 from tensorkiln.ops.group import Group, format_groups
 from tensorkiln.ops.state import StatePair, declare_state
 from tensorkiln.passes.fusion import fuse
-from tensorkiln.passes.pipeline import passes
+from tensorkiln.passes.pipeline import graph_passes
 from tensorkiln.plan.planner import Planned, make_plan
 from tensorkiln.records import recorded_choices
 from tensorkiln.runtime.bundle import Bundle
@@ -40,6 +43,9 @@ class Options:
     strict_math: bool = False
     records: str | os.PathLike[str] | None = None
     state: Mapping[str, str] | None = None
+    operators: CustomOperators | None = None
+    passes: Sequence[ModelPass] = ()
+    weights: str | None = None
     without: frozenset[Technique] = frozenset()
     timed: bool = False
     """Build the library with a timer around each step."""
@@ -73,12 +79,14 @@ class Compilation:
 
 def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
     with progress.phase("import"):
-        graph = import_model(source, options.shapes, options.constants, options.outputs)
+        graph = import_model(
+            source, options.shapes, options.constants, options.outputs, options.operators, options.passes
+        )
         state = [] if options.state is None else declare_state(graph, options.state)
         progress.artifact("imported.txt", lambda: format_graph(graph))
     with progress.phase("optimise"):
         near_misses = []
-        for step in passes(options.techniques):
+        for step in graph_passes(options.techniques, options.weights):
             near_misses += step.run(graph)
             progress.artifact(f"{step.name}.txt", lambda: format_graph(graph))
         groups, unfused = fuse(graph, bands=Technique.BAND_FUSION in options.techniques)
@@ -105,8 +113,24 @@ def compile_optimized(optimized: Optimized, name: str, options: Options, progres
         progress.artifact("kernels.c", lambda: "\n".join([prelude(), *texts.values()]))
     with progress.phase("plan"):
         planned = make_plan(optimized.graph, compiled, Technique.IN_PLACE in options.techniques, optimized.state)
-    bundle = assemble(planned.plan, prelude(), texts, name, target, progress, options.timed, options.incremental)
+    bundle = assemble(
+        planned.plan,
+        prelude(),
+        texts,
+        name,
+        target,
+        progress,
+        options.timed,
+        options.incremental,
+        outside_files(optimized.groups),
+    )
     return Compilation(target, optimized, planned, bundle)
+
+
+def outside_files(groups: Sequence[Group]) -> list[Path]:
+    """Those that define the user's C functions, each once."""
+    calls = (group.output.op for group in groups)
+    return list(dict.fromkeys(file for op in calls if isinstance(op, External) for file in op.files))
 
 
 def build(source: Source, options: Options, progress: Progress | None = None) -> Bundle:
@@ -125,8 +149,13 @@ def compile(
     strict_math: bool = False,
     records: str | os.PathLike[str] | None = None,
     state: Mapping[str, str] | None = None,
+    operators: CustomOperators | None = None,
+    passes: Sequence[ModelPass] = (),
+    weights: str | None = None,
 ) -> Model:
-    """Compile an ONNX model, given as a path, `hf:ORG/REPO/FILE`, bytes or a ModelProto, and open the result.
+    """Compile a model and open the result.
+
+    The source is a path, `hf:ORG/REPO/FILE`, bytes, an ONNX ModelProto, a PyTorch ExportedProgram or a bound operator.
 
     Args:
         shapes: Input shapes by name. A size is an int, a name or a `Dim`. The default is what the model declares.
@@ -138,6 +167,9 @@ def compile(
         strict_math: Leave out the rewrites that hold only in exact arithmetic, such as Winograd convolution.
         records: A file that `tensorkiln tune` wrote. The default is the one that it writes by default.
         state: For an input such as a key-value cache, the output that takes its place in the next call.
+        operators: Those made with `tensorkiln.lang`, by `domain::name` or by the name of a built-in to replace.
+        passes: Functions from ModelProto to ModelProto, which are applied in order before the import.
+        weights: `float16`, `int8` or `int4`, to store the large weights in that type.
     """
-    options = Options(shapes, constants, outputs, name, target, strict_math, records, state)
+    options = Options(shapes, constants, outputs, name, target, strict_math, records, state, operators, passes, weights)
     return Model(build(source, options), threads)

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,12 @@ from tensorkiln.cli import options
 from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, show_progress
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.tools.dump import Dump
+
+
+class WeightType(StrEnum):
+    FLOAT16 = "float16"
+    INT8 = "int8"
+    INT4 = "int4"
 
 
 def command(
@@ -29,6 +36,7 @@ def command(
     strict_math: options.StrictMath = False,
     records: options.Records = None,
     target: Annotated[str, typer.Option("--target", metavar="TARGET", help="Such as x86_64-linux:avx2.")] = "host",
+    weights: Annotated[WeightType | None, typer.Option(help="Store the large weights in this type.")] = None,
     timings: Annotated[bool, typer.Option("--timings", help="Show the time of each phase.")] = False,
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the IR after each pass, and the C.")] = None,
     json: options.Json = False,
@@ -36,7 +44,9 @@ def command(
     """Compile a model into a bundle: a library, its header, its weights and an example."""
     start = time.perf_counter()
     common = options.compile_options(shape, constant, keep, strict_math, records)
-    settings = replace(common, name=name or None, target=target, state=options.parse_state(state))
+    settings = replace(
+        common, name=name or None, target=target, weights=weights and weights.value, state=options.parse_state(state)
+    )
     with show_progress() as progress:
         bundle = options.compile_bundle(source, settings, Dump(dump, progress) if dump else progress)
         with progress.phase("save"):

@@ -1,27 +1,35 @@
-"""C sources to a shared library. The same sources give the same bytes, from the cache where it has them."""
+"""C sources to a library. The same sources give the same bytes, from the cache where it has them."""
 
+import hashlib
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Self
 
+from tensorkiln.core.errors import ToolchainError
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import Target
-from tensorkiln.toolchain import zig
+from tensorkiln.toolchain import libc, zig
 from tensorkiln.toolchain.cache import Cache, key_of
-from tensorkiln.toolchain.libc import Stub, stubs_for
+from tensorkiln.toolchain.link import Link
+from tensorkiln.toolchain.outside import Outside
 
-_COMMON_FLAGS = ("-ffreestanding", "-fPIC", "-fno-stack-protector", "-fvisibility=hidden")
-_KERNEL_FLAGS = (
-    "-O2",
-    # The schedule has already decided these, and they would be most of the compile time.
-    *("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops"),
-    # Instructions stay in the schedule's order, which is known to fit the registers.
-    *("-mllvm", "-enable-misched=false"),
-    # Rounding is as written, integers wrap, and the arena holds different types in turn.
-    *("-fno-math-errno", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing"),
-)
-_LINK_FLAGS = ("-shared", "-Bsymbolic", "--as-needed", "--eh-frame-hdr", "--hash-style=both", "-z", "defs", "-z", "now")
+_COMMON_FLAGS = ("-ffreestanding", "-fno-stack-protector", "-fvisibility=hidden")
+_ARCHITECTURE_FLAGS = {
+    "x86_64": ("-fPIC",),
+    "aarch64": ("-fPIC", "-mno-outline-atomics"),  # Those would call into the compiler's own library.
+    "wasm32": ("-mbulk-memory", "-mnontrapping-fptoint", "-mno-reference-types"),
+}
+RESULT_FLAGS = ("-fno-math-errno", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing")
+"""Rounding is as written, integers wrap, and the arena holds different types in turn. Every compiler needs these."""
+# The schedule has already decided on vectors and unrolling, which would be most of the compile time.
+# And instructions stay in the schedule's order, which is known to fit the registers.
+CLANG_FLAGS = ("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops", "-mllvm", "-enable-misched=false")
+GCC_FLAGS = ("-fno-tree-vectorize", "-fno-schedule-insns", "-Wno-psabi")
+
+_UNDEFINED = re.compile(r"undefined (?:hidden )?symbol: (\w+)")
 
 
 @dataclass(frozen=True)
@@ -30,10 +38,12 @@ class Source:
 
     text: str
     flags: tuple[str, ...]
+    files: zig.Files = field(default_factory=dict)
+    """What it embeds. That would crowd everything else out of the cache, so such a source is never cached."""
 
     @classmethod
     def kernels(cls, text: str, target: Target) -> Self:
-        return cls(text, (*_KERNEL_FLAGS, *target.flags))
+        return cls(text, ("-O2", *CLANG_FLAGS, *RESULT_FLAGS, *target.flags))
 
     @classmethod
     def baseline(cls, text: str) -> Self:
@@ -41,66 +51,77 @@ class Source:
         return cls(text, ("-O2", "-fno-vectorize", "-fno-unroll-loops"))
 
     @classmethod
-    def data(cls, text: str) -> Self:
-        return cls(text, ("-O0",))
+    def data(cls, text: str, files: zig.Files | None = None) -> Self:
+        return cls(text, ("-O0",), files or {})
+
+    @classmethod
+    def outside(cls, text: str, target: Target) -> Self:
+        return cls(text, ("-O2", "-fhosted", "-fno-math-errno", "-undef", "-w", *target.flags))
 
 
 def build_library(
-    sources: Sequence[Source], soname: str, target: Target, jobs: int = 1, progress: Progress | None = None
-) -> bytes:
-    """Compile with up to `jobs` processes, starting them in the order given, and link."""
-    builder, progress = _Builder(target, Cache.default()), progress or Progress()
-    stubs = stubs_for(target)
-    key = key_of(soname, *_LINK_FLAGS, repr(stubs), *map(builder.object_key, sources))
+    sources: Sequence[Source],
+    link: Link,
+    target: Target,
+    outside: Outside,
+    jobs: int = 1,
+    progress: Progress | None = None,
+) -> list[bytes]:
+    """The link's results. Compiles with up to `jobs` processes, starting them in the order given.
 
-    def build() -> bytes:
+    The user's files are built for `target`, so that must be the library's lowest tier.
+    """
+    progress, store = progress or Progress(), Cache.default()
+    sources = [*sources, *(Source.outside(text, target) for text in outside.sources)]
+
+    @cache
+    def build() -> list[bytes]:
         with progress.phase("compile C"):
-            objects = builder.compile_all(sources, jobs, lambda done: progress.report("compile C", done, len(sources)))
+            objects = _compile_all(sources, target, jobs, lambda n: progress.report("compile C", n, len(sources)))
         with progress.phase("link"):
-            files = {f"{number}.o": content for number, content in enumerate(objects)}
-            files |= {stub.soname: builder.stub_library(stub) for stub in stubs}
-            return zig.link(files, [*_LINK_FLAGS, "-soname", soname, *files])
+            inputs = [*((".o", content) for content in objects), *outside.binaries]
+            return _link(link, {f"{n}{suffix}": content for n, (suffix, content) in enumerate(inputs)}, target, outside)
 
-    return builder.cached(key, build)
+    if any(source.files for source in sources):
+        return build()
+    binaries = (suffix + hashlib.sha256(content).hexdigest() for suffix, content in outside.binaries)
+    key = key_of(repr(link), libc.identity(target), *(_key(source, target) for source in sources), *binaries)
+    return [store.get_or_make(key_of(key, file), lambda n: build()[n], n) for n, file in enumerate(link.results)]
 
 
-@dataclass(frozen=True)
-class _Builder:
-    target: Target
-    cache: Cache
+def compile_source(source: Source, target: Target) -> bytes:
+    if source.files:
+        return zig.compile_c(source.text, _flags(source, target), source.files)
+    return Cache.default().get_or_make(_key(source, target), zig.compile_c, source.text, _flags(source, target))
 
-    def cached(self, key: str, make: Callable[[], bytes]) -> bytes:
-        content = self.cache.get(key)
-        if content is None:
-            content = make()
-            self.cache.put(key, content)
-        return content
 
-    def object_key(self, source: Source) -> str:
-        return key_of(zig.identity(), *self._flags(source), source.text)
+def _compile_all(sources: Sequence[Source], target: Target, jobs: int, report: Callable[[int], None]) -> list[bytes]:
+    executor = ThreadPoolExecutor(jobs)
+    try:
+        futures = [executor.submit(compile_source, source, target) for source in sources]
+        for done, future in enumerate(as_completed(futures), 1):
+            future.result()
+            report(done)
+        return [future.result() for future in futures]
+    finally:
+        executor.shutdown(cancel_futures=True)
 
-    def compile(self, source: Source) -> bytes:
-        return self.cached(self.object_key(source), lambda: zig.compile_c(source.text, self._flags(source)))
 
-    def compile_all(self, sources: Sequence[Source], jobs: int, report: Callable[[int], None]) -> list[bytes]:
-        executor = ThreadPoolExecutor(jobs)
-        try:
-            futures = [executor.submit(self.compile, source) for source in sources]
-            for done, future in enumerate(as_completed(futures), 1):
-                future.result()
-                report(done)
-            return [future.result() for future in futures]
-        finally:
-            executor.shutdown(cancel_futures=True)
+def _link(link: Link, objects: zig.Files, target: Target, outside: Outside) -> list[bytes]:
+    try:
+        return link.run(objects, target, with_maths=bool(outside))
+    except ToolchainError as error:
+        symbols = dict.fromkeys(_UNDEFINED.findall(str(error)))
+        if not (outside and symbols):
+            raise
+        names = ", ".join(name.removeprefix("_" if target.system == "macos" else "") for name in symbols)
+        message = f"neither the external functions' files nor the C library for {target.platform} define {names}"
+        raise ToolchainError(message) from error
 
-    def stub_library(self, stub: Stub) -> bytes:
-        source = Source(stub.source, ("-fvisibility=default", "-w"))
 
-        def link() -> bytes:
-            files = {"stub.o": self.compile(source), "versions": stub.version_script.encode()}
-            return zig.link(files, ["-shared", "-soname", stub.soname, "--version-script=versions", "stub.o"])
+def _key(source: Source, target: Target) -> str:
+    return key_of(zig.identity(), *_flags(source, target), source.text)
 
-        return self.cached(key_of(repr(stub), self.object_key(source)), link)
 
-    def _flags(self, source: Source) -> tuple[str, ...]:
-        return (f"--target={self.target.triple}", *_COMMON_FLAGS, *source.flags)
+def _flags(source: Source, target: Target) -> tuple[str, ...]:
+    return (f"--target={target.triple}", *_COMMON_FLAGS, *_ARCHITECTURE_FLAGS[target.architecture], *source.flags)

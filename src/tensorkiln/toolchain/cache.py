@@ -6,10 +6,13 @@ nothing. Any failure counts as a miss: the cache can make a build faster, but ca
 
 import hashlib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVarTuple
+
+_Arguments = TypeVarTuple("_Arguments")
 
 _SHARDS = 64
 """Each keeps its own part of the limit, so that a write lists one small folder rather than the whole cache."""
@@ -20,7 +23,7 @@ _DISK_BLOCK = 4096
 def key_of(*parts: str) -> str:
     digest = hashlib.sha256()
     for part in parts:
-        digest.update(f"{len(part)}:{part}".encode())
+        digest.update(f"{len(part)}:{part}".encode(errors="surrogateescape"))
     return digest.hexdigest()
 
 
@@ -66,6 +69,13 @@ class Cache:
             finally:
                 partial.unlink(missing_ok=True)
             self._trim(path.parent)
+
+    def get_or_make(self, key: str, make: Callable[[*_Arguments], bytes], *arguments: *_Arguments) -> bytes:
+        content = self.get(key)
+        if content is None:
+            content = make(*arguments)
+            self.put(key, content)
+        return content
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{int(key, 16) % _SHARDS:02x}" / key

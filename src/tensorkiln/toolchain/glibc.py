@@ -1,0 +1,78 @@
+"""Which symbols a release of glibc has, and in which versions, from the list that comes with the toolchain."""
+
+import os
+from collections.abc import Iterator
+from functools import cache
+from io import BytesIO
+from typing import NamedTuple
+
+from tensorkiln.core.target import Target
+from tensorkiln.toolchain import zig
+
+Version = tuple[int, ...]
+
+OLDEST = (2, 17)
+"""That of manylinux2014, and the first for AArch64."""
+
+_LAST, _LIBRARY_NUMBER = 0x80, 0x1F
+
+
+class Export(NamedTuple):
+    library: str
+    """Such as `c` or `pthread`."""
+    name: str
+    is_function: bool
+    version: Version
+
+
+def release_for(target: Target) -> Version:
+    """The oldest one that a library for this target must load on."""
+    try:
+        _, release = (os.confstr("CS_GNU_LIBC_VERSION") or "").split() if target.name == "host" else ()
+        return tuple(int(part) for part in release.split(".")[:2])
+    except (OSError, ValueError):
+        return OLDEST
+
+
+@cache
+def exports(architecture: str, release: Version) -> list[Export]:
+    """Each symbol once, in its newest version up to that release."""
+    known = (export for export in _read_list(f"{architecture}-linux-gnu") if export.version[:2] <= release)
+    return list({each.name: each for each in sorted(known, key=lambda e: (e.version, e.library == "c"))}.values())
+
+
+def _read_list(triple: str) -> Iterator[Export]:
+    """The file has tables of libraries, versions and triples, and then entries for functions and for variables.
+
+    An entry holds a mask of triples, a library and some versions. A name precedes the first of its entries, and the
+    top bit of a byte marks its last library, or an entry's last version.
+    """
+    stream = BytesIO(zig.resource("libc/glibc/abilists").read_bytes())
+
+    def byte() -> int:
+        return stream.read(1)[0]
+
+    def text() -> str:
+        return bytes(iter(byte, 0)).decode()
+
+    def leb128() -> int:
+        number = shift = 0
+        while (digit := byte()) & _LAST:
+            number, shift = number | (digit ^ _LAST) << shift, shift + 7
+        return number | digit << shift
+
+    libraries = [text() for _ in range(byte())]
+    versions = [tuple(stream.read(3)) for _ in range(byte())]
+    wanted = 1 << [text() for _ in range(byte())].index(triple)
+    for is_function in (True, False):
+        name, library = "", _LAST
+        for _ in range(int.from_bytes(stream.read(2), "little")):
+            name = text() if library & _LAST else name
+            triples = leb128()
+            if not is_function:
+                leb128()  # its size
+            library, version = byte(), 0
+            while not version & _LAST:
+                version = byte()
+                if triples & wanted:
+                    yield Export(libraries[library & _LIBRARY_NUMBER], name, is_function, versions[version & ~_LAST])

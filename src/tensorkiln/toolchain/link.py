@@ -1,0 +1,62 @@
+"""Objects to a library, by each platform's rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln.core.target import Target
+from tensorkiln.toolchain import zig
+from tensorkiln.toolchain.libc import stubs_for
+
+_ELF_FLAGS = ("-shared", "-Bsymbolic", "--as-needed", "--eh-frame-hdr", "--hash-style=both", "-z", "defs", "-z", "now")
+_WASM_STACK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Link:
+    """A run of a linker, but for its objects."""
+
+    arguments: tuple[str, ...]
+    results: tuple[str, ...]
+    """The library's file, and then any that go with it."""
+    script: str = ""
+    """The content of a file that the arguments call `script`."""
+    needs_libc: bool = True
+
+    def run(self, objects: zig.Files, target: Target, with_maths: bool) -> list[bytes]:
+        files = {**objects, **(stubs_for(target, with_maths) if self.needs_libc else {})}
+        return zig.run([*self.arguments, *files], {**files, "script": self.script.encode()}, self.results)
+
+
+def shared_library(file: str, target: Target, exports: Sequence[str] | None) -> Link:
+    """With no `exports`, on a platform that can be the host, every visible symbol is exported."""
+    if target.system in ("linux", "android"):
+        return _elf(file, target, exports)
+    if target.system == "macos":
+        # Zig's own linker, which also signs the library as Apple's processors require.
+        flags = ("-dynamic", "-target", "aarch64-macos.11.0", "-OReleaseFast", "-fstrip", "-fno-compiler-rt", "-lc")
+        return Link(("build-lib", *flags, "-install_name", f"@rpath/{file}", f"-femit-bin={file}"), (file,))
+    assert exports
+    if target.system == "windows":
+        imports = f"{file.removesuffix('.dll')}.lib"
+        # The two names are for one function, which touches each page of a large stack frame in turn.
+        flags = ("/dll", "/noentry", "/nodefaultlib", "/Brepro", "/machine:x64", "/alternatename:___chkstk_ms=__chkstk")
+        script = "\n".join(["EXPORTS", *exports, ""])
+        return Link(("lld-link", *flags, "/def:script", f"/out:{file}", f"/implib:{imports}"), (file, imports), script)
+    flags = ("--no-entry", "--stack-first", "-z", f"stack-size={_WASM_STACK_BYTES}", "--strip-debug")
+    return Link(("wasm-ld", *flags, *(f"--export={name}" for name in exports), "-o", file), (file,))
+
+
+def archive(file: str, target: Target) -> Link:
+    """`L` takes in the members of other archives, and `D` leaves out times and owners."""
+    kind = "darwin" if target.system == "macos" else "gnu"
+    return Link(("ar", f"--format={kind}", "qcsLD", file), (file,), needs_libc=False)
+
+
+def _elf(file: str, target: Target, exports: Sequence[str] | None) -> Link:
+    flags = [*_ELF_FLAGS, "-soname", file, "--version-script=script"]
+    if target.architecture == "aarch64":
+        flags.append("--fix-cortex-a53-843419")
+    if target.system == "android":
+        flags += ["-z", "max-page-size=16384", "--pack-dyn-relocs=none"]
+    script = f"{{ global: {'; '.join(exports)}; local: *; }};" if exports else "{ global: *; };"
+    return Link(("ld.lld", *flags, "-o", file), (file,), script)

@@ -1,0 +1,50 @@
+"""Users' own C files, objects and archives, which are linked into a library."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorkiln.core.errors import ToolchainError
+from tensorkiln.core.target import Target
+from tensorkiln.toolchain import glibc, zig
+
+_HEADERS = {
+    "x86_64-linux": "x86-linux-gnu generic-glibc x86-linux-any any-linux-any",
+    "aarch64-linux": "aarch64-linux-gnu generic-glibc aarch64-linux-any any-linux-any",
+    # The toolchain has none of bionic's. For the standard functions that libc.py offers, musl's say the same.
+    "aarch64-android": "aarch64-linux-musl generic-musl",
+    "aarch64-macos": "any-darwin-any",
+    "x86_64-windows": "any-windows-any",
+    "wasm32": "wasm-wasi-musl generic-musl",
+}
+_UNIVERSAL_CRT = ("-D__MSVCRT_VERSION__=0xE00", "-D__CRT__NO_INLINE")
+
+
+@dataclass(frozen=True)
+class Outside:
+    sources: tuple[str, ...] = ()
+    """Each C file with all its headers pasted in, so that its text says when it has changed."""
+    binaries: tuple[tuple[str, bytes], ...] = ()
+    """Each object or archive, after its suffix."""
+
+    def __bool__(self) -> bool:
+        return bool(self.sources or self.binaries)
+
+
+def read_outside(files: Sequence[Path], target: Target, portable: bool = False) -> Outside:
+    """A `portable` source keeps its includes of the C library's headers, for another compiler to follow."""
+    flags = [f"--target={target.triple}", "-O2", *target.flags, *_header_flags(target)]
+    if portable:
+        flags += ["-fkeep-system-includes", "-P"]
+    try:
+        binaries = tuple((file.suffix, file.read_bytes()) for file in files if file.suffix != ".c")
+    except OSError as error:
+        raise ToolchainError(f"cannot read {error.filename}: {error.strerror}") from error
+    return Outside(tuple(zig.preprocess(file, flags) for file in files if file.suffix == ".c"), binaries)
+
+
+def _header_flags(target: Target) -> list[str]:
+    flags = [f"-isystem{zig.resource(f'libc/include/{folder}')}" for folder in _HEADERS[target.platform].split()]
+    if target.system == "linux":
+        flags.append(f"-D__GLIBC_MINOR__={glibc.release_for(target)[1]}")
+    return [*flags, *(_UNIVERSAL_CRT if target.system == "windows" else ())]
