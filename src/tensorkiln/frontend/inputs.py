@@ -78,6 +78,7 @@ class InputOptions:
         axes = self._choose_axes(variable)
         taken = {axis for shape in axes.values() for axis in shape}
         symbols: dict[str, Symbol] = {}
+        values: dict[str, Value] = {}
         for declared in variable:
             shape: list[Size] = []
             for position, axis in enumerate(axes[declared.name]):
@@ -88,9 +89,16 @@ class InputOptions:
                     usual = _usual_size(position, len(axes[declared.name]))
                     symbols[axis] = _symbol_for(self._dims.get(axis, Dim(axis)), usual)
                 shape.append(symbols[axis] if isinstance(axis, str) else axis)
-            graph.add_input(declared.name, TensorType(declared.dtype, tuple(shape)))
+            values[declared.name] = self._add_input(graph, declared.name, TensorType(declared.dtype, tuple(shape)))
         fixed = [declared for declared in inputs if declared.name in self.constants]
-        return graph.inputs | {d.name: graph.constant(_read_constant(d, self.constants[d.name])) for d in fixed}
+        return values | {d.name: graph.constant(_read_constant(d, self.constants[d.name])) for d in fixed}
+
+    def _add_input(self, graph: Graph, name: str, type: TensorType) -> Value:
+        """The value that the model sees."""
+        return graph.add_input(name, type)
+
+    def finish(self, graph: Graph) -> None:
+        """Called when the graph has its outputs."""
 
     def _choose_axes(self, inputs: Sequence[DeclaredInput]) -> dict[str, tuple[Axis, ...]]:
         """What `shapes` says of a named dimension also holds in the inputs that it does not mention."""
