@@ -13,6 +13,7 @@ from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.statements import Function
+from tensorkiln.ops.custom import External
 from tensorkiln.ops.group import Group
 from tensorkiln.plan.kernels import CompiledGroup, CompiledKernel
 from tensorkiln.toolchain.cache import Cache, key_of
@@ -44,7 +45,7 @@ class KernelCompiler:
             plain = [
                 x for operand, x in each.arguments.items() if x in packed and operand.layout == Layout.row_major(x.rank)
             ]
-            if plain:
+            if plain and not isinstance(each.group.output.op, External):
                 compiled[place] = self._compile(each.group, {each.group.inputs.index(x): packed[x] for x in plain})
         return compiled
 
@@ -55,6 +56,8 @@ class KernelCompiler:
 
         names: dict[Function, str] = {}
         for kernel, each in {each.kernel: each for each in compiled}.items():
+            if isinstance(each.group.output.op, External):
+                continue
             layouts = {
                 each.group.inputs.index(x): o.layout
                 for o, x in each.arguments.items()
@@ -75,11 +78,15 @@ class KernelCompiler:
                 self._compiled[key] = pickle.loads(stored)
             else:
                 # Imported here, because a warm compile needs neither and would spend a tenth of its time on them.
+                from tensorkiln.codegen.external import external_kernel
                 from tensorkiln.codegen.routines import compile_kernel
                 from tensorkiln.lower.groups import schedule_group
 
-                scheduled = schedule_group(group, self.target, self.techniques, label, layouts)
-                self._compiled[key] = compile_kernel(group.key, scheduled)
+                if isinstance(op := group.output.op, External):
+                    self._compiled[key] = external_kernel(group, op)
+                else:
+                    scheduled = schedule_group(group, self.target, self.techniques, label, layouts)
+                    self._compiled[key] = compile_kernel(group.key, scheduled)
                 store.put(key, pickle.dumps(self._compiled[key]))
         return CompiledGroup(group, self._compiled[key])
 

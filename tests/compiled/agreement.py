@@ -14,7 +14,7 @@ from tensorkiln.graph.interpreter import interpret
 from tensorkiln.graph.verify import verify
 from tensorkiln.lower.groups import candidates
 from tensorkiln.lower.operands import Operands
-from tensorkiln.passes.pipeline import passes
+from tensorkiln.passes.pipeline import graph_passes
 
 _ERROR = 2e-4
 """Of an output's largest element: a Winograd layer's bound, with as much again for the layers around it."""
@@ -30,7 +30,7 @@ def check_passes(seed):
     model, (feed, *_), _, shapes = random_graph(seed)
     graph, expected = import_model(model, shapes), onnxruntime_outputs(model, feed)
     assert_close(interpret(graph, feed), expected, "as imported")
-    for step in passes(Options().techniques):
+    for step in graph_passes(Options().techniques):
         step.run(graph)
         verify(graph)
         assert_close(interpret(graph, feed), expected, f"after {step.name}")

@@ -11,7 +11,7 @@ from tensorkiln.frontend.source import import_model
 from tensorkiln.graph.interpreter import interpret
 from tensorkiln.graph.verify import verify
 from tensorkiln.passes.fusion import fuse
-from tensorkiln.passes.pipeline import passes
+from tensorkiln.passes.pipeline import graph_passes
 
 
 def random_feed(graph):
@@ -38,7 +38,7 @@ class Optimized:
         self.graph, self.reasons = import_model(self.model), []
         feed = feed or random_feed(self.graph)
         self.before = interpret(self.graph, feed)
-        for step in passes(Options(strict_math=strict_math).techniques):
+        for step in graph_passes(Options(strict_math=strict_math).techniques):
             self.reasons += [miss.reason for miss in step.run(self.graph)]
             verify(self.graph)
             self.after = interpret(self.graph, feed)

@@ -41,31 +41,80 @@ TK_VECTORS(double, f64)
 #define TK_SPLAT(T, x) ((__typeof__((T){0}[0]))(x) - (T){0})
 #define TK_SELECT(M, mask, yes, no) ((__typeof__(yes))(((M)(yes) & (M)(mask)) | ((M)(no) & ~(M)(mask))))
 #define TK_BITS(To, From, x) ((union { From from; To to; }){x}.to)
+#if defined(__FMA__) || defined(__aarch64__)
+#define TK_HAS_FMA
+#endif
+
+#if defined(__AVX512F__)
+#define TK_WHOLE_REGISTER f32x16
+#elif defined(__AVX2__)
+#define TK_WHOLE_REGISTER f32x8
+#else
+#define TK_WHOLE_REGISTER f32x4
+#endif
+#define TK_IF_WHOLE(x) _Generic(x, TK_WHOLE_REGISTER: x, default: (TK_WHOLE_REGISTER){0})
+
+/* TK_EXTREME is a < b ? a : b in one instruction. The optimiser would turn a chain of them into comparisons and blends. */
+#ifdef __clang__
 #define TK_SQRT(x) __builtin_elementwise_sqrt(x)
-#ifdef __FMA__
-#define TK_FMA(a, b, c) __builtin_elementwise_fma(a, b, c)
+#define TK_FUSED(a, b, c) __builtin_elementwise_fma(a, b, c)
+#if defined(__AVX512F__)
+#define TK_EXTREME(name, a, b) __builtin_ia32_##name##ps512(a, b, 4 /* the current rounding */)
+#elif defined(__AVX2__)
+#define TK_EXTREME(name, a, b) __builtin_ia32_##name##ps256(a, b)
+#elif defined(__SSE2__)
+#define TK_EXTREME(name, a, b) __builtin_ia32_##name##ps(a, b)
+#endif
+
+#else /* gcc has no elementwise builtins: a whole register uses an intrinsic, and any other type goes lane by lane. */
+#pragma GCC diagnostic ignored "-Wpsabi"
+#ifdef __aarch64__
+#include <arm_neon.h>
+#define TK_WHOLE_SQRT(x) vsqrtq_f32(x)
+#define TK_WHOLE_FUSED(a, b, c) vfmaq_f32(c, a, b)
+#else
+#include <immintrin.h>
+#if defined(__AVX512F__)
+#define TK_INTRINSIC(name) _mm512_##name##_ps
+#elif defined(__AVX2__)
+#define TK_INTRINSIC(name) _mm256_##name##_ps
+#else
+#define TK_INTRINSIC(name) _mm_##name##_ps
+#endif
+#define TK_WHOLE_SQRT(x) TK_INTRINSIC(sqrt)(x)
+#define TK_WHOLE_FUSED(a, b, c) TK_INTRINSIC(fmadd)(a, b, c)
+#define TK_EXTREME(name, a, b) TK_INTRINSIC(name)(a, b)
+#endif
+#define TK_IS_DOUBLE(x) _Generic(x, double: 1, f64x2: 1, f64x4: 1, f64x8: 1, f64x16: 1, f64x32: 1, f64x64: 1, default: 0)
+#define TK_BY_LANE(a, b, c, of_floats, of_doubles)                                                         \
+  ({                                                                                                       \
+    union { __typeof__((a) - (a)) all; float f[sizeof(a) / 4]; double d[(sizeof(a) + 7) / 8]; } p = {a}, q = {b}, r = {c}; \
+    (void)q, (void)r;                                                                                      \
+    if (TK_IS_DOUBLE(a)) for (unsigned n = 0; n < sizeof(a) / 8; n++) p.d[n] = of_doubles;                 \
+    else for (unsigned n = 0; n < sizeof(a) / 4; n++) p.f[n] = of_floats;                                  \
+    p.all;                                                                                                 \
+  })
+#define TK_SQRT(x)                                              \
+  _Generic(x, TK_WHOLE_REGISTER: TK_WHOLE_SQRT(TK_IF_WHOLE(x)), \
+           default: TK_BY_LANE(x, x, x, __builtin_sqrtf(p.f[n]), __builtin_sqrt(p.d[n])))
+#define TK_FUSED(a, b, c)                                                                         \
+  _Generic(a, TK_WHOLE_REGISTER: TK_WHOLE_FUSED(TK_IF_WHOLE(a), TK_IF_WHOLE(b), TK_IF_WHOLE(c)), \
+           default: TK_BY_LANE(a, b, c, __builtin_fmaf(p.f[n], q.f[n], r.f[n]), __builtin_fma(p.d[n], q.d[n], r.d[n])))
+#endif
+
+#ifdef TK_HAS_FMA
+#define TK_FMA(a, b, c) TK_FUSED(a, b, c)
 #else
 #define TK_FMA(a, b, c) ((a) * (b) + (c))
 #endif
 
-/* a < b ? a : b is one instruction, but the optimiser turns a chain of them into comparisons and blends. */
-#ifdef __AVX2__
-#define TK_WHOLE_REGISTER f32x8
-#define TK_EXTREME(name, a, b) __builtin_ia32_##name##ps256(a, b)
+#define TK_BLEND(a, order, b) TK_SELECT(__typeof__(a order b), a order b, a, b)
+#ifdef TK_EXTREME
+#define TK_PICK(name, a, order, b) \
+  _Generic(a, TK_WHOLE_REGISTER: TK_EXTREME(name, TK_IF_WHOLE(a), TK_IF_WHOLE(b)), default: TK_BLEND(a, order, b))
 #else
-#define TK_WHOLE_REGISTER f32x4
-#define TK_EXTREME(name, a, b) __builtin_ia32_##name##ps(a, b)
+#define TK_PICK(name, a, order, b) TK_BLEND(a, order, b)
 #endif
-#ifdef __AVX512F__
-#undef TK_WHOLE_REGISTER
-#undef TK_EXTREME
-#define TK_WHOLE_REGISTER f32x16
-#define TK_EXTREME(name, a, b) __builtin_ia32_##name##ps512(a, b, 4 /* the current rounding */)
-#endif
-#define TK_IF_WHOLE(x) _Generic(x, TK_WHOLE_REGISTER: x, default: (TK_WHOLE_REGISTER){0})
-#define TK_PICK(name, a, order, b)                                                \
-  _Generic(a, TK_WHOLE_REGISTER: TK_EXTREME(name, TK_IF_WHOLE(a), TK_IF_WHOLE(b)), \
-           default: TK_SELECT(__typeof__(a order b), a order b, a, b))
 #define TK_MIN_F32(a, b) TK_PICK(min, (a), <, (b))
 #define TK_MAX_F32(a, b) TK_PICK(max, (a), >, (b))
 

@@ -179,13 +179,17 @@ class ValuePrinter:
                 return literal(node.dtype, node.value)
             case Operation() if not self._varies(node):
                 return self._define(self._type(node), self._scalar_operation(node))
-            case Operation() if node.opcode != Opcode.DIV or node.dtype.is_float:
+            case Operation() if node.opcode != Opcode.DIV or node.dtype.is_float or _is_positive(node.operands[1]):
                 return self._define(self._type(node), self._vector_operation(node))
             case Operation():
                 a, b = map(self._vector, node.operands)
                 return self._gather(node, lambda lane: _integer_division(node.dtype, f"{a}[{lane}]", f"{b}[{lane}]"))
             case Index() if not self._varies(node):
                 return self._define(I64.c_name, self._scopes.size(node.size))
+            case Index() if self._lanes and isinstance(step := stride_along(node.size, self._lanes.variable), int):
+                kind, first = self._type(node), self._scopes.size(self._lanes.first(node.size))
+                ramp = ", ".join(str(step * lane) for lane in range(self._lanes.width))
+                return self._define(kind, f"({kind}){{{ramp}}} + TK_SPLAT({kind}, {first})")
             case Load() if not self._varies(node):
                 return self._define(self._type(node), self._element(node.buffer, node.offset))
             case Load() if self._lanes and stride_along(node.offset, self._lanes.variable) == 1:
@@ -314,6 +318,10 @@ class ValuePrinter:
                 a, b = f"-{a}", f"-{b}"  # True is -1 in a mask, and must compare as 1.
             return f"__builtin_convertvector({a} {_INFIX[node.opcode]} {b}, {kind})"
         return f"{a} {_INFIX[node.opcode]} {b}"
+
+
+def _is_positive(divisor: Expr) -> bool:
+    return isinstance(divisor, Constant) and divisor.value > 0
 
 
 def _integer_division(dtype: DType, a: str, b: str) -> str:

@@ -248,6 +248,8 @@ class Graph:
             return None
         if type.elements == 0:
             return self.constant(np.empty(static_shape(type.shape), type.dtype.numpy))
+        if not op.folds:
+            return None
         arrays = [operand.data for operand in operands if operand.data is not None]
         if len(arrays) == len(operands) and is_static(op.sizes):
             if highest(type.bytes) > max(FOLD_LIMIT_BYTES, 4 * sum(array.nbytes for array in arrays)):

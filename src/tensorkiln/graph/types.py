@@ -60,6 +60,9 @@ class Op(ABC):
     computes: ClassVar[bool] = True
     """False if it only renumbers elements. When such a node goes, no other takes over the work of its source node."""
 
+    folds: ClassVar[bool] = True
+    """False if it has no meaning in NumPy, so that even on constants it runs as a kernel."""
+
     @abstractmethod
     def infer(self, *operands: TensorType) -> TensorType:
         """The result's type. Raises ModelError if the operands do not fit."""

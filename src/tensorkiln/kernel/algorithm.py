@@ -116,7 +116,7 @@ class Stage(Tensor):
     """A tensor defined by a formula: `body` at each value of `axes`, reduced over `reduced` if there is a reducer."""
 
     axes: tuple[Symbol, ...]
-    body: Expr
+    body: Expr = field(repr=False)
     reducer: Reducer | None = None
     reduced: tuple[Symbol, ...] = ()
     scatter: Scatter | None = None

@@ -32,6 +32,8 @@ _TURNS_PER_RADIAN = (
     9.458140970740169e-46,
 )
 _GELU_REACH = 5.375
+_ARCTANGENT_TERMS = {F32: 9, F64: 20}
+"""Up to tan(pi / 8), the next term of the series is below 3e-9, or 5e-18."""
 
 _LN2 = math.log(2)
 _LN2_HIGH = round(_LN2 * 2**16) / 2**16
@@ -216,6 +218,21 @@ def power_from_magnitude(x: Expr, y: Expr, magnitude: Expr) -> Expr:
     is_odd = is_whole & not_equal(round_even(y * 0.5), y * 0.5)
     signed = flipped(magnitude, select(is_odd, sign_bit(x), 0))
     return select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
+    """For either float type, within 4 ulp. The angle is reduced to the first octant, and that is halved."""
+    rise, run = absolute(y), absolute(x)
+    is_steep = rise > run
+    low, high = select(is_steep, run, rise), select(is_steep, rise, run)
+    slope = select(equal(high, 0) & equal(low, 0), 0, select(equal(low, high), 1, low / high))
+    is_upper = slope > math.tan(math.pi / 8)
+    t = select(is_upper, (slope - 1) / (slope + 1), slope)
+    series = [(-1) ** n / (2 * n + 1) for n in range(1, _ARCTANGENT_TERMS[x.dtype])]
+    angle = fma(t * t * t, polynomial(t * t, series), t)
+    angle = select(is_upper, angle + math.pi / 4, angle)
+    angle = select(is_steep, math.pi / 2 - angle, angle)
+    return flipped(select(sign_bit(x) < 0, math.pi - angle, angle), sign_bit(y))
 
 
 def _sine_of_turns(size: Expr, phase: float) -> Expr:

@@ -6,11 +6,14 @@ changes the order in which its terms are rounded.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import TypeAlias
 
 from tensorkiln.core.errors import TensorkilnError
 from tensorkiln.core.symbolic import Symbol
+from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.statements import LoopKind
@@ -237,6 +240,10 @@ class Schedule:
             reason = "has a stage computed in it" if loop.kind == LoopKind.SERIAL else f"is already {loop.kind.value}"
             raise ScheduleError(f"loop {loop.name} of {loop.stage.name} {reason}")
         return self._find(loop)
+
+
+Scheduler: TypeAlias = Callable[[Schedule, Mapping[str, Stage], Target], set[Stage]]
+"""Makes a user's moves, given the stages by name, and returns the stages that they concern."""
 
 
 def _is_ordered(stage: Stage, axis: Symbol) -> bool:

@@ -15,6 +15,7 @@ from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, compute, tensors
 from tensorkiln.kernel.expr import Expr
 from tensorkiln.lower.operands import Operands, alias
 from tensorkiln.ops.attention import Attention
+from tensorkiln.ops.custom import Custom
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
 from tensorkiln.ops.state import Append
@@ -23,6 +24,7 @@ from tensorkiln.ops.window import Conv, Depthwise, Pool, Window
 from tensorkiln.ops.winograd import POINT_COUNTS, Transform, winograd
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.attention import BlockedAttention
+from tensorkiln.schedules.automatic import Automatic
 from tensorkiln.schedules.channelwise import Channelwise, PointwiseThenChannelwise
 from tensorkiln.schedules.contraction import Contraction, Halo
 from tensorkiln.schedules.costs import sized
@@ -41,6 +43,9 @@ def problems(operands: Operands, target: Target, techniques: Set[Technique]) -> 
     anchor, epilogue = operands.group.anchor, operands.epilogue
     if anchor is None:
         yield Map(target, epilogue, alias("element", operands.tensors[operands.group.output]))
+        return
+    if isinstance(anchor.op, Custom):
+        yield Automatic(target, epilogue, anchor.op.algorithm(*operands.of(anchor)), anchor.op.scheduler)
         return
     x, *others = operands.of(anchor)
     match op := anchor.op:

@@ -166,6 +166,7 @@ log = Elementwise("log", _in_double(np.log), _either(maths.log, double_maths.log
 power = Elementwise("power", np.power, _either(maths.power, double_maths.power), FLOATS)
 sin = Elementwise("sin", _in_double(np.sin), _either(maths.sin, double_maths.sin), FLOATS)
 cos = Elementwise("cos", _in_double(np.cos), _either(maths.cos, double_maths.cos), FLOATS)
+atan2 = Elementwise("atan2", np.arctan2, maths.atan2, FLOATS)
 tanh = Elementwise("tanh", _in_double(np.tanh), _either(maths.tanh, double_maths.tanh), FLOATS)
 erf = Elementwise("erf", _in_double(_erf), _either(maths.erf, double_maths.erf), FLOATS)
 sigmoid = Elementwise(

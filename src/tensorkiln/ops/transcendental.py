@@ -2,11 +2,11 @@
 
 import math
 
-from tensorkiln.core.dtypes import F32, F64
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.elementwise import (
     absolute,
     add,
+    atan2,
     cos,
     divide,
     equal,
@@ -22,8 +22,6 @@ from tensorkiln.ops.elementwise import (
     where,
 )
 
-_ARCTANGENT_TERMS = {F32: 9, F64: 20}
-"""After one halving |t| <= tan(pi / 8), where the next term is below 3e-9, or 5e-18."""
 _SQUARE_SWAMPS_ONE = 2.0**27
 """From here on, x * x + 1 rounds to x * x in either type."""
 
@@ -50,16 +48,7 @@ def tan(x: Value) -> Value:
 
 
 def atan(x: Value) -> Value:
-    """Reduced to [0, 1] by the reciprocal, halved once, and then summed as a Taylor series."""
-    size = absolute(x)
-    is_steep = less(1, size)
-    slope = where(is_steep, divide(1, size), size)
-    half = divide(slope, add(sqrt(add(multiply(slope, slope), 1)), 1))
-    square, series = multiply(half, half), x.graph.constant(0, x.dtype)
-    for n in reversed(range(_ARCTANGENT_TERMS[half.dtype])):
-        series = add(multiply(series, square), 2 * (-1) ** n / (2 * n + 1))
-    angle = multiply(series, half)
-    return _with_sign_of(x, where(is_steep, subtract(math.pi / 2, angle), angle))
+    return atan2(x, 1)
 
 
 def asin(x: Value) -> Value:

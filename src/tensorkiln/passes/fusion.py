@@ -12,6 +12,7 @@ from tensorkiln.graph.leaves import Constant, Input, KnownSizes
 from tensorkiln.graph.rewrite import NearMiss
 from tensorkiln.kernel.algorithm import axes_of
 from tensorkiln.ops.control import Result
+from tensorkiln.ops.custom import External
 from tensorkiln.ops.elementwise import Elementwise, copy
 from tensorkiln.ops.group import Group, epilogue_positions, reduces
 from tensorkiln.ops.matmul import MatMul
@@ -72,8 +73,12 @@ def _give_results_their_own_nodes(graph: Graph) -> None:
         results.append(value if value.op.bodies or (_needs_kernel(value) and value not in results) else copy(value))
     graph.set_operands(graph.results, tuple(results))
     for value in graph.order():
-        if value.op.bodies:
+        if _takes_buffers(value):
             graph.set_operands(value, tuple(copy(x) if isinstance(x.op, KnownSizes) else x for x in value.operands))
+
+
+def _takes_buffers(value: Value) -> bool:
+    return bool(value.op.bodies) or isinstance(value.op, External)
 
 
 def _needs_kernel(value: Value) -> bool:
@@ -81,7 +86,7 @@ def _needs_kernel(value: Value) -> bool:
 
 
 def _must_be_stored(value: Value) -> bool:
-    return any(user is value.graph.results or user.op.bodies for user in value.users)
+    return any(user is value.graph.results or _takes_buffers(user) for user in value.users)
 
 
 def _epilogue_of(anchor: Value, place: dict[Value, int], claimed: set[Value]) -> list[Value]:
@@ -89,7 +94,7 @@ def _epilogue_of(anchor: Value, place: dict[Value, int], claimed: set[Value]) ->
     chain, best = [anchor], 1
     positions: dict[Value, Shape] = {anchor: axes_of(anchor.shape)}
     waiting = set(anchor.users)
-    while waiting and len(chain) < LONGEST_CHAIN:
+    while waiting and len(chain) < LONGEST_CHAIN and not _takes_buffers(anchor):
         value = min(waiting, key=lambda user: place.get(user, len(place)))
         inside = [operand for operand in value.operands if operand in positions]
         if isinstance(value.op, Elementwise):

@@ -21,7 +21,7 @@ class Pass:
         return [miss for each in graph.family() for miss in rewrite(each, self.rules, self.revisit)]
 
 
-def passes(techniques: Set[Technique]) -> Iterator[Pass]:
+def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iterator[Pass]:
     yield Pass("simplify", (affine.drop_unit_factor,))
     if Technique.FUSED_ATTENTION in techniques:
         # Before layout, which would put transposes between a scale and its scores.

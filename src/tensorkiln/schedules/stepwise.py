@@ -7,8 +7,10 @@ last axis vectors if that is independent.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from tensorkiln.core.dtypes import DType
 from tensorkiln.core.indexing import flatten
 from tensorkiln.core.symbolic import Substitution, ceil_div, symbols_of
 from tensorkiln.kernel.algorithm import Stage, reads
@@ -34,7 +36,7 @@ class Steps(Streaming):
                 if isinstance(source, Stage) and source not in s.placements and _is_worth_storing(source):
                     s.compute_root(source)
         for stage, body in Placement(s).bodies.items():
-            self._schedule_stage(s, stage, list(walk(body)), config)
+            schedule_in_order(s, stage, list(walk(body)), self.lanes, config)
         return s
 
     def _output(self) -> Stage:
@@ -45,24 +47,27 @@ class Steps(Streaming):
         stays_put = pinned(out.scatter.offset) == pinned(flatten(core.axes, core.shape))
         return core if stays_put and out.body is core[core.axes] else out
 
-    def _schedule_stage(self, s: Schedule, stage: Stage, nodes: list[Expr], config: float) -> None:
-        loops = [(loop, size) for loop, size in zip(s.loops(stage), stage.shape, strict=True) if size != 1]
-        if not loops:
-            return
-        last, extent = loops[-1]
-        shared = stage.task_axes if isinstance(stage, Update) else stage.axes
-        outer = sum(loop.origin in shared for loop, _ in loops)
-        if isinstance(stage, Update) and last.is_reduction:
-            if any(isinstance(node, Case) and last.origin in symbols_of(node.position) for node in nodes):
-                s.unroll(last)
-        elif last is s.loops(stage)[-1]:
-            lanes = min(self.lanes(node.dtype) for node in nodes)
-            loops[-1] = (s.vectorize(last, lanes)[0], ceil_div(extent, lanes))
-        if outer:
-            cycles = (2 + len(nodes) / 3) * math.prod(sized(size) for _, size in loops[outer:])
-            skipped = s.loops(stage)[: s.loops(stage).index(loops[outer - 1][0])]
-            sizes = dict(loops)
-            spread(s, [*((loop, sizes.get(loop, 1)) for loop in skipped), loops[outer - 1]], cycles / config)
+
+def schedule_in_order(
+    s: Schedule, stage: Stage, nodes: list[Expr], lanes_of: Callable[[DType], int], config: float
+) -> None:
+    loops = [(loop, size) for loop, size in zip(s.loops(stage), stage.shape, strict=True) if size != 1]
+    if not loops:
+        return
+    last, extent = loops[-1]
+    shared = stage.task_axes if isinstance(stage, Update) else stage.axes
+    outer = sum(loop.origin in shared for loop, _ in loops)
+    if isinstance(stage, Update) and last.is_reduction:
+        if any(isinstance(node, Case) and last.origin in symbols_of(node.position) for node in nodes):
+            s.unroll(last)
+    elif last is s.loops(stage)[-1]:
+        lanes = min(lanes_of(node.dtype) for node in nodes)
+        loops[-1] = (s.vectorize(last, lanes)[0], ceil_div(extent, lanes))
+    if outer:
+        cycles = (2 + len(nodes) / 3) * math.prod(sized(size) for _, size in loops[outer:])
+        skipped = s.loops(stage)[: s.loops(stage).index(loops[outer - 1][0])]
+        sizes = dict(loops)
+        spread(s, [*((loop, sizes.get(loop, 1)) for loop in skipped), loops[outer - 1]], cycles / config)
 
 
 def _is_worth_storing(stage: Stage) -> bool:

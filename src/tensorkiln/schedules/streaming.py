@@ -33,7 +33,7 @@ class Streaming(Problem[float]):
         return math.prod(map(sized, extents)) / self.lanes(self.core.dtype) * (2 + abs(math.log(config)) / 10)
 
 
-def _vector_total(s: Schedule, stage: Stage, lanes: int) -> None:
+def vector_total(s: Schedule, stage: Stage, lanes: int) -> None:
     _, block = s.split(s.loops(stage)[-1], _CHAINS * lanes, Tail.PEEL)
     s.rfactor(s.vectorize(block, lanes, Tail.SHORTEN)[0])
 
@@ -79,7 +79,7 @@ class Total(Streaming):
         terms = math.prod(sized(extent_of(axis)) for axis in self.core.reduced)
         if self.along_rows:
             at = spread(s, loops, (20 + 2 * terms / lanes) / config)
-            _vector_total(s, self.core, lanes)
+            vector_total(s, self.core, lanes)
         else:
             vectors = blocks(sized(out.shape[-1]), lanes)
             width = lanes * (vectors if vectors <= self.target.registers - 4 else 2 * _CHAINS)
@@ -117,7 +117,7 @@ class Rows(Streaming):
             else:
                 s.compute_root(stage)
             if stage.reducer:
-                _vector_total(s, stage, lanes)
+                vector_total(s, stage, lanes)
             elif len(stage.axes) == len(out.axes):
                 s.vectorize(s.loops(stage)[-1], lanes)
         return s

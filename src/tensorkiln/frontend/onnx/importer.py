@@ -16,9 +16,11 @@ from typing import TypeAlias
 
 from tensorkiln.core.dtypes import BOOL
 from tensorkiln.core.errors import DamagedModelError, ModelError, UnsupportedError
+from tensorkiln.frontend.custom import CustomOperators
 from tensorkiln.frontend.inputs import DeclaredInput, InputOptions, quoted
 from tensorkiln.frontend.onnx import arguments
 from tensorkiln.frontend.onnx.functions import standard_body
+from tensorkiln.frontend.onnx.hooks import plain_attribute
 from tensorkiln.frontend.onnx.narrow import translate_widened
 from tensorkiln.frontend.onnx.operators import find_operator
 from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_name, stored_tensors
@@ -67,13 +69,19 @@ class _Scope:
         return replace(self, names=names, depth=self.depth + 1)
 
 
-def import_onnx(model: pb.ModelProto, files: DataFiles, options: InputOptions, outputs: Iterable[str] | None) -> Graph:
+def import_onnx(
+    model: pb.ModelProto,
+    files: DataFiles,
+    options: InputOptions,
+    outputs: Iterable[str] | None,
+    operators: CustomOperators,
+) -> Graph:
     wanted = _wanted_outputs(model.graph, outputs)
     if not all(isinstance(name, str) and name for name in (*wanted, *(value.name for value in model.graph.input))):
         raise ModelError("the model is damaged: the name of an input or output is empty, or is not text")
     if not model.opset_import:
         raise ModelError("the model names no opset: it is truncated, or older than ONNX 1.0")
-    importer = _Importer(model, files)
+    importer = _Importer(model, files, operators)
     scope = _Scope(ChainMap(dict(stored_tensors(model.graph))), _standard_opset(model.opset_import))
     importer.add_inputs(model.graph.input, options, scope)
     try:
@@ -105,17 +113,22 @@ def _standard_opset(imports: Iterable[pb.OperatorSetIdProto]) -> int | None:
     return max((entry.version for entry in imports if entry.domain in _STANDARD_DOMAINS), default=None)
 
 
+def _qualified_name(node: pb.NodeProto) -> str:
+    return node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
+
+
 def _summarize(refusals: Mapping[tuple[str, str], Iterable[str]]) -> str:
     lines = [f"{kind} {quoted(names, most=3)}: {reason}" for (kind, reason), names in refusals.items()]
     return lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} things in the model are unsupported:", *lines])
 
 
 class _Importer:
-    def __init__(self, model: pb.ModelProto, files: DataFiles) -> None:
+    def __init__(self, model: pb.ModelProto, files: DataFiles, operators: CustomOperators) -> None:
         self.graph = Graph()
         self.refusals: dict[tuple[str, str], dict[str, None]] = {}
         """The names of what was refused, by its kind and the reason."""
         self._duplications = 0
+        self._custom = operators
         self._tensors = TensorReader(files)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
 
@@ -189,11 +202,14 @@ class _Importer:
     def _translate(self, node: pb.NodeProto, scope: _Scope) -> Sequence[Value | None]:
         attributes = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
         given = {name: attribute for name, attribute in attributes.items() if attribute is not None}
+        if custom := self._custom.get(_qualified_name(node)):
+            plain = {name: plain_attribute(attribute) for name, attribute in given.items()}
+            return custom._translate(self.graph, self._read(node.input, scope), plain)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._inline(function, node, given, scope)
         extension = EXTENSIONS.get((node.domain, node.op_type))
         if node.domain not in _STANDARD_DOMAINS and not extension:
-            raise UnsupportedError(f"this operator of the domain {node.domain!r} is not implemented")
+            raise UnsupportedError(f"this operator of the domain {node.domain!r} is not implemented; see operators=")
         if scope.opset is None:
             raise ModelError("the model names no opset for the standard operators")
         operator = extension or find_operator(node.op_type, scope.opset)

@@ -55,6 +55,21 @@ def _unpacked(content: Array, bits: int) -> Array:
     return np.packbits(stream.reshape(-1, bits), axis=1, bitorder="little").ravel()
 
 
+def external_bytes(tensor: pb.TensorProto, files: DataFiles) -> Array:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    needed = -(-math.prod(tensor.dims) * read_dtype(tensor.data_type).bits // 8)
+    offset, length = entries.get("offset", "0"), entries.get("length", str(needed))
+    if not (offset.isdecimal() and length.isdecimal() and entries.get("location")):
+        raise DamagedModelError(f"its external data is described wrongly: {entries}")
+    location, start, end = entries["location"], int(offset), int(offset) + int(length)
+    content = files(location)
+    if end > content.size:
+        raise DamagedModelError(
+            f"its external data, {location!r}, is truncated: {content.size} bytes of at least {end}"
+        )
+    return content[start:end]
+
+
 class TensorReader:
     """Reads a model's tensors, as views of its bytes or of its mapped data files wherever it can."""
 
@@ -73,7 +88,7 @@ class TensorReader:
             bits = 8  # In a list of numbers, only the widths that divide a byte are packed.
         needed = -(-count * bits // 8)
         if tensor.data_location == pb.TensorProto.EXTERNAL:
-            content = self._external_bytes(tensor, needed)
+            content = external_bytes(tensor, self._files)
         elif is_raw:
             content = np.frombuffer(tensor.raw_data, np.uint8)
         else:
@@ -83,19 +98,6 @@ class TensorReader:
             raise DamagedModelError(f"{dtype}{list(shape)} takes {needed} bytes, but the model holds {content.size}")
         content = _unpacked(content, bits)[:count] if bits < 8 else content
         return (content != 0 if dtype == BOOL else content.view(dtype.numpy)).reshape(shape)
-
-    def _external_bytes(self, tensor: pb.TensorProto, needed: int) -> Array:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        offset, length = entries.get("offset", "0"), entries.get("length", str(needed))
-        if not (offset.isdecimal() and length.isdecimal() and entries.get("location")):
-            raise DamagedModelError(f"its external data is described wrongly: {entries}")
-        location, start, end = entries["location"], int(offset), int(offset) + int(length)
-        content = self._files(location)
-        if end > content.size:
-            raise DamagedModelError(
-                f"its external data, {location!r}, is truncated: {content.size} bytes of at least {end}"
-            )
-        return content[start:end]
 
     def _read_sparse(self, tensor: pb.SparseTensorProto) -> Array:
         values, indices = self.read(tensor.values), self.read(tensor.indices)

@@ -46,9 +46,11 @@ def _without_weights(content: memoryview, start: int, end: int, path: tuple[int,
     for field in _fields(content, start, end):
         if field.key == path[0] << 3 | _LENGTH_DELIMITED and field.end - field.payload >= _SMALLEST_CUT_BYTES:
             inner = _without_weights(content, field.payload, field.end, path[1:])
-            header = _encode_varint(field.key) + _encode_varint(len(inner)) if path[1:] else b""
             kept.append(content[start : field.start])
-            changed += [header, inner]
+            if path[1:]:
+                kept += [_encode_varint(field.key), _encode_varint(len(inner)), inner]
+            else:
+                changed.append(inner)
             start = field.end
     # Of two values for a field the later wins, and a tensor may spell out its default `data_location`.
     return b"".join([*kept, content[start:end], *changed])

@@ -1,0 +1,48 @@
+"""What users add to the frontends: their own operators, and sources that are neither ONNX nor PyTorch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from tensorkiln.core.errors import ModelError
+from tensorkiln.frontend.inputs import InputOptions
+from tensorkiln.graph.graph import Graph, Value
+
+
+class CustomOperator(ABC):
+    @abstractmethod
+    def _translate(
+        self, graph: Graph, operands: Sequence[Value | None], attributes: Mapping[str, object]
+    ) -> list[Value]:
+        """The results, for operands of which an omitted one is None."""
+
+
+CustomOperators: TypeAlias = Mapping[str, CustomOperator]
+"""By `domain::name`, or by the bare name of a standard ONNX operator."""
+
+REGISTERED_WITH_TORCH: dict[str, CustomOperator] = {}
+"""Those that `tensorkiln.torch.custom_op` has made, which an exported program may call with no further word."""
+
+
+class GraphSource(ABC):
+    """A source that builds its own graph."""
+
+    name: str
+
+    @abstractmethod
+    def _build(self, options: InputOptions, outputs: Iterable[str] | None) -> Graph: ...
+
+
+def checked_operators(operators: object) -> CustomOperators:
+    if operators is None:
+        return {}
+    if not isinstance(operators, Mapping):
+        raise ModelError(
+            f"operators must be a dict such as {{'com.example::Name': op}}, not {type(operators).__name__}"
+        )
+    for name, operator in operators.items():
+        if not (isinstance(name, str) and isinstance(operator, CustomOperator)):
+            raise ModelError(f"operators[{name!r}] must be made with tensorkiln.lang.operator, but is {operator!r}")
+    return operators

@@ -1,0 +1,34 @@
+"""PyTorch's exported programs and TorchScript to graphs. PyTorch itself is imported only once a source is its own."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterable
+
+from tensorkiln.core.errors import UnsupportedError
+from tensorkiln.frontend.custom import CustomOperators
+from tensorkiln.frontend.inputs import InputOptions
+from tensorkiln.frontend.torch.formats import Format, format_of, locate
+from tensorkiln.graph.graph import Graph
+
+__all__ = ["import_torch", "is_torch_source"]
+
+
+def is_torch_source(source: object) -> bool:
+    return format_of(locate(source)) is not None
+
+
+def import_torch(
+    source: object, options: InputOptions, outputs: Iterable[str] | None, operators: CustomOperators
+) -> Graph:
+    source = locate(source)
+    found = format_of(source)
+    assert found
+    found.require_program(source)
+    if importlib.util.find_spec("torch") is None:
+        raise UnsupportedError("a PyTorch model needs PyTorch to be read: pip install 'tensorkiln[torch]'")
+    from tensorkiln.frontend.torch import program, reader, script
+
+    if found is Format.TORCHSCRIPT:
+        return script.import_script(reader.read_script(source), options, outputs, operators)
+    return program.Program(reader.read_exported(source), operators).to_graph(options, outputs, operators)

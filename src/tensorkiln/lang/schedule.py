@@ -1,0 +1,165 @@
+"""Schedules as users write them: stages and loops by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Set
+from functools import wraps
+from typing import Concatenate, ParamSpec, Self, TypeAlias
+
+from tensorkiln.core.target import Target
+from tensorkiln.kernel import schedule as ir
+from tensorkiln.kernel.algorithm import Stage
+from tensorkiln.kernel.layout import Layout
+from tensorkiln.kernel.schedule import Loop, ScheduleError, Split, Tail
+from tensorkiln.kernel.statements import LoopKind
+
+_P = ParamSpec("_P")
+_Move: TypeAlias = "Callable[Concatenate[StageSchedule, _P], StageSchedule]"
+
+
+def _move(method: _Move[_P]) -> _Move[_P]:
+    """Each of an operator's results is a kernel of its own, which ignores the moves on stages that it does not need."""
+
+    @wraps(method)
+    def if_present(self: StageSchedule, /, *arguments: _P.args, **keywords: _P.kwargs) -> StageSchedule:
+        return method(self, *arguments, **keywords) if self._name in self._owner._stages else self
+
+    return if_present
+
+
+class StageSchedule:
+    """The loops of one stage, named at first as its formula names its indices. Each move returns the stage."""
+
+    def __init__(self, owner: Schedule, name: str) -> None:
+        self._owner, self._name, self._s = owner, name, owner._schedule
+
+    @property
+    def _stage(self) -> Stage:
+        return self._owner._stages[self._name]
+
+    @_move
+    def split(self, loop: str, outer: str, inner: str, factor: int) -> Self:
+        """Replace a loop by `outer`, over blocks of `factor`, and `inner`, inside a block. The last may be short."""
+        parent = self._loop(loop)
+        self._name_loops(dict(zip(self._s.split(parent, _whole_number(factor)), (outer, inner), strict=True)))
+        return self
+
+    @_move
+    def fuse(self, outer: str, inner: str, fused: str) -> Self:
+        """Replace two adjacent loops by one over both."""
+        self._name_loops({self._s.fuse(self._loop(outer), self._loop(inner)): fused})
+        return self
+
+    @_move
+    def reorder(self, *loops: str) -> Self:
+        """Put these loops in this order, outermost first, in the places that they hold between them."""
+        self._s.reorder(*map(self._loop, loops))
+        return self
+
+    @_move
+    def parallel(self, *loops: str) -> Self:
+        """Make each iteration a task. These must be the outermost loops of the result or of a root stage."""
+        self._s.parallel(*map(self._loop, loops))
+        return self
+
+    @_move
+    def unroll(self, *loops: str) -> Self:
+        """Repeat the body in place of each loop, which must have a small constant extent, as a split's inner one has."""
+        for loop in map(self._loop, loops):
+            self._s.unroll(loop)
+            _peel_above(loop)
+        return self
+
+    @_move
+    def vectorize(self, loop: str, lanes: int | None = None) -> Self:
+        """Compute `lanes` iterations at once. The loop keeps its name, and then runs over whole vectors."""
+        parent, nest = self._loop(loop), self._s.loops(self._stage)
+        if any(other.kind == LoopKind.VECTOR for other in nest):
+            raise ScheduleError(f"{self._name} already has a vector loop")
+        vectors, lane = self._s.vectorize(parent, self._owner.lanes if lanes is None else _whole_number(lanes))
+        self._name_loops({vectors: loop, lane: f"{loop}.lane"})
+        self._s.reorder(*(other for other in self._s.loops(self._stage) if other is not lane), lane)
+        _peel_above(parent)
+        return self
+
+    @_move
+    def compute_root(self) -> Self:
+        """Compute and store the whole stage before its readers."""
+        self._s.compute_root(self._stage)
+        self._owner._placed.add(self._stage)
+        return self
+
+    @_move
+    def compute_at(self, reader: StageSchedule, loop: str) -> Self:
+        """In each iteration of a reader's loop, compute and store the part that the iteration needs."""
+        if not isinstance(reader, StageSchedule):
+            raise ScheduleError(f"compute_at takes a stage such as s['name'] and one of its loops, but got {reader!r}")
+        if reader._name in self._owner._stages and self._stage is not self._s.output:
+            self._owner._computed_at[self._stage] = reader, loop
+            self._owner._placed.add(self._stage)
+        return self
+
+    @_move
+    def reorder_storage(self, *axes: str) -> Self:
+        """Store the stage with its axes in this order, outermost first."""
+        names = [axis.name for axis in self._stage.axes]
+        if sorted(axes) != sorted(names):
+            raise ScheduleError(f"reorder_storage takes each axis of {self._name} once; they are {', '.join(names)}")
+        self._s.store_as(self._stage, Layout(tuple(map(names.index, axes))))
+        self._owner._changed.add(self._stage)
+        return self
+
+    def _loop(self, name: str) -> Loop:
+        loops = {loop.name: loop for loop in self._s.loops(self._stage) if loop.kind != LoopKind.VECTOR}
+        if name not in loops:
+            raise ScheduleError(f"{self._name} has no loop {name!r}; its loops are {', '.join(loops) or 'none'}")
+        self._owner._changed.add(self._stage)
+        return loops[name]
+
+    def _name_loops(self, names: Mapping[Loop, str]) -> None:
+        taken = [loop.name for loop in self._s.loops(self._stage) if loop not in names]
+        for loop, name in names.items():
+            if not isinstance(name, str) or name in taken:
+                raise ScheduleError(f"{name!r} cannot name a new loop of {self._name}, which has {', '.join(taken)}")
+            loop.name = name
+            taken.append(name)
+
+
+class Schedule:
+    """What a schedule function is given. `s[name]` is a stage, or an input, of which a schedule may store a copy."""
+
+    def __init__(self, schedule: ir.Schedule, stages: Mapping[str, Stage], names: Set[str], target: Target) -> None:
+        self.lanes: int = min(target.lanes(schedule.output.dtype), ir.MOST_LANES)
+        """How many elements of the result fill a vector register."""
+        self.registers: int = target.registers
+        self._schedule, self._stages, self._names = schedule, stages, names | stages.keys()
+        self._changed, self._placed = set[Stage](), set[Stage]()
+        self._computed_at: dict[Stage, tuple[StageSchedule, str]] = {}
+
+    def __getitem__(self, name: str) -> StageSchedule:
+        if name not in self._names:
+            raise ScheduleError(f"there is no stage {name!r}; the stages are {', '.join(sorted(self._names))}")
+        return StageSchedule(self, name)
+
+    def _finish(self) -> set[Stage]:
+        """Returns the stages that the schedule spoke of. Placing comes last, so the order of the moves is free."""
+        for stage, (reader, loop) in self._computed_at.items():
+            self._schedule.compute_at(stage, reader._loop(loop))
+        for stage in self._schedule.stages:
+            if stage in self._changed and stage not in self._schedule.placements:
+                raise ScheduleError(f"{stage.name} is inlined, so it has no loops; use compute_root or compute_at")
+        return self._changed | self._placed
+
+
+def _whole_number(factor: object) -> int:
+    if not isinstance(factor, int):
+        raise ScheduleError(f"a split's factor must be an int, not {factor!r}")
+    return factor
+
+
+def _peel_above(loop: Loop) -> None:
+    """Give a short last block code of its own, so that this loop has a constant extent in all the others."""
+    if isinstance(split := loop.origin, Split) and loop is split.outer and split.inner.kind == LoopKind.VECTOR:
+        split.tail, loop = Tail.SHORTEN, split.parent  # Unrolling gives each vector its own code anyway.
+    while isinstance(split := loop.origin, Split) and loop is split.inner:
+        split.tail, loop = Tail.PEEL, split.parent

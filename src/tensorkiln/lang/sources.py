@@ -1,0 +1,77 @@
+"""What formulas read, before the bounds are known: arguments, other formulas, extensions and outside functions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias
+
+from tensorkiln.core.errors import ModelError
+from tensorkiln.core.symbolic import Shape, Size, Symbol
+from tensorkiln.kernel.algorithm import Reducer, Tensor
+from tensorkiln.kernel.expr import Expr
+
+Boundary: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
+
+
+class Fit(Enum):
+    """What an axis asks of an index that runs along it."""
+
+    EXACT = "exact"
+    """Read at the bare index, it has as many positions as the index has values."""
+    WITHIN = "within"
+    """It only has to hold them."""
+    OPEN = "open"
+    """It can be read anywhere. Its size is a suggestion."""
+
+
+class Extent(NamedTuple):
+    size: Size | None
+    fit: Fit
+
+
+@dataclass(eq=False, kw_only=True)
+class Source(Tensor):
+    """Its `shape` serves only to count the axes."""
+
+    extents: tuple[Extent, ...]
+
+    @property
+    def known_shape(self) -> Shape:
+        if unknown := [axis for axis, extent in enumerate(self.extents) if extent.size is None]:
+            raise ModelError(f"no read tells the size of axis {unknown[0]} of {self.name}; give it a shape=")
+        return tuple(extent.size for extent in self.extents if extent.size is not None)
+
+
+@dataclass(eq=False, kw_only=True)
+class Argument(Source):
+    tensor: Tensor
+
+
+@dataclass(eq=False, kw_only=True)
+class Formula(Source):
+    axes: tuple[Symbol, ...]
+    body: Expr
+    reducer: Reducer | None = None
+    reduced: tuple[tuple[Symbol, Size], ...] = ()
+
+
+@dataclass(eq=False, kw_only=True)
+class Extension(Source):
+    source: Source
+    boundary: Boundary
+    fill: Expr
+
+
+@dataclass(eq=False, kw_only=True)
+class Outside(Source):
+    """The result of a C function."""
+
+    function: str
+    arguments: tuple[Source | Size | float, ...]
+    files: tuple[Path, ...]
+
+
+def exactly(shape: Shape) -> tuple[Extent, ...]:
+    return tuple(Extent(size, Fit.EXACT) for size in shape)

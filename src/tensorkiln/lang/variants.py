@@ -1,0 +1,115 @@
+"""Direct calls: one compiled variant for each kind of input, with as many sizes left symbolic as the definition allows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorkiln.compiler import Options, build
+from tensorkiln.core.dim import LARGEST_DIMENSION, Dim
+from tensorkiln.core.dtypes import DType
+from tensorkiln.core.errors import InputError, ModelError
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, symbol
+from tensorkiln.graph.types import TensorType
+from tensorkiln.lang.bound import BoundOperator, Input, result_type
+from tensorkiln.lang.definition import Definition
+from tensorkiln.lang.tracing import SizesNeeded
+from tensorkiln.runtime.model import Model
+
+Kinds: TypeAlias = tuple[tuple[np.dtype[Any], int] | None, ...]
+"""Each input's element type and rank."""
+Settings: TypeAlias = tuple[tuple[str, type, Hashable], ...]
+"""The attributes, with their types, since 1, 1.0 and True are equal but give different formulas."""
+_Axis: TypeAlias = tuple[int, int]
+_MOST_VARIANTS = 64
+
+
+@dataclass(frozen=True)
+class Variant:
+    inputs: Sequence[TensorType | None]
+    results: Sequence[TensorType]
+    source: BoundOperator
+
+    @cached_property
+    def model(self) -> Model:
+        return Model(build(self.source, Options()))
+
+
+class Variants:
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._fixed: dict[tuple[Kinds, Settings], tuple[_Axis, ...]] = {}
+        """The axes whose sizes the definition has asked for so far."""
+        self._variant: Callable[..., Variant] = lru_cache(_MOST_VARIANTS)(self._make)
+
+    def find(self, kinds: Kinds, shapes: Sequence[Sequence[Any]], settings: Settings) -> Variant:
+        """A size is only made an int if the definition needs it, so PyTorch's symbolic ones mostly stay so."""
+        while True:
+            fixed = self._fixed.get((kinds, settings), ())
+            try:
+                return self._variant(kinds, settings, tuple([(at, int(shapes[at[0]][at[1]])) for at in fixed]))
+            except SizesNeeded as needed:
+                asked = [at for at, size in self._symbols(kinds).items() if size in needed.symbols]
+                if set(asked) <= set(fixed):
+                    raise
+                self._fixed[kinds, settings] = (*fixed, *asked)
+
+    def _symbols(self, kinds: Kinds) -> dict[_Axis, Symbol]:
+        return {
+            (number, axis): symbol(f"{self._definition.input_name(number)}_dim{axis}", 0, LARGEST_DIMENSION, guess)
+            for number, kind in enumerate(kinds)
+            if kind
+            for axis, guess in enumerate(_usual_shape(kind[1]))
+        }
+
+    def _make(self, kinds: Kinds, settings: Settings, fixed: tuple[tuple[_Axis, int], ...]) -> Variant:
+        """Sizes that must be equal get one symbol, so that the kernel has no guard between them."""
+        attributes = {name: value for name, _, value in settings}
+        sizes: dict[_Axis, Size] = {**self._symbols(kinds), **dict(fixed)}
+        while True:
+            types = [
+                k and TensorType(_dtype(k[0]), tuple(sizes[n, a] for a in range(k[1]))) for n, k in enumerate(kinds)
+            ]
+            try:
+                algorithm = self._definition.trace([t and TensorType(t.dtype.wide, t.shape) for t in types], attributes)
+            except SizesNeeded:
+                raise
+            except ModelError as error:
+                raise ModelError(f"{self._definition.name}: {error}") from error
+            if not (merge := _first_merge(algorithm.trace.equalities, list(sizes.values()))):
+                break
+            sizes = {at: merge(size) for at, size in sizes.items()}
+        dtypes = [each.dtype for each in types if each]
+        results = [TensorType(result_type(x.dtype, dtypes), x.shape) for x in algorithm.results if x]
+        inputs = [each and Input(tuple(map(_declared, each.shape)), each.dtype.numpy) for each in types]
+        return Variant(types, results, BoundOperator(self._definition, inputs, attributes))
+
+
+def _usual_shape(rank: int) -> tuple[int, ...]:
+    """It only steers the size of tasks and tiles. The first call's sizes would make a later call's speed a matter of luck."""
+    return (1 << 16,) if rank == 1 else ((4,) * rank + (256, 256))[-rank:] if rank else ()
+
+
+def _first_merge(equalities: Sequence[tuple[Size, Size]], sizes: Sequence[Size]) -> Substitution | None:
+    for pair in equalities:
+        if pair[0] != pair[1] and all(isinstance(size, int) or size in sizes for size in pair):
+            kept, dropped = sorted(pair, key=lambda size: -1 if isinstance(size, int) else sizes.index(size))
+            assert isinstance(dropped, Symbol)
+            return Substitution({dropped: kept})
+    return None
+
+
+def _declared(size: Size) -> int | Dim:
+    assert isinstance(size, int | Symbol)
+    return size if isinstance(size, int) else Dim(size.name, typical=size.typical)
+
+
+def _dtype(dtype: np.dtype[Any]) -> DType:
+    try:
+        return DType(dtype.name)
+    except ValueError:
+        raise InputError(f"an operator cannot take an array of {dtype}") from None

@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+import torch
+
+import tensorkiln as tk
+from lang.definitions import CASES, SIZES, listed, tensors
+from tensorkiln import lang
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_automatic_schedule_is_right_at_every_size(name):
+    operator, meaning, shapes = CASES[name]
+    for sizes in SIZES:
+        inputs = tensors(shapes(*sizes))
+        for got, expected in zip(listed(operator(*inputs)), listed(meaning(*inputs)), strict=True):
+            np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["blur", "attention", "convolve"])
+def test_the_automatic_schedule_is_right_at_fixed_sizes(name):
+    operator, meaning, shapes = CASES[name]
+    arrays = [tensor.numpy() for tensor in tensors(shapes(*SIZES[-1]))]
+    got = tk.compile(operator.bind(*arrays))(*arrays)
+    np.testing.assert_allclose(got, meaning(*map(torch.from_numpy, arrays)), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_derived_gradients_match_autograd(name):
+    operator, meaning, shapes = CASES[name]
+    gradients = [operator.gradient(each) for each in operator._definition.inputs]
+    for sizes in SIZES[1::2]:
+        inputs = [tensor.requires_grad_() for tensor in tensors(shapes(*sizes))]
+        results = listed(meaning(*inputs))
+        upstream = tensors([result.shape for result in results])
+        for gradient, expected in zip(gradients, torch.autograd.grad(results, inputs, upstream), strict=True):
+            got = gradient(*(tensor.detach() for tensor in inputs), *upstream)
+            np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_derivative_of_each_function():
+    unary = ["sqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid", "erf", "floor", "round"]
+
+    def formula(module, a, b):
+        pairs = module.atan2(a, b) + module.maximum(a, b) - 2 * module.minimum(a, b) + a**b + abs(a - b) / b
+        return sum((n * getattr(module, name)(a) for n, name in enumerate(unary, 1)), pairs)
+
+    operator = lang.operator(lambda a, b: lang.stage(lambda i: formula(lang, a[i], b[i])))
+    a, b = (torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in ([0.3, 1.7, 2.2], [1.2, 0.4, 2.2]))
+    for name, expected in zip("ab", torch.autograd.grad(formula(torch, a, b).sum(), (a, b)), strict=True):
+        np.testing.assert_allclose(operator.gradient(name)(a.detach(), b.detach(), np.ones(3)), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+def test_boundaries_mean_what_they_do_in_numpy(mode):
+    @lang.operator
+    def pad(x):
+        extended = lang.extend(x, mode)
+        return lang.stage(lambda i: extended[i - 7], shape=(x.shape[0] + 12,))
+
+    for length in (1, 2, 5, 40):
+        x = np.arange(1, length + 1, dtype=np.int32)
+        np.testing.assert_array_equal(pad(x), np.pad(x, (7, 5), mode))
+
+
+def test_an_index_from_data_is_clamped_and_its_gradient_is_scattered():
+    take = lang.operator(lambda table, ids: lang.stage(lambda i, j: 2 * table[ids[i], j]))
+    table, ids = np.arange(12, dtype=np.float32).reshape(4, 3), np.array([3, -5, 3, 99, 1])
+    np.testing.assert_array_equal(take(table, ids), 2 * table[[3, 0, 3, 3, 1]])
+    gradient = take.gradient("table")(table, ids, np.ones((5, 3), np.float32))
+    np.testing.assert_array_equal(gradient, np.repeat([[2], [2], [0], [6]], 3, 1))
+
+
+def test_integers_divide_as_in_python_and_types_are_promoted():
+    @lang.operator
+    def mixed(a, b):
+        formulas = (
+            lambda i: a[i] // b[i],
+            lambda i: a[i] % -3 + a[i] // 3,
+            lambda i: a[i] / b[i],
+            lambda i: (a[i] > 0) & (i % 2 == 0),
+            lambda i: (a[i].astype("uint8") >> 1) + 1,
+        )
+        return [lang.stage(formula) for formula in formulas]
+
+    a, b = np.arange(-20, 20, dtype=np.int16), np.array([3, -3, 7, -1] * 10, np.int32)
+    even = np.arange(40) % 2 == 0
+    expected = (a // b, a % -3 + a // 3, (a / b).astype(np.float32), (a > 0) & even, (a.astype(np.uint8) >> 1) + 1)
+    for got, wanted in zip(mixed(a, b), expected, strict=True):
+        np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_a_size_that_python_uses_is_fixed_and_the_others_stay_symbolic():
+    traced = []
+
+    @lang.operator
+    def horner(x, coefficients):
+        degree = int(coefficients.shape[0])
+        traced.append(degree)
+        return lang.stage(lambda i: sum(coefficients[n] * x[i] ** (n + 1) for n in range(degree)))
+
+    for length, count in ((3, 2), (50, 2), (4, 3), (9, 2)):
+        x, coefficients = np.linspace(0, 1, length), np.arange(1.0, count + 1)
+        np.testing.assert_allclose(horner(x, coefficients), np.polyval([*coefficients[::-1], 0], x))
+        if length == 4:
+            before = len(traced)
+    assert set(traced) == {2, 3} and len(traced) == before
+
+
+def test_optional_inputs_scalars_halves_and_out():
+    @lang.operator
+    def affine(x, scale, bias=None):
+        return lang.stage(lambda *i: x[i] * scale[()] + (0 if bias is None else bias[i[-1]]), shape=x.shape)
+
+    x, out = np.arange(6, dtype=np.float32).reshape(2, 3), torch.zeros(2, 3)
+    assert affine(x, 2.0, bias=x[0], out=out) is out
+    np.testing.assert_array_equal(out, 2 * x + x[0])
+    half = x.astype(np.float16)
+    np.testing.assert_array_equal(affine(half.T, half[0, 2]), 2 * half.T, strict=True)
+    assert affine(x[:0], 1.0).shape == (0, 3)

@@ -1,0 +1,101 @@
+import random
+import re
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from lang.definitions import CASES, SIZES, blur, matmul, moments, tensors
+from tensorkiln import lang
+
+
+def bands(s):
+    s["across"].compute_at(s["down"], "band").vectorize("x")
+    s["down"].split("y", "band", "row", 8).parallel("band").vectorize("x")
+
+
+def separate(s):
+    s["image"].compute_root().reorder_storage("i1", "i0")
+    s["across"].compute_root().fuse("y", "x", "pixel").parallel("pixel")
+
+
+def register_tile(s):
+    c = s["c"].split("i", "rows", "row", 4).split("j", "panel", "column", 2 * s.lanes).vectorize("column")
+    c.reorder("rows", "panel", "row", "column").parallel("rows").unroll("row", "column")
+
+
+def terms_outside(s):
+    s["c"].split("i", "rows", "row", 8)
+    s["c.sum"].compute_at(s["c"], "rows").reorder("k", "i", "j").vectorize("j")
+
+
+def one_result(s):
+    s["mean"].vectorize("j")
+    s["spread.sum"].vectorize("j")
+
+
+@pytest.mark.parametrize(
+    ("name", "schedule"),
+    [
+        ("blur", bands),
+        ("blur", separate),
+        ("matmul", register_tile),
+        ("matmul", terms_outside),
+        ("moments", one_result),
+    ],
+)
+def test_a_schedule_leaves_the_result_alone(name, schedule):
+    operator, meaning, shapes = CASES[name]
+    scheduled = operator.with_schedule(schedule)
+    for sizes in SIZES:
+        inputs = tensors(shapes(*sizes))
+        np.testing.assert_allclose(scheduled(*inputs)[-1], meaning(*inputs)[-1], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_tilings_of_a_product(seed):
+    def tiling(s):
+        rng, c = random.Random(seed), s["c"]
+        c.split("i", "io", "ii", rng.randint(1, 5)).split("j", "jo", "ji", rng.choice([3, 8, 20]))
+        c.reorder(*rng.sample(["io", "jo"], 2), *rng.sample(["ii", "ji"], 2))
+        if rng.random() < 0.7:
+            c.vectorize(rng.choice(["ii", "ji"]), rng.choice([2, 4, 8]))
+        c.unroll(*rng.sample(["ii", "ji"], rng.randint(0, 2)))
+
+    a, b = (x.numpy() for x in tensors([(13, 5), (5, 43)]))
+    np.testing.assert_allclose(matmul.with_schedule(tiling)(a, b), a @ b, rtol=1e-5, atol=1e-5)
+
+
+def test_the_last_schedule_that_fits_the_target_applies():
+    used = []
+    operator = blur.with_schedule(lambda s: used.append("all")).with_schedule(lambda s: used.append(s.lanes), "sse2")
+    for target in ("x86_64-linux:sse2", "x86_64-linux:avx2"):
+        tk.compile(operator.bind(lang.Input((4, 4))), target=target)
+    assert used == [4, "all"]
+    with pytest.raises(tk.UnsupportedError, match="'avx3' is no target"):
+        blur.with_schedule(bands, "avx3")
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        (lambda s: s["up"], "there is no stage 'up'; the stages are across, down, image, image.extended"),
+        (lambda s: s["down"].split("y", "a", "b", 4).parallel("y"), "down has no loop 'y'; its loops are a, b, x"),
+        (lambda s: s["down"].split("y", "x", "b", 4), "'x' cannot name a new loop of down"),
+        (lambda s: s["down"].parallel("x"), "the parallel loops of down must be its outermost"),
+        (lambda s: s["down"].unroll("x"), "cannot unroll x of down"),
+        (lambda s: s["down"].vectorize("x", 6), "6 is not a power of two"),
+        (lambda s: s["down"].vectorize("x").vectorize("y"), "down already has a vector loop"),
+        (lambda s: s["across"].vectorize("x"), "across is inlined, so it has no loops"),
+        (lambda s: s["image"].compute_at(s["across"], "y"), "across is inlined"),
+        (lambda s: s["down"].reorder_storage("x", "y"), "the caller decides the layout of down"),
+    ],
+)
+def test_an_illegal_schedule_is_refused_with_the_reason(schedule, message):
+    with pytest.raises(lang.ScheduleError, match=re.escape(message)):
+        blur.with_schedule(schedule)(np.ones((4, 4), np.float32))
+
+
+def test_a_reduction_cannot_be_parallel():
+    with pytest.raises(lang.ScheduleError, match="i is a reduction"):
+        moments.with_schedule(lambda s: s["mean.sum"].parallel("i"))(np.ones((4, 4), np.float32))
