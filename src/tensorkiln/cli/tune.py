@@ -1,6 +1,7 @@
 """`tensorkiln tune`."""
 
 import math
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tensorkiln.cli import options
-from tensorkiln.cli.display import format_seconds, print_json, print_table, print_wrapped, show_progress
-from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.cli.display import format_seconds, print_json, print_table, print_wrapped, printable, show_progress
 
 if TYPE_CHECKING:
     from tensorkiln.tools.tune.budget import Outcome
@@ -25,25 +25,37 @@ def command(
     strict_math: options.StrictMath = False,
     records: options.Records = None,
     threads: options.Threads = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Measure on a worker of this Dask cluster.")
+    ] = None,
     json: options.Json = False,
 ) -> None:
     """Search for faster schedules on this CPU, and record them for later compiles. Ctrl-C keeps what was found."""
     start = time.monotonic()
     from tensorkiln.records import default_file
-    from tensorkiln.tools.tune.model import tune
+    from tensorkiln.tools.cluster.connection import Cluster
+    from tensorkiln.tools.tune.model import on_cluster, on_this_machine, tune
 
     if math.isnan(budget):
         raise typer.BadParameter("expected a number of seconds", param_hint="--budget")
     settings, given = options.compile_options(shape, constant, keep, strict_math), options.read_inputs(input)
-    file, threads = records or default_file(), threads or usable_cpus()
-    with show_progress() as progress:
-        outcome = tune(source, settings, given, threads, file, budget - (time.monotonic() - start), progress)
+    file = records or default_file()
+    if scheduler:
+        cluster = Cluster(scheduler, lambda notice: print(notice, file=sys.stderr))
+        setting_up = on_cluster(cluster, source, settings, given, threads)
+    else:
+        setting_up = on_this_machine(source, settings, given, threads)
+    with show_progress() as progress, setting_up as place:
+        outcome = tune(place, file, budget - (time.monotonic() - start), progress)
 
-    report = {"model": source, "threads": threads, "seconds": time.monotonic() - start, **_to_json(outcome, file)}
+    where = {"cpu": place.scope.cpu, "threads": place.threads}
+    report = {"model": source, **where, "seconds": time.monotonic() - start, **_to_json(outcome, file)}
     if json:
         print_json(report)
     else:
         print_report(report)
+        if scheduler:
+            print(f"It was measured on, and holds for, this CPU: {printable(place.scope.cpu)}")
 
 
 def _to_json(outcome: "Outcome", file: Path) -> dict[str, Any]:

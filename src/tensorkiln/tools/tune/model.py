@@ -1,7 +1,11 @@
-"""Tunes a model file: connects the tuner to a rig in a worker process."""
+"""Tunes a model file: connects the tuner to a rig in a worker process, here or on a cluster."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 from tensorkiln.compiler import Options
 from tensorkiln.core.dtypes import Array
@@ -9,7 +13,10 @@ from tensorkiln.core.errors import TensorkilnError
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target
 from tensorkiln.records import Scope, update_choices
+from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.tools.cluster.connection import Cluster, ClusterError
 from tensorkiln.tools.tune.budget import Outcome, Tuner
+from tensorkiln.tools.tune.remote import RemoteRig
 from tensorkiln.tools.tune.rig import Rig
 from tensorkiln.tools.tune.trials import Choices, Comparison, TrialError
 from tensorkiln.tools.tune.worker import Worker
@@ -19,28 +26,57 @@ _PATIENCE = 4
 """A comparison has hung if it overruns by this many times the longest overrun of those that finished."""
 
 
-def tune(
-    source: str, options: Options, given: dict[str, Array], threads: int, file: Path, budget: float, progress: Progress
-) -> Outcome:
-    start, scope = time.monotonic(), Scope.here(find_target(options.target), options.strict_math)
-    update_choices(file, scope, {})  # so that a file that cannot be read or written fails now, and not at the end
+class Measurer(Protocol):
+    """A rig in another process."""
+
+    def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where the candidates are measured."""
+
+    rig: Measurer
+    scope: Scope
+    threads: int
+
+
+@contextmanager
+def on_this_machine(source: str, options: Options, given: dict[str, Array], threads: int | None) -> Iterator[Place]:
+    scope, threads = Scope.here(find_target(options.target), options.strict_math), threads or usable_cpus()
     with Worker(Rig, source, options, given, threads) as worker:
-        with progress.phase("profile the default"):
-            kernels = worker.call("kernels")
-        elapsed = time.monotonic() - start
-        return Tuner(kernels, _Comparer(worker, elapsed), file, scope, progress).run(budget - elapsed)
+        yield Place(worker, scope, threads)
+
+
+@contextmanager
+def on_cluster(
+    cluster: Cluster, source: str, options: Options, given: dict[str, Array], threads: int | None
+) -> Iterator[Place]:
+    with cluster, RemoteRig(cluster, source, options, given, threads) as rig:
+        yield Place(rig, rig.scope, rig.threads)
+
+
+def tune(place: Place, file: Path, budget: float, progress: Progress) -> Outcome:
+    start = time.monotonic()
+    update_choices(file, place.scope, {})  # so that a file that cannot be read or written fails now, and not at the end
+    with progress.phase("profile the default"):
+        kernels = place.rig.call("kernels")
+    elapsed = time.monotonic() - start
+    return Tuner(kernels, _Comparer(place.rig, elapsed), file, place.scope, progress).run(budget - elapsed)
 
 
 class _Comparer:
     """Asks the rig, with a time limit that covers the C compiler too."""
 
-    def __init__(self, worker: Worker, build_seconds: float) -> None:
+    def __init__(self, worker: Measurer, build_seconds: float) -> None:
         self._worker, self._longest_overrun = worker, build_seconds
 
     def __call__(self, incumbent: Choices, trial: Choices, seconds: float) -> Comparison:
         start, timeout = time.monotonic(), seconds + max(_LEAST_PATIENCE_SECONDS, _PATIENCE * self._longest_overrun)
         try:
             comparison: Comparison = self._worker.call("compare", incumbent, trial, seconds, timeout=timeout)
+        except ClusterError:
+            raise  # no fault of the candidate's
         except TensorkilnError as error:
             raise TrialError(str(error)) from error
         self._longest_overrun = max(self._longest_overrun, time.monotonic() - start - seconds)

@@ -1,0 +1,1 @@
+"""Running work on the workers of a Dask cluster, which share no disk with this machine."""
