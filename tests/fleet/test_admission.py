@@ -1,0 +1,88 @@
+"""The policy and the dispatcher, with jobs that only pretend to take memory."""
+
+import random
+from types import SimpleNamespace
+
+from tensorkiln.tools.fleet.admission import Task, admit
+from tensorkiln.tools.fleet.dispatch import Dispatcher
+from tensorkiln.tools.fleet.jobs import Job, Observer
+from tensorkiln.tools.fleet.process import Outcome
+from tensorkiln.tools.fleet.sites import LocalFarm, Site
+from tensorkiln.tools.fleet.state import Cost
+from tensorkiln.tools.memory import cgroup_limits
+
+GB = 10**9
+
+
+def task(name, memory, seconds=1, cap=None):
+    stale = SimpleNamespace(job=Job(name, "host", "", {}, cap), files=SimpleNamespace(model=""), options={})
+    return Task(stale, 0, seconds, memory)
+
+
+def names(grants):
+    return [grant.task.stale.job.name for grant in grants]
+
+
+def test_the_longest_go_first_and_shorter_ones_fill_the_room():
+    tasks = [task("small", GB), *(task(f"large{n}", 33 * GB, seconds=10 + n) for n in range(3))]
+    assert names(admit(tasks, [Site(16, 70 * GB)], [], 99)) == ["large2", "large1", "small"]
+    assert names(admit(tasks, [Site(1, 70 * GB)], [], 99)) == ["large2"]
+    assert names(admit(tasks, [Site(16, 70 * GB)], [], 1)) == ["large2"]
+
+
+def test_a_job_that_seems_too_large_runs_alone():
+    assert names(admit([task("huge", 99 * GB, 9), task("small", GB)], [Site(4, 8 * GB)], [], 99)) == ["huge"]
+
+
+def test_a_lone_job_gets_the_spare_cores():
+    [grant] = admit([task("one", GB)], [Site(4, 8 * GB)], [], 99)
+    assert grant.cores == 4 and grant.memory > GB
+
+
+def test_no_site_is_ever_overbooked_and_every_job_runs():
+    for seed in range(50):
+        chance = random.Random(seed)
+        sites = [Site(chance.randint(1, 9), chance.randint(GB, 40 * GB)) for _ in range(chance.randint(1, 3))]
+        waiting, running = [task(str(n), chance.randint(1, 33 * GB), chance.random()) for n in range(35)], []
+        while waiting:
+            for grant in admit(waiting, sites, running, 99):
+                waiting.remove(grant.task)
+                running.append(grant)
+            for site in sites:
+                assert sum(grant.memory for grant in running if grant.site == site) <= site.memory
+                assert sum(grant.cores for grant in running if grant.site == site) <= site.cores
+            running.pop(chance.randrange(len(running)))
+
+
+def test_a_remembered_cost_overrules_the_estimate_until_the_source_grows():
+    remembered = Cost(seconds=500, peak_bytes=30 * GB, source_bytes=GB)
+    first, again, grown = (Task.estimate(None, *case) for case in [(GB, None), (GB, remembered), (2 * GB, remembered)])
+    assert 2 * GB < first.memory < 3 * GB and 30 * GB < again.memory < 35 * GB < grown.memory
+    assert again.seconds == 500
+
+
+def test_a_job_that_outgrows_its_room_starts_again_when_there_is_more(tmp_path):
+    starts = []
+
+    class Pretending(LocalFarm):
+        def run(self, site, errand):
+            starts.append(errand.request.name)
+            used = {"steady": 5, "growing": 7, "capped": 2, "boundless": 11}[errand.request.name] * GB
+            return Outcome(stopped=not errand.may_continue(used), peak_bytes=used)
+
+    def errors(*tasks):
+        ended = Dispatcher(Pretending(Site(2, 10 * GB)), tmp_path, None, Observer()).run(tasks)
+        return {each.task.stale.job.name: each.outcome.error for each in ended}
+
+    assert errors(task("growing", GB)) == {"growing": None} and starts == ["growing"]
+    assert errors(task("capped", GB, cap=GB)) == {"capped": "it needs more than its memory cap, 1000 MB"}
+    assert "all the memory" in errors(task("boundless", GB))["boundless"]
+    assert errors(task("growing", GB, seconds=2), task("steady", 5 * GB)) == {"growing": None, "steady": None}
+
+
+def test_the_limits_of_a_container_are_found(tmp_path):
+    (tmp_path / "a/b").mkdir(parents=True)
+    (tmp_path / "a/memory.max").write_text("4096\n")
+    (tmp_path / "a/b/memory.max").write_text("max\n")
+    (tmp_path / "membership").write_text("0::/a/b\n")
+    assert list(cgroup_limits(tmp_path / "membership", tmp_path)) == [4096]
