@@ -1,106 +1,178 @@
-"""The last stage of a compile: a plan and its kernels' C become a bundle."""
+"""The last stage of a compile: each tier's plan and C become a bundle."""
 
 import ctypes
 import hashlib
-import heapq
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from tensorkiln.codegen.header import print_header
 from tensorkiln.codegen.tables import print_tables
+from tensorkiln.codegen.tiers import Tier, batches, combine
 from tensorkiln.core.dim import Dim
-from tensorkiln.core.errors import ModelError
+from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import Target
-from tensorkiln.plan.plan import Plan, Port
+from tensorkiln.plan.plan import Port
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.library import load_library
-from tensorkiln.runtime.manifest import NAME_PATTERN, Cache, Manifest, Tensor
-from tensorkiln.runtime.sources import c_source
+from tensorkiln.runtime.manifest import EMITS, NAME_PATTERN, Cache, Manifest, Tensor
+from tensorkiln.runtime.sources import c_source, example_source
 from tensorkiln.runtime.weights_file import FINGERPRINT_BYTES, build_weights_file, content_id
 from tensorkiln.toolchain.build import Source, build_library
 from tensorkiln.toolchain.cache import key_of
-from tensorkiln.toolchain.link import shared_library
+from tensorkiln.toolchain.cmake import print_project
+from tensorkiln.toolchain.link import archive, shared_library
 from tensorkiln.toolchain.outside import read_outside
 
-# Starting clang costs about 30 ms, as much as compiling a few thousand characters of kernels.
-# The number of files does not depend on this machine's cores, because the library's bytes must not.
-_SHORTEST_FILE = 16_000
-_LONGEST_FILE = 250_000
-_USUAL_FILES = 8
+
+@dataclass(frozen=True)
+class Packaging:
+    """What to make of the code. compiler.py explains the options."""
+
+    name: str
+    target: str = "host"
+    emit: str = "shared"
+    embed_weights: bool = False
+    freestanding: bool = False
+    timed: bool = False
+    incremental: bool = False
+    outside_files: Sequence[Path] = ()
+
+    def __post_init__(self) -> None:
+        if not NAME_PATTERN.fullmatch(self.name):
+            rule = "at most 200 ASCII letters, digits and _, with no digit first"
+            raise ModelError(f"the name {self.name!r} must be {rule}")
+        if self.emit not in EMITS:
+            raise UnsupportedError(f"emit must be one of {', '.join(EMITS)}, got {self.emit!r}")
 
 
-def assemble(
-    plan: Plan,
-    prelude: str,
-    functions: Mapping[str, str],
-    name: str,
-    target: Target,
-    progress: Progress,
-    timed: bool = False,
-    incremental: bool = False,
-    files: Sequence[Path] = (),
-) -> Bundle:
-    """`functions` holds each kernel's definition by symbol, and `prelude` is what they all need above them."""
-    if not NAME_PATTERN.fullmatch(name):
-        raise ModelError(f"the name {name!r} must be at most 200 ASCII letters, digits and _, with no digit first")
-    kernel_files = [f"{prelude}\n{batch}" for batch in (functions.values() if incremental else _batches(functions))]
-    # The kernels and their arguments decide how the weights are read. The weights' values play no part.
-    layout = bytes.fromhex(key_of(*kernel_files, repr((plan.setup, plan.steps))))[:FINGERPRINT_BYTES]
-
+def assemble(tiers: Sequence[Tier], prelude: str, packaging: Packaging, progress: Progress) -> Bundle:
+    """`tiers` start with the lowest, and `prelude` is what all their functions need above them."""
+    layout, name = _fingerprint(tiers, prelude), packaging.name
+    tiers = combine(tiers, name)
+    plan, manifest = tiers[0].plan, _manifest(tiers, packaging)
+    kernels = {tier.target: _kernel_files(tier, prelude, packaging) for tier in tiers}
+    others = {
+        f"{name}_runtime.c": Source.baseline(_switches(packaging) + c_source("library.c", name)),
+        f"{name}_plan.c": Source.data(c_source("plan.h", name) + print_tables(tiers, name, layout)),
+    }
     with ThreadPoolExecutor(1) as background:
         packing = background.submit(build_weights_file, plan.weights.size, plan.weights.write_into, layout)
-        sources = [
-            *(Source.kernels(text, target) for text in kernel_files),
-            Source.baseline("#define TK_TIMED\n" * timed + c_source("library.c", name)),
-            Source.data(c_source("plan.h", name) + print_tables(plan, name, target.tier, layout)),
-        ]
-        link = shared_library(f"lib{name}.so", target, [f"{name}_*"])
-        [library] = build_library(sources, link, target, read_outside(files, target), usable_cpus(), progress)
+        if packaging.embed_weights:
+            content = {f"{name}.weights": packing.result().data}
+            others[f"{name}_weights.c"] = Source.data(c_source("weights.c", name), content)
+        if packaging.emit == "source":
+            library, extras = _project(kernels, others, packaging)
+        else:
+            library, extras = _binary(kernels, others, packaging, manifest.files["library"], progress)
         with progress.phase("pack weights"):
             weights = packing.result()
 
-    growing = [(number, state) for number, state in enumerate(plan.states) if state.axis >= 0]
-    before = {state.input: (state.axis, plan.dimensions[state.length].name) for _, state in growing}
-    after = {state.output: (state.axis, state.new_length_formula) for _, state in growing}
-    manifest = Manifest(
-        name,
-        target.name,
-        target.tier,
-        tuple(Dim(d.name, min=d.low, max=d.high, typical=d.typical) for d in plan.dimensions),
-        tuple(_tensor(port, before.get(n)) for n, port in enumerate(plan.inputs)),
-        tuple(_tensor(port, after.get(n)) for n, port in enumerate(plan.outputs)),
-        library_sha256=hashlib.sha256(library).hexdigest(),
-        weights_id=str(content_id(weights)),
-        measures_sizes=plan.unknown_count > 0,
-        caches=tuple(Cache(n, s.input, s.output, s.axis, plan.dimensions[s.room].name) for n, s in growing),
-    )
-    header = print_header(plan, name, c_source("api.h", name))
-    return Bundle(manifest, library, weights, header.encode(), c_source("example.c", name).encode())
+    digest = hashlib.sha256(library).hexdigest()
+    manifest = replace(manifest, library_sha256=digest, weights_id=str(content_id(weights)), extra_files=tuple(extras))
+    marks = ["EMBEDS_WEIGHTS"] * packaging.embed_weights + ["FREESTANDING"] * packaging.freestanding
+    header = print_header(plan, name, c_source("api.h", name), marks)
+    weights = weights if "weights" in manifest.files else np.empty(0, np.uint8)
+    return Bundle(manifest, library, weights, header.encode(), example_source(manifest), extras)
 
 
 def load_kernels(source: str, target: Target, files: Sequence[Path] = ()) -> ctypes.CDLL:
     """Build C as kernels are built, and load it with all its functions exported: a way to call one with no plan."""
     exported = Source(source, (*Source.kernels(source, target).flags, "-fvisibility=default"))
-    [library] = build_library(
-        [exported], shared_library("libkernels.so", target, None), target, read_outside(files, target)
+    link = shared_library("libkernels.so", target, None)
+    return load_library(build_library([exported], link, target, read_outside(files, target))[0])
+
+
+def _fingerprint(tiers: Sequence[Tier], prelude: str) -> bytes:
+    """The kernels and their arguments decide how the weights are read. The weights' values play no part."""
+    texts = (text for tier in tiers for text in sorted(tier.functions.values()))
+    calls = (repr((tier.plan.setup, tier.plan.steps)) for tier in tiers)
+    return bytes.fromhex(key_of(prelude, *texts, *calls))[:FINGERPRINT_BYTES]
+
+
+def _kernel_files(tier: Tier, prelude: str, packaging: Packaging) -> dict[str, Source]:
+    texts = tier.functions.values() if packaging.incremental else batches(tier.functions)
+    stem = f"{packaging.name}_{tier.target.tier}"
+    return {f"{stem}_{n}.c": Source.kernels(f"{prelude}\n{text}", tier.target) for n, text in enumerate(texts)}
+
+
+def _switches(packaging: Packaging) -> str:
+    wanted = {
+        "TIMED": packaging.timed,
+        "FREESTANDING": packaging.freestanding,
+        "EMBEDS_WEIGHTS": packaging.embed_weights,
+    }
+    return "".join(f"#define TK_{switch}\n" for switch, is_on in wanted.items() if is_on)
+
+
+_Kernels = Mapping[Target, Mapping[str, Source]]
+"""Each tier's files by name, from the lowest tier."""
+_Library = tuple[bytes, dict[str, bytes]]
+"""The main file, and those that go with it by name."""
+
+
+def _binary(
+    kernels: _Kernels, others: Mapping[str, Source], packaging: Packaging, file: str, progress: Progress
+) -> _Library:
+    lowest, name = next(iter(kernels)), packaging.name
+    exports = re.findall(r"\bNAME(_\w+)\(", c_source("api.h", "NAME"))
+    exports += ["_context_record", "_context_sizes"] * packaging.timed
+    exports += ["_heap_allocate", "_heap_free"] * (lowest.platform == "wasm32" and not packaging.freestanding)
+    is_static = packaging.emit == "static"
+    link = archive(file, lowest) if is_static else shared_library(file, lowest, [name + each for each in exports])
+    sources = [source for files in (*kernels.values(), others) for source in files.values()]
+    outside = read_outside(packaging.outside_files, lowest)
+    library, *extras = build_library(sources, link, lowest, outside, usable_cpus(), progress)
+    return library, dict(zip(link.results[1:], extras, strict=True))
+
+
+def _project(kernels: _Kernels, others: Mapping[str, Source], packaging: Packaging) -> _Library:
+    lowest, name = next(iter(kernels)), packaging.name
+    outside = read_outside(packaging.outside_files, lowest, portable=True)
+    theirs = [*((".c", text.encode(errors="surrogateescape")) for text in outside.sources), *outside.binaries]
+    added = {f"{name}_external_{n}{suffix}": content for n, (suffix, content) in enumerate(theirs)}
+    archives = [file for file in added if file.endswith(".a")]
+    project = print_project(
+        name,
+        {target: list(files) for target, files in kernels.items()},
+        [file for file in (*others, *added) if file not in archives],
+        archives,
+        libraries=["-pthread"] * (lowest.system == "linux" and not packaging.freestanding) + ["m"],
+        embedded=f"{name}.weights" if packaging.embed_weights else None,
     )
-    return load_library(library)
+    ours = {file: source.text.encode() for files in (*kernels.values(), others) for file, source in files.items()}
+    return project.encode(), ours | added
 
 
-def _batches(functions: Mapping[str, str]) -> list[str]:
-    """The functions in files of about equal length: the longest first, each into the shortest file so far."""
-    total = sum(map(len, functions.values()))
-    count = max(1, min(total // _SHORTEST_FILE, _USUAL_FILES), total // _LONGEST_FILE)
-    batches: list[list[str]] = [[] for _ in range(count)]
-    lengths = [(0, number) for number in range(count)]
-    for symbol in sorted(functions, key=lambda symbol: (-len(functions[symbol]), symbol)):
-        length, number = lengths[0]
-        batches[number].append(functions[symbol])
-        heapq.heapreplace(lengths, (length + len(functions[symbol]), number))
-    return ["\n".join(batch) + "\n" for batch in batches if batch]
+def _manifest(tiers: Sequence[Tier], packaging: Packaging) -> Manifest:
+    """All but what identifies the files."""
+    plan = tiers[0].plan
+    growing = [(number, state) for number, state in enumerate(plan.states) if state.axis >= 0]
+    before = {state.input: (state.axis, plan.dimensions[state.length].name) for _, state in growing}
+    after = {state.output: (state.axis, state.new_length_formula) for _, state in growing}
+    return Manifest(
+        packaging.name,
+        packaging.target,
+        tiers[0].target.tier,
+        tuple(Dim(d.name, min=d.low, max=d.high, typical=d.typical) for d in plan.dimensions),
+        tuple(_tensor(port, before.get(n)) for n, port in enumerate(plan.inputs)),
+        tuple(_tensor(port, after.get(n)) for n, port in enumerate(plan.outputs)),
+        library_sha256="",
+        weights_id="",
+        measures_sizes=plan.unknown_count > 0,
+        caches=tuple(Cache(n, s.input, s.output, s.axis, plan.dimensions[s.room].name) for n, s in growing),
+        platform=tiers[0].target.platform,
+        tiers=tuple(tier.target.tier for tier in tiers),
+        emit=packaging.emit,
+        embeds_weights=packaging.embed_weights,
+        freestanding=packaging.freestanding,
+    )
 
 
 def _tensor(port: Port, filled: tuple[int, str] | None) -> Tensor:

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.assemble import assemble
+from tensorkiln.assemble import Packaging, assemble
 from tensorkiln.codegen.text import prelude
+from tensorkiln.codegen.tiers import Tier
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.progress import Progress
-from tensorkiln.core.target import Target, find_target
+from tensorkiln.core.target import Target, find_target, find_tiers
 from tensorkiln.core.techniques import CHANGE_ROUNDING, Technique
 from tensorkiln.frontend.custom import CustomOperators
 from tensorkiln.frontend.source import ModelPass, Source, default_name, import_model
@@ -25,10 +26,12 @@ from tensorkiln.ops.group import Group, format_groups
 from tensorkiln.ops.state import StatePair, declare_state
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.pipeline import graph_passes
+from tensorkiln.plan.kernels import CompiledGroup
 from tensorkiln.plan.planner import Planned, make_plan
+from tensorkiln.plan.weights import WeightPool
 from tensorkiln.records import recorded_choices
 from tensorkiln.runtime.bundle import Bundle
-from tensorkiln.runtime.model import Model
+from tensorkiln.runtime.model import JustCompiled, Model
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,23 @@ class Options:
     operators: CustomOperators | None = None
     passes: Sequence[ModelPass] = ()
     weights: str | None = None
+    emit: str = "shared"
+    embed_weights: bool = False
+    freestanding: bool = False
     without: frozenset[Technique] = frozenset()
     timed: bool = False
     """Build the library with a timer around each step."""
     incremental: bool = False
     """Give each function a file of its own: slower at first, but a later build compiles only what has changed."""
     choices: Mapping[str, str] = field(default_factory=dict)
-    """The label of a candidate to use, by group key. These overrule the records."""
+    """The label of a candidate to use, by group key, in the lead tier. These overrule the records."""
+
+    @property
+    def tiers(self) -> tuple[Target, ...]:
+        lead = find_target(self.target)
+        # A timeline is read by one tier's steps. And on ARM, only an operating system can say what the CPU has.
+        has_one = self.timed or (self.freestanding and lead.architecture == "aarch64")
+        return (lead,) if has_one else find_tiers(self.target)
 
     @property
     def techniques(self) -> frozenset[Technique]:
@@ -69,7 +82,7 @@ class Optimized:
 
 @dataclass(frozen=True)
 class Compilation:
-    """A bundle, with what the tools need to explain it."""
+    """A bundle, with what the tools need to explain its lead tier."""
 
     target: Target
     optimized: Optimized
@@ -96,35 +109,58 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
 
 def compile_model(source: Source, options: Options, progress: Progress | None = None) -> Compilation:
     progress = progress or Progress()
-    recorded = recorded_choices(options.records, find_target(options.target), options.strict_math)
+    recorded = {each.tier: recorded_choices(options.records, each, options.strict_math) for each in options.tiers}
     optimized = optimize(source, options, progress)
     name = default_name(source) if options.name is None else options.name
-    return compile_optimized(optimized, name, replace(options, choices={**recorded, **options.choices}), progress)
+    return compile_optimized(optimized, name, options, progress, recorded)
 
 
-def compile_optimized(optimized: Optimized, name: str, options: Options, progress: Progress) -> Compilation:
-    """Reads no records and leaves `optimized` as it is, so that it can be compiled again with other choices."""
-    target = find_target(options.target)
+def compile_optimized(
+    optimized: Optimized,
+    name: str,
+    options: Options,
+    progress: Progress,
+    recorded: Mapping[str, Mapping[str, str]] | None = None,
+) -> Compilation:
+    """Leaves `optimized` as it is, so that it can be compiled again with other choices. `recorded` is by tier."""
+    forms = (options.emit, options.embed_weights, options.freestanding, options.timed, options.incremental)
+    packaging = Packaging(name, options.target, *forms, outside_files(optimized.groups))
+    lead = find_target(options.target)
     with progress.phase("schedule"):
-        kernels = KernelCompiler(target, options.techniques, options.choices)
-        compiled = kernels.compile(optimized.groups)
-        texts = {routine.symbol: routine.source for each in compiled for routine in each.kernel.routines}
-        progress.artifact("loops.txt", lambda: kernels.loop_nests(compiled))
-        progress.artifact("kernels.c", lambda: "\n".join([prelude(), *texts.values()]))
+        compiled = _schedule(optimized.groups, lead, options, recorded or {}, progress)
     with progress.phase("plan"):
-        planned = make_plan(optimized.graph, compiled, Technique.IN_PLACE in options.techniques, optimized.state)
-    bundle = assemble(
-        planned.plan,
-        prelude(),
-        texts,
-        name,
-        target,
-        progress,
-        options.timed,
-        options.incremental,
-        outside_files(optimized.groups),
-    )
-    return Compilation(target, optimized, planned, bundle)
+        weights, in_place = WeightPool(), Technique.IN_PLACE in options.techniques
+        planned = {
+            target: make_plan(optimized.graph, groups, in_place, optimized.state, weights)
+            for target, groups in compiled.items()
+        }
+    tiers = [Tier(each, planned[each].plan, _functions(compiled[each])) for each in options.tiers if each in planned]
+    return Compilation(lead, optimized, planned[lead], assemble(tiers, prelude(), packaging, progress))
+
+
+def _schedule(
+    groups: Sequence[Group],
+    lead: Target,
+    options: Options,
+    recorded: Mapping[str, Mapping[str, str]],
+    progress: Progress,
+) -> dict[Target, list[CompiledGroup]]:
+    """For the lead tier, and then for each other tier that would differ from those before it."""
+    kernels = KernelCompiler(lead, options.techniques, {**recorded.get(lead.tier, {}), **options.choices})
+    compiled = {lead: kernels.compile(groups)}
+    progress.artifact("loops.txt", lambda: kernels.loop_nests(compiled[lead]))
+    progress.artifact("kernels.c", lambda: "\n".join([prelude(), *_functions(compiled[lead]).values()]))
+    for target in (target for target in options.tiers if target != lead):
+        other = KernelCompiler(target, options.techniques, recorded.get(target.tier, {}))
+        lower = next((compiled[each] for each in reversed(compiled) if target.extends(each)), None)
+        own = other.compile_like(compiled[lead]) if lower is None else other.extend(lower)
+        if lower is None or _functions(own) != _functions(lower):
+            compiled[target] = own
+    return compiled
+
+
+def _functions(compiled: Sequence[CompiledGroup]) -> dict[str, str]:
+    return {routine.symbol: routine.source for each in compiled for routine in each.kernel.routines}
 
 
 def outside_files(groups: Sequence[Group]) -> list[Path]:
@@ -152,6 +188,9 @@ def compile(
     operators: CustomOperators | None = None,
     passes: Sequence[ModelPass] = (),
     weights: str | None = None,
+    emit: str = "shared",
+    embed_weights: bool = False,
+    freestanding: bool = False,
 ) -> Model:
     """Compile a model and open the result.
 
@@ -162,7 +201,8 @@ def compile(
         constants: Inputs to fix at compile time.
         outputs: The names of the values to keep. The default is the model's outputs.
         name: The prefix of the C symbols. The default comes from the file's name.
-        target: The CPU to build for. `host` is this one alone.
+        target: What to build for, such as `aarch64-android`. `host` is this CPU alone. A model for another
+            machine can be saved, but not run.
         threads: How many threads a run uses. The default is the CPUs that the process may use.
         strict_math: Leave out the rewrites that hold only in exact arithmetic, such as Winograd convolution.
         records: A file that `tensorkiln tune` wrote. The default is the one that it writes by default.
@@ -170,6 +210,10 @@ def compile(
         operators: Those made with `tensorkiln.lang`, by `domain::name` or by the name of a built-in to replace.
         passes: Functions from ModelProto to ModelProto, which are applied in order before the import.
         weights: `float16`, `int8` or `int4`, to store the large weights in that type.
+        emit: `shared` for a library that Python can run, `static` for an archive, or `source` for a CMake project.
+        embed_weights: Put the weights in the library, instead of a file beside it.
+        freestanding: Make a library that starts no threads, allocates nothing and opens no files.
     """
     options = Options(shapes, constants, outputs, name, target, strict_math, records, state, operators, passes, weights)
-    return Model(build(source, options), threads)
+    options = replace(options, emit=emit, embed_weights=embed_weights, freestanding=freestanding)
+    return JustCompiled(build(source, options), threads)

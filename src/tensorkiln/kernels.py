@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from tensorkiln.core.dtypes import I8, U8
 from tensorkiln.core.symbolic import typical
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
@@ -49,6 +50,14 @@ class KernelCompiler:
                 compiled[place] = self._compile(each.group, {each.group.inputs.index(x): packed[x] for x in plain})
         return compiled
 
+    def compile_like(self, lead: Sequence[CompiledGroup]) -> list[CompiledGroup]:
+        """The same groups for this tier, reading each weight as the lead's kernels do, so that it is stored once."""
+        return [self._compile(each.group, each.weight_layouts) for each in lead]
+
+    def extend(self, lower: Sequence[CompiledGroup]) -> list[CompiledGroup]:
+        """The same for a tier that adds only products of bytes to another, so that most kernels can stay as they are."""
+        return [self._compile(each.group, each.weight_layouts) if _has_bytes(each.group) else each for each in lower]
+
     def loop_nests(self, compiled: Sequence[CompiledGroup]) -> str:
         """The lowered form of each kernel, as text. The cache does not keep it, so it is made again."""
         from tensorkiln.kernel.printer import format_functions
@@ -58,12 +67,7 @@ class KernelCompiler:
         for kernel, each in {each.kernel: each for each in compiled}.items():
             if isinstance(each.group.output.op, External):
                 continue
-            layouts = {
-                each.group.inputs.index(x): o.layout
-                for o, x in each.arguments.items()
-                if o.layout and x.data is not None
-            }
-            variants = schedule_group(each.group, self.target, self.techniques, kernel.label, layouts)
+            variants = schedule_group(each.group, self.target, self.techniques, kernel.label, each.weight_layouts)
             functions = [function for variant in variants for function in variant.kernel.functions]
             names |= {function: routine.symbol for function, routine in zip(functions, kernel.routines, strict=True)}
         return format_functions(names)
@@ -89,6 +93,10 @@ class KernelCompiler:
                     self._compiled[key] = compile_kernel(group.key, scheduled)
                 store.put(key, pickle.dumps(self._compiled[key]))
         return CompiledGroup(group, self._compiled[key])
+
+
+def _has_bytes(group: Group) -> bool:
+    return any(value.dtype in (I8, U8) for value in (*group.inputs, *group.members))
 
 
 @cache

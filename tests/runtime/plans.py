@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tensorkiln.assemble import assemble
+from tensorkiln.assemble import Packaging, assemble
+from tensorkiln.codegen.tiers import Tier
 from tensorkiln.core.dtypes import F32, I64
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import host
@@ -38,8 +39,9 @@ FUNCTIONS = {
 }
 
 
-def build(plan, name="net", target=None):
-    return assemble(plan, PRELUDE, FUNCTIONS, name, target or host(), Progress())
+def build(plan, name="net", target=None, functions=FUNCTIONS, **forms):
+    target = target or host()
+    return assemble([Tier(target, plan, functions)], PRELUDE, Packaging(name, target.name, **forms), Progress())
 
 
 def layers(weights=(1, 2, 3, 4), flips=5, input_name="x", message="x starts with NaN"):

@@ -8,6 +8,7 @@ import pytest
 import tensorkiln as tk
 from runtime import plans
 from tensorkiln.codegen.tables import print_tables
+from tensorkiln.codegen.tiers import Tier
 from tensorkiln.core.target import SSE2, host
 from tensorkiln.runtime.sources import c_source
 
@@ -38,7 +39,7 @@ def test_the_runtime_is_clean_under_sanitizers(bundle, folder, sanitizers):
     probe = f"echo 'int main(void) {{}}' | {gcc} -x c - -o probe && ./probe"
     if subprocess.run(probe, shell=True, cwd=folder, capture_output=True).returncode:
         pytest.skip(f"-fsanitize={sanitizers} does not work on this machine")
-    tables = print_tables(plans.layers(), "net", host().tier, bytes(bundle.weights[32:48]))
+    tables = print_tables([Tier(host(), plans.layers(), {})], "net", bytes(bundle.weights[32:48]))
     (folder / "runtime.c").write_text(c_source("library.c", "net") + tables)
     (folder / "kernels.c").write_text(plans.PRELUDE + "".join(plans.FUNCTIONS.values()))
     shell(f"{gcc} {STRICT} -c runtime.c && {gcc} -I. '{DRIVER}' kernels.c runtime.o -pthread -lm -o driver", folder)

@@ -8,7 +8,8 @@ import pytest
 import tensorkiln as tk
 from runtime import plans
 from runtime.plans import assert_right, layers_reference, rows_of
-from tensorkiln.core.target import AVX512, host
+from tensorkiln.core.machine import this_cpu
+from tensorkiln.core.target import PLATFORMS, can_run, host
 from tensorkiln.plan.sizes import Opcode, SizeProgram
 
 
@@ -145,10 +146,12 @@ def test_a_wrong_thread_count_is_refused(bundle, threads):
         tk.Model(bundle, threads)
 
 
-@pytest.mark.skipif(host().tier == "avx512", reason="this CPU has every tier")
 def test_a_library_refuses_a_cpu_that_lacks_its_instructions():
-    with pytest.raises(tk.BundleError, match=r"lacks instructions.*avx512"):
-        tk.Model(plans.build(plans.layers(), target=AVX512))
+    lacking = [target for target in PLATFORMS[host().platform] if not can_run(this_cpu(), target)]
+    if not lacking:
+        pytest.skip("this CPU has every tier")
+    with pytest.raises(tk.BundleError, match=rf"lacks instructions.*{lacking[0].tier}"):
+        tk.Model(plans.build(plans.layers(), target=lacking[0]))
 
 
 def test_loading_imports_only_numpy(folder):

@@ -5,8 +5,7 @@ import pytest
 
 import tensorkiln as tk
 from runtime import plans
-from tensorkiln.assemble import assemble, load_kernels
-from tensorkiln.core.progress import Progress
+from tensorkiln.assemble import load_kernels
 from tensorkiln.core.target import SSE2, host
 from tensorkiln.toolchain import zig
 
@@ -47,7 +46,7 @@ def test_a_bundle_is_the_same_whatever_the_cache_and_the_order_of_kernels(tmp_pa
     results = []
     for number, functions in enumerate([padded, dict(reversed(padded.items()))]):
         monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path / f"cache{number}"))
-        assemble(plans.layers(), plans.PRELUDE, functions, "net", host(), Progress()).save(tmp_path / "net")
+        plans.build(plans.layers(), functions=functions).save(tmp_path / "net")
         results.append({path.name: path.read_bytes() for path in (tmp_path / "net").iterdir()})
     assert results[0] == results[1]
     plans.assert_right(tk.load(tmp_path / "net"), plans.rows_of(3))
@@ -55,7 +54,7 @@ def test_a_bundle_is_the_same_whatever_the_cache_and_the_order_of_kernels(tmp_pa
 
 def test_a_plan_with_no_steps_builds():
     plan = replace(plans.addition(), steps=(), outputs=())
-    model = tk.Model(assemble(plan, plans.PRELUDE, {}, "net", host(), Progress()))
+    model = tk.Model(plans.build(plan, functions={}))
     assert model(*plans.rows_of(2)) == ()
 
 

@@ -4,12 +4,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 from tensorkiln.codegen.text import c_string
+from tensorkiln.codegen.tiers import Tier
+from tensorkiln.core.target import Target
 from tensorkiln.plan.plan import Action, Call, Dimension, Location, Plan, Port, State
 from tensorkiln.plan.weights import ALIGNMENT
 
 
-def print_tables(plan: Plan, name: str, tier: str, layout: bytes) -> str:
-    """The definition of NAME_compiled_plan. `layout` is the fingerprint that its weights file must carry."""
+def print_tables(tiers: Sequence[Tier], name: str, layout: bytes) -> str:
+    """The definition of NAME_compiled_plans. `layout` is the fingerprint that the weights file must carry."""
+    kernels = dict.fromkeys(call.function for tier in tiers for call in (*tier.plan.setup, *tier.plan.steps))
+    declarations = "".join(f"tk_kernel {symbol};\n" for symbol in kernels)
+    plans = [f"&(const tk_plan){_plan(tier.plan, tier.target, layout)}" for tier in reversed(tiers)]
+    return f"{declarations}\nconst tk_plan *const {name}_compiled_plans[] = {_block([*plans, 'NULL'])};\n"
+
+
+def _plan(plan: Plan, target: Target, layout: bytes) -> str:
     ports = (*plan.inputs, *plan.outputs)
     axes = [slot for port in ports for slot in port.slots]
     instructions = [_braces(f"TK_{op.name}", _int64(a), b) for op, a, b in plan.sizes.instructions]
@@ -17,8 +26,8 @@ def print_tables(plan: Plan, name: str, tier: str, layout: bytes) -> str:
     reserved_axes = [slot for port in ports for slot in port.reserved or port.slots]
     range_messages = [c_string(f"dimension {d.name!r} must be from {d.low} to {d.high}") for d in plan.dimensions]
     fields = {
-        "description": _description(plan, tier),
-        "tier": f"TK_{tier.upper()}",
+        "description": _description(plan, target.tier),
+        "needs": " | ".join(f"TK_{tier.upper()}" for tier in target.lineage),
         "slot_count": len(instructions),
         "requirement_count": len(requirements),
         "action_count": len(plan.actions),
@@ -39,9 +48,7 @@ def print_tables(plan: Plan, name: str, tier: str, layout: bytes) -> str:
         "weights_size": plan.weights.size,
         "layout": _braces(*layout),
     }
-    kernels = dict.fromkeys(call.function for call in (*plan.setup, *plan.steps))
-    declarations = "".join(f"tk_kernel {symbol};\n" for symbol in kernels)
-    return f"{declarations}\nconst tk_plan {name}_compiled_plan = {_struct(fields)};\n"
+    return _struct(fields)
 
 
 def _description(plan: Plan, tier: str) -> str:

@@ -55,3 +55,9 @@ class CompiledGroup:
     def arguments(self) -> dict[Operand, Value]:
         inputs, read = self.group.inputs, (operand for routine in self.kernel.routines for operand in routine.reads)
         return {operand: inputs[operand.input_number] for operand in read if operand.input_number is not None}
+
+    @property
+    def weight_layouts(self) -> dict[int, Layout]:
+        """By the number of each constant input."""
+        weights = (operand for operand, value in self.arguments.items() if value.data is not None)
+        return {each.input_number: each.layout for each in weights if each.layout and each.input_number is not None}

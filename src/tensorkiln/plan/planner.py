@@ -15,6 +15,7 @@ from tensorkiln.plan.kernels import CompiledGroup
 from tensorkiln.plan.plan import NOWHERE, Call, Dimension, Location, Plan, Port, Requirement, Space, State
 from tensorkiln.plan.sequence import Place, Sequencer, Step
 from tensorkiln.plan.slots import Slots
+from tensorkiln.plan.weights import WeightPool
 
 _FIRST_CAPACITY = 8
 """What a caller is told to start with. It is small because a tensor may be the product of several."""
@@ -32,14 +33,19 @@ class Planned:
 
 
 def make_plan(
-    graph: Graph, groups: Sequence[CompiledGroup], in_place: bool, pairs: Sequence[StatePair] = ()
+    graph: Graph,
+    groups: Sequence[CompiledGroup],
+    in_place: bool,
+    pairs: Sequence[StatePair] = (),
+    weights: WeightPool | None = None,
 ) -> Planned:
+    """Plans that are given the same `weights` store each one once, if they read it in the same layout."""
     capacities = Capacities(graph)
     symbols = (*graph.dimensions, *capacities.of.values(), *capacities.unknowns)
     if len({symbol.name for symbol in symbols}) < len(symbols):
         raise ModelError(f"rename the model's dimensions, which clash with these: {symbols[len(graph.dimensions) :]}")
     slots = Slots(symbols)
-    sequence = Sequencer(groups, capacities, slots, in_place)
+    sequence = Sequencer(groups, capacities, slots, in_place, weights or WeightPool())
     sequence.add_model(graph, {pair.output for pair in pairs if not pair.growth})
     offsets, arena_bytes = slots.offsets(arrange(sequence.allocations))
 

@@ -39,8 +39,10 @@ class PendingAction:
 
 
 class Sequencer:
-    def __init__(self, groups: Sequence[CompiledGroup], capacities: Capacities, slots: Slots, in_place: bool) -> None:
-        self.weights = WeightPool()
+    def __init__(
+        self, groups: Sequence[CompiledGroup], capacities: Capacities, slots: Slots, in_place: bool, weights: WeightPool
+    ) -> None:
+        self.weights = weights
         self.allocations: list[Allocation] = []
         self.setup: list[Step] = []
         self.steps: list[Step] = []

@@ -9,6 +9,7 @@ from pathlib import Path
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+"""Also the value of RENAME_SWAP on macOS."""
 
 
 @contextmanager
@@ -28,7 +29,9 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
 
 
 def _exchange(new: Path, old: Path) -> None:
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    renameat2, renamex = (getattr(ctypes.CDLL(None), name, None) for name in ("renameat2", "renamex_np"))
+    if renamex and renamex(bytes(new), bytes(old), _RENAME_EXCHANGE) == 0:
+        return
     if renameat2 and renameat2(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE) == 0:
         return
     # Not every file system can exchange. Then the folder is absent for a moment, but never partial.

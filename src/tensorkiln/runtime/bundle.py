@@ -4,6 +4,7 @@ import hashlib
 import json
 import mmap
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -23,10 +24,12 @@ class Bundle:
     manifest: Manifest
     library: bytes = field(repr=False)
     weights: Array = field(repr=False)
-    """The whole weights file, aligned so that the library can use it in place."""
+    """The whole weights file, aligned so that the library can use it in place. Empty if the library embeds it."""
     header: bytes | None = field(repr=False)
     example: bytes | None = field(repr=False)
     """Running needs neither the header nor the example, so a deployed bundle may lack them."""
+    extras: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """The manifest's extra files, which running does not need either."""
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
@@ -42,15 +45,13 @@ class Bundle:
     def _read(cls, folder: Path) -> Self:
         manifest = Manifest.parse((folder / MANIFEST_FILE).read_bytes())
         paths = {role: folder / file for role, file in manifest.files.items()}
-        library, weights = paths["library"].read_bytes(), _map_file(paths["weights"])
+        library = paths["library"].read_bytes()
         if hashlib.sha256(library).hexdigest() != manifest.library_sha256:
             raise BundleError(f"{paths['library'].name} is damaged, or belongs to another bundle")
-        if content_id(weights) is None:
-            raise BundleError(f"{paths['weights'].name} is cut off, or is not a weights file")
-        if content_id(weights) != manifest.weights_id:
-            raise BundleError(f"{paths['weights'].name} belongs to another bundle")
+        weights = _map_weights(paths["weights"], manifest) if "weights" in paths else np.empty(0, np.uint8)
         header, example = (paths[role].read_bytes() if paths[role].exists() else None for role in ("header", "example"))
-        return cls(manifest, library, weights, header, example)
+        extras = {file: (folder / file).read_bytes() for file in manifest.extra_files if (folder / file).exists()}
+        return cls(manifest, library, weights, header, example, extras)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the bundle to a new or empty folder, or over an earlier bundle: all of it, or nothing."""
@@ -74,7 +75,8 @@ class Bundle:
         files = self.manifest.files
         contents: dict[str, bytes | memoryview | None] = {
             files["library"]: self.library,
-            files["weights"]: self.weights.data,
+            **({files["weights"]: self.weights.data} if "weights" in files else {}),
+            **self.extras,
             files["header"]: self.header,
             files["example"]: self.example,
             MANIFEST_FILE: json.dumps(self.manifest.to_json(), indent=2).encode() + b"\n",
@@ -82,10 +84,15 @@ class Bundle:
         return {file: content for file, content in contents.items() if content is not None}
 
 
-def _map_file(path: Path) -> Array:
+def _map_weights(path: Path, manifest: Manifest) -> Array:
     with path.open("rb") as file:
         empty = os.fstat(file.fileno()).st_size == 0
-        return np.frombuffer(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        weights = np.frombuffer(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    if content_id(weights) is None:
+        raise BundleError(f"{path.name} is cut off, or is not a weights file")
+    if content_id(weights) != manifest.weights_id:
+        raise BundleError(f"{path.name} belongs to another bundle")
+    return weights
 
 
 def _files_to_keep(folder: Path) -> set[str]:
@@ -102,7 +109,7 @@ def _files_to_keep(folder: Path) -> set[str]:
     earlier = Manifest.parse((folder / MANIFEST_FILE).read_bytes())
     if folders := sorted(name for name, entry in entries.items() if entry.is_dir(follow_symlinks=False)):
         raise BundleError(f"the folder holds another folder, {folders[0]}")
-    return entries.keys() - {MANIFEST_FILE, *earlier.files.values()}
+    return entries.keys() - {MANIFEST_FILE, *earlier.files.values(), *earlier.extra_files}
 
 
 def _explain(error: OSError) -> str:

@@ -4,10 +4,20 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+_shares: list[int] = []
+
 
 def usable_cpus() -> int:
-    """The smaller of the affinity mask and the control groups' quota."""
-    return min([len(os.sched_getaffinity(0)), *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+    """The smallest of the affinity mask, the control groups' quota and this process's share."""
+    quotas = cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    if not hasattr(os, "sched_getaffinity"):  # macOS has neither.
+        return os.cpu_count() or 1
+    return min([len(os.sched_getaffinity(0)), *quotas, *_shares])
+
+
+def limit_cpus(share: int) -> None:
+    """For a process that is one of several jobs. Unlike an affinity mask, this leaves the system to place its work."""
+    _shares.append(share)
 
 
 def cgroup_quotas(membership: Path, mount: Path) -> Iterator[int]:

@@ -3,12 +3,18 @@
 import ctypes
 import itertools
 import os
+import tempfile
 
 _load_numbers = itertools.count()
 
 
 def load_library(code: bytes) -> ctypes.CDLL:
-    """Load a private copy of a library, touching no disk. It stays until `unload_library`."""
+    """Load a private copy of a library, on Linux touching no disk. It stays until `unload_library`."""
+    if not hasattr(os, "memfd_create"):
+        with tempfile.NamedTemporaryFile(prefix=f"tensorkiln-{next(_load_numbers)}-") as named:
+            named.write(code)
+            named.flush()
+            return ctypes.CDLL(named.name)
     with open(os.memfd_create("tensorkiln"), "wb") as file:
         file.write(code)
         file.flush()

@@ -18,6 +18,10 @@ VERSION = 1
 NAME_PATTERN = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,199}")
 """A model's name starts C symbols and is part of file names."""
 
+EMITS = ("shared", "static", "source")
+_SHARED_SUFFIXES = {"aarch64-macos": "dylib", "x86_64-windows": "dll", "wasm32": "wasm"}
+_FILE_PATTERN = re.compile(r"\w[\w.]*", re.ASCII)
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -62,6 +66,7 @@ class Manifest:
     name: str
     target: str
     instruction_set: str
+    """The lowest tier."""
     dimensions: tuple[Dim, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -70,12 +75,23 @@ class Manifest:
     measures_sizes: bool = False
     """Some sizes depend on the data. The dimensions that no input has are then capacities for them."""
     caches: tuple[Cache, ...] = ()
+    platform: str = "x86_64-linux"
+    tiers: tuple[str, ...] = ()
+    emit: str = "shared"
+    embeds_weights: bool = False
+    freestanding: bool = False
+    extra_files: tuple[str, ...] = ()
+    """Those that go with the library, such as its import library or its sources."""
 
     @property
     def files(self) -> dict[str, str]:
         """File names by role."""
-        name = self.name
-        return {"library": f"lib{name}.so", "header": f"{name}.h", "weights": f"{name}.weights", "example": "example.c"}
+        name, suffix = self.name, "a" if self.emit == "static" else _SHARED_SUFFIXES.get(self.platform, "so")
+        library = "CMakeLists.txt" if self.emit == "source" else f"lib{name}.{suffix}"
+        files = {"library": library, "header": f"{name}.h", "weights": f"{name}.weights", "example": "example.c"}
+        if self.embeds_weights and self.emit != "source":
+            del files["weights"]
+        return files
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -84,10 +100,16 @@ class Manifest:
             "name": self.name,
             "target": self.target,
             "instruction_set": self.instruction_set,
+            "platform": self.platform,
+            "tiers": list(self.tiers),
+            "emit": self.emit,
+            "embeds_weights": self.embeds_weights,
+            "freestanding": self.freestanding,
             "dimensions": [asdict(dimension) for dimension in self.dimensions],
             "inputs": [tensor.to_json() for tensor in self.inputs],
             "outputs": [tensor.to_json() for tensor in self.outputs],
             "files": self.files,
+            "extra_files": list(self.extra_files),
             "library_sha256": self.library_sha256,
             "weights_id": self.weights_id,
             "measures_sizes": self.measures_sizes,
@@ -106,6 +128,8 @@ class Manifest:
                 )
             if not NAME_PATTERN.fullmatch(fields["name"]):
                 raise ValueError("not a model name")
+            if not all(map(_FILE_PATTERN.fullmatch, fields["extra_files"])):
+                raise ValueError("not a file in the bundle")
             return cls(
                 fields["name"],
                 fields["target"],
@@ -117,6 +141,12 @@ class Manifest:
                 fields["weights_id"],
                 fields["measures_sizes"],
                 tuple(Cache(**cache) for cache in fields["caches"]),
+                fields["platform"],
+                tuple(fields["tiers"]),
+                fields["emit"],
+                fields["embeds_weights"],
+                fields["freestanding"],
+                tuple(fields["extra_files"]),
             )
         except (ValueError, KeyError, TypeError, ModelError) as error:
             raise BundleError(f"{FILE} is damaged, or is not a tensorkiln manifest") from error

@@ -24,7 +24,7 @@ def allocate_pages(size: int) -> Array:
     block = np.frombuffer(mapping, np.uint8)
     if not huge:
         return block[:size]
-    with suppress(OSError):  # a kernel built without huge pages
+    with suppress(OSError, AttributeError):  # a kernel built without huge pages, or not Linux
         mapping.madvise(mmap.MADV_HUGEPAGE)
     start = -block.ctypes.data % _HUGE_PAGE
     return block[start : start + size]

@@ -4,6 +4,7 @@ import math
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Self
 
@@ -18,7 +19,7 @@ from tensorkiln.runtime.capacity import run_with_room
 from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.runtime.memory import Recycler
-from tensorkiln.runtime.native import Context, OpenModel, Shape
+from tensorkiln.runtime.native import Context, NotRunnableError, OpenModel, Shape
 from tensorkiln.runtime.state import GrowingCaches
 
 MOST_THREADS = 4096
@@ -37,10 +38,10 @@ class Model:
         self._inputs_by_name = {tensor.name: tensor for tensor in self.inputs}
         self._output_names = [tensor.name for tensor in self.outputs]
         self._is_cache = [any(cache.input == n for cache in bundle.manifest.caches) for n in range(len(self.inputs))]
-        self._open: _Resources | None = _Resources(bundle, self.threads)
+        self._open: _Resources | _Elsewhere | None = self._acquire(bundle)
         # One entry for each call in progress. Lists change atomically, so there is no lock to be held across a fork.
         self._calls: list[None] = []
-        self._release = weakref.finalize(self, self._open.native.close)
+        self._release = weakref.finalize(self, self._open.close)
         self._release.atexit = False  # a daemon thread may still be running
 
     def run(self, inputs: Mapping[str, ArrayLike], *, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
@@ -74,7 +75,10 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.name} ({arguments.list_tensors(self.inputs)}) -> {arguments.list_tensors(self.outputs)}>"
 
-    def _resources(self) -> "_Resources":
+    def _acquire(self, bundle: Bundle) -> "_Resources | _Elsewhere":
+        return _Resources(bundle, self.threads)
+
+    def _resources(self) -> "_Resources | _Elsewhere":
         resources = self._open
         if resources is None:
             raise RunError(f"the model {self.name} is closed")
@@ -94,6 +98,28 @@ class Model:
                 self.close()
 
 
+class JustCompiled(Model):
+    """It may be for another machine. Then it can still be saved, and only running it fails."""
+
+    def _acquire(self, bundle: Bundle) -> "_Resources | _Elsewhere":
+        try:
+            return super()._acquire(bundle)
+        except NotRunnableError as error:
+            return _Elsewhere(bundle, str(error))
+
+
+@dataclass(frozen=True)
+class _Elsewhere:
+    bundle: Bundle
+    reason: str
+
+    def run(self, inputs: list[Array], out: Mapping[str, Array] | None) -> list[Array]:
+        raise RunError(self.reason)
+
+    def close(self) -> None:
+        """Nothing was opened."""
+
+
 class _Resources:
     """What an open model holds, and reuses from call to call."""
 
@@ -104,6 +130,9 @@ class _Resources:
         self._recyclers = {tensor.name: Recycler() for tensor in self._outputs}
         self._caches = GrowingCaches(bundle.manifest) if bundle.manifest.caches else None
         self._idle: list[Context] = []
+
+    def close(self) -> None:
+        self.native.close()
 
     def run(self, inputs: list[Array], out: Mapping[str, Array] | None) -> list[Array]:
         try:

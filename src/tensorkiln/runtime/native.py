@@ -7,18 +7,30 @@ from typing import Any
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import BundleError, InputError, RunError
+from tensorkiln.core.machine import this_platform
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.library import load_library, unload_library
+from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.memory import allocate_pages
 
 Shape = tuple[int, ...]
 
 _UNSUPPORTED_CPU, _NEEDS_CAPACITY = 6, 9
+_ELSEWHERE = "to run it in an emulator or on a device, use `tensorkiln run --via`"
 _ShouldStop = ctypes.CFUNCTYPE(c_int32, c_void_p)
 
 
-class _OpenOptions(ctypes.Structure):
-    _fields_ = (("pool", c_void_p), ("derived", c_void_p), ("derived_size", c_size_t))
+class NotRunnableError(BundleError):
+    """Nothing is wrong with the bundle, but it is not for this process."""
+
+
+def _check_runnable(manifest: Manifest) -> None:
+    if manifest.emit != "shared":
+        raise NotRunnableError(f"{manifest.name} was compiled with emit={manifest.emit}, to be built into a C program")
+    if manifest.platform != this_platform():
+        raise NotRunnableError(
+            f"{manifest.name} is for {manifest.platform}, and this is {this_platform()}; {_ELSEWHERE}"
+        )
 
 
 class _Api:
@@ -30,10 +42,10 @@ class _Api:
         self.status_message = function("status_message", c_char_p, status)
         self.pool_create = function("pool_create", status, c_int32, pointer)
         self.pool_destroy = function("pool_destroy", None, pointer)
-        self.model_open_memory = function("model_open_memory", status, pointer, c_size_t, pointer, pointer)
-        self.model_close = function("model_close", None, pointer)
-        self.context_create = function("context_create", status, pointer, pointer, pointer)
-        self.context_destroy = function("context_destroy", None, pointer)
+        self.model_size = function("model_size", c_size_t, pointer)
+        self.model_open_in = function("model_open_in", status, pointer, c_size_t, pointer, c_size_t, pointer, pointer)
+        self.context_size = function("context_size", c_size_t, pointer, pointer)
+        self.context_create_in = function("context_create_in", status, pointer, c_size_t, pointer, pointer, pointer)
         self.context_prepare = function("context_prepare", status, pointer, pointer, pointer)
         self.context_output_shape = function("context_output_shape", POINTER(c_int64), pointer, c_int32)
         self.context_run = function("context_run", status, pointer, pointer, pointer, pointer, c_size_t)
@@ -128,6 +140,7 @@ class OpenModel:
     """A loaded library with its model, its pool, and every context made from them."""
 
     def __init__(self, bundle: Bundle, threads: int) -> None:
+        _check_runnable(bundle.manifest)
         self._bundle = bundle  # the C model reads its weights in place
         try:
             self._library = load_library(bundle.library)
@@ -135,7 +148,8 @@ class OpenModel:
             raise BundleError(f"cannot load {bundle.manifest.files['library']}: {error}") from error
         self._api = _Api(self._library, bundle.manifest.name)
         self._pool, self._model = c_void_p(), c_void_p()
-        self._contexts: list[c_void_p] = []
+        self._blocks: list[Array] = []
+        """What the model and the contexts live in, since a freestanding library cannot allocate it."""
         try:
             self._open(threads)
         except BaseException:
@@ -146,16 +160,17 @@ class OpenModel:
         manifest, weights = self._bundle.manifest, self._bundle.weights
         if status := self._api.pool_create(threads, byref(self._pool)):
             raise RunError(f"cannot start {threads} threads: {self._explain(status)}")
-        options = _OpenOptions(pool=self._pool)
-        if status := self._api.model_open_memory(weights.ctypes.data, weights.size, byref(options), byref(self._model)):
-            needs = f" ({manifest.instruction_set})" if status == _UNSUPPORTED_CPU else ""
-            raise BundleError(f"cannot open the model {manifest.name}: {self._explain(status)}{needs}")
+        block, address = self._block(self._api.model_size(self._pool)), weights.ctypes.data if weights.size else None
+        if status := self._api.model_open_in(*block, address, weights.size, self._pool, byref(self._model)):
+            message = f"cannot open the model {manifest.name}: {self._explain(status)}"
+            if status == _UNSUPPORTED_CPU:
+                raise NotRunnableError(f"{message} ({manifest.instruction_set}); {_ELSEWHERE}")
+            raise BundleError(message)
 
     def new_context(self) -> Context:
-        handle = c_void_p()
-        if status := self._api.context_create(self._model, self._pool, byref(handle)):
+        handle, block = c_void_p(), self._block(self._api.context_size(self._model, self._pool))
+        if status := self._api.context_create_in(*block, self._model, self._pool, byref(handle)):
             raise RunError(self._explain(status))
-        self._contexts.append(handle)
         return Context(self._api, handle, self._bundle)
 
     def record(self, context: Context, timeline: Array) -> None:
@@ -172,11 +187,16 @@ class OpenModel:
 
     def close(self) -> None:
         """Call it once, when no context is running."""
-        for handle in self._contexts:
-            self._api.context_destroy(handle)
-        self._api.model_close(self._model)
         self._api.pool_destroy(self._pool)
         unload_library(self._library)
+        self._blocks.clear()
+
+    def _block(self, size: int) -> tuple[int, int]:
+        try:
+            self._blocks.append(block := allocate_pages(size))
+        except MemoryError as error:
+            raise RunError(f"not enough memory for {self._bundle.manifest.name}: {error}") from error
+        return block.ctypes.data, size
 
     def _explain(self, status: int) -> str:
         return str(self._api.status_message(status), "ascii")

@@ -3,8 +3,17 @@
 import re
 from pathlib import Path
 
+from tensorkiln.runtime.manifest import Manifest
+
 _FOLDER = Path(__file__).parent / "c"
 _LOCAL_INCLUDE = re.compile(r'^#include "(?!NAME)(.+)"\n', re.MULTILINE)
+_COMPILERS = {"linux": "gcc", "android": "aarch64-linux-android24-clang", "macos": "cc", "windows": "gcc", "": "emcc"}
+_SHARED_LINKS = {
+    "linux": "libNAME.so -Wl,-rpath,'$ORIGIN'",
+    "android": "libNAME.so -Wl,-rpath,'$ORIGIN'",
+    "macos": "libNAME.dylib -Wl,-rpath,@loader_path",
+    "windows": "libNAME.lib",
+}
 
 
 def c_source(file: str, name: str) -> str:
@@ -19,3 +28,20 @@ def c_source(file: str, name: str) -> str:
         return _LOCAL_INCLUDE.sub(lambda include: paste(include[1]), text)
 
     return paste(file).replace("NAME", name)
+
+
+def example_source(manifest: Manifest) -> bytes | None:
+    """A C program, unless the library is a WebAssembly module, which C cannot link to."""
+    if (manifest.platform, manifest.emit) == ("wasm32", "shared"):
+        return None
+    before, _, after = (_FOLDER / "example.c").read_text().partition("HOW_TO_BUILD")
+    return f"{before}{_how_to_build(manifest)}{after}".replace("NAME", manifest.name).encode()
+
+
+def _how_to_build(manifest: Manifest) -> str:
+    system = manifest.platform.partition("-")[2]
+    if manifest.emit == "source":
+        return "cmake -B ../build && cmake --build ../build -t NAME_example && cp ../build/NAME_example example"
+    if manifest.emit == "static":
+        return f"{_COMPILERS[system]} example.c libNAME.a{' -pthread -lm' * (system == 'linux')} -o example"
+    return f"{_COMPILERS[system]} example.c {_SHARED_LINKS[system]} -o example"

@@ -12,7 +12,7 @@ static int64_t tk_read_number(const void *address) {
 }
 
 static tensorkiln_status tk_ask_for_capacity(NAME_context *context, int64_t dimension, int64_t size) {
-    int64_t most = dimension < 0 ? 0 : plan->description.dimensions[dimension]->max;
+    int64_t most = dimension < 0 ? 0 : context->plan->description.dimensions[dimension]->max;
     if (!most || context->dimensions[dimension] >= most)
         return tk_report(context, TENSORKILN_RUN_FAILED, "a size is too large");
     /* At least twice as much, since a size that a loop raises pass by pass would otherwise need a run for each. */
@@ -29,20 +29,25 @@ static tensorkiln_status tk_measure(NAME_context *context, const tk_action *acti
         return tk_ask_for_capacity(context, action->capacity, magnitude);
     if (context->dimensions[action->unknown] == size && context->sizes_are_current) return TENSORKILN_OK;
     context->dimensions[action->unknown] = size;
-    context->sizes_are_current = tk_evaluate_sizes(context->dimensions, context->values);
+    context->sizes_are_current = tk_evaluate_sizes(context->plan, context->dimensions, context->values);
     if (!context->sizes_are_current) return tk_report(context, TENSORKILN_RUN_FAILED, "a size overflows");
     tk_job_resize(context->job);
     return TENSORKILN_OK;
 }
 
-static void tk_poll(NAME_context *context, int64_t *due) {
-    int64_t now = tk_now();
-    if (*due && now < *due) return;
-    if (*due && context->should_stop(context->should_stop_user)) tk_job_cancel(context->job, true);
+static bool tk_is_time_to_poll(int64_t *due) {
+#ifdef TK_HAS_THREADS
+    int64_t now = tk_now(), was_due = *due;
+    if (now < was_due) return false;
     *due = now + TK_POLL_NANOSECONDS;
+    return was_due != 0;
+#else /* With no clock, every pass of a loop asks. */
+    return (void)due, true;
+#endif
 }
 
 static tensorkiln_status tk_perform(NAME_context *context, const tk_memory *memory) {
+    const tk_plan *plan = context->plan;
     const int64_t *values = context->values;
     int64_t poll_due = 0;
     for (int64_t next = 0; next < plan->action_count;) {
@@ -59,17 +64,19 @@ static tensorkiln_status tk_perform(NAME_context *context, const tk_memory *memo
             break;
         case TK_MEASURE: status = tk_measure(context, action, tk_read_number(source)); break;
         case TK_JUMP:
-            if (action->a < next && context->should_stop) tk_poll(context, &poll_due);
+            if (action->a < next && context->should_stop && tk_is_time_to_poll(&poll_due) &&
+                context->should_stop(context->should_stop_user))
+                tk_job_cancel(context->job, true);
             next = action->a;
             break;
         case TK_JUMP_UNLESS: next = *source ? next : action->a; break;
         case TK_COPY:
-            if (values[action->a] > 0) memcpy(destination, source, (size_t)values[action->a]);
+            if (values[action->a] > 0) __builtin_memcpy(destination, source, (size_t)values[action->a]);
             break;
         case TK_APPEND: {
             int64_t count = tk_read_number(tk_address(memory, values, action->counter)), size = values[action->a];
             if (count >= values[action->b]) status = tk_ask_for_capacity(context, action->capacity, count + 1);
-            else if (size > 0) memcpy(destination + count * size, source, (size_t)size);
+            else if (size > 0) __builtin_memcpy(destination + count * size, source, (size_t)size);
         }
         }
         if (status != TENSORKILN_OK) return status;

@@ -94,7 +94,7 @@ typedef struct tensorkiln_description {
     const tensorkiln_tensor *const *inputs;
     const tensorkiln_tensor *const *outputs;
     size_t derived_size;         /* bytes that opening the model computes from its weights */
-    const char *instruction_set; /* what the CPU must have */
+    const char *instruction_set; /* the tier that this CPU gets, or the lowest if it has none of them */
     int32_t state_count;
     const tensorkiln_state *const *states;
 } tensorkiln_description;
@@ -130,12 +130,13 @@ const tensorkiln_description *NAME_describe(void);
 const char *NAME_status_message(tensorkiln_status status);
 
 /* Starts threads - 1 workers; the thread that calls run is the last one. They sleep between runs.
- * While the pool is busy, and in a forked child, a caller does its work alone. */
+ * While the pool is busy, and in a forked child, a caller does its work alone.
+ * A freestanding library, and one for WebAssembly, start no workers. */
 tensorkiln_status NAME_pool_create(int32_t threads, tensorkiln_pool **pool);
 /* Joins the workers of a pool that NAME_pool_create made. Destroy its contexts first. */
 void NAME_pool_destroy(tensorkiln_pool *pool);
 
-/* Maps NAME.weights. */
+/* Maps NAME.weights. If the library embeds its weights, NULL means those, here and in the other ways to open. */
 tensorkiln_status NAME_model_open(const char *path, const tensorkiln_open_options *options, NAME_model **model);
 /* Uses the whole content of NAME.weights in place. The memory must outlive the model. */
 tensorkiln_status NAME_model_open_memory(const void *weights, size_t size, const tensorkiln_open_options *options,
@@ -146,6 +147,15 @@ void NAME_model_close(NAME_model *model);
 /* With a NULL pool, runs use the calling thread alone. */
 tensorkiln_status NAME_context_create(const NAME_model *model, const tensorkiln_pool *pool, NAME_context **context);
 void NAME_context_destroy(NAME_context *context);
+
+/* The same in the caller's memory, which is the only way in a freestanding library. A block needs no alignment and no
+ * content, and must outlive its handle. A model's holds the derived block too. */
+size_t NAME_model_size(const tensorkiln_pool *pool);
+tensorkiln_status NAME_model_open_in(void *block, size_t block_size, const void *weights, size_t size,
+                                     const tensorkiln_pool *pool, NAME_model **model);
+size_t NAME_context_size(const NAME_model *model, const tensorkiln_pool *pool);
+tensorkiln_status NAME_context_create_in(void *block, size_t block_size, const NAME_model *model,
+                                         const tensorkiln_pool *pool, NAME_context **context);
 
 /* Checks the dimensions, given in the order of the description (NULL if there are none), and works out the shapes
  * and the workspace size. They hold for every run until the next prepare. Allocates nothing. */

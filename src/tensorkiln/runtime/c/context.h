@@ -5,7 +5,9 @@
 
 struct NAME_context {
     const NAME_model *model;
+    const tk_plan *plan;
     tk_job *job;
+    void *own_memory; /* NULL where the caller supplied it */
     const char *message;
     bool prepared, sizes_are_current;
     size_t arena_size, scratch_size, workspace_size;
@@ -23,11 +25,22 @@ static tensorkiln_status tk_report(NAME_context *context, tensorkiln_status stat
 }
 
 /* False on overflow. */
+static bool tk_multiply(int64_t a, int64_t b, int64_t *product) {
+#ifdef __wasm__ /* There the builtin calls into the compiler's own library. */
+    uint64_t x = a < 0 ? -(uint64_t)a : (uint64_t)a, y = b < 0 ? -(uint64_t)b : (uint64_t)b;
+    *product = (int64_t)((uint64_t)a * (uint64_t)b);
+    return x == 0 || y <= INT64_MAX / x;
+#else
+    return !__builtin_mul_overflow(a, b, product);
+#endif
+}
+
+/* False on overflow. */
 static bool tk_apply(tk_opcode opcode, int64_t a, int64_t b, int64_t *result) {
     int64_t divisor = b < 1 ? 1 : b;
     switch (opcode) {
     case TK_ADD: return !__builtin_add_overflow(a, b, result);
-    case TK_MUL: return !__builtin_mul_overflow(a, b, result);
+    case TK_MUL: return tk_multiply(a, b, result);
     case TK_DIV: *result = a / divisor - (a % divisor < 0); return true;
     case TK_MOD: *result = a % divisor + (a % divisor < 0 ? divisor : 0); return true;
     case TK_MIN: *result = a < b ? a : b; return true;
@@ -35,7 +48,7 @@ static bool tk_apply(tk_opcode opcode, int64_t a, int64_t b, int64_t *result) {
     }
 }
 
-static bool tk_evaluate_sizes(const int64_t *dimensions, int64_t *values) {
+static bool tk_evaluate_sizes(const tk_plan *plan, const int64_t *dimensions, int64_t *values) {
     for (tk_slot slot = 0; slot < plan->slot_count; slot++) {
         tk_instruction instruction = plan->instructions[slot];
         if (instruction.opcode == TK_CONSTANT)

@@ -1,6 +1,6 @@
 /* Runs the model once at its typical dimensions and prints the start of each output. In this folder:
  *
- *     gcc example.c libNAME.so -Wl,-rpath,'$ORIGIN' -o example
+ *     HOW_TO_BUILD
  *     ./example [INPUT_FILE ...]
  *
  * Each file holds the raw elements of one input, in the order that NAME.h lists. Inputs with no file are zero. */
@@ -21,11 +21,17 @@ static void check(tensorkiln_status status, const char *what) {
     if (status != TENSORKILN_OK) fail(what, NAME_status_message(status));
 }
 
+/* Zeroed and aligned, with no aligned_alloc, which Windows lacks. The byte in front says how far it was moved. */
 static void *allocate(size_t size) {
-    size = (size / TENSORKILN_ALIGNMENT + 1) * TENSORKILN_ALIGNMENT;
-    void *memory = aligned_alloc(TENSORKILN_ALIGNMENT, size);
+    unsigned char *memory = calloc(size + TENSORKILN_ALIGNMENT, 1);
     if (!memory) fail("allocate", "out of memory");
-    return memset(memory, 0, size);
+    unsigned char skipped = TENSORKILN_ALIGNMENT - (uintptr_t)memory % TENSORKILN_ALIGNMENT;
+    memory[skipped - 1] = skipped;
+    return memory + skipped;
+}
+
+static void release(void *memory) {
+    if (memory) free((unsigned char *)memory - ((unsigned char *)memory)[-1]);
 }
 
 static size_t count_elements(const tensorkiln_tensor *tensor, const int64_t *shape) {
@@ -68,18 +74,38 @@ static void print_tensor(const tensorkiln_tensor *tensor, const int64_t *shape, 
     puts(count > ELEMENTS_SHOWN ? " ..." : "");
 }
 
-/* Looks for the weights beside the program, and then in the current folder. */
-static NAME_model *open_weights(const char *program, const tensorkiln_pool *pool) {
+/* Beside the program, or else in the current folder. */
+static const char *find_weights(const char *program) {
+#ifdef NAME_EMBEDS_WEIGHTS
+    return (void)program, NULL;
+#else
+    static char path[4096];
     const char *slash = strrchr(program, '/');
-    char path[4096];
     snprintf(path, sizeof path, "%.*sNAME.weights", slash ? (int)(slash + 1 - program) : 0, program);
-    tensorkiln_open_options options = {.pool = pool};
-    NAME_model *model;
-    tensorkiln_status status = NAME_model_open(path, &options, &model);
-    if (status == TENSORKILN_UNREADABLE_FILE) status = NAME_model_open("NAME.weights", &options, &model);
-    check(status, "NAME.weights");
-    return model;
+    FILE *file = fopen(path, "rb");
+    if (file) fclose(file);
+    return file ? path : "NAME.weights";
+#endif
 }
+
+#ifdef NAME_FREESTANDING
+/* This library reads no files and allocates nothing, so the program does. The memory lasts until it ends. */
+static void open_in_own_memory(const char *path, NAME_model **model, NAME_context **context) {
+    static void *weights, *model_block, *context_block;
+    size_t size = 0;
+    if (path) {
+        FILE *file = fopen(path, "rb");
+        if (!file || fseek(file, 0, SEEK_END) != 0) fail(path, "cannot be opened");
+        size = (size_t)ftell(file);
+        fclose(file);
+        read_file(path, weights = allocate(size), size);
+    }
+    model_block = allocate(NAME_model_size(NULL));
+    check(NAME_model_open_in(model_block, NAME_model_size(NULL), weights, size, NULL, model), "NAME.weights");
+    context_block = allocate(NAME_context_size(*model, NULL));
+    check(NAME_context_create_in(context_block, NAME_context_size(*model, NULL), *model, NULL, context), "context");
+}
+#endif
 
 /* Prints the outputs. Returns 0 instead if a capacity among the dimensions is too small. */
 static int run(NAME_context *context, const int64_t *dimensions, int file_count, char **files) {
@@ -105,7 +131,7 @@ static int run(NAME_context *context, const int64_t *dimensions, int file_count,
         outputs[i] = allocate(count_elements(output, NAME_context_output_shape(context, i)) * output->element_size);
     }
     for (int i = 0; i < about->state_count; i++) {
-        free(outputs[about->states[i]->output]);
+        release(outputs[about->states[i]->output]);
         outputs[about->states[i]->output] = inputs[about->states[i]->input];
     }
 
@@ -117,11 +143,11 @@ static int run(NAME_context *context, const int64_t *dimensions, int file_count,
         print_tensor(about->outputs[i], NAME_context_output_shape(context, i), outputs[i]);
 
     for (int i = 0; i < about->state_count; i++) outputs[about->states[i]->output] = NULL;
-    for (int i = 0; i < about->input_count; i++) free(inputs[i]);
-    for (int i = 0; i < about->output_count; i++) free(outputs[i]);
-    free(inputs);
-    free(outputs);
-    free(workspace);
+    for (int i = 0; i < about->input_count; i++) release(inputs[i]);
+    for (int i = 0; i < about->output_count; i++) release(outputs[i]);
+    release(inputs);
+    release(outputs);
+    release(workspace);
     return status == TENSORKILN_OK;
 }
 
@@ -129,11 +155,16 @@ int main(int argc, char **argv) {
     const tensorkiln_description *about = NAME_describe();
     if (argc - 1 > about->input_count) fail(argv[0], "more files than the model has inputs");
 
-    tensorkiln_pool *pool;
+    tensorkiln_pool *pool = NULL;
+    NAME_model *model;
     NAME_context *context;
+#ifdef NAME_FREESTANDING
+    open_in_own_memory(find_weights(argv[0]), &model, &context);
+#else
     check(NAME_pool_create(THREADS, &pool), "pool");
-    NAME_model *model = open_weights(argv[0], pool);
+    check(NAME_model_open(find_weights(argv[0]), &(tensorkiln_open_options){.pool = pool}, &model), "NAME.weights");
     check(NAME_context_create(model, pool, &context), "context");
+#endif
 
     int64_t *dimensions = allocate(about->dimension_count * sizeof *dimensions);
     for (int i = 0; i < about->dimension_count; i++) dimensions[i] = about->dimensions[i]->typical;
@@ -141,7 +172,7 @@ int main(int argc, char **argv) {
     while (!run(context, dimensions, argc - 1, argv + 1))
         memcpy(dimensions, NAME_context_needed_dimensions(context), about->dimension_count * sizeof *dimensions);
 
-    free(dimensions);
+    release(dimensions);
     NAME_context_destroy(context);
     NAME_model_close(model);
     NAME_pool_destroy(pool);

@@ -52,15 +52,19 @@ typedef struct {
 
 static bool tk_is_usable(const tensorkiln_pool *pool) { return !pool || (pool->threads >= 1 && pool->parallel_for); }
 
-/* One allocation, to be freed with free(). */
-static tk_job *tk_job_create(const tk_program *program, const tensorkiln_pool *pool) {
-    size_t threads = pool ? (size_t)pool->threads : 1;
-    tk_job *job = tk_allocate(sizeof(tk_job) + threads * sizeof(tk_share) + program->call_count * sizeof(tk_step) +
-                              program->size_count * sizeof(int64_t) + program->buffer_count * sizeof(void *));
-    if (!job) return NULL;
+static size_t tk_thread_count(const tensorkiln_pool *pool) { return pool ? (size_t)pool->threads : 1; }
+
+static size_t tk_job_bytes(const tk_program *program, const tensorkiln_pool *pool) {
+    return tk_separated(sizeof(tk_job) + tk_thread_count(pool) * sizeof(tk_share) + program->call_count * sizeof(tk_step) +
+                        program->size_count * sizeof(int64_t) + program->buffer_count * sizeof(void *));
+}
+
+/* `memory` is that many zeros, from tk_allocate or tk_allocate_in. */
+static tk_job *tk_job_place(void *memory, const tk_program *program, const tensorkiln_pool *pool) {
+    tk_job *job = memory;
     job->program = program;
     job->pool = pool ? *pool : (tensorkiln_pool){.threads = 1};
-    job->steps = (tk_step *)(job->shares + threads);
+    job->steps = (tk_step *)(job->shares + tk_thread_count(pool));
     job->sizes = (int64_t *)(job->steps + program->call_count);
     job->buffers = (void **)(job->sizes + program->size_count);
     return job;

@@ -1,10 +1,10 @@
 /* The whole runtime as one translation unit, so that it defines no symbol but those of the API. */
-#define _DEFAULT_SOURCE
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
 #include "context.c"
 #include "model.c"
 #include "pool.c"
-
-const tensorkiln_description *NAME_describe(void) { return &plan->description; }
 
 const char *NAME_status_message(tensorkiln_status status) {
     switch (status) {

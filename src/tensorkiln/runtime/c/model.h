@@ -1,16 +1,13 @@
 /* An open model, as contexts see it. */
 #pragma once
 #include "plan.h"
-
-typedef struct {
-    void *address;
-    size_t size;
-} tk_mapping;
+#include "system.h"
 
 struct NAME_model {
+    const tk_plan *plan;
     const char *weights;
     char *derived;
-    tk_mapping file, own_derived; /* empty where the caller supplied the memory */
+    /* Empty where the caller supplied the memory. */
+    tk_mapping file, own_derived;
+    void *own_memory;
 };
-
-static const tk_plan *const plan = &NAME_compiled_plan;

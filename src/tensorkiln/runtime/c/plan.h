@@ -51,11 +51,15 @@ typedef struct {
     tk_location source, destination, counter;
 } tk_action;
 
-typedef enum { TK_SSE2, TK_AVX2, TK_AVX512, TK_AVXVNNI = TK_AVX2, TK_AVX512VNNI = TK_AVX512 } tk_tier;
+/* A bit for each tier. */
+typedef uint32_t tk_features;
+enum { TK_SSE2 = 1, TK_AVX2 = 2, TK_AVXVNNI = 4, TK_AVX512 = 8, TK_AVX512VNNI = 16 };
+enum { TK_NEON = 1, TK_DOTPROD = 2, TK_I8MM = 4 };
+enum { TK_SIMD128 = 1 };
 
 typedef struct {
     tensorkiln_description description;
-    tk_tier tier;
+    tk_features needs;
     int32_t slot_count, requirement_count, action_count, unknown_count, axis_count;
     const tk_instruction *instructions;
     const char *const *range_messages; /* one for each dimension */
@@ -71,4 +75,5 @@ typedef struct {
     uint8_t layout[16];
 } tk_plan;
 
-extern const tk_plan NAME_compiled_plan;
+/* One for each tier, from the best, and then NULL. They all read the same weights. */
+extern const tk_plan *const NAME_compiled_plans[];

@@ -4,8 +4,16 @@
  * still open, so it never waits for a thread that has not started. */
 #include "cpu.h"
 
-/* Long enough to span the gap between back-to-back runs; waking a sleeper takes about 50 us. */
+#ifdef TK_HAS_THREADS
+#include "placement.h"
+
+/* Long enough to span the gap between back-to-back runs; waking a sleeper takes about 50 us.
+ * On a battery, spinning for longer than that would cost more than it saves. */
+#if defined(__ANDROID__) || defined(__APPLE__)
+#define TK_AWAKE_NANOSECONDS 50000
+#else
 #define TK_AWAKE_NANOSECONDS 200000
+#endif
 
 enum { TK_IDLE, TK_OFFERED, TK_WORKING, TK_DISMISSED };
 
@@ -13,16 +21,16 @@ typedef struct {
     _Alignas(TK_SEPARATION) atomic_int state;
     int32_t index;
     struct tk_team *team;
-    pthread_t thread;
+    tk_thread thread;
 } tk_worker;
 
 typedef struct tk_team {
     tensorkiln_pool pool;
-    pid_t process; /* a forked child inherits this struct, but none of the threads */
+    int process; /* a forked child inherits this struct, but none of the threads */
     atomic_bool busy;
     atomic_int sleepers;
-    pthread_mutex_t mutex;
-    pthread_cond_t alarm;
+    tk_monitor alarm;
+    uint64_t cores;
     tensorkiln_work *work;
     void *argument;
     tk_worker workers[]; /* the first stands for the caller and has no thread */
@@ -32,19 +40,19 @@ typedef struct tk_team {
  * All four are sequentially consistent, so at least one of the two sees the other. */
 static void tk_sleep(tk_worker *worker) {
     tk_team *team = worker->team;
-    pthread_mutex_lock(&team->mutex);
+    tk_lock(&team->alarm);
     atomic_fetch_add(&team->sleepers, 1);
-    if (atomic_load(&worker->state) == TK_IDLE) pthread_cond_wait(&team->alarm, &team->mutex);
+    if (atomic_load(&worker->state) == TK_IDLE) tk_wait(&team->alarm);
     atomic_fetch_sub(&team->sleepers, 1);
-    pthread_mutex_unlock(&team->mutex);
+    tk_unlock(&team->alarm);
 }
 
 static void tk_wake_sleepers(tk_team *team) {
     if (atomic_load(&team->sleepers) == 0) return;
-    /* Once the mutex has been ours, every counted sleeper is either waiting or gone. */
-    pthread_mutex_lock(&team->mutex);
-    pthread_mutex_unlock(&team->mutex);
-    pthread_cond_broadcast(&team->alarm);
+    /* Once the lock has been ours, every counted sleeper is either waiting or gone. */
+    tk_lock(&team->alarm);
+    tk_unlock(&team->alarm);
+    tk_broadcast(&team->alarm);
 }
 
 static bool tk_settle_offer(tk_worker *worker, int outcome) {
@@ -52,8 +60,9 @@ static bool tk_settle_offer(tk_worker *worker, int outcome) {
     return atomic_compare_exchange_strong(&worker->state, &offered, outcome);
 }
 
-static void *tk_serve(void *self) {
+static tk_thread_result tk_serve(void *self) {
     tk_worker *worker = self;
+    tk_move_to(worker->team->cores);
     while (atomic_load(&worker->state) != TK_DISMISSED) {
         int64_t bedtime = tk_now() + TK_AWAKE_NANOSECONDS;
         for (int turns = 0; atomic_load(&worker->state) == TK_IDLE && tk_now() < bedtime;) tk_relax(&turns);
@@ -64,12 +73,12 @@ static void *tk_serve(void *self) {
             tk_sleep(worker);
         }
     }
-    return NULL;
+    return 0;
 }
 
 static void tk_parallel_for(void *user, tensorkiln_work *work, void *argument, int32_t count) {
     tk_team *team = user;
-    if (count < 2 || count > team->pool.threads || team->process != getpid() || atomic_exchange(&team->busy, true)) {
+    if (count < 2 || count > team->pool.threads || team->process != tk_process() || atomic_exchange(&team->busy, true)) {
         for (int32_t i = 0; i < count; i++) work(argument, i);
         return;
     }
@@ -91,14 +100,14 @@ tensorkiln_status NAME_pool_create(int32_t threads, tensorkiln_pool **pool) {
     tk_team *team = tk_allocate(sizeof(tk_team) + (size_t)threads * sizeof(tk_worker));
     if (!team) return TENSORKILN_NO_RESOURCES;
     team->pool = (tensorkiln_pool){.threads = 1, .parallel_for = tk_parallel_for, .user = team};
-    team->process = getpid();
-    pthread_mutex_init(&team->mutex, NULL);
-    pthread_cond_init(&team->alarm, NULL);
+    team->process = tk_process();
+    team->cores = tk_fast_cores(threads);
+    tk_monitor_create(&team->alarm);
     for (; team->pool.threads < threads; team->pool.threads++) {
         tk_worker *worker = &team->workers[team->pool.threads];
         worker->index = team->pool.threads;
         worker->team = team;
-        if (pthread_create(&worker->thread, NULL, tk_serve, worker) != 0) {
+        if (!tk_start(&worker->thread, tk_serve, worker)) {
             NAME_pool_destroy(&team->pool);
             return TENSORKILN_NO_RESOURCES;
         }
@@ -110,12 +119,28 @@ tensorkiln_status NAME_pool_create(int32_t threads, tensorkiln_pool **pool) {
 void NAME_pool_destroy(tensorkiln_pool *pool) {
     if (!pool) return;
     tk_team *team = pool->user;
-    if (team->process == getpid()) {
+    if (team->process == tk_process()) {
         for (int32_t i = 1; i < pool->threads; i++) atomic_store(&team->workers[i].state, TK_DISMISSED);
         tk_wake_sleepers(team);
-        for (int32_t i = 1; i < pool->threads; i++) pthread_join(team->workers[i].thread, NULL);
-        pthread_cond_destroy(&team->alarm);
-        pthread_mutex_destroy(&team->mutex);
+        for (int32_t i = 1; i < pool->threads; i++) tk_join(team->workers[i].thread);
+        tk_monitor_destroy(&team->alarm);
     }
-    free(team);
+    tk_release(team);
 }
+
+#else /* Every pool is the calling thread. */
+
+static void tk_serial_for(void *user, tensorkiln_work *work, void *argument, int32_t count) {
+    (void)user;
+    for (int32_t i = 0; i < count; i++) work(argument, i);
+}
+
+tensorkiln_status NAME_pool_create(int32_t threads, tensorkiln_pool **pool) {
+    static tensorkiln_pool alone = {.threads = 1, .parallel_for = tk_serial_for};
+    if (pool) *pool = threads < 1 ? NULL : &alone;
+    return pool && *pool ? TENSORKILN_OK : TENSORKILN_BAD_ARGUMENT;
+}
+
+void NAME_pool_destroy(tensorkiln_pool *pool) { (void)pool; }
+
+#endif
