@@ -1,6 +1,7 @@
 """The policy and the dispatcher, with jobs that only pretend to take memory."""
 
 import random
+import threading
 from types import SimpleNamespace
 
 from tensorkiln.tools.fleet.admission import Task, admit
@@ -15,7 +16,9 @@ GB = 10**9
 
 
 def task(name, memory, seconds=1, cap=None):
-    stale = SimpleNamespace(job=Job(name, "host", "", {}, cap), files=SimpleNamespace(model=""), options={})
+    stale = SimpleNamespace(
+        job=Job(name, "host", "", {}, cap), files=SimpleNamespace(model="", is_torch=False), choices={}
+    )
     return Task(stale, 0, seconds, memory)
 
 
@@ -56,19 +59,24 @@ def test_no_site_is_ever_overbooked_and_every_job_runs():
 
 def test_a_remembered_cost_overrules_the_estimate_until_the_source_grows():
     remembered = Cost(seconds=500, peak_bytes=30 * GB, source_bytes=GB)
-    first, again, grown = (Task.estimate(None, *case) for case in [(GB, None), (GB, remembered), (2 * GB, remembered)])
+    stale = task("any", 0).stale
+    first, again, grown = (Task.estimate(stale, *case) for case in [(GB, None), (GB, remembered), (2 * GB, remembered)])
     assert 2 * GB < first.memory < 3 * GB and 30 * GB < again.memory < 35 * GB < grown.memory
     assert again.seconds == 500
 
 
 def test_a_job_that_outgrows_its_room_starts_again_when_there_is_more(tmp_path):
-    starts = []
+    starts, refused = [], threading.Event()
 
     class Pretending(LocalFarm):
         def run(self, site, errand):
-            starts.append(errand.request.name)
-            used = {"steady": 5, "growing": 7, "capped": 2, "boundless": 11}[errand.request.name] * GB
-            return Outcome(stopped=not errand.may_continue(used), peak_bytes=used)
+            starts.append(errand.request.job.name)
+            used = {"steady": 5, "growing": 7, "capped": 2, "boundless": 11}[errand.request.job.name] * GB
+            if errand.request.job.name == "steady":
+                refused.wait()
+            if stopped := not errand.may_continue(used):
+                refused.set()
+            return Outcome(stopped=stopped, peak_bytes=used)
 
     def errors(*tasks):
         ended = Dispatcher(Pretending(Site(2, 10 * GB)), tmp_path, None, Observer()).run(tasks)
@@ -77,7 +85,10 @@ def test_a_job_that_outgrows_its_room_starts_again_when_there_is_more(tmp_path):
     assert errors(task("growing", GB)) == {"growing": None} and starts == ["growing"]
     assert errors(task("capped", GB, cap=GB)) == {"capped": "it needs more than its memory cap, 1000 MB"}
     assert "all the memory" in errors(task("boundless", GB))["boundless"]
-    assert errors(task("growing", GB, seconds=2), task("steady", 5 * GB)) == {"growing": None, "steady": None}
+    starts.clear()
+    refused.clear()
+    assert errors(task("growing", GB), task("steady", 5 * GB)) == {"growing": None, "steady": None}
+    assert sorted(starts) == ["growing", "growing", "steady"]
 
 
 def test_the_limits_of_a_container_are_found(tmp_path):

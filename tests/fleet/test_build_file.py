@@ -6,6 +6,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.cli.build_file import COMPILE_OPTIONS, parse_memory, read_fleet
+from tensorkiln.core.pixels import Pixels
 
 SAMPLE = """version = 1
 output = "../bundles"
@@ -49,6 +50,19 @@ def test_a_file_with_everything(tmp_path, encoding, newline):
     )
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "pixels = { range = [0, 255], mean = [1, 2, 3], bgr = true, resize = [64, 48], crop = 32 }",
+        'range = "0:255"\nmean = [1, 2, 3]\nbgr = true\nresize = "64x48"\ncrop = 32',
+    ],
+)
+def test_image_options_are_spelled_as_in_python_or_as_flags(tmp_path, keys):
+    (tmp_path / "list.toml").write_text(MODEL + keys)
+    expected = Pixels(range=(0, 255), mean=(1, 2, 3), bgr=True, resize=(64, 48), crop=32)
+    assert read_fleet(tmp_path / "list.toml").jobs[0].options == {"pixels": expected}
+
+
 def test_every_keyword_of_compile_that_is_data_is_a_key():
     others = {"source", "name", "target", "threads", "operators", "passes"}
     assert COMPILE_OPTIONS.keys() == inspect.signature(tk.compile).parameters.keys() - others
@@ -83,6 +97,8 @@ MODEL = '[[model]]\nsource = "a.onnx"\n'
         (MODEL + "shapes.x = [{name = 'n', maximum = 4}]", "the nearest is 'max'"),
         (MODEL + "shapes.input.1 = [1]", 'needs quotes: "input.1"'),
         (MODEL + "constants.k = 'gone.npy'", "gone.npy"),
+        (MODEL + "pixels.means = 1", "pixels: unknown key 'means'; the nearest is 'mean'"),
+        (MODEL + "mean = [1, 2]", "mean must be one number or three"),
         (MODEL + "memory = 'lots'", "memory: 'lots' is not an amount"),
         (MODEL + "name = '../a'", "cannot name a folder"),
         (MODEL + MODEL + "name = 'A'", "an earlier job also writes host/A"),

@@ -117,7 +117,9 @@ def test_tuning_moves_to_another_worker_when_its_own_is_lost(project, dask):
     assert tuned.report["candidates"] > 0 and dask.workers[0].children() == []
 
 
-def test_without_dask_the_extra_is_named(project, monkeypatch):
+def test_a_malformed_address_and_a_missing_extra_are_named(project, monkeypatch):
+    built = project.build("--scheduler", "nonsense://127.0.0.1")
+    assert built.status == 1 and "cannot reach a Dask scheduler at nonsense://" in built.err
     monkeypatch.setitem(sys.modules, "distributed", None)
-    built = project.build("--scheduler", "tcp://127.0.0.1:1")
+    built = project.build("--scheduler", "nonsense://127.0.0.1")
     assert built.status == 1 and "tensorkiln[cluster]" in built.err

@@ -15,10 +15,12 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.cli.build_file import read_fleet
-from tensorkiln.core.target import host
+from tensorkiln.compiler import Options
+from tensorkiln.core.target import find_target, host
 from tensorkiln.records import Scope, update_choices
 from tensorkiln.tools.fleet import freshness
 from tensorkiln.tools.fleet.state import State, exclusive_state
+from tensorkiln.tools.tune.rig import Rig
 
 BUNDLE = Path("out/host/net")
 
@@ -50,6 +52,22 @@ def test_bundles_equal_those_of_compile_and_new_weights_compile_no_c(project, mo
     assert set(Path("cache").rglob("*")) == cached
     assert not any("compile C" in timings for timings in second.column("timings"))
     project.assert_computes(BUNDLE, seed=1)
+
+
+def test_other_platforms_forms_and_tuning_records_give_what_compile_gives(project):
+    [kernel] = Rig("net.onnx", Options(target="x86_64-linux:sse2"), {}, 1).kernels()
+    other = min(kernel.cycles.keys() - {kernel.default}, key=kernel.cycles.get)
+    update_choices(Path("r.jsonl"), Scope.here(find_target("x86_64-linux:sse2"), False), {kernel.key: other})
+    project.list(
+        'source = "net.onnx"\ntarget = "x86_64-linux"\nemit = "source"\nrecords = "r.jsonl"',
+        'source = "net.onnx"\ntarget = "aarch64-linux:neon"\nemit = "source"\nembed-weights = true',
+    )
+    assert project.build().status == 0
+    tk.compile("net.onnx", target="x86_64-linux", emit="source").save("untuned")
+    tk.compile("net.onnx", target="x86_64-linux", emit="source", records="r.jsonl").save("tuned")
+    tk.compile("net.onnx", target="aarch64-linux:neon", emit="source", embed_weights=True).save("arm")
+    assert project.contents("out/x86_64-linux/net") == project.contents("tuned") != project.contents("untuned")
+    assert project.contents("out/aarch64-linux-neon/net") == project.contents("arm")
 
 
 def test_each_change_is_noticed_and_nothing_else(project, monkeypatch):

@@ -6,17 +6,21 @@ import re
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 import typer
 
+from tensorkiln.cli import pixels
 from tensorkiln.cli.arrays import read_array
 from tensorkiln.cli.options import parse_shapes
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.errors import InputError, TensorkilnError
+from tensorkiln.core.pixels import Pixels
 from tensorkiln.core.target import PLATFORMS
 from tensorkiln.frontend.hub import PREFIX as HUB_PREFIX
+from tensorkiln.runtime.manifest import EMITS
 from tensorkiln.tools.fleet.jobs import Fleet, Job
 
 VERSION = 1
@@ -97,6 +101,26 @@ def _constant(value: object, folder: Path) -> object:
     return value
 
 
+def _pixels(value: object, folder: Path) -> Pixels:
+    return Pixels(
+        **{_known("key", key, _PIXEL_KEYS): _pixel_field(key, item) for key, item in _expect(dict, value).items()}
+    )
+
+
+def _pixel_field(key: str, value: Any) -> Any:
+    """As `Pixels` takes it, or as its flag does."""
+    if key == "bgr":
+        with _within(key):
+            return _expect(bool, value)
+    if isinstance(value, str):
+        flags: dict[str, Any] = {**dict.fromkeys(_PIXEL_KEYS), key: value}
+        return getattr(pixels.parse(**flags), key)
+    return tuple(value) if isinstance(value, list) else value
+
+
+_PIXEL_KEYS = [field.name for field in fields(Pixels)]
+"""They may also stand directly in a model's table, as they do on the command line."""
+
 COMPILE_OPTIONS: Mapping[str, Reader] = {
     "shapes": _table_of(_shape),
     "constants": _table_of(_constant),
@@ -105,6 +129,10 @@ COMPILE_OPTIONS: Mapping[str, Reader] = {
     "strict_math": _flag,
     "records": _path,
     "weights": _one_of("float16", "int8", "int4"),
+    "emit": _one_of(*EMITS),
+    "embed_weights": _flag,
+    "freestanding": _flag,
+    "pixels": _pixels,
 }
 """Each is a keyword of `tensorkiln.compile`. A test checks that none is missing."""
 
@@ -174,6 +202,10 @@ def _jobs(table: dict[str, Any], folder: Path) -> list[Job]:
             raise InputError(f"{merged!r} is given twice")
         with _within(spelling):
             values[merged] = _MODEL_KEYS[key](value, folder)
+    if loose := {key: values.pop(key) for key in _PIXEL_KEYS if key in values}:
+        if "pixels" in values:
+            raise InputError(f"there is a `pixels` table, so {next(iter(loose))!r} belongs in it")
+        values["pixels"] = _pixels(loose, folder)
     if "source" not in values:
         raise InputError("the key 'source' is missing")
     source, targets, cap = values.pop("source"), values.pop("targets", ["host"]), values.pop("memory", None)
@@ -205,6 +237,7 @@ _MODEL_KEYS: Mapping[str, Reader] = {
     "target": _list_of(_target),
     "memory": lambda value, folder: parse_memory(value),
     **COMPILE_OPTIONS,
+    **dict.fromkeys(_PIXEL_KEYS, lambda value, folder: value),
 }
 
 

@@ -21,6 +21,7 @@ class ModelFiles:
     model: Path
     data: tuple[str, ...]
     """The files of external data, relative to the model's folder and inside it."""
+    is_torch: bool = False
 
     @classmethod
     def of(cls, source: str) -> Self:
@@ -30,7 +31,7 @@ class ModelFiles:
         from tensorkiln.frontend.torch import is_torch_source
 
         if is_torch_source(source):
-            return cls(locate(source), ())
+            return cls(locate(source), (), is_torch=True)
         model, read_data = read_model(source)
         locations = sorted(set(_data_locations(model)) - {OWN_BYTES})
         for location in locations:

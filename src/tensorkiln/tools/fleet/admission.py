@@ -8,7 +8,8 @@ from tensorkiln.tools.fleet.sites import Site
 from tensorkiln.tools.fleet.state import Cost
 
 _PYTHON_BYTES = 70_000_000
-_COMPILER_BYTES = 110_000_000
+_TORCH_BYTES = 400_000_000
+COMPILER_BYTES = 110_000_000
 """One clang or lld, with the pages of its own file."""
 _BYTES_PER_SOURCE_BYTE = 2.2
 """The weights as they are read and as they are packed, and a little that is derived from them."""
@@ -31,7 +32,7 @@ class Task:
     @classmethod
     def estimate(cls, stale: Stale, source_bytes: int, cost: Cost | None) -> "Task":
         """From the last build's cost, or else from that of a model with nothing in it, and from the growth since."""
-        cost = cost or Cost(1.0, _PYTHON_BYTES + _COMPILER_BYTES, 0)
+        cost = cost or Cost(1.0, _PYTHON_BYTES + COMPILER_BYTES + _TORCH_BYTES * stale.files.is_torch, 0)
         growth = max(source_bytes - cost.source_bytes, 0)
         memory = int(cost.peak_bytes * _MARGIN + growth * _BYTES_PER_SOURCE_BYTE)
         return cls(stale, source_bytes, cost.seconds + growth * _SECONDS_PER_SOURCE_BYTE, memory)
@@ -77,9 +78,9 @@ def admit(waiting: Collection[Task], sites: Sequence[Site], running: Collection[
     for _ in range(1, _MOST_CORES):
         for grant in granted:
             room = min(memory[grant.site], grant.ceiling - grant.memory)
-            if cores[grant.site] and room >= _COMPILER_BYTES and grant.cores < grant.task.most_cores:
+            if cores[grant.site] and room >= COMPILER_BYTES and grant.cores < grant.task.most_cores:
                 grant.cores += 1
-                grant.memory += _COMPILER_BYTES
-                memory[grant.site] -= _COMPILER_BYTES
+                grant.memory += COMPILER_BYTES
+                memory[grant.site] -= COMPILER_BYTES
                 cores[grant.site] -= 1
     return granted

@@ -9,7 +9,7 @@ from pathlib import Path
 from tensorkiln.core.errors import InputError, TensorkilnError
 from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.tools.cluster.connection import Cluster, ClusterError
-from tensorkiln.tools.fleet.admission import Task
+from tensorkiln.tools.fleet.admission import COMPILER_BYTES, Task
 from tensorkiln.tools.fleet.dispatch import Dispatcher, Ended
 from tensorkiln.tools.fleet.freshness import check
 from tensorkiln.tools.fleet.install import check_destination, install
@@ -102,8 +102,9 @@ class _Build:
     def _remember_cost(self, ended: Ended) -> None:
         name, outcome = ended.task.stale.job.folder, ended.outcome
         seconds, peak = outcome.seconds, outcome.peak_bytes
-        if "compile C" not in outcome.timings and (earlier := self.state.costs.get(name)):
+        if "compile C" not in outcome.timings:
             # It was cut short or found its code in the cache, and the next build may have to do everything.
+            earlier = self.state.costs.get(name) or Cost(seconds, peak + COMPILER_BYTES, 0)
             seconds, peak = max(seconds, earlier.seconds), max(peak, earlier.peak_bytes)
         self.state.costs[name] = Cost(seconds, peak, ended.task.source_bytes)
 

@@ -65,7 +65,7 @@ class Dispatcher:
             for grant in admit(self._waiting, sites, self._grants(), most):
                 self._waiting.remove(grant.task)
                 stale, scratch = grant.task.stale, self._scratch / os.urandom(8).hex()
-                request = Request(str(stale.files.model), stale.job.name, stale.options, grant.cores, str(scratch))
+                request = Request(stale.job, str(stale.files.model), stale.choices, grant.cores, str(scratch))
                 on_phase = partial(self._observer.working, stale.job)
                 errand = Errand(request, stale.files, grant.memory, partial(self._may_continue, grant), on_phase)
                 on_phase("start")

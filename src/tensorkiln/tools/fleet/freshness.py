@@ -2,18 +2,16 @@
 
 import hashlib
 import json
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from tensorkiln.core.target import find_target
+from tensorkiln.core.target import find_tiers
 from tensorkiln.records import recorded_choices
 from tensorkiln.toolchain.cache import key_of
-from tensorkiln.tools.fleet.jobs import Job
+from tensorkiln.tools.fleet.jobs import Job, Recorded
 from tensorkiln.tools.fleet.state import Record, State
 from tensorkiln.tools.identity import compiler_identity, host_identity
 from tensorkiln.tools.model_files import ModelFiles, locate
@@ -29,12 +27,7 @@ class Stale:
     reason: str
     files: ModelFiles
     facts: dict[str, str | None]
-    choices: Mapping[str, str]
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The records are read here, so that a worker with other records or another CPU builds the same."""
-        return {**self.job.options, "target": self.job.target, "records": os.devnull, "choices": self.choices}
+    choices: Recorded
 
     def record(self, kernels: Sequence[str], outputs: dict[str, str | None]) -> Record:
         facts = {**self.facts, _TUNING: _tuning(self.choices, kernels)}
@@ -44,7 +37,9 @@ class Stale:
 def check(job: Job, folder: Path, state: State) -> Stale | None:
     """None if `folder` holds what building would give. Raises TensorkilnError if the inputs cannot be read."""
     strict_math = job.options.get("strict_math", False)
-    choices = recorded_choices(job.options.get("records"), find_target(job.target), strict_math)
+    choices = {
+        tier.tier: recorded_choices(job.options.get("records"), tier, strict_math) for tier in find_tiers(job.target)
+    }
     if record := state.records.get(job.folder):
         # While the model's own file is the same, so is its list of external data.
         facts = _facts(job, ModelFiles(locate(job.source), tuple(record.data)), state)
@@ -73,9 +68,11 @@ def _facts(job: Job, files: ModelFiles, state: State) -> dict[str, str | None]:
     }
 
 
-def _tuning(choices: Mapping[str, str], kernels: Iterable[str]) -> str:
+def _tuning(choices: Recorded, kernels: Sequence[str]) -> str:
     """Only the job's own kernels count, so that tuning one model does not rebuild the rest."""
-    return key_of(repr([(key, choices[key]) for key in kernels if key in choices]))
+    return key_of(
+        repr([(tier, key, labels[key]) for tier, labels in choices.items() for key in kernels if key in labels])
+    )
 
 
 def _describe(option: object) -> str:

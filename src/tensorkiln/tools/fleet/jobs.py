@@ -7,6 +7,9 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+Recorded = Mapping[str, Mapping[str, str]]
+"""Tuning records: a candidate's label by tier and then by kernel."""
+
 
 @dataclass(frozen=True, eq=False)
 class Job:

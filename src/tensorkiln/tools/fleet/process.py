@@ -12,12 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
 
 from tensorkiln.core.errors import TensorkilnError
 from tensorkiln.core.progress import Progress
+from tensorkiln.records import Scope, update_choices
 from tensorkiln.runtime.cpus import limit_cpus
 from tensorkiln.runtime.manifest import NAME_PATTERN
+from tensorkiln.tools.fleet.jobs import Job, Recorded
 from tensorkiln.tools.memory import tree_memory
 
 BUNDLE = "bundle"
@@ -31,9 +32,10 @@ _LINES_OF_LAST_WORDS = 10
 
 @dataclass(frozen=True)
 class Request:
+    job: Job
     source: str
-    name: str
-    options: Mapping[str, Any]
+    """The job's, as a path on the machine that runs it."""
+    choices: Recorded
     cores: int
     scratch: str
 
@@ -120,8 +122,13 @@ def _compile(request: Request, progress: Progress) -> Outcome:
     from tensorkiln.frontend.source import default_name
 
     limit_cpus(request.cores)
-    prefix = request.name if NAME_PATTERN.fullmatch(request.name) else default_name(f"{request.name}.onnx")
-    compilation = compile_model(request.source, Options(name=prefix, **request.options), progress)
+    job, records = request.job, Path(request.scratch, "records.jsonl")
+    prefix = job.name if NAME_PATTERN.fullmatch(job.name) else default_name(f"{job.name}.onnx")
+    options = replace(Options(**job.options), name=prefix, target=job.target, records=records)
+    # The client's records are filed under this machine's CPU, so that a worker builds what the client would.
+    for tier in options.tiers:
+        update_choices(records, Scope.here(tier, options.strict_math), request.choices[tier.tier])
+    compilation = compile_model(request.source, options, progress)
     with progress.phase("save"):
         compilation.bundle.save(Path(request.scratch, BUNDLE))
     kernels = sorted({group.key for group in compilation.optimized.groups})
