@@ -35,6 +35,9 @@ class PixelOptions(InputOptions):
         """What the model sees of each input that looks like a picture."""
 
     def _add_input(self, graph: Graph, name: str, type: TensorType) -> Value:
+        if len(type.shape) == 4 and not any(isinstance(size, int) for size in type.shape[1:]):
+            # Some exporters leave even the channels open.
+            type = TensorType(type.dtype, (type.shape[0], 3, *type.shape[2:])) if type.dtype.is_float else type
         axis = _channel_axis(type.shape, (1, 3))
         if axis is None or not (type.dtype.is_float or type.dtype == U8):
             return super()._add_input(graph, name, type)
@@ -95,7 +98,7 @@ class PixelOptions(InputOptions):
         graph.set_output(name, reverse_channels(picture) if self._pixels.bgr else picture)
 
     def _decoding(self, channels: Size, seen: Value) -> tuple[Array, Array]:
-        """The inverse of the encoding. A result with other channels than the input, such as a mask, has only its range."""
+        """The inverse of the encoding. A result with other channels than the input, such as a mask, has no mean."""
         if channels == seen.shape[_channel_axis(seen.shape, (1, 3)) or 0]:
             scale, shift = self._encoding(channels)
             return 1 / scale, -shift / scale
