@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import RunError
 from tensorkiln.core.progress import Progress
+from tensorkiln.frontend.torch import is_torch_source
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.tools.engine_process import EngineProcess, Startup
 from tensorkiln.tools.engines import PEERS, TENSORKILN, Engine
@@ -62,7 +63,7 @@ def bench(
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
         paths = {TENSORKILN: Path(folder, "bundle")}
         bundle.save(paths[TENSORKILN])
-        if source and (peers := [peer for peer in PEERS if peer.is_installed]):
+        if source and not is_torch_source(source) and (peers := [peer for peer in PEERS if peer.is_installed]):
             from tensorkiln.tools.peer_model import write_peer_model
 
             paths |= dict.fromkeys(peers, Path(folder, "model.onnx"))

@@ -11,6 +11,7 @@ from tensorkiln.frontend.onnx.ordering import stored_tensors
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import read_model
 from tensorkiln.frontend.source import Source
+from tensorkiln.frontend.torch import is_torch_source, torch_operators
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import NearMiss
 from tensorkiln.tools.kernels import kernel_names
@@ -46,9 +47,10 @@ class Inspection:
 
 
 def inspect_model(source: Source, options: Options, progress: Progress) -> Inspection:
-    """Raises only if the source cannot be read. If it cannot be compiled, the ports are those that it declares."""
-    declared = read_model(source)[0].graph
-    operators = dict(Counter(_operator_names(declared)).most_common())
+    """Raises only if the source cannot be read. If it cannot be compiled, the ports are those that ONNX declares."""
+    is_torch = is_torch_source(source)
+    declared = pb.GraphProto() if is_torch else read_model(source)[0].graph
+    operators = dict(Counter(torch_operators(source) if is_torch else _operator_names(declared)).most_common())
     try:
         optimized = optimize(source, options, progress)
     except UnsupportedError as error:

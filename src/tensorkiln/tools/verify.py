@@ -15,6 +15,7 @@ from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_nam
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import read_model
 from tensorkiln.frontend.source import import_model
+from tensorkiln.frontend.torch import is_torch_source
 from tensorkiln.graph.interpreter import interpret
 from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.model import Model
@@ -68,6 +69,9 @@ def verify(
     progress: Progress,
 ) -> Verification:
     """Inputs that are not `given` are generated. The other reference is the interpreter, on the graph as imported."""
+    is_torch = is_torch_source(source)
+    if is_torch and use_onnxruntime:
+        raise UnsupportedError("ONNX Runtime cannot run a PyTorch file, so try --against interpreter")
     bundle = build(source, options, progress)
     feed = complete_inputs(bundle.manifest, given)
     names = [tensor.name for tensor in bundle.manifest.outputs]
@@ -81,24 +85,26 @@ def verify(
 
     peer = partial(_run_onnxruntime, source, bundle.manifest, options, feed, threads)
     reference = peer if use_onnxruntime else interpreted
-    return compare(read_model(source)[0].graph, names, compiled, reference, tolerance, progress)
+    return compare(None if is_torch else read_model(source)[0].graph, names, compiled, reference, tolerance, progress)
 
 
 def compare(
-    graph: pb.GraphProto,
+    graph: pb.GraphProto | None,
     names: Sequence[str],
     subject: Evaluator,
     reference: Evaluator,
     tolerance: float,
     progress: Progress,
 ) -> Verification:
+    """The first node that differs is looked for only in an ONNX graph."""
+
     def check(wanted: Sequence[str]) -> list[Comparison]:
         got, expected = subject(wanted), reference(wanted)
         return [_compare_arrays(name, got[name], expected[name], tolerance) for name in wanted]
 
     with progress.phase("compare"):
         outputs = check(names)
-    if not (wrong := [output for output in outputs if not output.matches]):
+    if graph is None or not (wrong := [output for output in outputs if not output.matches]):
         return Verification(outputs, None)
     with progress.phase("find the first difference"):
         return Verification(outputs, _bisect(graph, wrong, check))

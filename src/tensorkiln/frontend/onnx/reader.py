@@ -19,10 +19,11 @@ from tensorkiln.frontend.onnx.wire import OWN_BYTES, parse_model
 DataFiles: TypeAlias = Callable[[str], Array]
 """The bytes of a file of external data, by the location that the model gives for it."""
 
+_PICKLE = "a pickle, such as a PyTorch checkpoint; export the model with torch.export.export and torch.export.save"
 _IMPOSTORS = {
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export the model with torch.onnx.export",
-    b"\x80\x02": "a pickle, such as a PyTorch checkpoint; export the model with torch.onnx.export",
-    b"\x80\x04": "a pickle, such as a PyTorch checkpoint; export the model with torch.onnx.export",
+    b"PK\x03\x04": "a zip archive; if it is a PyTorch program, it is truncated or damaged",
+    b"\x80\x02": _PICKLE,
+    b"\x80\x04": _PICKLE,
     b"<": "a web page; download the raw file",
 }
 
@@ -39,7 +40,9 @@ def read_model(source: object) -> tuple[pb.ModelProto, DataFiles]:
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
         return _parse(_map_file(path), str(path), partial(_find_beside, path))
-    raise DamagedModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    raise DamagedModelError(
+        f"a model is a path, bytes or an onnx.ModelProto, or a program from torch.export, not {type(source).__name__}"
+    )
 
 
 def _map_file(path: Path) -> Array:

@@ -1,0 +1,230 @@
+"""Walks a functional FX graph of ATen operators, translating each node that the outputs need.
+
+As with ONNX, a node that is refused leaves its result unknown and the walk goes on, so one error lists all that is
+missing.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tensorkiln.core.dtypes import BOOL, F64, I64
+from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.frontend.custom import REGISTERED_WITH_TORCH, CustomOperator, CustomOperators
+from tensorkiln.frontend.inputs import quoted
+from tensorkiln.frontend.torch import scalars
+from tensorkiln.frontend.torch.operators import OPERATORS
+from tensorkiln.frontend.torch.registry import Narrow, Node, Operator
+from tensorkiln.frontend.torch.tensors import as_array, element_type
+from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.ops import control
+from tensorkiln.ops.conversions import convert, held_as, is_held_wide, widened
+
+_REFUSED = object()
+_ASSERTIONS = ("aten::_assert_scalar", "aten::_assert_async", "aten::_assert_async.msg")
+_PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit")
+"""Keyword arguments that change no value, but for the type, which the recorded result shows."""
+_SIZE_TYPES = ("int", "List[int]", "Optional[int]", "Optional[List[int]]")
+
+
+class _Refused(Exception):
+    """Raised on reading a value whose refusal has been recorded already."""
+
+
+def origin(node: fx.Node) -> str:
+    """The name, in the user's program, of the node that this one was decomposed from."""
+    sources = node.meta.get("from_node")
+    return str(sources[0].name) if sources and node.op == "call_function" else node.name
+
+
+def operator_name(node: fx.Node) -> str:
+    target = node.target
+    return target.name() if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
+
+
+def returned(module: fx.GraphModule) -> list[Any]:
+    return tree_leaves(module.graph.output_node().args)
+
+
+class Importer:
+    def __init__(self, operators: CustomOperators) -> None:
+        self._custom = {**REGISTERED_WITH_TORCH, **operators}
+        self._weights: dict[object, Any] = {}
+        self._refusals: dict[tuple[str, str], dict[object, None]] = {}
+
+    def refuse(self, kind: str, names: Iterable[object], reason: str) -> None:
+        self._refusals.setdefault((kind, reason), {}).update(dict.fromkeys(names))
+
+    def import_module(
+        self, graph: Graph, module: fx.GraphModule, inputs: Sequence[object], wanted: Sequence[Any]
+    ) -> list[Value]:
+        """An input that is a torch.Tensor is a weight."""
+        try:
+            results = self._walk(graph, module, inputs, wanted)
+        except _Refused:
+            results = []
+        lines = [f"{kind} {quoted(names, most=3)}: {reason}" for (kind, reason), names in self._refusals.items()]
+        if len(lines) > 1:
+            raise UnsupportedError("\n  ".join([f"{len(lines)} things in the model are unsupported:", *lines]))
+        if lines:
+            raise UnsupportedError(lines[0])
+        return results
+
+    def _walk(
+        self, graph: Graph, module: fx.GraphModule, inputs: Sequence[object], wanted: Sequence[Any]
+    ) -> list[Value]:
+        given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        known: dict[fx.Node, Any] = {}
+        for node in _needed(module, wanted):
+            known[node] = _REFUSED
+            kind = operator_name(node) if node.op == "call_function" else "tensor"
+            with self._blaming(kind, origin(node)), graph.deriving_from([origin(node)]):
+                if node.op == "call_function":
+                    known[node] = self._call(graph, node, known)
+                else:
+                    leaf = given[node] if node in given else operator.attrgetter(str(node.target))(module)
+                    known[node] = self._leaf(graph, leaf)
+        return [_as_tensor(graph, result) for result in _read(wanted, known)]
+
+    @contextmanager
+    def _blaming(self, kind: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except _Refused:
+            pass
+        except UnsupportedError as error:
+            self.refuse(kind, [name], str(error))
+        except ModelError as error:
+            raise type(error)(f"{kind} {name!r}: {error}") from error.__cause__
+
+    def _leaf(self, graph: Graph, leaf: object) -> object:
+        if isinstance(leaf, torch.Tensor):
+            # Large constants are equal only if they are one array, and tied weights come under two names.
+            array = as_array(leaf)
+            place = (array.ctypes.data, array.shape, array.strides, array.dtype)
+            return graph.constant(self._weights.setdefault(place, array))
+        return graph.adopt(leaf) if isinstance(leaf, Value) else leaf
+
+    def _call(self, graph: Graph, node: fx.Node, known: Mapping[fx.Node, Any]) -> object:
+        target = node.target
+        if isinstance(target, OpOverload):
+            if custom := self._custom.get(target._schema.name):
+                return _call_custom(custom, graph, target, _arguments(target, node, known))
+            if found := OPERATORS.get(target.name()):
+                return _translate(found, Node(graph, node), target, _arguments(target, node, known))
+            hint = "" if target.namespace in ("aten", "prims") else "; see operators="
+            raise UnsupportedError(f"this operator is not implemented{hint}")
+        if target is operator.getitem:
+            results, number = _read(node.args, known)
+            if number >= len(results):
+                raise UnsupportedError(f"only the first {len(results)} results of its operator can be computed")
+            return results[number]
+        if scalars.is_arithmetic(target):
+            return scalars.calculate(graph, target, *_read(node.args, known))
+        if target is torch.ops.higher_order.cond:
+            return self._branch(graph, *_read(node.args, known))
+        if target is torch.ops.higher_order.while_loop:
+            return self._loop(graph, *_read(node.args, known))
+        if inner := next((x for x in node.args if isinstance(x, OpOverload)), None):
+            raise UnsupportedError(f"{inner.name()} changes its arguments or has other effects")
+        raise UnsupportedError("this function is not implemented")
+
+    def _body(self, module: fx.GraphModule, inputs: Sequence[object], graph: Graph) -> list[Value]:
+        return self._walk(graph, module, inputs, returned(module))
+
+    def _branch(
+        self, graph: Graph, test: scalars.Operand, then: fx.GraphModule, other: fx.GraphModule, inputs: Sequence[object]
+    ) -> list[Value]:
+        sides = partial(self._body, then, inputs), partial(self._body, other, inputs)
+        return control.branch(scalars.as_value(graph, test, BOOL), *sides)
+
+    def _loop(
+        self, graph: Graph, test: fx.GraphModule, body: fx.GraphModule, state: Sequence[Any], rest: Sequence[object]
+    ) -> list[Value]:
+        def one_pass(number: Value, before: Sequence[Value]) -> control.Pass:
+            after = self._body(body, [*before, *rest], number.graph)
+            return control.Pass(after, goes_on=self._body(test, [*after, *rest], number.graph)[0])
+
+        first = [_as_tensor(graph, x) for x in state]
+        return control.loop(graph, first, one_pass, None, self._body(test, [*first, *rest], graph)[0])
+
+
+def _needed(module: fx.GraphModule, wanted: Sequence[Any]) -> list[fx.Node]:
+    needed = {node for node in wanted if isinstance(node, fx.Node)}
+    for node in reversed(module.graph.nodes):
+        if node in needed or operator_name(node) in _ASSERTIONS:
+            needed.update((node, *node.all_input_nodes))
+    return [node for node in module.graph.nodes if node in needed]
+
+
+def _read(arguments: Any, known: Mapping[fx.Node, Any]) -> Any:
+    def look_up(node: fx.Node) -> Any:
+        if known[node] is _REFUSED:
+            raise _Refused
+        return known[node]
+
+    return fx.node.map_arg(arguments, look_up)
+
+
+def _as_tensor(graph: Graph, x: scalars.Operand) -> Value:
+    dtype = BOOL if isinstance(x, bool | scalars.Condition) else F64 if isinstance(x, float) else I64
+    return x if isinstance(x, Value) else scalars.as_value(graph, x, dtype)
+
+
+def _arguments(target: OpOverload, node: fx.Node, known: Mapping[fx.Node, Any]) -> dict[str, Any]:
+    """All that the schema has, in its order. An integer that was read from a tensor becomes a size here."""
+    parameters = target._schema.arguments
+    given = dict(zip((each.name for each in parameters), _read(node.args, known), strict=False))
+    given |= _read(node.kwargs, known)
+    arguments = {}
+    for each in parameters:
+        value = given.get(each.name, each.default_value)
+        arguments[each.name] = tree_map_only(Value, scalars.as_size, value) if str(each.type) in _SIZE_TYPES else value
+    return arguments
+
+
+def _call_custom(custom: CustomOperator, graph: Graph, target: OpOverload, arguments: Mapping[str, Any]) -> object:
+    operands: list[Value | None] = []
+    attributes: dict[str, object] = {}
+    for each in target._schema.arguments:
+        value = arguments[each.name]
+        if "Tensor" in str(each.type):
+            operands += value if isinstance(value, list | tuple) else [value]
+        else:
+            attributes[each.name] = tuple(value) if isinstance(value, list) else value
+    results = custom._translate(graph, operands, attributes)
+    return results[0] if [str(each.type) for each in target._schema.returns] == ["Tensor"] else results
+
+
+def _translate(found: Operator, node: Node, target: OpOverload, arguments: dict[str, Any]) -> object:
+    is_held = any(isinstance(x, Value) and is_held_wide(x) for x in tree_leaves(arguments))
+    if found.narrow is Narrow.WIDENED or (found.narrow is Narrow.MOVED and is_held):
+        arguments = tree_map_only(Value, widened, arguments)
+    positional, keywords = [], {"node": node} if "node" in found.parameters else {}
+    for each in target._schema.arguments:
+        value = arguments[each.name]
+        if not each.kwarg_only:
+            positional.append(value)
+        elif each.name in found.parameters:
+            keywords[each.name] = value
+        elif each.name not in _PLACEMENT and value != each.default_value:
+            raise UnsupportedError(f"the argument {each.name!r} is not implemented")
+    return _typed(found.translate(*positional, **keywords), node.source.meta.get("val"))
+
+
+def _typed(result: Any, example: object) -> Any:
+    """With the element types of PyTorch's example."""
+    if isinstance(example, list | tuple):
+        return list(map(_typed, result, example))
+    if not isinstance(example, torch.Tensor) or result.dtype == (dtype := element_type(example.dtype)):
+        return result
+    return held_as(convert(result, dtype.wide), dtype)

@@ -1,0 +1,27 @@
+"""The translations of ATen's operators. Importing a module registers those in it."""
+
+from tensorkiln.frontend.torch.operators import (
+    arithmetic,
+    attention,
+    indexing,
+    layers,
+    movement,
+    recurrent,
+    reductions,
+    resampling,
+    structure,
+)
+from tensorkiln.frontend.torch.registry import OPERATORS
+
+__all__ = [
+    "OPERATORS",
+    "arithmetic",
+    "attention",
+    "indexing",
+    "layers",
+    "movement",
+    "recurrent",
+    "reductions",
+    "resampling",
+    "structure",
+]

@@ -1,0 +1,89 @@
+"""LSTM, GRU and plain recurrent layers, as loops. PyTorch's decompositions would unroll them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from tensorkiln.core.errors import UnsupportedError
+from tensorkiln.frontend.torch.operators.layers import linear
+from tensorkiln.frontend.torch.registry import TRAINING, translates
+from tensorkiln.graph.graph import Value
+from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.activations import relu
+from tensorkiln.ops.movement import concat
+from tensorkiln.ops.recurrent import gates, recur
+from tensorkiln.ops.reindex import move_axis, respell, slice_axis
+from tensorkiln.ops.shaping import squeeze, unsqueeze
+
+
+class _Weights(NamedTuple):
+    """What a cell uses, of one layer and direction."""
+
+    recurrent: Value
+    bias: Value | None
+    projection: Value | None
+
+    def share_of(self, hidden: Value) -> Value:
+        return linear(hidden, hidden.graph.adopt(self.recurrent), self.bias and hidden.graph.adopt(self.bias))
+
+
+def _plain_cell(
+    activation: Callable[[Value], Value], weights: _Weights, x: Value, state: Sequence[Value]
+) -> list[Value]:
+    return [activation(ew.add(x, weights.share_of(state[0])))]
+
+
+def _gru_cell(weights: _Weights, x: Value, state: Sequence[Value]) -> list[Value]:
+    own, past = gates(x, 3), gates(weights.share_of(state[0]), 3)
+    reset, update = (ew.sigmoid(ew.add(own[n], past[n])) for n in (0, 1))
+    new = ew.tanh(ew.add(own[2], ew.multiply(reset, past[2])))
+    return [ew.add(new, ew.multiply(update, ew.subtract(state[0], new)))]
+
+
+def _lstm_cell(weights: _Weights, x: Value, state: Sequence[Value]) -> list[Value]:
+    enter, forget, new, leave = gates(ew.add(x, weights.share_of(state[0])), 4)
+    cell = ew.add(ew.multiply(ew.sigmoid(forget), state[1]), ew.multiply(ew.sigmoid(enter), ew.tanh(new)))
+    hidden = ew.multiply(ew.sigmoid(leave), ew.tanh(cell))
+    return [linear(hidden, x.graph.adopt(weights.projection), None) if weights.projection else hidden, cell]
+
+
+def stacked_layers(
+    cell: Callable[[_Weights, Value, Sequence[Value]], list[Value]],
+    x: Value,
+    initial: Value | Sequence[Value],
+    parameters: Sequence[Value],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    training: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Value]:
+    """The outputs at each time, then the last state of every layer and direction."""
+    if training and dropout and layers > 1:
+        raise UnsupportedError(TRAINING)
+    x = move_axis(x, 1, 0) if batch_first else x
+    states, ways = [initial] if isinstance(initial, Value) else initial, 1 + bidirectional
+    each = len(parameters) // (layers * ways)
+    finals = []
+    for layer in range(layers):
+        outputs = []
+        for number in range(layer * ways, (layer + 1) * ways):
+            own, recurrent, *rest = parameters[number * each : (number + 1) * each]
+            own_bias, bias = rest[:2] if has_biases else (None, None)
+            weights = _Weights(recurrent, bias, rest[-1] if len(rest) % 2 else None)
+            first = [squeeze(slice_axis(state, 0, number, 1), [0]) for state in states]
+            first = [respell(state, (x.shape[1], state.shape[1])) for state in first]
+            *last, output = recur(linear(x, own, own_bias), first, partial(cell, weights), None, number % ways == 1)
+            outputs.append(output)
+            finals.append([unsqueeze(state, [0]) for state in last])
+        x = concat(outputs, 2)
+    return [move_axis(x, 0, 1) if batch_first else x, *(concat(parts, 0) for parts in zip(*finals, strict=True))]
+
+
+translates("lstm.input")(partial(stacked_layers, _lstm_cell))
+translates("gru.input")(partial(stacked_layers, _gru_cell))
+translates("rnn_tanh.input")(partial(stacked_layers, partial(_plain_cell, ew.tanh)))
+translates("rnn_relu.input")(partial(stacked_layers, partial(_plain_cell, relu)))

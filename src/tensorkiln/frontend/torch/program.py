@@ -1,0 +1,114 @@
+"""An exported program, made functional and decomposed into the operators that have translations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.frontend.custom import REGISTERED_WITH_TORCH, CustomOperators
+from tensorkiln.frontend.inputs import InputOptions, quoted
+from tensorkiln.frontend.torch.dimensions import Example, add_inputs, require_guards
+from tensorkiln.frontend.torch.importer import Importer, origin, returned
+from tensorkiln.frontend.torch.names import distinct, input_names, output_names
+from tensorkiln.frontend.torch.operators import OPERATORS
+from tensorkiln.frontend.torch.reader import calling_torch
+from tensorkiln.graph.graph import Graph, Value
+
+
+class Program:
+    def __init__(self, exported: ExportedProgram, kept_whole: Iterable[str] = ()) -> None:
+        """`kept_whole` names the custom operators. The exported program is left unchanged."""
+        functional = _decomposed(exported, {*kept_whole, *REGISTERED_WITH_TORCH})
+        self._module = functional.graph_module
+        self._ranges, self._guards = exported.range_constraints, exported._guards_code
+        self._examples = {node.name: node.meta.get("val") for node in exported.graph.nodes}
+
+        stored = {**functional.state_dict, **functional.constants}
+        placeholders = self._module.graph.find_nodes(op="placeholder")
+        specs = dict(zip(placeholders, functional.graph_signature.input_specs, strict=True))
+        self._leaves = {node: stored.get(spec.target or "", node.meta.get("val")) for node, spec in specs.items()}
+        users = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+        names = dict(zip(users, input_names(exported), strict=True))
+        self._inputs = {name: node for node, name in names.items() if isinstance(node.meta.get("val"), Example)}
+        # A strict export's guards go by the inputs' positions.
+        self._positions = {name: f"flat_args_{number}" for number, name in enumerate(names.values())}
+
+        results = list(zip(functional.graph_signature.output_specs, returned(self._module), strict=True))
+        own = [result for spec, result in results if spec.kind is OutputKind.USER_OUTPUT]
+        named = zip(output_names(exported.call_spec.out_spec), own, strict=True)
+        self._outputs = {name: result for name, result in named if isinstance(result, fx.Node | int | float)}
+        self.updates: dict[str, str] = {}
+        """For each input that the program writes to, the output that has its new value."""
+        for spec, result in results:
+            if spec.kind is OutputKind.USER_INPUT_MUTATION:
+                name = next(name for node, name in names.items() if node.name == spec.target)
+                self.updates[name] = distinct([*self._outputs, f"{name}_updated"])[-1]
+                self._outputs[self.updates[name]] = result
+        changes = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+        self._changed_weights = [spec.target for spec, _ in results if spec.kind in changes]
+
+    @property
+    def inputs(self) -> dict[str, Example]:
+        """Tensors and dynamic integers. Any other argument was fixed by the export."""
+        return {name: node.meta["val"] for name, node in self._inputs.items()}
+
+    def to_graph(
+        self,
+        options: InputOptions,
+        outputs: Iterable[str] | None,
+        operators: CustomOperators,
+        weights: Mapping[str, torch.Tensor] | None = None,
+    ) -> Graph:
+        """`weights` fixes inputs as `constants` does, but without a copy."""
+        graph, wanted, weights = Graph(), self._wanted(outputs), weights or {}
+        variable = {name: example for name, example in self.inputs.items() if name not in weights}
+        values = add_inputs(graph, variable, self._ranges, options)
+        require_guards(graph, self._guards, {self._positions[name]: x for name, x in values.items()} | values)
+        given: dict[str, Value | torch.Tensor] = {**values, **weights}
+        leaves = self._leaves | {node: given[name] for name, node in self._inputs.items()}
+        importer = Importer(operators)
+        if self._changed_weights:
+            reason = "a compiled model cannot change it; call model.eval() first, or make it an input"
+            importer.refuse("buffer", self._changed_weights, reason)
+        results = importer.import_module(graph, self._module, [*leaves.values()], [*wanted.values()])
+        for name, value in zip(wanted, results, strict=True):
+            graph.add_output(name, value)
+        return graph
+
+    def _wanted(self, outputs: Iterable[str] | None) -> dict[str, Any]:
+        if outputs is None:
+            if not self._outputs:
+                raise ModelError("the program has no outputs")
+            return self._outputs
+        names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
+        if not names or not all(isinstance(name, str) for name in names):
+            raise ModelError(f"outputs must be a list of one or more names, not {outputs!r}")
+        # Of the nodes that one was decomposed into, the last of its type is its result.
+        nodes = self._module.graph.nodes
+        inner = {origin(x): x for x in nodes if _is_alike(x.meta.get("val"), self._examples.get(origin(x)))}
+        known = inner | self._inputs | self._outputs
+        if unknown := [name for name in names if name not in known]:
+            raise ModelError(f"the model has no value named {quoted(unknown)}; its outputs are {quoted(self._outputs)}")
+        return {name: known[name] for name in names}
+
+
+def _decomposed(exported: ExportedProgram, custom: set[str]) -> ExportedProgram:
+    with calling_torch(UnsupportedError, "PyTorch cannot decompose the program"):
+        table = torch.export.default_decompositions()
+        for overload in list(table.keys()):
+            if isinstance(overload, torch._ops.OpOverload) and (
+                overload.name() in OPERATORS or overload._schema.name in custom
+            ):
+                del table[overload]
+        return exported.run_decompositions(table)
+
+
+def _is_alike(a: object, b: object) -> bool:
+    are_tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+    return are_tensors and (a.dtype, a.dim()) == (b.dtype, b.dim())  # type: ignore[attr-defined]

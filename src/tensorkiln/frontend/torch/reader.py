@@ -1,0 +1,61 @@
+"""Loads programs with PyTorch's own readers, and turns PyTorch's failures into ours."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.pt2_archive._package import load_pt2
+
+from tensorkiln.core.errors import DamagedModelError, TensorkilnError
+from tensorkiln.frontend.torch.formats import describe
+
+
+@contextmanager
+def calling_torch(failure: type[TensorkilnError], what: str) -> Iterator[None]:
+    """PyTorch's errors share no base, and its warnings here are about calls that the user did not make."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except TensorkilnError:
+        raise
+    except Exception as error:
+        raise failure(f"{what}: {gist(error)}") from error
+
+
+def gist(error: Exception) -> str:
+    """One line. TorchScript puts the cause after a traceback of its own."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    return lines[-1] if "TorchScript" in lines[0] else " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+
+
+def _as_file(source: object) -> io.BytesIO:
+    assert isinstance(source, Path | bytes)
+    return io.BytesIO(source.read_bytes() if isinstance(source, Path) else source)
+
+
+def read_exported(source: object) -> ExportedProgram:
+    if isinstance(source, ExportedProgram):
+        return source
+    # torch.export.load would log the cause of a failure with a traceback, and raise an error that lacks it.
+    with calling_torch(DamagedModelError, f"PyTorch cannot load {describe(source)}"):
+        programs = load_pt2(_as_file(source)).exported_programs
+    if "model" not in programs:
+        raise DamagedModelError(f"{describe(source)} holds no exported program; write it with torch.export.save")
+    return programs["model"]
+
+
+def read_script(source: object) -> torch.jit.ScriptModule:
+    """A private copy, whose inputs have their types if it was traced."""
+    with calling_torch(DamagedModelError, f"PyTorch cannot load {describe(source)}"):
+        if isinstance(source, torch.jit.ScriptModule):
+            source = source.save_to_buffer()
+        module: torch.jit.ScriptModule = torch.jit.load(_as_file(source), "cpu", _restore_shapes=True)
+    if not hasattr(module, "forward"):
+        raise DamagedModelError(f"{describe(source)} is a TorchScript module with no forward method")
+    return module

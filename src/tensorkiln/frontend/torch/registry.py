@@ -1,0 +1,92 @@
+"""The table of ATen operators.
+
+An operator is translated by a plain function. It gets the positional arguments of the operator's schema in order, with
+defaults filled in, and those keyword arguments that it has a parameter for. Narrow tensors, such as float16, arrive
+widened. Its results are then given the element types that PyTorch recorded, so type promotion is PyTorch's own.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import TypeAlias, TypeVar
+
+import torch
+from torch import fx
+
+from tensorkiln.core.dtypes import DType
+from tensorkiln.core.symbolic import Size
+from tensorkiln.frontend.torch.scalars import Operand, as_value
+from tensorkiln.frontend.torch.tensors import element_type
+from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.ops.primitive import normalize_axes, normalize_axis
+
+Ints: TypeAlias = Sequence[int]
+Sizes: TypeAlias = Sequence[Size]
+Translation: TypeAlias = Callable[..., object]
+_T = TypeVar("_T", bound=Translation)
+
+TRAINING = "training mode is not implemented; call model.eval() first"
+
+
+@dataclass(frozen=True)
+class Node:
+    """What a translation gets if it has a keyword parameter `node`."""
+
+    graph: Graph
+    source: fx.Node
+
+    @property
+    def result_type(self) -> DType:
+        """That of the first result."""
+        example = self.source.meta["val"]
+        return element_type((example if isinstance(example, torch.Tensor) else example[0]).dtype)
+
+    def promoted(self, operand: Operand) -> Value:
+        """In the type that the result is computed in."""
+        return as_value(self.graph, operand, self.result_type.wide)
+
+
+class Narrow(Enum):
+    """How a translation gets its narrow tensors."""
+
+    WIDENED = auto()
+    MOVED = auto()
+    """As they are, unless that would round a result that is still wide."""
+    SEEN = auto()
+
+
+@dataclass(frozen=True)
+class Operator:
+    translate: Translation
+    narrow: Narrow
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.translate).parameters
+
+
+OPERATORS: dict[str, Operator] = {}
+"""By the name of the overload, such as `aten::add.Tensor`. What is not here, PyTorch is asked to decompose."""
+
+
+def translates(*names: str, narrow: Narrow = Narrow.WIDENED) -> Callable[[_T], _T]:
+    def decorate(translate: _T) -> _T:
+        OPERATORS.update({f"aten::{name}": Operator(translate, narrow) for name in names})
+        return translate
+
+    return decorate
+
+
+def axis_of(x: Value, dim: int) -> int:
+    """PyTorch lets a scalar have the axes 0 and -1."""
+    return normalize_axis(dim, max(x.rank, 1))
+
+
+def axes_of(x: Value, dims: Ints | int | None) -> Ints:
+    """No axes stand for all."""
+    dims = [dims] if isinstance(dims, int) else dims
+    return normalize_axes(dims, x.rank) if dims and x.rank else range(x.rank)

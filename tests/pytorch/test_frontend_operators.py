@@ -1,0 +1,211 @@
+"""Each family of ATen operators is one program with many results, since exporting is what takes the time."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from pytorch.programs import assert_same, export, interpreted, randn
+
+X = randn(2, 4, 6, 5)
+WHOLE = torch.tensor([[-7, -2, 0, 3, 8], [5, -1, 4, -9, 2]])
+CASES = {}
+
+
+def case(*inputs):
+    def register(function):
+        CASES[function.__name__] = function, inputs
+        return function
+
+    return register
+
+
+@case(torch.tensor([-2.5, -0.5, -0.0, 0.0, 0.3, 1.5, 30.0, math.inf, math.nan]))
+def unary(x):
+    plain = "abs neg sign reciprocal sqrt rsqrt floor ceil round trunc exp exp2 expm1 log log2 log10 log1p erf sin cos"
+    more = "tan tanh asin acos atan sinh cosh asinh acosh atanh isnan isinf isfinite signbit nan_to_num relu sigmoid"
+    finite = x[:-2]
+    activations = F.gelu, F.silu, F.mish, F.hardswish, F.hardsigmoid, F.relu6, F.elu, F.selu, F.celu, F.softplus
+    return (
+        [getattr(torch, name)(x) for name in f"{plain} {more}".split()],
+        [each(finite) for each in (*activations, F.leaky_relu, F.hardtanh, F.logsigmoid)],
+        [F.gelu(finite, approximate="tanh"), x.round(decimals=1), x.clamp(min=0.1), finite.atan2(finite[:, None])],
+        [x.fmax(x.flip(0)), x.fmin(x.flip(0)), x.maximum(x.flip(0)), finite.copysign(finite.flip(0))],
+    )
+
+
+@case(WHOLE, randn(2, 5))
+def promotion(n, x):
+    mask, small = x > 0, n.to(torch.uint8)
+    return (
+        [n / 2, n * 0.5, n + x, n // 3, n // -3, n % 3, n % -3, n.fmod(3), n**2, 2 ** n.abs(), 1 - n, n.sqrt()],
+        [x // 0.3, x % 0.7, n.div(3, rounding_mode="trunc"), x.div(0.3, rounding_mode="trunc"), x.add(n, alpha=2)],
+        [n > 2.5, n == x, small + 250, small < n, x.double() * x, x * x.double().sum(), n.int() + n.sum()],
+        [mask + mask, mask * x, mask.sum(), ~mask, ~n, mask & (n > 0), n & 3, n << 2, mask > (n > 0), n.floor()],
+        [torch.where(mask, n, 0.5), x.masked_fill(mask, -math.inf), n.clamp(-1.5, 2), n.logical_and(x), x.long()],
+        [torch.cat([n, x]), small.sum(1), mask.cumsum(1), x.view(torch.int32), x.clamp(n, n + 1)],
+    )
+
+
+@case(X)
+def reductions(x):
+    return (
+        [x.sum(), x.sum((1, -1), True), x.mean(1), x.prod(2), x.amax((0, 2)), x.min(), x.max(1), x.min(-1, True)],
+        [x.argmax(), x.argmin(2), x.argmax(keepdim=True), x.var(), x.std((1, 2)), x.var(1, correction=0)],
+        [x.norm(), x.norm(1, 2), x.norm(math.inf, 1), x.norm(3, -1), x.logsumexp(1), F.normalize(x), x.cumsum(2)],
+        [(x > 2).any(), (x > -1).all(1), x.softmax(1), x.log_softmax(-1), x.topk(2, 2), x.sort(1), x.argsort()],
+        [x.sum(dtype=torch.float64), x.sum().sum(0), x.sum().softmax(0), torch.var_mean(x, 1), x.cumprod(0)],
+    )
+
+
+@case(X)
+def movement(x):
+    return (
+        [x.reshape(8, -1), x.flatten(1), x.permute(3, 0, 2, 1).reshape(-1), x.mT, x[:, None, 1:-1, ::2, -1]],
+        [x[:1].squeeze(), x.squeeze(1), x[:, :1].expand(3, -1, 2, -1, -1), x.repeat(2, 1, 1, 2, 1), x.flip(1, -1)],
+        [x.split(4, 2), x.chunk(2, -1), x.unbind(0), torch.stack([x, -x], 2), x.roll(2, 2), x.tril(-1), x.triu(1)],
+        [
+            F.pad(x, (1, 2, -1, 3), value=2.0),
+            *(F.pad(x, (1, 2, 2, 0), m) for m in ("reflect", "replicate", "circular")),
+        ],
+        [x.diagonal(1, 1, 3), x.unfold(2, 3, 2), F.pixel_shuffle(x, 2), x.repeat_interleave(2, 1), x[:, 9:]],
+        [F.unfold(x, 2, padding=1), F.fold(x.flatten(2), (7, 6), 2), x.narrow(2, 1, 3), x[0, 0, 0].diag()],
+    )
+
+
+@case(X, torch.tensor([[1, -1, 0], [2, 3, 1]]))
+def indexing(x, at):
+    first, mask, places = at[0] % 2, x > 0.5, at.abs().view(2, 1, 3, 1)
+    return (
+        [x[:, at], x[:, at, at], x[first, :, at], x[..., at], x[:, at, :, at[0]], x[mask], x[:, mask[0, :, :, 0]]],
+        [x.index_select(2, at[1]), x.gather(2, places), F.embedding(at.abs(), x[0, 0]), mask.nonzero()],
+        [x.scatter(1, places, x), x.scatter(1, places, 2.0), x.scatter_add(2, places, x), x.masked_select(mask)],
+        [x.scatter_reduce(2, places, x, how, include_self=own) for how in ("amax", "mean") for own in (True, False)],
+        [x.index_add(1, at[1], x[:, :3]), x.masked_scatter(mask, -x), F.one_hot(at.abs(), 5)],
+        [x.index_put((first, at), x[0, 0], accumulate=True)],
+    )
+
+
+@case(X, torch.tensor([1, -1, 0]))
+def writes(x, at):
+    results = [x.clone() for _ in range(7)]
+    results[0][:, 1:3] = 5
+    results[1][:, :, 1::2] += x[:, :, :3]
+    results[2][:, at, :, at] = x[0, :3, None, :, 0]
+    results[3][x > 0] = 0
+    results[4][:, at, at] = x[0, 0, 0]
+    results[5][x > 0] *= 3
+    view = results[6][-1].transpose(0, 1)
+    results[6].relu_()
+    view[2].mul_(2)
+    return results, view
+
+
+@case(X)
+def creation(x):
+    return (
+        [torch.arange(5), torch.arange(1, 2, 0.3), torch.arange(9, 0, -2.0), torch.linspace(0, 1, 7), torch.eye(3, 4)],
+        [torch.zeros(2, 3), torch.ones_like(x, dtype=torch.int32), x.new_full((2,), 1.5), torch.tensor([1, 2]) * 2],
+    )
+
+
+@case(X, randn(4, 2, 3, 3), randn(4))
+def convolutions(x, w, b):
+    return (
+        [
+            F.conv2d(x, w, b, 2, 1, groups=2),
+            F.conv2d(x[0, :2], w, None, 1, (2, 1), 2),
+            F.conv1d(x[0], x[1, :, :, :2].mT.mT),
+        ],
+        [F.conv2d(x[:, :2], w[..., :2], b, padding="same"), F.conv_transpose2d(x, w, b, 2, 1, 1, groups=2)],
+        [F.conv3d(x[None], w[:, :, None], b), F.linear(x.mT[..., :4], w[..., 0, 0].T, b[:2]), x @ x.mT, b @ b],
+        [torch.einsum("abij,abik->ajk", x, x), torch.baddbmm(x[0, 0, :, :1], x[0], x[1].mT, beta=2, alpha=0.5)],
+    )
+
+
+@case(X)
+def pools(x):
+    return (
+        [F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True, return_indices=True), F.max_pool1d(x[0], 2)],
+        [F.avg_pool2d(x, 3, 2, 1, ceil, count) for ceil in (False, True) for count in (False, True)],
+        [F.avg_pool2d(x[0], 2, divisor_override=3), F.max_pool3d(x, 2), F.adaptive_max_pool2d(x, (4, 2))],
+        [F.adaptive_avg_pool2d(x, size) for size in (1, (3, 5), (4, 7))],
+    )
+
+
+@case(X, randn(4))
+def norms(x, v):
+    row = x[0, 0]
+    return (
+        [F.batch_norm(x, v, v.abs(), v, -v), F.batch_norm(x, v, v.abs()), F.instance_norm(x, weight=v, bias=v)],
+        [
+            F.group_norm(x, 2, v, v),
+            F.layer_norm(x, (6, 5), row, row),
+            F.layer_norm(x, (5,)),
+            F.rms_norm(x, (5,), row[0]),
+        ],
+        [F.batch_norm(x, None, None, training=True), F.prelu(x, v), F.glu(x, 1), F.dropout(x, 0.5, training=False)],
+    )
+
+
+@case(X)
+def resampling(x):
+    smooth = [{"mode": mode, "align_corners": align} for mode in ("bilinear", "bicubic") for align in (False, True)]
+    modes = [{"mode": "nearest"}, {"mode": "nearest-exact"}, *smooth]
+    return (
+        [F.interpolate(x, scale_factor=(2, 1.7), **mode) for mode in modes],
+        [F.interpolate(x, (4, 1), **mode) for mode in modes],
+        [F.interpolate(x, (3, 2), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")],
+        [F.grid_sample(x, x[..., :2], padding_mode=mode, align_corners=False) for mode in ("zeros", "reflection")],
+    )
+
+
+@case(X, torch.tensor([[True, False, True], [False, False, False]]).repeat(3, 2))
+def attention(x, mask):
+    attend = F.scaled_dot_product_attention
+    return (
+        [attend(x, x, -x, mask), attend(x, x, x, x @ x.mT, scale=0.1), attend(x[:, :, :4], x, x, is_causal=True)],
+        [attend(x, x[:, :2], x[:, 2:], enable_gqa=True), attend(x[0], x[1], x[1])],
+    )
+
+
+@case(X)
+def control(x):
+    counted = torch.while_loop(lambda n, y: n < 3, lambda n, y: (n + 1, y * x), (torch.tensor(0), x + 1))
+    count = (x[0, 0, 0] > 0).sum().item()
+    branches = [torch.cond(x.sum() > edge, lambda y: y.sin() + x, lambda y: y * 2, (x * 3,)) for edge in (-99, 99)]
+    return branches, counted, x[..., :count], torch.arange(count), x * x.max().item()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_operators_give_what_pytorch_gives(name):
+    function, inputs = CASES[name]
+    program = export(function, *inputs)
+    feed = dict(zip(program.graph_signature.user_inputs, inputs, strict=True))
+    assert_same(interpreted(program)(**feed), function(*inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrow_floats_keep_their_type(dtype):
+    def function(x, w):
+        return F.linear(x, w).relu() + 1, x.float().to(dtype).mT, x * x.float(), x == 0.1, torch.cat([x, x * 2])
+
+    x, w = torch.tensor([[0.1, 2.5, -3.0]], dtype=dtype), randn(4, 3, dtype=dtype)
+    assert_same(interpreted(export(function, x, w))(x=x, w=w), function(x, w))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(5, 4, 2, bidirectional=True, batch_first=True, proj_size=3),
+        lambda: nn.GRU(5, 4, 2, bidirectional=True),
+        lambda: nn.RNN(5, 4, nonlinearity="relu", bias=False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_recurrent_layers(make):
+    torch.manual_seed(0)
+    layer = make().eval()
+    assert_same(interpreted(export(layer, X[0]))(input=X[0]), layer(X[0]))
