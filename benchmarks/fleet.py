@@ -84,7 +84,7 @@ def watch_build(file: Path, cache: Path, *arguments: str) -> Run:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--largest", type=float, default=250, help="megabytes of weights in the largest models")
+    parser.add_argument("--largest", type=float, default=150, help="megabytes of weights in the largest models")
     parser.add_argument("--jobs", default="8", help="more than the budget fits, so that memory is what holds them back")
     parser.add_argument("--targets", type=int, default=len(TARGETS), help="fewer, for a quick trial")
     arguments = parser.parse_args()
