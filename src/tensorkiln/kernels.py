@@ -55,7 +55,7 @@ class KernelCompiler:
         return [self._compile(each.group, each.weight_layouts) for each in lead]
 
     def extend(self, lower: Sequence[CompiledGroup]) -> list[CompiledGroup]:
-        """The same for a tier that adds only products of bytes to another, so that most kernels can stay as they are."""
+        """The same for a tier that adds only products of bytes to another, where most kernels stay as they are."""
         return [self._compile(each.group, each.weight_layouts) if _has_bytes(each.group) else each for each in lower]
 
     def loop_nests(self, compiled: Sequence[CompiledGroup]) -> str:

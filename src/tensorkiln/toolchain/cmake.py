@@ -17,15 +17,17 @@ def print_project(
     """`kernels` and `others` are files to build, `libraries` are linker flags, and `embedded` is a file to embed."""
     library, folder = f"{name}_library", "${CMAKE_CURRENT_SOURCE_DIR}"
     files = [*others, *(file for tier in kernels.values() for file in tier)]
+    architecture = next(iter(kernels)).architecture
     lines = [
-        f"# The model {name}, for {next(iter(kernels)).architecture}. Add this folder to a project, and link {library}.",
+        f"# The model {name}, for {architecture}. Add this folder to a project, and link {library}.",
         "cmake_minimum_required(VERSION 3.16)",
         f"project({name}_model C)",
         "",
         f"add_library({library}{_each_on_a_line(files)})",
         f'target_include_directories({library} PUBLIC "{folder}")',
         f"set_target_properties({library} PROPERTIES",
-        f'    OUTPUT_NAME "{name}" C_STANDARD 11 C_EXTENSIONS ON C_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)',
+        f'    OUTPUT_NAME "{name}" C_STANDARD 11 C_EXTENSIONS ON',
+        "    C_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)",
         f"target_link_libraries({library} PRIVATE{_each_on_a_line([*(_in_folder(a) for a in archives), *libraries])})",
         "",
         "# Results depend on these flags. Never add -ffast-math.",

@@ -33,7 +33,7 @@ class Outside:
 
 def read_outside(files: Sequence[Path], target: Target, portable: bool = False) -> Outside:
     """A `portable` source keeps its includes of the C library's headers, for another compiler to follow."""
-    flags = [f"--target={target.triple}", "-O2", *target.flags, *_header_flags(target)]
+    flags = [f"--target={target.triple}", "-O2", *target.flags, *header_flags(target)]
     if portable:
         flags += ["-fkeep-system-includes", "-P"]
     try:
@@ -43,7 +43,8 @@ def read_outside(files: Sequence[Path], target: Target, portable: bool = False) 
     return Outside(tuple(zig.preprocess(file, flags) for file in files if file.suffix == ".c"), binaries)
 
 
-def _header_flags(target: Target) -> list[str]:
+def header_flags(target: Target) -> list[str]:
+    """For including the C library's headers."""
     flags = [f"-isystem{zig.resource(f'libc/include/{folder}')}" for folder in _HEADERS[target.platform].split()]
     if target.system == "linux":
         flags.append(f"-D__GLIBC_MINOR__={glibc.release_for(target)[1]}")

@@ -144,7 +144,8 @@ const int64_t *NAME_context_output_shape(const NAME_context *context, int32_t in
 
 int64_t NAME_context_state_length(const NAME_context *context, int32_t index) {
     bool known = context && context->prepared && index >= 0 && index < context->plan->description.state_count;
-    return known && context->plan->description.states[index]->axis >= 0 ? context->values[context->plan->state_lengths[index]] : -1;
+    if (!known || context->plan->description.states[index]->axis < 0) return -1;
+    return context->values[context->plan->state_lengths[index]];
 }
 
 /* Why the caller's memory is refused, or NULL. */
@@ -156,7 +157,8 @@ static const char *tk_check_memory(const NAME_context *context, const tk_memory 
     for (int32_t i = 0; i < tk_tensor_count(context); i++) {
         const void *data = i < inputs ? memory->inputs[i] : memory->outputs[i - inputs];
         if (!data && tk_tensor_size(context, i) > 0) return "an input or output is NULL";
-        if (!tk_is_aligned(data, tk_tensor(context, i)->element_size)) return "an input or output is not aligned for its type";
+        if (!tk_is_aligned(data, tk_tensor(context, i)->element_size))
+            return "an input or output is not aligned for its type";
     }
     for (int32_t i = 0; i < plan->description.state_count; i++) {
         const tensorkiln_state *state = plan->description.states[i];

@@ -13,7 +13,8 @@ static inline uint64_t tk_choose_cores(const uint32_t speeds[TK_MOST_CORES], uin
         if (!(allowed >> core & 1)) continue;
         if (speeds[core] == 0) return allowed;
         int32_t faster = 0;
-        for (int other = 0; other < TK_MOST_CORES; other++) faster += allowed >> other & 1 && speeds[other] > speeds[core];
+        for (int other = 0; other < TK_MOST_CORES; other++)
+            faster += allowed >> other & 1 && speeds[other] > speeds[core];
         if (faster < threads) chosen |= (uint64_t)1 << core;
     }
     return chosen;

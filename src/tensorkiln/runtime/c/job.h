@@ -55,8 +55,9 @@ static bool tk_is_usable(const tensorkiln_pool *pool) { return !pool || (pool->t
 static size_t tk_thread_count(const tensorkiln_pool *pool) { return pool ? (size_t)pool->threads : 1; }
 
 static size_t tk_job_bytes(const tk_program *program, const tensorkiln_pool *pool) {
-    return tk_separated(sizeof(tk_job) + tk_thread_count(pool) * sizeof(tk_share) + program->call_count * sizeof(tk_step) +
-                        program->size_count * sizeof(int64_t) + program->buffer_count * sizeof(void *));
+    size_t lists = program->call_count * sizeof(tk_step) + program->size_count * sizeof(int64_t) +
+                   program->buffer_count * sizeof(void *);
+    return tk_separated(sizeof(tk_job) + tk_thread_count(pool) * sizeof(tk_share) + lists);
 }
 
 /* `memory` is that many zeros, from tk_allocate or tk_allocate_in. */

@@ -142,7 +142,8 @@ tensorkiln_status NAME_model_open(const char *path, const tensorkiln_open_option
 
 size_t NAME_model_size(const tensorkiln_pool *pool) {
     const tk_plan *plan = tk_best_plan();
-    return TK_SEPARATION + tk_separated(sizeof(NAME_model)) + tk_setup_bytes(plan, pool) + plan->description.derived_size;
+    size_t handle = TK_SEPARATION + tk_separated(sizeof(NAME_model));
+    return handle + tk_setup_bytes(plan, pool) + plan->description.derived_size;
 }
 
 tensorkiln_status NAME_model_open_in(void *block, size_t block_size, const void *weights, size_t size,

@@ -18,7 +18,8 @@ static uint32_t tk_read_fact(int core, const char *file) {
     long length = read(descriptor, text, sizeof text);
     close(descriptor);
     uint32_t number = 0;
-    for (long i = 0; i < length && text[i] >= '0' && text[i] <= '9'; i++) number = 10 * number + (uint32_t)(text[i] - '0');
+    for (long i = 0; i < length && text[i] >= '0' && text[i] <= '9'; i++)
+        number = 10 * number + (uint32_t)(text[i] - '0');
     return number;
 }
 
@@ -27,7 +28,8 @@ static uint64_t tk_fast_cores(int32_t threads) {
     uint64_t allowed = 0;
     if (threads < 2 || sched_getaffinity(0, sizeof allowed, (void *)&allowed) != 0 || !allowed) return 0;
     /* Capacity compares cores of different designs. Older kernels tell only the frequency. */
-    const char *file = tk_read_fact(__builtin_ctzll(allowed), "/cpu_capacity") ? "/cpu_capacity" : "/cpufreq/cpuinfo_max_freq";
+    const char *file = "/cpu_capacity";
+    if (!tk_read_fact(__builtin_ctzll(allowed), file)) file = "/cpufreq/cpuinfo_max_freq";
     uint32_t speeds[TK_MOST_CORES];
     for (int core = 0; core < TK_MOST_CORES; core++) speeds[core] = allowed >> core & 1 ? tk_read_fact(core, file) : 0;
     uint64_t chosen = tk_choose_cores(speeds, allowed, threads);

@@ -78,7 +78,8 @@ static tk_thread_result tk_serve(void *self) {
 
 static void tk_parallel_for(void *user, tensorkiln_work *work, void *argument, int32_t count) {
     tk_team *team = user;
-    if (count < 2 || count > team->pool.threads || team->process != tk_process() || atomic_exchange(&team->busy, true)) {
+    bool can_help = count >= 2 && count <= team->pool.threads && team->process == tk_process();
+    if (!can_help || atomic_exchange(&team->busy, true)) {
         for (int32_t i = 0; i < count; i++) work(argument, i);
         return;
     }

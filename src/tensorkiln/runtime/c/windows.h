@@ -117,5 +117,8 @@ static void tk_monitor_create(tk_monitor *monitor) { *monitor = (tk_monitor){0};
 static void tk_monitor_destroy(tk_monitor *monitor) { (void)monitor; }
 static void tk_lock(tk_monitor *monitor) { AcquireSRWLockExclusive(&monitor->lock); }
 static void tk_unlock(tk_monitor *monitor) { ReleaseSRWLockExclusive(&monitor->lock); }
-static void tk_wait(tk_monitor *monitor) { SleepConditionVariableSRW(&monitor->condition, &monitor->lock, INFINITE, 0); }
 static void tk_broadcast(tk_monitor *monitor) { WakeAllConditionVariable(&monitor->condition); }
+
+static void tk_wait(tk_monitor *monitor) {
+    SleepConditionVariableSRW(&monitor->condition, &monitor->lock, INFINITE, 0);
+}
