@@ -20,7 +20,7 @@ _INTERRUPTED = 130
 
 
 def command(
-    file: Annotated[Path, typer.Argument(metavar="[FILE]", help="The list of models.")] = Path("tensorkiln.toml"),
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The list of models.")] = Path("tensorkiln.toml"),
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The most to use, such as 16GB. Default: 90% of what is free.")
     ] = None,
