@@ -105,10 +105,9 @@ def test_the_source_builds_with_cmake(compiler, tmp_path, monkeypatch):
     folder = tmp_path / "with space" / "net"
     compile_layer(folder, target=PLATFORM, emit="source", embed_weights=compiler == "gcc")
     if compiler == "clang":  # The pinned one, with the system's headers and linker.
+        flags = f'--target={host().triple} -isystem "{zig.resource("include")}"'
         program = tmp_path / "clang"
-        program.write_text(
-            f'#!/bin/sh\nexec "{zig.resource("../zig")}" clang -isystem "{zig.resource("include")}" "$@"'
-        )
+        program.write_text(f'#!/bin/sh\nexec "{zig.resource("../zig")}" clang {flags} "$@"')
         program.chmod(0o755)
     monkeypatch.setenv("CC", "gcc" if compiler == "gcc" else str(program))
     build_example(folder)

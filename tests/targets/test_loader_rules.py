@@ -81,7 +81,7 @@ def test_windows(tmp_path):
     assert set(re.findall(r"Name: (\w+)", tool("llvm-readobj --coff-exports libnet.dll", tmp_path))) == API
     assert {f"__imp_{name}" for name in API} <= set(tool("llvm-nm libnet.lib", tmp_path).split())
     imports = tool("llvm-readobj --coff-imports libnet.dll", tmp_path).split("Import {")[1:]
-    lists = {"kernel32": "kernel32.def.in", "ntdll": "ntdll.def.in", "ucrtbase": "ucrtbase-common.def.in"}
+    lists = {"kernel32": "kernel32.def.in", "ntdll": "ntdllcrt.def.in", "ucrtbase": "ucrtbase-common.def.in"}
     assert len(imports) >= 2
     for library in imports:
         offered = zig.resource(f"libc/mingw/lib-common/{lists[re.search(r'Name: (.+).dll', library)[1]]}").read_text()

@@ -27,7 +27,8 @@ _ODDS_AND_ENDS = """(float[n,37] x, uint8[n,37] bytes, float[1,24,40,40] image) 
     wide = Cast<to=11>(x) exact = Exp(wide)
     products = MatMulInteger(bytes, byte_w, zero_point)
     scaled = Mul(x, thousand) integers = Cast<to=7>(scaled) whole = Div(integers, seven)
-    expanded = Conv(image, expand_w) active = Relu(expanded) banded = Conv<pads=[1,1,1,1], group=144>(active, depthwise_w)
+    expanded = Conv(image, expand_w) active = Relu(expanded)
+    banded = Conv<pads=[1,1,1,1], group=144>(active, depthwise_w)
 }"""
 
 

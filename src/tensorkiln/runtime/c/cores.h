@@ -7,7 +7,7 @@
 
 /* Of the `allowed` cores, the `threads` fastest and all that are as fast as one of those. A core whose speed is not
  * known has speed 0, and since it could be the fastest, all the allowed cores are then chosen. */
-static inline uint64_t tk_choose_cores(const uint32_t speeds[TK_MOST_CORES], uint64_t allowed, int32_t threads) {
+static uint64_t tk_choose_cores(const uint32_t speeds[TK_MOST_CORES], uint64_t allowed, int32_t threads) {
     uint64_t chosen = 0;
     for (int core = 0; core < TK_MOST_CORES; core++) {
         if (!(allowed >> core & 1)) continue;

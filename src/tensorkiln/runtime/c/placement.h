@@ -1,10 +1,10 @@
 /* Keeping a pool's workers on the fast cores. Where they must use slow ones too, job.h has the fast ones take over
  * the others' tasks. The calling thread is the host's, and stays where the host put it. */
 #pragma once
-#include "cores.h"
 #include "system.h"
 
 #if defined(__aarch64__) && defined(__linux__)
+#include "cores.h"
 
 /* The number in one of a core's files, or 0. */
 static uint32_t tk_read_fact(int core, const char *file) {
