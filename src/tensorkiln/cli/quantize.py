@@ -1,0 +1,110 @@
+"""`tensorkiln quantize`."""
+
+import math
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln.cli import options, pixels
+from tensorkiln.cli.display import format_bytes, print_json, print_table, print_wrapped, show_progress
+
+if TYPE_CHECKING:
+    from tensorkiln.tools.quantize.quantizer import Quantization
+
+
+class Method(StrEnum):
+    MINMAX = "minmax"
+    PERCENTILE = "percentile"
+    MSE = "mse"
+
+
+def command(
+    source: options.Source,
+    data: Annotated[
+        Path,
+        typer.Option(
+            "--calibration", metavar="DATA", help="Sample inputs: an .npz file, or a folder of images or .npy files."
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The model to write.")],
+    method: Annotated[Method, typer.Option(help="How an activation's range is chosen.")] = Method.MSE,
+    max_error: Annotated[
+        float | None,
+        typer.Option(
+            min=0, metavar="E", help="Keep layers in float until each output's relative RMS error is within E."
+        ),
+    ] = None,
+    shape: options.Shapes = None,
+    range: pixels.Range = None,
+    mean: pixels.Mean = None,
+    std: pixels.Std = None,
+    bgr: pixels.Bgr = False,
+    resize: pixels.Resize = None,
+    crop: pixels.Crop = None,
+    json: options.Json = False,
+) -> None:
+    """Quantise a model to int8, and report the error of each layer."""
+    if max_error is not None and not math.isfinite(max_error):
+        raise typer.BadParameter(f"expected a number such as 0.05, got {max_error}", param_hint="--max-error")
+    if output.is_dir():
+        raise typer.BadParameter(f"{output} is a folder; name the file to write", param_hint="--output")
+    shapes, preparation = options.parse_shapes(shape), pixels.parse(range, mean, std, bgr, resize, crop)
+
+    from tensorkiln.cli.calibration import data_files
+    from tensorkiln.tools.quantize.quantizer import quantize
+    from tensorkiln.tools.quantize.samples import Samples, input_tensors
+    from tensorkiln.tools.quantize.saving import data_path, save_model
+    from tensorkiln.tools.quantize.source import read_float_model
+
+    with show_progress() as progress:
+        with progress.phase("read"):
+            model = read_float_model(source)
+            inputs = input_tensors(model.frame.graph, shapes)
+            files = data_files(data, inputs, preparation)
+            _refuse_to_overwrite([output, data_path(output)], [*model.files, *(file.path for file in files)])
+            samples = Samples(inputs, files)
+        result = quantize(source, model, samples, method.value, max_error, progress)
+        size = save_model(result.model, output)
+
+    if json:
+        outputs = [{"name": name, "error": error} for name, error in result.outputs.items()]
+        settings = {"method": method, "max_error": max_error, "runs": len(samples)}
+        print_json(
+            {
+                "path": str(output),
+                "bytes": size,
+                **settings,
+                "layers": [*map(asdict, result.layers)],
+                "outputs": outputs,
+            }
+        )
+    else:
+        _print_report(result)
+        print_wrapped(f"Wrote {output} ({format_bytes(size)}).")
+
+
+def _refuse_to_overwrite(written: list[Path], read: list[Path]) -> None:
+    for path in filter(Path.exists, written):
+        if any(other.exists() and path.samefile(other) for other in read):
+            raise typer.BadParameter(
+                f"{path} is an input of this command; write to another file", param_hint="--output"
+            )
+
+
+def _print_report(result: "Quantization") -> None:
+    rows = [["layer", "operator", "type", "error", *["alone"] * (result.layers[0].sensitivity is not None)]]
+    for layer in result.layers:
+        errors = [f"{error:.4f}" for error in (layer.error, layer.sensitivity) if error is not None]
+        rows.append([layer.node, layer.operator, "int8" if layer.quantized else "float32", *errors])
+    print_table(rows, text_columns=3)
+    print()
+    print_table([("output", "error"), *((name, f"{error:.4f}") for name, error in result.outputs.items())])
+    print()
+    print_wrapped("Errors are relative RMS, against the float model on the calibration data.")
+    if count := sum(layer.quantized for layer in result.layers):
+        print_wrapped(f"Layers in int8: {count} of {len(result.layers)}.")
+    else:
+        print_wrapped("No layer can be in int8 within --max-error, so the model is still all float.")

@@ -1,0 +1,126 @@
+"""The nodes that have weights to quantise, and the per-channel arithmetic that folds into them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.errors import ModelError
+from tensorkiln.frontend.onnx.ordering import describe
+from tensorkiln.tools.quantize.source import operator_of
+
+WEIGHTED = ("Conv", "Gemm", "MatMul")
+FOLDABLE = ("BatchNormalization", "Add", "Sub", "Mul", "Div")
+
+
+def attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
+    return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A convolution or product with constant float32 weights. The arrays here replace those that the node names."""
+
+    node: onnx.NodeProto
+    weights: Array
+    bias: Array | None
+    result: str
+
+    @property
+    def axis(self) -> int:
+        """That of the output channels in the weights."""
+        return 0 if self.node.op_type == "Conv" or attribute(self.node, "transB", 0) else 1
+
+    @property
+    def channels(self) -> int:
+        return int(self.weights.shape[self.axis])
+
+    @property
+    def input_axis(self) -> int:
+        """That of the channels in the input."""
+        return 1 if self.node.op_type == "Conv" else 0 if attribute(self.node, "transA", 0) else -1
+
+    def along_channels(self, numbers: Array) -> Array:
+        """One for each output channel, shaped to broadcast with the weights."""
+        return numbers.reshape([-1 if axis == self.axis else 1 for axis in range(self.weights.ndim)])
+
+    def response(self, weights: Array, levels: Array) -> Array:
+        """What other weights give, away from the padding, where each input channel stays at its level."""
+        groups = attribute(self.node, "group", 1)
+        taps = np.moveaxis(weights, self.axis, 0).reshape(groups, self.channels // groups, levels.size // groups, -1)
+        return np.asarray(np.einsum("goi,gi->go", taps.sum(axis=-1), levels.reshape(groups, -1))).ravel()
+
+    def followed_by(self, node: onnx.NodeProto, constants: Mapping[str, Array]) -> Self | None:
+        """This layer and its only reader as one, if that scales and shifts each channel."""
+        with np.errstate(all="ignore"):
+            if (affine := self._affine(node, constants)) is None:
+                return None
+            factor, shift = affine
+            scaled = (factor != 1).any()
+            weights = (self.weights * self.along_channels(factor)).astype(np.float32) if scaled else self.weights
+            bias = (shift if self.bias is None else self.bias * factor + shift).astype(np.float32)
+        if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
+            return None
+        return replace(self, weights=weights, bias=bias if bias.any() else None, result=node.output[0])
+
+    def _affine(self, node: onnx.NodeProto, constants: Mapping[str, Array]) -> tuple[Array, Array] | None:
+        operator, others = operator_of(node), [name for name in node.input if name != self.result]
+        if operator not in FOLDABLE or len(others) != len(node.input) - 1 or not all(n in constants for n in others):
+            return None
+        operands, is_first = [constants[name].astype(np.float64) for name in others], node.input[0] == self.result
+        if operator == "BatchNormalization":
+            # The channels of a MatMul are its last axis, and need not be the second.
+            if (
+                not is_first
+                or self.node.op_type == "MatMul"
+                or len(node.output) > 1
+                or attribute(node, "training_mode", 0)
+            ):
+                return None
+            gain, shift, mean, variance = operands
+            factor = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+            return factor, shift - mean * factor
+        if (numbers := self.per_channel(operands[0])) is None or (operator == "Div" and not is_first):
+            return None
+        ones, zeros = np.ones(self.channels), np.zeros(self.channels)
+        if operator == "Sub":
+            return (ones, -numbers) if is_first else (-ones, numbers)
+        return (ones, numbers) if operator == "Add" else (numbers if operator == "Mul" else 1 / numbers, zeros)
+
+    def per_channel(self, operand: Array) -> Array | None:
+        """The operand as a vector, if it broadcasts to the result and varies only along the channels."""
+        rank, axis = {"Conv": (self.weights.ndim, 1), "Gemm": (2, 1), "MatMul": (1, 0)}[self.node.op_type]
+        shape = (1,) * (rank - operand.ndim) + operand.shape
+        if len(shape) > rank or operand.size != shape[axis] or operand.size not in (1, self.channels):
+            return None
+        return np.broadcast_to(operand.ravel(), self.channels)
+
+
+def as_layer(node: onnx.NodeProto, constants: Mapping[str, Array]) -> Layer | None:
+    if operator_of(node) not in WEIGHTED or node.input[0] in constants:
+        return None
+    names = [name for name in node.input[1:] if name]
+    if not all(name in constants for name in names):
+        return None
+    weights, *biases = (constants[name] for name in names)
+    if weights.dtype != np.float32 or not weights.size or (node.op_type != "Conv" and weights.ndim != 2):
+        return None
+    if not all(np.isfinite(array).all() for array in (weights, *biases)):
+        raise ModelError(f"the weights of {describe(node)} hold NaN or infinity")
+    layer = Layer(node, weights, biases[0] if biases else None, node.output[0])
+    return _plain_gemm(layer) if node.op_type == "Gemm" else layer
+
+
+def _plain_gemm(layer: Layer) -> Layer | None:
+    """Runtimes have integer kernels only for an alpha and beta of 1, and a bias that is a vector."""
+    alpha, beta = (np.float32(attribute(layer.node, name, 1)) for name in ("alpha", "beta"))
+    bias = None if layer.bias is None else layer.per_channel(layer.bias * beta)
+    if bias is None and layer.bias is not None:
+        return None
+    node = helper.make_node("Gemm", layer.node.input, layer.node.output, layer.node.name)
+    node.attribute.extend(each for each in layer.node.attribute if each.name not in ("alpha", "beta"))
+    return Layer(node, layer.weights if alpha == 1 else layer.weights * alpha, bias, layer.result)
