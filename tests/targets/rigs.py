@@ -87,6 +87,14 @@ def launcher(manifest, folder, cpu):
 
 def assert_agrees(bundle, model, feed, folder, cpu=None):
     """Holds the bundle to ONNX Runtime, and returns the tier that ran."""
+    expected = onnxruntime_outputs(model, feed)
+    tier, results = run_elsewhere(bundle, feed, expected, folder, cpu)
+    assert_close(results, expected, f"as {tier}")
+    return tier
+
+
+def run_elsewhere(bundle, feed, expected, folder, cpu):
+    """The tier that ran, and the outputs in the shapes of the expected ones."""
     manifest = bundle.manifest
     bundle.save(folder)
     arrays = [feed[tensor.name] for tensor in manifest.inputs]
@@ -94,10 +102,8 @@ def assert_agrees(bundle, model, feed, folder, cpu=None):
         array.tofile(folder / f"in{number}")
     sizes = bind_dimensions(manifest.dimensions, manifest.inputs, [array.shape for array in arrays]).values()
     tier = shell(" ".join([launcher(manifest, folder, cpu), *map(str, sizes)]), folder).strip()
-    expected = onnxruntime_outputs(model, feed)
     results = {
         tensor.name: np.fromfile(folder / f"out{number}", tensor.dtype).reshape(wanted.shape)
         for number, (tensor, wanted) in enumerate(zip(manifest.outputs, expected, strict=True))
     }
-    assert_close(results, expected, f"as {tier}")
-    return tier
+    return tier, results

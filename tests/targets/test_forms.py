@@ -8,8 +8,9 @@ import pytest
 
 import tensorkiln as tk
 from compiled.agreement import assert_close
-from models import onnxruntime_outputs
+from models import onnxruntime_outputs, parse
 from targets.rigs import layer, link_for_arm, needs, on_arm, shell, tool
+from tensorkiln import lang
 from tensorkiln.compiler import Options, build
 from tensorkiln.core.target import host
 from tensorkiln.toolchain import zig
@@ -138,3 +139,21 @@ def test_a_model_for_elsewhere_can_be_saved_but_not_run(options, message, tmp_pa
 def test_an_unknown_form():
     with pytest.raises(tk.UnsupportedError, match="emit must be one of shared, static, source"):
         tk.compile(layer()[0], emit="dll")
+
+
+@pytest.mark.parametrize("emit", ["static", "source"])
+def test_an_external_function_goes_with_the_model(emit, tmp_path):
+    (tmp_path / "factor.h").write_text("#define FACTOR 2\n")
+    (tmp_path / "mine.c").write_text(
+        '#include <math.h>\n#include "factor.h"\nvoid mine(const float *x, float *y) { *y = FACTOR * expf(*x); }'
+    )
+
+    @lang.operator
+    def doubled(x):
+        return lang.external("mine", x, shape=(1,), files=[tmp_path / "mine.c"])
+
+    model = parse("(float[1] x) => (float[1] y) { y = Exp(x) }")
+    tk.compile(model, name="net", operators={"Exp": doubled}, emit=emit).save(tmp_path / "net")
+    (tmp_path / "factor.h").unlink()
+    build_example(tmp_path / "net")
+    assert shell("./example", tmp_path / "net") == "y [1]: 2\n"

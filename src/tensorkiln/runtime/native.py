@@ -33,6 +33,10 @@ def _check_runnable(manifest: Manifest) -> None:
         )
 
 
+class _OpenOptions(ctypes.Structure):
+    _fields_ = (("pool", c_void_p), ("derived", c_void_p), ("derived_size", c_size_t))
+
+
 class _Api:
     def __init__(self, library: ctypes.CDLL, prefix: str) -> None:
         def function(name: str, result: Any, *arguments: Any) -> Any:
@@ -42,6 +46,8 @@ class _Api:
         self.status_message = function("status_message", c_char_p, status)
         self.pool_create = function("pool_create", status, c_int32, pointer)
         self.pool_destroy = function("pool_destroy", None, pointer)
+        self.model_open_memory = function("model_open_memory", status, pointer, c_size_t, pointer, pointer)
+        self.model_close = function("model_close", None, pointer)
         self.model_size = function("model_size", c_size_t, pointer)
         self.model_open_in = function("model_open_in", status, pointer, c_size_t, pointer, c_size_t, pointer, pointer)
         self.context_size = function("context_size", c_size_t, pointer, pointer)
@@ -149,7 +155,7 @@ class OpenModel:
         self._api = _Api(self._library, bundle.manifest.name)
         self._pool, self._model = c_void_p(), c_void_p()
         self._blocks: list[Array] = []
-        """What the model and the contexts live in, since a freestanding library cannot allocate it."""
+        """What the contexts live in, since a freestanding library cannot allocate it."""
         try:
             self._open(threads)
         except BaseException:
@@ -160,8 +166,12 @@ class OpenModel:
         manifest, weights = self._bundle.manifest, self._bundle.weights
         if status := self._api.pool_create(threads, byref(self._pool)):
             raise RunError(f"cannot start {threads} threads: {self._explain(status)}")
-        block, address = self._block(self._api.model_size(self._pool)), weights.ctypes.data if weights.size else None
-        if status := self._api.model_open_in(*block, address, weights.size, self._pool, byref(self._model)):
+        image, model = (weights.ctypes.data if weights.size else None, weights.size), byref(self._model)
+        if manifest.freestanding:
+            status = self._api.model_open_in(*self._block(self._api.model_size(self._pool)), *image, self._pool, model)
+        else:  # The library's own pages need no clearing, which saves a pass over the derived block.
+            status = self._api.model_open_memory(*image, byref(_OpenOptions(pool=self._pool)), model)
+        if status:
             message = f"cannot open the model {manifest.name}: {self._explain(status)}"
             if status == _UNSUPPORTED_CPU:
                 raise NotRunnableError(f"{message} ({manifest.instruction_set}); {_ELSEWHERE}")
@@ -187,6 +197,7 @@ class OpenModel:
 
     def close(self) -> None:
         """Call it once, when no context is running."""
+        self._api.model_close(self._model)
         self._api.pool_destroy(self._pool)
         unload_library(self._library)
         self._blocks.clear()

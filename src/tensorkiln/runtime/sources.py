@@ -41,7 +41,8 @@ def example_source(manifest: Manifest) -> bytes | None:
 def _how_to_build(manifest: Manifest) -> str:
     system = manifest.platform.partition("-")[2]
     if manifest.emit == "source":
-        return "cmake -B ../build && cmake --build ../build -t NAME_example && cp ../build/NAME_example example"
+        build = "../NAME-build"  # A bundle that holds a folder cannot be saved over.
+        return f"cmake -B {build} && cmake --build {build} -t NAME_example && cp {build}/NAME_example example"
     if manifest.emit == "static":
         return f"{_COMPILERS[system]} example.c libNAME.a{' -pthread -lm' * (system == 'linux')} -o example"
     return f"{_COMPILERS[system]} example.c {_SHARED_LINKS[system]} -o example"

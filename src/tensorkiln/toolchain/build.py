@@ -56,7 +56,8 @@ class Source:
 
     @classmethod
     def outside(cls, text: str, target: Target) -> Self:
-        return cls(text, ("-O2", "-fhosted", "-fno-math-errno", "-undef", "-w", *target.flags))
+        """A user's file, which is preprocessed already."""
+        return cls(text, ("-O2", "-fhosted", "-undef", "-w", *target.flags))
 
 
 def build_library(

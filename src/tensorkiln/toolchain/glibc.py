@@ -27,8 +27,10 @@ class Export(NamedTuple):
 
 def release_for(target: Target) -> Version:
     """The oldest one that a library for this target must load on."""
+    if target.name != "host":
+        return OLDEST
     try:
-        _, release = (os.confstr("CS_GNU_LIBC_VERSION") or "").split() if target.name == "host" else ()
+        _, release = (os.confstr("CS_GNU_LIBC_VERSION") or "").split()
         return tuple(int(part) for part in release.split(".")[:2])
     except (OSError, ValueError):
         return OLDEST

@@ -32,18 +32,9 @@ def shared_library(file: str, target: Target, exports: Sequence[str] | None) -> 
     if target.system in ("linux", "android"):
         return _elf(file, target, exports)
     if target.system == "macos":
-        # Zig's own linker, which also signs the library as Apple's processors require.
-        flags = ("-dynamic", "-target", "aarch64-macos.11.0", "-OReleaseFast", "-fstrip", "-fno-compiler-rt", "-lc")
-        return Link(("build-lib", *flags, "-install_name", f"@rpath/{file}", f"-femit-bin={file}"), (file,))
+        return _mach_o(file)
     assert exports
-    if target.system == "windows":
-        imports = f"{file.removesuffix('.dll')}.lib"
-        # The two names are for one function, which touches each page of a large stack frame in turn.
-        flags = ("/dll", "/noentry", "/nodefaultlib", "/Brepro", "/machine:x64", "/alternatename:___chkstk_ms=__chkstk")
-        script = "\n".join(["EXPORTS", *exports, ""])
-        return Link(("lld-link", *flags, "/def:script", f"/out:{file}", f"/implib:{imports}"), (file, imports), script)
-    flags = ("--no-entry", "--stack-first", "-z", f"stack-size={_WASM_STACK_BYTES}", "--strip-debug")
-    return Link(("wasm-ld", *flags, *(f"--export={name}" for name in exports), "-o", file), (file,))
+    return _dll(file, exports) if target.system == "windows" else _wasm(file, exports)
 
 
 def archive(file: str, target: Target) -> Link:
@@ -60,3 +51,23 @@ def _elf(file: str, target: Target, exports: Sequence[str] | None) -> Link:
         flags += ["-z", "max-page-size=16384", "--pack-dyn-relocs=none"]
     script = f"{{ global: {'; '.join(exports)}; local: *; }};" if exports else "{ global: *; };"
     return Link(("ld.lld", *flags, "-o", file), (file,), script)
+
+
+def _mach_o(file: str) -> Link:
+    """By Zig's own linker, which also signs the library as Apple's processors require."""
+    flags = ("-dynamic", "-target", "aarch64-macos.11.0", "-OReleaseFast", "-fstrip", "-fno-compiler-rt", "-lc")
+    return Link(("build-lib", *flags, "-install_name", f"@rpath/{file}", f"-femit-bin={file}"), (file,))
+
+
+def _dll(file: str, exports: Sequence[str]) -> Link:
+    imports = f"{file.removesuffix('.dll')}.lib"
+    # The two names are for one function, which touches each page of a large stack frame in turn.
+    flags = ("/dll", "/noentry", "/nodefaultlib", "/Brepro", "/machine:x64", "/alternatename:___chkstk_ms=__chkstk")
+    script = "\n".join(["EXPORTS", *exports, ""])
+    return Link(("lld-link", *flags, "/def:script", f"/out:{file}", f"/implib:{imports}"), (file, imports), script)
+
+
+def _wasm(file: str, exports: Sequence[str]) -> Link:
+    # With the stack first, an overflow traps instead of overwriting data.
+    flags = ("--no-entry", "--stack-first", "-z", f"stack-size={_WASM_STACK_BYTES}", "--strip-debug")
+    return Link(("wasm-ld", *flags, *(f"--export={name}" for name in exports), "-o", file), (file,))
