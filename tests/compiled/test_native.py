@@ -11,6 +11,7 @@ import tensorkiln as tk
 from compiled.networks import feed_of, network
 from tensorkiln.codegen.tables import print_tables
 from tensorkiln.codegen.text import prelude
+from tensorkiln.codegen.tiers import Tier
 from tensorkiln.compiler import Options, compile_model
 from tensorkiln.runtime.sources import c_source
 from tensorkiln.toolchain import zig
@@ -67,7 +68,7 @@ def test_kernels_and_runtime_are_clean_under_sanitizers(compilation, folder, mod
         pytest.skip(f"-fsanitize={sanitizers} does not work on this machine")
     planned, target = compilation.planned, compilation.target
     texts = {each.symbol: each.source for compiled in planned.step_groups for each in compiled.kernel.routines}
-    tables = print_tables(planned.plan, "net", target.tier, bytes(compilation.bundle.weights[32:48]))
+    tables = print_tables([Tier(target, planned.plan, texts)], "net", bytes(compilation.bundle.weights[32:48]))
     (folder / "runtime.c").write_text(c_source("library.c", "net") + tables)
     # Kernels use clang's builtins. The pinned clang ships no sanitizer libraries, but gcc's have the same interface.
     kernels = Source.kernels(prelude() + "\n".join(texts.values()), target)

@@ -74,7 +74,8 @@ class _Printer:
                 case For(kind=LoopKind.VECTOR, body=(Store() as store,)):
                     self._values.store(store, Lanes(statement.variable, statement.extent, statement.width))
                 case For():
-                    self._loop(statement)
+                    with self._values.shared_loads.around(statement):
+                        self._loop(statement)
                 case If():
                     self._branches(statement)
                 case Let():

@@ -37,6 +37,9 @@ TK_VECTORS(double, f64)
 #define TK_LANES(T) ((int)(sizeof(T) / sizeof((T){0}[0])))
 #define TK_LOAD(T, address) (*(const T##_loose *)(address))
 #define TK_STORE(T, address, value) (*(T##_loose *)(address) = (value))
+#define TK_UNALIGNED(T, address) ({ T whole; __builtin_memcpy(&whole, address, sizeof whole); whole; })
+/* The empty statement keeps the vector whole: the optimiser would rather load each lane by itself. */
+#define TK_LOAD_WHOLE(T, address) ({ T all = TK_LOAD(T, address); __asm__("" : "+w"(all)); all; })
 /* x - 0 is x for every x, where 0 + x would lose a negative zero. */
 #define TK_SPLAT(T, x) ((__typeof__((T){0}[0]))(x) - (T){0})
 #define TK_SELECT(M, mask, yes, no) ((__typeof__(yes))(((M)(yes) & (M)(mask)) | ((M)(no) & ~(M)(mask))))

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln.codegen.scopes import Scopes
+from tensorkiln.codegen.shared_loads import SharedLoads
 from tensorkiln.core.dtypes import BOOL, F32, I32, I64, DType
 from tensorkiln.core.indexing import stride_along
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, symbols_of
@@ -31,6 +32,7 @@ from tensorkiln.kernel.expr import (
     Operation,
     walk,
 )
+from tensorkiln.kernel.instructions import Dot, Word
 from tensorkiln.kernel.statements import WIDEST_VECTOR_BYTES, Buffer, Store
 
 _INFIX = {
@@ -94,6 +96,7 @@ class ValuePrinter:
     def __init__(self, scopes: Scopes) -> None:
         self._scopes = scopes
         self._lanes: Lanes | None = None
+        self.shared_loads = SharedLoads(scopes)
         self._known: ChainMap[Expr, str] = ChainMap()
         self.private: set[Buffer] = set()
         """The buffers that no other thread sees."""
@@ -186,12 +189,17 @@ class ValuePrinter:
                 return self._gather(node, lambda lane: _integer_division(node.dtype, f"{a}[{lane}]", f"{b}[{lane}]"))
             case Index() if not self._varies(node):
                 return self._define(I64.c_name, self._scopes.size(node.size))
-            case Index() if self._lanes and isinstance(step := stride_along(node.size, self._lanes.variable), int):
+            case Index() if self._lanes and isinstance(slope := stride_along(node.size, self._lanes.variable), int):
                 kind, first = self._type(node), self._scopes.size(self._lanes.first(node.size))
-                ramp = ", ".join(str(step * lane) for lane in range(self._lanes.width))
+                ramp = ", ".join(str(slope * lane) for lane in range(self._lanes.width))
                 return self._define(kind, f"({kind}){{{ramp}}} + TK_SPLAT({kind}, {first})")
+            case Dot():
+                return self._dot(node)
+            case Word():
+                return self._word(node)
             case Load() if not self._varies(node):
-                return self._define(self._type(node), self._element(node.buffer, node.offset))
+                shared = self._lanes and self.shared_loads.take(node, self.buffer(node.buffer))
+                return self._define(self._type(node), shared or self._element(node.buffer, node.offset))
             case Load() if self._lanes and stride_along(node.offset, self._lanes.variable) == 1:
                 return self._load_vector(node, self._lanes)
             case Guard() if (margin := self._uniform_margin(node.margin)) is not None:
@@ -204,6 +212,30 @@ class ValuePrinter:
             case Lookup() if not self._varies(node.value):
                 return self._look_up(node)
         return self._gather(node, lambda _: self._value(node))
+
+    def _dot(self, dot: Dot) -> str:
+        """The instructions take whole registers, and a left operand that is the same in all lanes."""
+        if not self._varies(dot.right) or self._varies(dot.left):
+            return self._value(dot.instruction.meaning(*dot.children))
+        operands = {"left": self._vector(dot.left), "word": self._value(dot.left), "right": self._vector(dot.right)}
+        before, total = self._vector(dot.total), self._scopes.fresh("v")
+        self._scopes.line(f"{self._type(dot)} {total} = {before};")
+        self._scopes.line(dot.instruction.spelling.format(total=total, **operands))
+        return total
+
+    def _word(self, word: Word) -> str:
+        first, count, lanes = word.parts[0], len(word.parts), self._lanes
+        if isinstance(first, Load) and word.parts == tuple(first.rebuilt((), [first.offset + n]) for n in range(count)):
+            if not self._varies(word):
+                address = "&" + self._element(first.buffer, first.offset)
+                return self._define(word.dtype.c_name, f"TK_UNALIGNED({word.dtype.c_name}, {address})")
+            assert lanes
+            if stride_along(first.offset, lanes.variable) == count and lanes.count == lanes.width:
+                address = "&" + self._element(first.buffer, lanes.first(first.offset))
+                return self._define(self._type(word), f"TK_UNALIGNED({self._type(word)}, {address})")
+            if stride_along(first.offset, lanes.variable) != 1:
+                return self._gather(word, lambda _: self._value(word))
+        return self._value(word.meaning())
 
     def _load_vector(self, load: Load, lanes: Lanes) -> str:
         kind, address = self._memory_type(load.dtype), "&" + self._element(load.buffer, lanes.first(load.offset))

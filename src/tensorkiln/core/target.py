@@ -36,11 +36,17 @@ class Target:
     vector_bytes: int
     registers: int
     has_fma: bool = True
-    fma_units: int = 2
+    by_lane: int = 0
+    """If a multiply-add can take its scalar from any lane of a register: how many such scalars one load brings."""
+    fma_units: float = 2
     fma_latency: int = 4
     loads_per_cycle: int = 2
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    device: str = ""
+    """`opencl` or `cuda` if the kernels run on a GPU. The other fields then describe the host."""
+    panel_bytes: int = 0
+    """If tiers share the weights: the widest vector among them, which must not straddle two panels."""
 
     @property
     def features(self) -> frozenset[str]:
@@ -91,7 +97,9 @@ AVXVNNI = _above(AVX2, "avxvnni", f"{_AVX2_FLAGS} -mavxvnni")
 AVX512 = replace(_above(AVX2, "avx512", _AVX512_FLAGS), vector_bytes=64, registers=32)
 AVX512VNNI = _above(AVX512, "avx512vnni", f"{_AVX512_FLAGS} -mavx512vnni")
 # The big cores of phones have from 256 KiB of L2.
-NEON = replace(_base("aarch64-linux", "neon", "-march=armv8-a", registers=32, has_fma=True), l2_bytes=256 << 10)
+NEON = replace(
+    _base("aarch64-linux", "neon", "-march=armv8-a", registers=32, has_fma=True), l2_bytes=256 << 10, by_lane=4
+)
 DOTPROD = _above(NEON, "dotprod", "-march=armv8.2-a+dotprod")
 I8MM = _above(DOTPROD, "i8mm", "-march=armv8.2-a+dotprod+i8mm")
 # The engine assigns the registers. On x86, V8 keeps two of the sixteen for itself.
@@ -125,7 +133,8 @@ def find_tiers(name: str) -> tuple[Target, ...]:
     if name in TARGETS:
         return (TARGETS[name],)
     if name in PLATFORMS:
-        return PLATFORMS[name]
+        widest = max(tier.vector_bytes for tier in PLATFORMS[name])
+        return tuple(replace(tier, panel_bytes=widest) for tier in PLATFORMS[name])
     if tiers := PLATFORMS.get(platform := str(name).partition(":")[0]):
         known = ", ".join(target.tier for target in tiers)
         raise UnsupportedError(f"unknown target {name!r}; the tiers of {platform} are {known}")

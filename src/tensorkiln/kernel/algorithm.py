@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.symbolic import Shape, Size, Symbol, index
 from tensorkiln.kernel.expr import (
+    Accumulating,
     Constant,
     Expr,
     Opcode,
@@ -43,6 +44,10 @@ class Tensor:
         if len(at) != len(self.shape):
             raise IndexError(f"{self.name} has {len(self.shape)} axes, and is read with {len(at)} indices")
         return Read(self.dtype, self, at)
+
+
+Times: TypeAlias = Callable[[Expr, Expr], Expr]
+"""How a contraction multiplies its two operands."""
 
 
 def greater(a: Expr, b: Expr) -> Expr:
@@ -81,6 +86,8 @@ class Reducer(Enum):
         match self:
             case Reducer.SUM if isinstance(term, Operation) and term.opcode == Opcode.MUL:
                 return fma(term.operands[0], term.operands[1], total)
+            case Reducer.SUM if isinstance(term, Accumulating):
+                return term.onto(total)
             case Reducer.SUM:
                 return total + term
             case Reducer.PRODUCT:

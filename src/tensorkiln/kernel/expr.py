@@ -293,6 +293,13 @@ class Lookup(Expr):
         return Lookup(self.dtype, self.position, *children)
 
 
+class Accumulating(Expr):
+    """A term that one instruction can both compute and add to a total."""
+
+    def onto(self, total: Expr) -> Expr:
+        raise NotImplementedError
+
+
 def constant(dtype: DType, value: float) -> Constant:
     with np.errstate(over="ignore"):
         return Constant(dtype, dtype.numpy.type(value).item())

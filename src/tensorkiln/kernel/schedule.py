@@ -158,6 +158,11 @@ class Schedule:
         self.unroll(loop)
         loop.kind = LoopKind.SEQUENCED
 
+    def share_loads(self, loop: Loop) -> None:
+        """Unroll, and take each iteration's scalars from the lanes of a vector that holds those of all of them."""
+        self.unroll(loop)
+        loop.kind = LoopKind.BY_LANE
+
     def vectorize(self, loop: Loop, lanes: int, tail: Tail = Tail.PEEL) -> tuple[Loop, Loop]:
         """Split by `lanes`, and do the inner loop, which must end up innermost, as one vector operation."""
         if lanes & (lanes - 1) or lanes > MOST_LANES:

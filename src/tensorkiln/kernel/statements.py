@@ -31,11 +31,13 @@ class LoopKind(Enum):
     UNROLLED = "unrolled"
     SEQUENCED = "sequenced"
     """Unrolled, with no load shared between iterations or moved from one to another."""
+    BY_LANE = "by lane"
+    """Unrolled, with the scalars that its iterations read one after another loaded together, as one vector."""
     VECTOR = "vector"
 
     @property
     def is_unrolled(self) -> bool:
-        return self in (LoopKind.UNROLLED, LoopKind.SEQUENCED)
+        return self in (LoopKind.UNROLLED, LoopKind.SEQUENCED, LoopKind.BY_LANE)
 
 
 @dataclass(frozen=True)

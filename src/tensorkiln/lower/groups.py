@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tensorkiln.core.symbolic import Size
@@ -59,6 +59,10 @@ def schedule_group(
     tensors = [operands.tensors[value] for value in group.inputs]
 
     def lowered(margin: Size, schedule: Schedule) -> ScheduledKernel:
+        for tensor, layout in schedule.layouts.items():
+            lanes = target.panel_bytes // tensor.dtype.bytes
+            if lanes and tensor.is_constant and layout.panel_axis is not None and layout.panel_width % lanes:
+                schedule.layouts[tensor] = replace(layout, panel_width=lanes)
         for number, layout in layouts.items():
             schedule.store_as(tensors[number], layout)
         kernel = lower(schedule)

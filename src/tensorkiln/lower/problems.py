@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Set
+from dataclasses import replace
 from typing import Any
 
-from tensorkiln.core.dtypes import F32
+from tensorkiln.core.dtypes import F32, I16
 from tensorkiln.core.indexing import flatten, is_static, static_shape, unflatten
 from tensorkiln.core.symbolic import Shape, Size, at_most, product
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
-from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, compute, tensors_behind
-from tensorkiln.kernel.expr import Expr
+from tensorkiln.kernel.algorithm import Stage, Tensor, Times, axes_of, compute, tensors_behind
+from tensorkiln.kernel.expr import Expr, Operand
+from tensorkiln.kernel.instructions import dot_product_for
+from tensorkiln.lower.integer import Words
 from tensorkiln.lower.operands import Operands, alias
+from tensorkiln.ops import integer_winograd
 from tensorkiln.ops.attention import Attention
 from tensorkiln.ops.custom import Custom
+from tensorkiln.ops.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.matmul import MatMul
+from tensorkiln.ops.packed import Unpack
 from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
 from tensorkiln.ops.state import Append
 from tensorkiln.ops.stepwise import Stepwise
@@ -50,12 +57,23 @@ def problems(operands: Operands, target: Target, techniques: Set[Technique]) -> 
     x, *others = operands.of(anchor)
     match op := anchor.op:
         case MatMul():
-            yield _matmul(target, epilogue, x, others[0], anchor.shape)
+            if isinstance(anchor.operands[1].op, Unpack):
+                yield replace(_matmul(target, epilogue, x, others[0], anchor.shape), right_is_packed=True)
+            else:
+                yield _matmul(target, epilogue, x, _panelled(others[0]), anchor.shape)
         case Conv():
-            yield from _direct_convolutions(target, epilogue, op, x, others[0])
+            yield from _direct_convolutions(target, epilogue, op, x, _panelled(others[0]))
             # An empty image is never read, and Winograd's schedule is built around that read.
             if Technique.WINOGRAD in techniques and 0 not in x.shape:
                 yield from _winograd_convolutions(target, epilogue, op.window, x, others[0])
+        case IntegerMatMul():
+            words = Words(dot_product_for(target))
+            machine, after = words.instruction.as_arithmetic_of(target), words.epilogue(epilogue, others[1])
+            yield _matmul(
+                machine, after, words.activations(x), words.weights(others[0], x), anchor.shape, words.instruction
+            )
+        case IntegerConv():
+            yield from _integer_convolutions(target, epilogue, op, Technique.WINOGRAD in techniques, x, *others)
         case Depthwise() | Pool():
             yield _channelwise(target, epilogue, op, x, *others)
         case Reduce():
@@ -93,13 +111,14 @@ def _panelled(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_constant else alias("panels", tensor)
 
 
-def _matmul(target: Target, epilogue: Epilogue, a: Tensor, b: Tensor, shape: Shape) -> Contraction:
+def _matmul(
+    target: Target, epilogue: Epilogue, a: Tensor, right: Tensor, shape: Shape, times: Times = operator.mul
+) -> Contraction:
     """All the rows that meet the same right operand form one axis."""
-    shared = len(shape) - 2 if len(b.shape) > 2 else 0
+    shared = len(shape) - 2 if len(right.shape) > 2 else 0
     batch, rows = (a.shape[:shared], a.shape[shared:-1]) if shared else ((), a.shape[:-1])
     left = compute("left", (*batch, product(rows), a.shape[-1]), lambda *i: a[*i[:-2], *unflatten(i[-2], rows), i[-1]])
-    right = _panelled(b)
-    sums = MatMul().algorithm(left, right)
+    sums = MatMul().algorithm(left, right, times=times)
     *outer, _, row, column = axes = axes_of((*sums.shape[:-2], 1, *sums.shape[-2:]))
     position = (*outer, *unflatten(row, rows), column)
     return Contraction(
@@ -129,11 +148,16 @@ def _channelwise(target: Target, epilogue: Epilogue, op: Depthwise | Pool, x: Te
 
 
 def _direct_convolutions(
-    target: Target, epilogue: Epilogue, op: Conv, x: Tensor, filters: Tensor
+    target: Target,
+    epilogue: Epilogue,
+    op: Conv,
+    x: Tensor,
+    filters: Tensor,
+    times: Times = operator.mul,
+    fill: Operand = 0,
 ) -> Iterator[Contraction]:
     """A tile's rows are pixels: of one image row, or, to fill the tiles of a small image, of the whole image."""
-    right = _panelled(filters)
-    sums = op.algorithm(x, right)
+    sums = op.algorithm(x, filters, times=times, fill=fill)
     source = _padded_source(sums)
     (images, *space, _), groups, outputs = sums.shape, filters.shape[0], filters.shape[-1]
     forms: list[tuple[Shape, int | None]] = [((1, *space)[-max(len(space), 2) :], None)]
@@ -145,7 +169,7 @@ def _direct_convolutions(
         position = (image, *at, flatten((group, output), (groups, outputs)))
         halo = _halo(op.window, row_length)
         yield Contraction(
-            target, epilogue, sums.regrouped(axes, position), position, source, _is_view(source), right, halo
+            target, epilogue, sums.regrouped(axes, position), position, source, _is_view(source), filters, halo
         )
 
 
@@ -153,18 +177,48 @@ def _winograd_convolutions(
     target: Target, epilogue: Epilogue, window: Window, x: Tensor, filters: Tensor
 ) -> Iterator[Winograd]:
     groups, *_, inputs, _ = filters.shape
-    is_plain = groups == 1 and max(window.strides + window.dilations) == 1 and len(window.size) <= 2
-    if not (is_plain and filters.is_constant and x.dtype == F32 and at_most(_FEWEST_WINOGRAD_CHANNELS, inputs)):
+    if not (_suits_winograd(window, groups, inputs) and filters.is_constant and x.dtype == F32):
         return
     source = alias("source", x)
     access = Access(source)
     is_cheap = len(access.nodes) <= _CHEAP_NODES and access.contiguous_axis() == len(x.shape) - 1
-    direct = sized(product(window.result_shape(x.shape, 1))) * math.prod(window.size)
-    for points in POINT_COUNTS if max(window.size) > 1 else ():
+    direct = _direct_products(window, x)
+    for points in POINT_COUNTS:
         if points > max(window.size):
             transforms = [Transform(points - taps + 1 if taps > 1 else 1, taps) for taps in window.size]
             stages = winograd(source, filters, window, transforms)
             yield Winograd(target, epilogue, *stages, direct, None if is_cheap else source)
+
+
+def _integer_convolutions(
+    target: Target, epilogue: Epilogue, op: IntegerConv, may_transform: bool, x: Tensor, *others: Tensor
+) -> Iterator[Problem[Any]]:
+    (filters, totals, fill), window = others, op.window
+    (groups,) = static_shape(filters.shape[:1])
+    words = Words(dot_product_for(target), groups)
+    machine, after = words.instruction.as_arithmetic_of(target), words.epilogue(epilogue, totals)
+    operands = words.activations(x), words.weights(filters, x), words.instruction, words.fill(fill[()])
+    yield from _direct_convolutions(machine, after, Conv(window), *operands)
+
+    words = Words(dot_product_for(target, I16))
+    if not (may_transform and _suits_winograd(window, groups, x.shape[-1] // 2) and 0 not in x.shape):
+        return
+    source, pairs = words.activations(x), words.weights(filters, x, borrowing=True)
+    for points in (count for count in integer_winograd.POINT_COUNTS if count > max(window.size)):
+        if transforms := integer_winograd.exact_transforms(points, window.size, op.result_bits):
+            stages = winograd(source, pairs, window, transforms, words.instruction, words.fill(fill[()]))
+            machine, direct = words.instruction.as_arithmetic_of(target), _direct_products(window, x)
+            is_cheap = _is_view(alias("bytes", x), contiguous=True)
+            yield Winograd(machine, epilogue, *stages, direct, None if is_cheap else source)
+
+
+def _suits_winograd(window: Window, groups: Size, inputs: Size) -> bool:
+    is_plain = groups == 1 and max(window.strides + window.dilations) == 1 and len(window.size) <= 2
+    return is_plain and max(window.size) > 1 and at_most(_FEWEST_WINOGRAD_CHANNELS, inputs)
+
+
+def _direct_products(window: Window, x: Tensor) -> int:
+    return sized(product(window.result_shape(x.shape, 1))) * math.prod(window.size)
 
 
 def _attention(target: Target, epilogue: Epilogue, op: Attention, *operands: Tensor) -> BlockedAttention:

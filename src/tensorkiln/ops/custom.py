@@ -14,7 +14,7 @@ from tensorkiln.graph.types import Dimensions, Op, TensorType
 from tensorkiln.kernel.algorithm import Stage, Tensor
 from tensorkiln.kernel.copying import copied, digest
 from tensorkiln.kernel.schedule import Scheduler
-from tensorkiln.ops.elementwise import Elementwise, common_shape
+from tensorkiln.ops.elementwise import Mixed
 from tensorkiln.ops.primitive import Primitive
 
 
@@ -63,7 +63,7 @@ class Custom(Primitive):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Pointwise(Elementwise):
+class Pointwise(Mixed):
     """A formula of one element of each operand, which fuses as any elementwise operator does."""
 
     folds = False
@@ -71,10 +71,6 @@ class Pointwise(Elementwise):
 
     def __repr__(self) -> str:
         return f"{self.label}<{self.identity}>"
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        assert self.result
-        return TensorType(self.result, common_shape([operand.shape for operand in operands]))
 
 
 @dataclass(frozen=True)

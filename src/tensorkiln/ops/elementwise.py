@@ -102,6 +102,15 @@ class Elementwise(Primitive):
         return compute(self.label, shape, lambda *i: self.formula(*(read_broadcast(x, i) for x in operands)))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Mixed(Elementwise):
+    """Each operand has a type of its own, which whoever makes the node has checked."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        assert self.result
+        return TensorType(self.result, common_shape([operand.shape for operand in operands]))
+
+
 def _divide(a: Array, b: Array) -> Array:
     if a.dtype.kind == "f":
         return np.asarray(a / b)

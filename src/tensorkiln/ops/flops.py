@@ -4,6 +4,7 @@ from tensorkiln.core.symbolic import Size, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.attention import Attention
 from tensorkiln.ops.elementwise import Elementwise
+from tensorkiln.ops.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
 from tensorkiln.ops.stepwise import Stepwise
@@ -13,10 +14,12 @@ from tensorkiln.ops.window import Conv, Depthwise, Pool
 def nominal_flops(value: Value) -> Size:
     elements, shapes = value.type.elements, [operand.shape for operand in value.operands]
     match op := value.op:
-        case MatMul():
+        case MatMul() | IntegerMatMul():
             return 2 * elements * shapes[0][-1]
         case Conv():
             return 2 * elements * product(shapes[1][1:-1])
+        case IntegerConv():
+            return 2 * elements * product(op.window.size) * shapes[0][-1] // shapes[1][0]
         case Depthwise():
             return 2 * elements * product(op.window.size)
         case Pool():

@@ -18,12 +18,13 @@ from tensorkiln.graph.leaves import KnownSizes
 from tensorkiln.graph.printer import format_value, value_names
 from tensorkiln.ops.elementwise import Elementwise
 from tensorkiln.ops.movement import Concat, Gather, Iota, Pad
+from tensorkiln.ops.packed import Unpack
 from tensorkiln.ops.reindex import Reindex
 
 
 def reduces(value: Value) -> bool:
     """Whether each element combines many, so that the node needs loops of its own and cannot be inlined."""
-    return not isinstance(value.op, Elementwise | Reindex | Pad | Concat | Gather | Iota)
+    return not isinstance(value.op, Elementwise | Reindex | Pad | Concat | Gather | Iota | Unpack)
 
 
 def is_literal(value: Value) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from tensorkiln.core.errors import ModelError
 from tensorkiln.core.symbolic import Shape, Size, index
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions, TensorType
-from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, compute
+from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, Times, compute
 from tensorkiln.ops.elementwise import common_shape, read_broadcast
 from tensorkiln.ops.primitive import Primitive
 from tensorkiln.ops.reindex import broadcast_shapes, reshape, respell, stretch
@@ -34,13 +35,13 @@ class MatMul(Primitive):
     def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
         return np.asarray(np.matmul(*operands))
 
-    def algorithm(self, *operands: Tensor) -> Stage:
+    def algorithm(self, *operands: Tensor, times: Times = operator.mul) -> Stage:
         a, b = operands
         k = index("k", a.shape[-1])
 
         def element(*i: Size) -> Reduction:
             right = read_broadcast(b, (*i[:-2], k, i[-1])[-len(b.shape) :])
-            return Reduction(Reducer.SUM, (k,), read_broadcast(a, (*i[:-1], k)) * right)
+            return Reduction(Reducer.SUM, (k,), times(read_broadcast(a, (*i[:-1], k)), right))
 
         return compute("product", product_shape(a.shape, b.shape), element)
 

@@ -1,15 +1,95 @@
-"""Linear quantisation as plain arithmetic. Scales and zero points broadcast with the tensor."""
+"""Linear quantisation. Scales and zero points broadcast with the tensor.
 
-from tensorkiln.core.dtypes import I32, U8, DType
+The steps between float32 and bytes are primitives, so that a pass can find the layers between them. Bytes that are
+computed are always uint8: an int8 is the uint8 that is 128 more, and so is its zero point.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.core.dtypes import F32, I8, I32, U8, Array, DType
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import ceil_div
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.kernel.expr import Expr, Opcode, apply
 from tensorkiln.ops.activations import clip
 from tensorkiln.ops.conversions import convert
-from tensorkiln.ops.elementwise import add, cast, divide, equal, maximum, minimum, multiply, round_even, subtract, where
+from tensorkiln.ops.elementwise import (
+    Mixed,
+    add,
+    cast,
+    divide,
+    equal,
+    maximum,
+    minimum,
+    multiply,
+    round_even,
+    subtract,
+    where,
+)
 from tensorkiln.ops.reduce import reduce
 from tensorkiln.ops.reindex import reindex, reshape
+
+_WHOLE_NUMBERS = 1.5 * 2**23
+"""Added to a small float32, this rounds it to even and leaves it in the low bits."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Decoding(Mixed):
+    """Of bytes, their zero point and maybe a scale. Weights stay bytes until the passes have seen their layers."""
+
+    folds = False
+
+
+def _quantized(x: Array, zero: Array, scale: Array) -> Array:
+    return np.asarray(np.nan_to_num(np.rint(x / scale) + zero).clip(0, 255).astype(np.uint8))
+
+
+def _quantize(x: Expr, zero: Expr, scale: Expr) -> Expr:
+    offset = zero.cast(F32)
+    inside = apply(Opcode.MIN, apply(Opcode.MAX, x / scale, -offset), 255 - offset)
+    return ((inside + _WHOLE_NUMBERS).bitcast(I32) + zero.cast(I32)).cast(U8)
+
+
+QUANTIZE = Mixed("quantize", _quantized, _quantize, result=U8)
+CENTER = Decoding("center", lambda x, z: x.astype(np.int32) - z, lambda x, z: x.cast(I32) - z.cast(I32), result=I32)
+DEQUANTIZE = Decoding(
+    "dequantize",
+    lambda x, zero, scale: CENTER.meaning(x, zero).astype(np.float32) * scale,
+    lambda x, zero, scale: CENTER.formula(x, zero).cast(F32) * scale,
+    result=F32,
+)
+_TO_UNSIGNED = Mixed("to_unsigned", lambda x: x.view(np.uint8) ^ 128, lambda x: x.bitcast(U8) ^ 128, result=U8)
+_TO_SIGNED = Mixed("to_signed", lambda x: np.asarray(x ^ 128).view(np.int8), lambda x: (x ^ 128).bitcast(I8), result=I8)
+
+
+def _unsigned(x: Value) -> Value:
+    return x if x.dtype == U8 else x.operands[0] if x.op is _TO_SIGNED else _TO_UNSIGNED(x)
+
+
+def quantize(x: Value, scale: Value, zero: Value | None, dtype: DType, clips_floats: bool = True) -> Value:
+    if dtype not in (U8, I8) or x.dtype != F32:
+        return saturate(divide(x, scale), zero, dtype, clips_floats)
+    unsigned = QUANTIZE(x, _unsigned(zero or x.graph.constant(0, dtype)), scale)
+    return unsigned if dtype == U8 else _TO_SIGNED(unsigned)
+
+
+def _decoded(x: Value, zero: Value | None, *scale: Value) -> Value:
+    """In 32 bits, in which products accumulate, and scaled if there is a scale."""
+    zero = zero or x.graph.constant(0, x.dtype)
+    is_bytes = x.dtype in (U8, I8) and zero.dtype == x.dtype and all(each.dtype == F32 for each in scale)
+    if not is_bytes or (x.data is not None and x.rank < 2):
+        return _spelled_out(x, zero, *scale)
+    operands = (x, zero) if x.data is not None else (_unsigned(x), _unsigned(zero))
+    return (DEQUANTIZE if scale else CENTER)(*operands, *scale)
+
+
+def _spelled_out(x: Value, zero: Value, *scale: Value) -> Value:
+    """A decoding as plain arithmetic, which folds."""
+    centered = subtract(cast(x, I32), cast(zero, I32))
+    return multiply(cast(centered, scale[0].dtype), scale[0]) if scale else centered
 
 
 def saturate(steps: Value, zero: Value | None, dtype: DType, clips_floats: bool = True) -> Value:
@@ -26,18 +106,15 @@ def saturate(steps: Value, zero: Value | None, dtype: DType, clips_floats: bool 
 
 
 def without_zero_point(x: Value, zero: Value | None) -> Value:
-    """In 32 bits, in which products accumulate."""
     if x.dtype.is_float:
         raise UnsupportedError("products of quantised floats are not implemented")
-    return cast(x, I32) if zero is None else subtract(cast(x, I32), cast(zero, I32))
+    return _decoded(x, zero)
 
 
 def dequantize(x: Value, scale: Value, zero: Value | None) -> Value:
     if not x.dtype.is_float:
-        x = without_zero_point(x, zero)
-    elif zero is not None:
-        x = subtract(x, zero)
-    return multiply(cast(x, scale.dtype), scale)
+        return _decoded(x, zero, scale)
+    return multiply(cast(x if zero is None else subtract(x, zero), scale.dtype), scale)
 
 
 def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
@@ -46,7 +123,7 @@ def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
     high = maximum(reshape(reduce(Reducer.MAX, x, range(x.rank)), ()), 0)
     scale = where(equal(high, low), 1, divide(subtract(high, low), U8.limits[1]))
     zero = saturate(subtract(0, divide(low, scale)), None, U8)
-    return saturate(divide(x, scale), zero, U8), scale, zero
+    return quantize(x, scale, zero, U8), scale, zero
 
 
 def spread_over_blocks(parameter: Value, x: Value, axis: int, block: int) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,8 +15,9 @@ from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.symbolic import Shape, Size, Symbol, index
 from tensorkiln.graph.graph import Value
-from tensorkiln.graph.types import Dimensions, TensorType
-from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, axes_of, compute
+from tensorkiln.graph.types import Dimensions, Op, TensorType
+from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, Times, axes_of, compute
+from tensorkiln.kernel.expr import Operand
 from tensorkiln.ops.movement import Padding, padded, padded_shape
 from tensorkiln.ops.primitive import Primitive
 from tensorkiln.ops.reduce import UFUNCS
@@ -66,7 +68,7 @@ class Window:
             channels,
         )
 
-    def source(self, x: Tensor, fill: float) -> Stage:
+    def source(self, x: Tensor, fill: Operand) -> Stage:
         return padded(x, ((0, 0), *self.padding, (0, 0)), fill)
 
     def under_taps(self, position: Sequence[Size]) -> Shape:
@@ -83,7 +85,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Windowed(Primitive):
+class Windowed(Op):
     window: Window
 
     @property
@@ -92,7 +94,7 @@ class Windowed(Primitive):
 
 
 @dataclass(frozen=True)
-class Conv(Windowed):
+class Conv(Windowed, Primitive):
     """The filters are `[groups, *window, inputs per group, outputs per group]`."""
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -110,21 +112,22 @@ class Conv(Windowed):
             )
         return total
 
-    def algorithm(self, *operands: Tensor) -> Stage:
+    def algorithm(self, *operands: Tensor, times: Times = operator.mul, fill: Operand = 0) -> Stage:
         x, filters = operands
         groups, *_, inputs, outputs = filters.shape
-        source, taps, channel = self.window.source(x, 0), self.window.taps, index("channel", inputs)
+        source, taps, channel = self.window.source(x, fill), self.window.taps, index("channel", inputs)
 
         def element(*i: Size) -> Reduction:
             group, output = i[-1] // outputs, i[-1] % outputs
-            term = source[*self.window.under_taps(i), group * inputs + channel] * filters[group, *taps, channel, output]
+            pixel = source[*self.window.under_taps(i), group * inputs + channel]
+            term = times(pixel, filters[group, *taps, channel, output])
             return Reduction(Reducer.SUM, (*taps, channel), term)
 
         return compute("sum", self.window.result_shape(x.shape, groups * outputs), element)
 
 
 @dataclass(frozen=True)
-class Depthwise(Windowed):
+class Depthwise(Windowed, Primitive):
     """A convolution of each channel by itself. The filters are `[*window, channels]`."""
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -145,7 +148,7 @@ class Depthwise(Windowed):
 
 
 @dataclass(frozen=True)
-class Pool(Windowed):
+class Pool(Windowed, Primitive):
     """Padding holds the reducer's identity."""
 
     reducer: Reducer

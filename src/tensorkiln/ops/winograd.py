@@ -9,6 +9,7 @@ a NaN or an infinity in the input spreads over its whole tile.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -17,8 +18,8 @@ from typing import NamedTuple
 
 from tensorkiln.core.indexing import unflatten
 from tensorkiln.core.symbolic import Shape, Size, ceil_div, highest, index, product
-from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, compute, define
-from tensorkiln.kernel.expr import Expr, case, fma
+from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, Times, compute, define
+from tensorkiln.kernel.expr import Expr, Operand, case, fma
 from tensorkiln.ops.movement import padded
 from tensorkiln.ops.window import Window
 
@@ -43,46 +44,55 @@ class Transform:
         return _POSITIVE_POINTS[: self.points // 2 - 1]
 
     @cached_property
-    def _finite(self) -> list[Fraction]:
+    def finite(self) -> list[Fraction]:
         return [Fraction(0), *(signed for point in self._pairs for signed in (point, -point))]
 
+    def weight(self, point: Fraction) -> Fraction:
+        """What the product at a point must be divided by. Opposite points have the same."""
+        return math.prod((point - other for other in self.finite if other != point), start=Fraction(1))
+
+    def share_of(self, point: Fraction | None) -> Fraction:
+        """The factor that is left for the product at a point, or at infinity. Here the filters have taken it all."""
+        return Fraction(1)
+
     def of_filter(self, taps: Sequence[Expr]) -> list[Expr]:
-        values = []
-        for point in self._finite:
-            weight = math.prod(point - other for other in self._finite if other != point)
-            values.append(_combination([point**n / weight for n in range(self.taps)], taps))
-        return [*values, taps[-1]]
+        rows = ([point**n / self.weight(point) for n in range(self.taps)] for point in self.finite)
+        return [*(combination(row, taps) for row in rows), taps[-1]]
 
     def of_input(self, pixels: Sequence[Expr]) -> list[Expr]:
         def vanishing_except(point: Fraction | None) -> list[Fraction]:
             """The coefficients of the monic polynomial that is zero at every other finite point."""
             coefficients = [Fraction(1)]
-            for root in (other for other in self._finite if other != point):
+            for root in (other for other in self.finite if other != point):
                 coefficients = [
                     a - root * b for a, b in zip([Fraction(), *coefficients], [*coefficients, Fraction()], strict=True)
                 ]
             return coefficients
 
-        values = [_combination(vanishing_except(Fraction(0)), pixels)]
+        values = [combination(vanishing_except(Fraction(0)), pixels)]
         for point in self._pairs:  # Opposite points share their even and odd halves.
             row = vanishing_except(point)
-            even, odd = _combination(row[::2], pixels[::2]), _combination([c / point for c in row[1::2]], pixels[1::2])
-            values += [_combination([Fraction(1), signed], [even, odd]) for signed in (point, -point)]
-        return [*values, _combination(vanishing_except(None), pixels)]
+            even, odd = combination(row[::2], pixels[::2]), combination([c / point for c in row[1::2]], pixels[1::2])
+            values += [combination([Fraction(1), signed], [even, odd]) for signed in (point, -point)]
+        return [*values, combination(vanishing_except(None), pixels)]
 
     def to_outputs(self, products: Sequence[Expr]) -> list[Expr]:
         at_zero, *paired, at_infinity = products
         halves = [[a + b, a - b] for a, b in zip(paired[::2], paired[1::2], strict=True)]
         return [
-            _combination(
-                [Fraction(n == 0), Fraction(n == self.outputs - 1), *(point**n for point in self._pairs)],
+            combination(
+                [
+                    (n == 0) * self.share_of(Fraction(0)),
+                    (n == self.outputs - 1) * self.share_of(None),
+                    *(point**n * self.share_of(point) for point in self._pairs),
+                ],
                 [at_zero, at_infinity, *(half[n % 2] for half in halves)],
             )
             for n in range(self.outputs)
         ]
 
 
-def _combination(coefficients: Sequence[Fraction], values: Sequence[Expr]) -> Expr:
+def combination(coefficients: Sequence[Fraction], values: Sequence[Expr]) -> Expr:
     """The weighted sum in one instruction for each term after the first."""
     terms = sorted(((c, x) for c, x in zip(coefficients, values, strict=False) if c), key=lambda term: term[0] != 1)
     (first, total), *rest = terms
@@ -108,14 +118,21 @@ class WinogradStages(NamedTuple):
     """... if none of these is negative. Tiles overhang the image."""
 
 
-def winograd(x: Tensor, filters: Tensor, window: Window, transforms: Sequence[Transform]) -> WinogradStages:
+def winograd(
+    x: Tensor,
+    filters: Tensor,
+    window: Window,
+    transforms: Sequence[Transform],
+    times: Times = operator.mul,
+    fill: Operand = 0,
+) -> WinogradStages:
     """An ungrouped `Conv` with strides and dilations of 1."""
     *_, channels, outputs = filters.shape
     images, *space, _ = window.result_shape(x.shape, outputs)
     grid = (images, *(ceil_div(size, t.outputs) for size, t in zip(space, transforms, strict=True)))
     overhangs = (count * t.outputs - size for count, t, size in zip(grid[1:], transforms, space, strict=True))
     padding = [(before, after + more) for (before, after), more in zip(window.padding, overhangs, strict=True)]
-    source = padded(x, ((0, 0), *padding, (0, 0)), 0)
+    source = padded(x, ((0, 0), *padding, (0, 0)), fill)
 
     def pixel(within: Sequence[Size], tile: Size) -> Shape:
         image, *corner = unflatten(tile, grid)
@@ -124,17 +141,16 @@ def winograd(x: Tensor, filters: Tensor, window: Window, transforms: Sequence[Tr
     points = tuple(t.points for t in transforms)
     taps = compute("taps", filters.shape[1:], lambda *i: filters[0, *i])
     patches = compute("patches", (*points, product(grid), channels), lambda *i: source[*pixel(i[:-2], i[-2]), i[-1]])
-    left = _along_each_axis("spectrum", patches, transforms, Transform.of_input)
-    right = _along_each_axis("response", taps, transforms, Transform.of_filter)
+    left = _along_each_axis("spectrum", patches, transforms, lambda t, line: t.of_input(line))
+    right = _along_each_axis("response", taps, transforms, lambda t, line: t.of_filter(line))
     channel = index("channel", channels)
 
     def dot(*i: Size) -> Reduction:
-        return Reduction(Reducer.SUM, (channel,), left[-1][*i[:-1], channel] * right[-1][*i[:-2], channel, i[-1]])
+        return Reduction(Reducer.SUM, (channel,), times(left[-1][*i[:-1], channel], right[-1][*i[:-2], channel, i[-1]]))
 
     sums = compute("sums", (*points, product(grid), outputs), dot)
-    results = _along_each_axis(
-        "pixels", compute("products", sums.shape, lambda *i: sums[i]), transforms, Transform.to_outputs
-    )
+    products = compute("products", sums.shape, lambda *i: sums[i])
+    results = _along_each_axis("pixels", products, transforms, lambda t, line: t.to_outputs(line))
     *within, tile, output = results[-1].axes
     at = pixel(within, tile)
     margins = tuple(size - 1 - place for size, place in zip(space, at[1:], strict=True))

@@ -15,8 +15,11 @@ from tensorkiln.ops.control import Result
 from tensorkiln.ops.custom import External
 from tensorkiln.ops.elementwise import Elementwise, copy
 from tensorkiln.ops.group import Group, epilogue_positions, reduces
+from tensorkiln.ops.integer import IntegerLayer
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.movement import Concat, Gather, Iota, Pad
+from tensorkiln.ops.packed import Unpack
+from tensorkiln.ops.quantization import Decoding
 from tensorkiln.ops.reindex import DEEPEST_NESTING, Reindex
 from tensorkiln.ops.window import Depthwise, Pool
 
@@ -117,6 +120,8 @@ def _is_worth_storing(value: Value, position: Shape, anchor: Value) -> bool:
     """An epilogue that scatters single elements is slow. It pays only where it spares a copy into an output."""
     if _must_be_stored(value) or not anchor.rank:
         return True
+    if isinstance(value.op, Decoding):
+        return False  # Its readers decode the bytes, which are a quarter of the memory.
     last = axes_of(anchor.shape)[-1]
     lane = index("lane", _USUAL_LANES)
     in_vector = Substitution({last: index("vector", ceil_div(anchor.shape[-1], _USUAL_LANES)) * _USUAL_LANES + lane})
@@ -183,18 +188,26 @@ def _band_pairs(chains: dict[Value, list[Value]], members: dict[Value, list[Valu
 def _can_inline(value: Value, readings: _Readings, members: dict[Value, list[Value]]) -> bool:
     if _must_be_stored(value):
         return False
-    if isinstance(value.op, Iota):
+    if isinstance(value.op, Iota | Unpack):
         return True
     nesting = value.op.nesting if isinstance(value.op, Reindex) else 0
     if any(total + nesting > _MOST_INTRICATE for total in _intricacy_by_group(readings).values()):
         return False
     if isinstance(value.op, Reindex):
         return True
+    if _is_read_as_words(value):
+        return False
     if any(len(members[group]) >= LONGEST_CHAIN for group, _ in readings):
         return False
-    if isinstance(value.op, Pad | Concat):
+    if isinstance(value.op, Pad | Concat | Decoding):
         return len(readings) <= _MOST_REPEATS
     return len(readings) == 1 and not _is_repeated(value, next(iter(readings))[1])
+
+
+def _is_read_as_words(value: Value) -> bool:
+    """An integer layer loads several bytes at once, so they have to be in memory."""
+    views = (user for user in value.users if isinstance(user.op, Reindex))
+    return any(isinstance(user.op, IntegerLayer) for user in value.users) or any(map(_is_read_as_words, views))
 
 
 def _is_repeated(value: Value, reader: Value) -> bool:

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
+from tensorkiln.core.errors import ModelError
 from tensorkiln.core.techniques import Technique
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.rewrite import NearMiss, Rule, rewrite
-from tensorkiln.passes import affine, layout, linear, recognize, reductions, tied
+from tensorkiln.passes import affine, layout, linear, quantized, recognize, reductions, tied
+from tensorkiln.passes.weights import weight_rules
+
+_WEIGHT_BITS = {"int8": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,9 @@ class Pass:
 
 
 def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iterator[Pass]:
-    yield Pass("simplify", (affine.drop_unit_factor,))
+    if weights not in (None, "float16", *_WEIGHT_BITS):
+        raise ModelError(f"weights must be float16, int8 or int4, not {weights!r}")
+    yield Pass("simplify", (affine.drop_unit_factor, quantized.decode_all_but_weights))
     if Technique.FUSED_ATTENTION in techniques:
         # Before layout, which would put transposes between a scale and its scores.
         yield Pass("attention", (recognize.recognize_attention,))
@@ -30,11 +36,21 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iter
     yield Pass("layout", (layout.merge_index_maps, layout.follow_producers_order), revisit=False)
     # After layout, so that a norm over channels is along the last axis; before folding takes a GELU's factors apart.
     yield Pass("recognize", (recognize.recognize_activation, recognize.recognize_norm))
-    folds = (affine.fold_scale_into_weights, affine.merge_biases) if Technique.FOLDED_SCALES in techniques else ()
-    yield Pass("affine", (affine.pointwise_conv_to_matmul, *folds))
+    yield Pass("pointwise", (affine.pointwise_conv_to_matmul,))
+    yield Pass(
+        "integer", (quantized.use_integer_layer, quantized.pool_before_decoding, quantized.cancel_requantization)
+    )
+    # What is left has float inputs. Its weights are decoded now, so that the scales below can fold into them.
+    yield Pass("packed", (quantized.keep_weights_packed,))
+    yield Pass("decode", (quantized.decode_constants,))
+    folds = (affine.fold_scale_into_weights, affine.merge_biases, quantized.multiply_by_reciprocal)
+    if Technique.FOLDED_SCALES in techniques:
+        yield Pass("affine", folds)
     if Technique.MERGED_LAYERS in techniques:
         yield Pass("merge", (linear.merge_pointwise_layers, linear.merge_into_convolution, affine.merge_biases))
     if Technique.SUB_PIXEL in techniques:
         yield Pass("sub_pixel", (linear.convolve_before_enlarging,))
     yield Pass("tied_weights", (tied.gather_from_tied_weights,))
+    if weights in _WEIGHT_BITS:
+        yield Pass("weights", weight_rules(_WEIGHT_BITS[weights]))
     yield Pass("reductions", (reductions.reduce_in_two_steps,))

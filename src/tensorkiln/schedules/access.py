@@ -6,6 +6,7 @@ from tensorkiln.core.indexing import flatten, stride_along
 from tensorkiln.core.symbolic import Size, Symbol, symbols_of
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
 from tensorkiln.kernel.expr import Expr, Lookup, Read, walk
+from tensorkiln.kernel.instructions import Word
 from tensorkiln.kernel.placement import Placement
 from tensorkiln.kernel.schedule import Schedule
 
@@ -23,7 +24,9 @@ class Access:
     @property
     def viewed(self) -> Tensor | None:
         """The argument, if the stage only reads that at some index."""
-        is_view = isinstance(self.body, Read) and not isinstance(self.body.tensor, Stage)
+        is_word = isinstance(self.body, Word) and list(self.body.parts) == self.reads
+        is_word = is_word and all(offset - self.offsets[0] == n for n, offset in enumerate(self.offsets))
+        is_view = (isinstance(self.body, Read) or is_word) and not isinstance(self.reads[0].tensor, Stage)
         return self.reads[0].tensor if is_view else None
 
     def stride(self, axis: Symbol) -> Size | None:

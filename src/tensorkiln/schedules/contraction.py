@@ -10,7 +10,7 @@ from enum import StrEnum
 from functools import cached_property
 
 from tensorkiln.core.symbolic import Shape, Size, at_most
-from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
+from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of, tensors_behind
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
@@ -21,6 +21,8 @@ from tensorkiln.schedules.tile import Tile, accumulate, split_columns, split_row
 
 _TILES_CONSIDERED = 3
 _ONE_ROW_VECTORS = 8
+_UNPACKING_CYCLES = 2
+"""For a vector of weights: two shifts, a conversion and a product."""
 
 
 class Staging(StrEnum):
@@ -77,6 +79,8 @@ class Contraction(Problem[Blocking]):
     left_is_view: bool
     right: Tensor
     halo: Halo = Halo()
+    right_is_packed: bool = False
+    """It is a formula of constants that are to stay as small as they are."""
 
     @cached_property
     def _extents(self) -> tuple[int, int, Size, Size, int]:
@@ -121,6 +125,9 @@ class Contraction(Problem[Blocking]):
         cycles = (
             self._tile_cycles(tile) + 0.1 * near / costs.L2_BYTES_PER_CYCLE + 0.4 * far / costs.SHARED_BYTES_PER_CYCLE
         )
+        if self.right_is_packed:
+            repeats = row_blocks if self._unpacks_panels(config) else row_tiles
+            cycles += repeats * panels * depth * tile.vectors * _UNPACKING_CYCLES
         # The output is written a few lines at a time, which the hardware prefetcher does not follow.
         run = tile.columns * (config.panels if config.rows_outside else 1) * width
         cycles += batch * band * rows * blocks(columns * width, run) * 6 * (run < columns * width)
@@ -146,15 +153,33 @@ class Contraction(Problem[Blocking]):
         s.reorder(*batch, bands, row_blocks, column_blocks, *within, row, vector, lane)
         s.parallel(*batch, bands, row_blocks, column_blocks)
 
-        passes, terms = accumulate(s, self.sums, within[-1], tile)
+        passes, terms = accumulate(s, self.sums, within[-1], tile, most_terms=8 if self.right_is_packed else 4)
         if config.staging != Staging.IN_PLACE:
             at = column_blocks if config.staging == Staging.TASK else None
             stage_copy(s, self.left, at, tile.lanes, any_order=True)
-        pack_panels(s, self.right, len(self.sums.reduced), tile)
-        if not config.rows_outside:
-            tiles_in_panel = config.band * config.row_tiles
-            prefetch_next_panel(s, self.right, panel, passes, terms * tile.columns, tiles_in_panel)
+        self._lay_out_right(s, tile)
+        if self.right_is_packed and self._unpacks_panels(config):
+            assert isinstance(self.right, Stage)
+            depth, columns = s.loops(self.right)
+            s.unroll(s.split(depth, 8, Tail.PEEL)[1])
+            unrolled_vectors(s, columns, tile.lanes)
+            s.compute_at(self.right, panel)
+        elif not config.rows_outside:
+            fetched = constants_behind(self.right)[0] if self.right_is_packed else self.right
+            each_pass = terms * tile.columns * sized(fetched.shape[-2]) // sized(self.right.shape[-2])
+            prefetch_next_panel(s, fetched, panel, passes, each_pass, config.band * config.row_tiles)
         return s
+
+    def _lay_out_right(self, s: Schedule, tile: Tile) -> None:
+        for tensor in constants_behind(self.right) if self.right_is_packed else [self.right]:
+            pack_panels(s, tensor, len(self.sums.reduced), tile)
+        sources = self.right.sources if isinstance(self.right, Stage) and not self.right_is_packed else []
+        for source in (x for x in sources if x.is_constant and len(x.shape) == len(self.right.shape)):
+            pack_panels(s, source, len(self.sums.reduced), tile)
+
+    def _unpacks_panels(self, config: Blocking) -> bool:
+        """Into scratch, if several tiles will use them. Otherwise each tile unpacks in its registers."""
+        return config.row_tiles > 1 and not config.rows_outside
 
     def shortcut(self, config: Blocking) -> Shortcut | None:
         """A decoder's prompt has many rows and each later token one, which only waits for the weights.
@@ -162,14 +187,22 @@ class Contraction(Problem[Blocking]):
         A tile that is one row by several panels has four times as many of their cache lines on the way at once.
         """
         *_, rows, columns, depth = self._extents
-        is_plain = self.right.is_constant and len(self.right.shape) == 2 and config.staging == Staging.IN_PLACE
+        is_plain = (
+            (self.right.is_constant or self.right_is_packed)
+            and len(self.right.shape) == 2
+            and config.staging == Staging.IN_PLACE
+        )
         is_large = depth * sized(columns) * self.sums.dtype.bytes >= self.target.l2_bytes
         if not (is_plain and is_large) or isinstance(rows, int) or config.tile.rows == 1 or at_most(2, rows):
             return None
         wide = Tile(1, config.tile.vectors * max(_ONE_ROW_VECTORS // config.tile.vectors, 1), config.tile.lanes)
         s = self.schedule(replace(config, tile=wide, row_tiles=1, panels=1, rows_outside=True))
-        pack_panels(s, self.right, 1, config.tile)
+        self._lay_out_right(s, config.tile)
         return Shortcut(1 - rows, s)
+
+
+def constants_behind(tensor: Tensor) -> list[Tensor]:
+    return [each for each in tensors_behind(tensor) if each.is_constant]
 
 
 def pack_panels(s: Schedule, right: Tensor, depth_axes: int, tile: Tile) -> None:

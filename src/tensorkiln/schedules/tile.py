@@ -28,6 +28,7 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
+    by_lane: int = 0
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"
@@ -45,7 +46,7 @@ class Tile:
 
         def one(height: int, width: int) -> float:
             products = height * width * (1 if target.has_fma else 1.5) / target.fma_units
-            loads = (height + width) / target.loads_per_cycle
+            loads = (height / (target.by_lane or 1) + width) / target.loads_per_cycle
             step_bytes = (width + height / self.lanes) * target.vector_bytes
             if depth * step_bytes > target.l1_bytes * 0.75:
                 loads = max(loads, step_bytes / L2_BYTES_PER_CYCLE)
@@ -67,9 +68,11 @@ def tiles(target: Target, lanes: int, rows: Size, columns: Size) -> Iterator[Til
     spare = target.registers - (1 if target.has_fma else 2)
     for vectors in range(1, min(blocks(sized(columns), lanes), 8) + 1):
         # With a single row, each column vector is used once and needs no register.
-        tallest = min(max((spare - vectors) // vectors, 1), _MOST_ROWS, sized(rows))
+        # By lane, each row holds its next scalars in a register of its own.
+        fitting = (spare + 1 - vectors) // (vectors + 1) if target.by_lane else (spare - vectors) // vectors
+        tallest = min(max(fitting, 1), _MOST_ROWS, sized(rows))
         for height in range(max(tallest - 2, 1), tallest + 1):
-            yield Tile(height, vectors, lanes)
+            yield Tile(height, vectors, lanes, target.by_lane)
 
 
 def split_rows(s: Schedule, loop: Loop, extent: Size, tile: Tile) -> tuple[Loop, Loop]:
@@ -85,7 +88,7 @@ def split_columns(s: Schedule, loop: Loop, tile: Tile) -> tuple[Loop, Loop, Loop
 
 
 def accumulate(
-    s: Schedule, sums: Stage, at: Loop, tile: Tile, row_axis: int = -2, column_axis: int = -1
+    s: Schedule, sums: Stage, at: Loop, tile: Tile, row_axis: int = -2, column_axis: int = -1, most_terms: int = 4
 ) -> tuple[Loop, int]:
     """Keep a tile of a reduction in registers. Returns its innermost real loop, and the terms that each pass adds."""
     loops = s.axis_loops(sums)
@@ -95,9 +98,9 @@ def accumulate(
     s.round_up(row)
     depth = extent_of(sums.reduced[-1])
     # Four terms a pass hide the loop's own instructions; more would only lengthen the compile.
-    unroll = next(n for n in (4, 3, 2, 1) if depth % n == 0) if isinstance(depth, int) else 1
+    unroll = next(n for n in (most_terms, 4, 3, 2, 1) if depth % n == 0) if isinstance(depth, int) else 1
     passes, term = s.split(reduced[-1], unroll)
-    s.sequence(term)
+    (s.share_loads if unroll == tile.by_lane else s.sequence)(term)
     s.unroll(row)
     others = [loop for loop in kept if loop not in (row, column)]
     s.reorder(*others, *reduced[:-1], passes, term, row, *unrolled_vectors(s, column, tile.lanes))

@@ -14,7 +14,7 @@ from tensorkiln.kernel.expr import Case
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
-from tensorkiln.schedules.contraction import Staging, prefetch_next_panel
+from tensorkiln.schedules.contraction import Staging, constants_behind, prefetch_next_panel
 from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized
 from tensorkiln.schedules.moves import spread, stage_copy
 from tensorkiln.schedules.problem import Problem
@@ -167,7 +167,7 @@ class Winograd(Problem[WinogradBlocking]):
             _transform_in(s, stage, vector, tile.lanes)
         s.compute_root(response)
         s.store_as(response, Layout((last, *range(last)), last, tile.columns, (last - 2, _CACHE_LINE_ELEMENTS)))
-        (filters,) = self.filters[0].sources
+        (filters,) = constants_behind(self.filters[0])
         s.store_as(filters, Layout((0, last + 1, last, *range(1, last)), last + 1, tile.columns))
 
 

@@ -12,7 +12,7 @@ from tensorkiln.ops.conversions import convert, held_as, widened
 from tensorkiln.ops.elementwise import add, cast, divide, multiply
 from tensorkiln.ops.matmul import matmul
 from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.quantization import saturate, without_zero_point
+from tensorkiln.ops.quantization import without_zero_point
 from tensorkiln.ops.reindex import reshape
 from tensorkiln.ops.shaping import along_axis
 
@@ -29,6 +29,11 @@ def _aligned(parameter: Value, x: Value, axis: int, block: int = 0) -> Value:
 def _by_row(parameter: Value, a: Value) -> Value:
     """A vector that goes with the left factor of a product has an element for each row."""
     return _aligned(parameter, a, -2) if parameter.rank == 1 else parameter
+
+
+def _requantized(total: Value, factor: Value, zero: Value) -> Value:
+    steps = multiply(cast(total, factor.dtype), factor)
+    return quantization.quantize(steps, total.graph.constant(1, factor.dtype), zero, zero.dtype)
 
 
 @translates("QuantizeLinear", 10)
@@ -48,8 +53,8 @@ def quantize(
         raise ModelError(f"output_dtype is {output_dtype}, but the zero point is {dtype}")
     precision = precision or (scale.dtype if scale.dtype.is_float and scale.dtype.bits > 8 else x.dtype)
     scale = _aligned(widened(convert(scale, precision if precision.is_float else F64)), x, axis, block_size)
-    steps = divide(cast(widened(x), scale.dtype), scale)
-    return quantization.saturate(steps, zero and _aligned(widened(zero), x, axis, block_size), dtype, saturate)
+    zero = zero and _aligned(widened(zero), x, axis, block_size)
+    return quantization.quantize(cast(widened(x), scale.dtype), scale, zero, dtype, saturate)
 
 
 @translates("DequantizeLinear", 10)
@@ -85,7 +90,7 @@ def quantized_matmul(
     total = integer_matmul(a, b, a_zero, b_zero)
     b_scale = _aligned(b_scale, b, -1) if b_scale.rank == 1 else b_scale
     factor = divide(multiply(_by_row(a_scale, a), b_scale), _by_row(y_scale, total))
-    return saturate(multiply(cast(total, factor.dtype), factor), _by_row(y_zero, total), y_zero.dtype)
+    return _requantized(total, factor, _by_row(y_zero, total))
 
 
 @translates("ConvInteger", 10)
@@ -147,4 +152,4 @@ def quantized_conv(
     )
     total = total if bias is None else add(total, along_axis(bias, total, 1))
     factor = divide(multiply(reshape(x_scale, ()), _aligned(filter_scale, total, 1)), reshape(y_scale, ()))
-    return saturate(multiply(cast(total, factor.dtype), factor), reshape(y_zero, ()), y_zero.dtype)
+    return _requantized(total, factor, reshape(y_zero, ()))

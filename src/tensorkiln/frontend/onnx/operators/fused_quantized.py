@@ -1,0 +1,197 @@
+"""The quantised operators that ONNX Runtime adds to the standard's."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from tensorkiln.core.dtypes import F32, U8
+from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.frontend.onnx.arguments import not_known
+from tensorkiln.frontend.onnx.operators import quantized
+from tensorkiln.frontend.onnx.operators.fused import plus
+from tensorkiln.frontend.onnx.operators.layers import AutoPad, average_pool
+from tensorkiln.frontend.onnx.registry import Ints, extends
+from tensorkiln.graph.graph import Value
+from tensorkiln.ops import activations, quantization
+from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.matmul import matmul
+from tensorkiln.ops.movement import concat
+from tensorkiln.ops.primitive import normalize_axis
+from tensorkiln.ops.reduce import mean, softmax
+from tensorkiln.ops.reindex import reshape, transpose
+
+Zero = Value | None
+
+extends("QuantizeLinear")(quantized.quantize)
+extends("DequantizeLinear")(quantized.dequantize)
+
+
+def _around(apply: Callable[[Value], Value], x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Zero) -> Value:
+    return _encoded(apply(quantized.dequantize(x, scale, zero)), y_scale, y_zero, x)
+
+
+def _encoded(y: Value, scale: Value, zero: Zero, like: Value) -> Value:
+    return quantized.quantize(y, scale, zero or y.graph.constant(0, like.dtype))
+
+
+def _binary(apply: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    def translate(
+        a: Value, a_scale: Value, a_zero: Zero, b: Value, b_scale: Value, b_zero: Zero, scale: Value, zero: Zero = None
+    ) -> Value:
+        return _around(lambda x: apply(x, quantized.dequantize(b, b_scale, b_zero)), a, a_scale, a_zero, scale, zero)
+
+    return translate
+
+
+extends("QLinearAdd")(_binary(ew.add))
+extends("QLinearMul")(_binary(ew.multiply))
+
+
+@extends("QLinearSigmoid")
+def sigmoid(x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Zero = None) -> Value:
+    return _around(ew.sigmoid, x, scale, zero, y_scale, y_zero)
+
+
+@extends("QLinearLeakyRelu")
+def leaky_relu(
+    x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Zero = None, *, alpha: float = 0.01
+) -> Value:
+    return _around(lambda y: activations.leaky_relu(y, alpha), x, scale, zero, y_scale, y_zero)
+
+
+@extends("QLinearSoftmax")
+def quantized_softmax(
+    x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Zero, *, axis: int = -1, opset: int = 13
+) -> Value:
+    along = normalize_axis(axis, x.rank)
+    if opset < 13 and along != x.rank - 1:
+        raise UnsupportedError("before opset 13, only the last axis is implemented")
+    return _around(lambda y: softmax(y, along), x, scale, zero, y_scale, y_zero)
+
+
+@extends("QLinearGlobalAveragePool")
+def global_average(
+    x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Zero, *, channels_last: bool = False
+) -> Value:
+    space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    return _around(lambda y: mean(y, space), x, scale, zero, y_scale, y_zero)
+
+
+@extends("QLinearAveragePool", "Channels first.")
+def quantized_average_pool(
+    x: Value,
+    scale: Value,
+    zero: Zero,
+    y_scale: Value,
+    y_zero: Zero = None,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    channels_last: Literal[0] = 0,
+    count_include_pad: bool = False,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    pooled = average_pool(
+        quantized.dequantize(x, scale, zero),
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+    return _encoded(pooled, y_scale, y_zero, x)
+
+
+@extends("QLinearConcat")
+def quantized_concat(scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
+    if not triples or len(triples) % 3:
+        raise ModelError("each part needs a tensor, a scale and a zero point")
+    parts = [quantized.dequantize(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
+    return quantized.quantize(concat(parts, normalize_axis(axis, parts[0].rank)), scale, zero)
+
+
+@extends("QGemm")
+def quantized_gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Zero,
+    b: Value,
+    b_scale: Value,
+    b_zero: Zero,
+    bias: Value | None = None,
+    scale: Value | None = None,
+    zero: Zero = None,
+    *,
+    alpha: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Value:
+    a, b = (transpose(x, (1, 0)) if flipped else x for x, flipped in ((a, transA), (b, transB)))
+    total = ew.cast(plus(quantized.integer_matmul(a, b, a_zero, b_zero), bias), F32)
+    y = ew.multiply(total, ew.multiply(ew.multiply(a_scale, b_scale), alpha))
+    return y if scale is None else _encoded(y, scale, zero, a)
+
+
+@extends("MatMulIntegerToFloat")
+def integer_matmul_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Zero = None,
+    b_zero: Zero = None,
+    bias: Value | None = None,
+) -> Value:
+    total = ew.cast(quantized.integer_matmul(a, b, a_zero, b_zero), a_scale.dtype)
+    return plus(ew.multiply(total, ew.multiply(a_scale, b_scale)), bias)
+
+
+@extends("DynamicQuantizeMatMul")
+def dynamic_matmul(a: Value, b: Value, b_scale: Value, b_zero: Zero = None, bias: Value | None = None) -> Value:
+    steps, scale, zero = quantization.quantize_dynamically(a)
+    return integer_matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
+
+
+@extends("MatMulNBits", "Constant weights, and no g_idx. The products are in float32 at every accuracy_level.")
+def matmul_n_bits(
+    a: Value,
+    b: Value,
+    scales: Value,
+    zeros: Zero = None,
+    g_idx: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: Literal[2, 4, 8] = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    if g_idx is not None:
+        raise UnsupportedError("g_idx is not implemented")
+    if min(K, N, block_size) < 1:
+        raise ModelError("K, N and block_size must be positive")
+    blocks = -(-K // block_size)
+    steps = _unpacked("b", b, bits, N, K)
+    scale = quantization.spread_over_blocks(reshape(scales, (N, blocks)), steps, 1, block_size)
+    if zeros is None:
+        weights = quantization.dequantize(steps, scale, a.graph.constant(1 << bits - 1, U8))
+    else:
+        each = _unpacked("zeros", zeros, bits, N, blocks) if zeros.dtype == U8 else reshape(zeros, (N, blocks))
+        zero = quantization.spread_over_blocks(each, steps, 1, block_size)
+        weights = quantization.dequantize(steps if zero.dtype == U8 else ew.cast(steps, zero.dtype), scale, zero)
+    return plus(matmul(a, transpose(weights, (1, 0))), bias)
+
+
+def _unpacked(name: str, value: Value, bits: int, rows: int, columns: int) -> Value:
+    """Each row starts on a byte, and a byte's lowest bits come first."""
+    if value.data is None:
+        raise not_known(name, value)
+    if value.dtype != U8 or value.data.size % rows or value.data.size // rows * 8 < columns * bits:
+        raise ModelError(f"{value.type} does not hold {rows} rows of {columns} integers of {bits} bits")
+    parts = (value.data.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)) & (1 << bits) - 1
+    return value.graph.constant(parts.reshape(rows, -1)[:, :columns])

@@ -1,0 +1,157 @@
+"""The integer dot products that C cannot express, as rows of data.
+
+Each works on 32-bit lanes that hold several narrow integers, multiplies those pair by pair, and adds all the products
+to the lane's total. None saturates: x86's `pmaddubsw` would, so it is not here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tensorkiln.core.dtypes import I8, I16, I32, U8, DType
+from tensorkiln.core.symbolic import Size
+from tensorkiln.core.target import Target
+from tensorkiln.kernel.expr import Accumulating, Expr, constant
+
+
+@dataclass(frozen=True)
+class DotProduct:
+    name: str
+    needs: str
+    """A feature of the target."""
+    left: DType
+    right: DType
+    spelling: str
+    """A C statement that updates the vector `{total}` from `{right}`, and from the vector `{left}` or scalar `{word}`."""
+    slots: float = 1
+    """How long it keeps the multipliers busy, in fused multiply-adds."""
+    temporaries: int = 0
+    """The registers that it needs beside its operands."""
+
+    @property
+    def depth(self) -> int:
+        return 4 // self.right.bytes
+
+    def __call__(self, left: Expr, right: Expr) -> Expr:
+        return Dot(self, constant(I32, 0), left, right)
+
+    def meaning(self, total: Expr, left: Expr, right: Expr) -> Expr:
+        return sum((part(left, n, self.left) * part(right, n, self.right) for n in range(self.depth)), total)
+
+    def as_arithmetic_of(self, target: Target) -> Target:
+        """The target as a cost model should see it, with this instruction for its multiply-add."""
+        units = target.fma_units / self.slots
+        return replace(target, has_fma=True, fma_units=units, registers=target.registers - self.temporaries, by_lane=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Accumulating):
+    instruction: DotProduct
+    total: Expr
+    left: Expr
+    right: Expr
+    dtype = I32
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.total, self.left, self.right
+
+    def rebuilt(self, children: Sequence[Expr], sizes: Sequence[Size]) -> Expr:
+        return Dot(self.instruction, *children)
+
+    def onto(self, total: Expr) -> Expr:
+        assert self.total is constant(I32, 0)
+        return Dot(self.instruction, total, self.left, self.right)
+
+
+@dataclass(frozen=True, eq=False)
+class Word(Expr):
+    """Bytes side by side in one integer, the first lowest. It is a single load if that is how they lie in memory."""
+
+    dtype: DType
+    parts: tuple[Expr, ...]
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.parts
+
+    def rebuilt(self, children: Sequence[Expr], sizes: Sequence[Size]) -> Expr:
+        return Word(self.dtype, tuple(children))
+
+    def meaning(self) -> Expr:
+        word = self.parts[0].cast(self.dtype)
+        for number, byte in enumerate(self.parts[1:], 1):
+            word = word | (byte.cast(self.dtype) << 8 * number)
+        return word
+
+
+def part(word: Expr, number: int | Expr, dtype: DType) -> Expr:
+    """One of the integers of this type that an int32 holds, counting from the lowest."""
+    if dtype.is_signed:
+        return (word << (32 - dtype.bits - dtype.bits * number)) >> (32 - dtype.bits)
+    return (word >> dtype.bits * number) & dtype.limits[1]
+
+
+def _x86(mnemonic: str, registers: str) -> str:
+    return f'__asm__("{mnemonic} %2, %1, %0" : "+{registers}"({{total}}) : "{registers}"({{left}}), "{registers}"({{right}}));'
+
+
+def _arm(mnemonic: str) -> str:
+    """By lane, since a load that duplicates the word would take a slot of the vector units."""
+    return f'__asm__("{mnemonic} %0.4s, %1.16b, %2.4b[0]" : "+w"({{total}}) : "w"({{right}}), "w"({{word}}));'
+
+
+# These are assembly because the optimiser would regroup a builtin's additions, and spill the tile.
+DOT_PRODUCTS = (
+    DotProduct("vpdpbusd", "avx512vnni", U8, I8, _x86("vpdpbusd", "v")),
+    DotProduct("vpdpwssd", "avx512vnni", I16, I16, _x86("vpdpwssd", "v")),
+    DotProduct("vex vpdpbusd", "avxvnni", U8, I8, _x86("%{{vex%}} vpdpbusd", "x")),
+    DotProduct("vex vpdpwssd", "avxvnni", I16, I16, _x86("%{{vex%}} vpdpwssd", "x")),
+    DotProduct(
+        "vpmaddwd",
+        "avx2",
+        I16,
+        I16,
+        '{{ __typeof__({total}) pairs; __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" '
+        ': "+v"({total}), "=&v"(pairs) : "v"({left}), "v"({right})); }}',
+        slots=1.2,
+        temporaries=1,
+    ),
+    DotProduct(
+        "pmaddwd",
+        "sse2",
+        I16,
+        I16,
+        '{{ i32x4 pairs = {left}; __asm__("pmaddwd %2, %1; paddd %1, %0" : "+x"({total}), "+&x"(pairs) : "x"({right})); }}',
+        slots=1.5,
+        temporaries=1,
+    ),
+    DotProduct("sudot", "i8mm", U8, I8, _arm("sudot")),
+    DotProduct("sdot", "dotprod", I8, I8, _arm("sdot")),
+    DotProduct(
+        "smlal",
+        "neon",
+        I16,
+        I16,
+        '__asm__("smlal %0.4s, %1.4h, %3.h[0]\\n smlal %0.4s, %2.4h, %3.h[1]" : "+&w"({total}) : '
+        '"w"(__builtin_convertvector({right}, i16x4)), "w"(__builtin_convertvector({right} >> 16, i16x4)), "x"({left}));',
+        slots=2,
+        temporaries=5,
+    ),
+    DotProduct(
+        "i32x4.dot_i16x8_s",
+        "simd128",
+        I16,
+        I16,
+        "{total} += __builtin_wasm_dot_s_i32x4_i16x8((i16x8){left}, (i16x8){right});",
+        slots=1.5,
+        temporaries=1,
+    ),
+)
+"""The best come first."""
+
+
+def dot_product_for(target: Target, right: DType | None = None) -> DotProduct:
+    """The target's best, or its best on operands of one type. Every target has one on int16."""
+    return next(each for each in DOT_PRODUCTS if each.needs in target.features and right in (None, each.right))

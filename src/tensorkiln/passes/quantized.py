@@ -1,0 +1,210 @@
+"""Quantised layers: a float layer between dequantisations becomes an integer one, with the scales after it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln.core.dtypes import F32, I32, U8, Array
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.rewrite import Declined
+from tensorkiln.graph.types import Dimensions
+from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.integer import IntegerConv, IntegerLayer, IntegerMatMul, packed
+from tensorkiln.ops.matmul import MatMul
+from tensorkiln.ops.packed import Unpack
+from tensorkiln.ops.quantization import CENTER, DEQUANTIZE, QUANTIZE, Decoding
+from tensorkiln.ops.reduce import reduce
+from tensorkiln.ops.reindex import Reindex, apply_map
+from tensorkiln.ops.window import Conv, Depthwise, Pool
+
+_EXACT_IN_FLOAT = 1 << 24
+_LONGEST_EPILOGUE = 12
+_SHORTEST_BLOCK = 16
+"""With shorter blocks, the scales would take more memory than the weights."""
+
+
+class Weights(NamedTuple):
+    """Each has the shape of the layer's operand. The scales are None for an integer layer."""
+
+    integers: Array
+    zeros: Array
+    scales: Array | None
+
+
+def _behind_views(value: Value) -> tuple[Value, list[Reindex]]:
+    views = []
+    while isinstance(value.op, Reindex):
+        views.insert(0, value.op)
+        value = value.operands[0]
+    return value, views
+
+
+def _is_fixed(value: Value) -> bool:
+    """Whether it is a constant but for decodings and views, such as one that repeats a block's scale."""
+    is_plain = isinstance(value.op, Reindex | Decoding) and not value.symbols
+    return value.data is not None or (is_plain and all(map(_is_fixed, value.operands)))
+
+
+def _elements(value: Value) -> Array:
+    return np.asarray(value.op.evaluate(Dimensions({}), *map(_elements, value.operands)))
+
+
+def _viewed(array: Array, views: list[Reindex]) -> Array:
+    for view in views:
+        array = view.evaluate(Dimensions({}), array)
+    return array
+
+
+def _weights_of(layer: Value) -> Weights | None:
+    is_layer = isinstance(layer.op, Conv | Depthwise) or (isinstance(layer.op, MatMul) and layer.operands[1].rank == 2)
+    source, views = _behind_views(layer.operands[1]) if is_layer else (layer, [])
+    if not (is_layer and isinstance(source.op, Decoding)) or not _is_fixed(layer.operands[1]) or 0 in source.shape:
+        return None
+    arrays = [_viewed(array, views) for array in np.broadcast_arrays(*map(_elements, source.operands))]
+    return Weights(arrays[0], arrays[1], arrays[2] if source.op is DEQUANTIZE else None)
+
+
+def _per_output(array: Array, op: object) -> Array | None:
+    """A number for each output channel, if the array varies along no other axis."""
+    kept = array[
+        tuple(slice(None) if axis == 0 and isinstance(op, Conv) else slice(1) for axis in range(array.ndim - 1))
+    ]
+    return kept.ravel() if (array == kept).all() else None
+
+
+def use_integer_layer(layer: Value) -> Value | Declined | None:
+    if not (weights := _weights_of(layer)):
+        return None
+    source, views = _behind_views(layer.operands[0])
+    if not isinstance(source.op, Decoding):
+        return None
+    (x, zero, *scale), graph = source.operands, layer.graph
+    if x.dtype != U8 or any(each.rank for each in (zero, *scale)):
+        return Declined("the input must have 8 bits, with one scale and one zero point")
+    scales = None if weights.scales is None else _per_output(weights.scales, layer.op)
+    zeros = _per_output(weights.zeros, layer.op)
+    if zeros is None or (scales is None) != (layer.dtype == I32):
+        return Declined("the weights must have one scale and one zero point for each output channel")
+    for view in views:
+        x = apply_map(x, view)
+    sums = (_depthwise if isinstance(layer.op, Depthwise) else _contraction)(layer, x, zero, weights, zeros)
+    if isinstance(sums, Declined) or scales is None:
+        return sums if isinstance(sums, Declined) else ew.cast(sums, I32)
+    return ew.multiply(ew.cast(sums, F32), ew.multiply(scale[0], graph.constant(scales)))
+
+
+def _depthwise(layer: Value, x: Value, zero: Value, weights: Weights, zeros: Array) -> Value | Declined:
+    """A window has so few terms that float32 holds their sum exactly, and no instruction here beats its FMA."""
+    filters = weights.integers.astype(np.float32) - zeros
+    if 255 * np.abs(filters).reshape(-1, len(zeros)).sum(0).max() > _EXACT_IN_FLOAT:
+        return Declined("the window's sums would not be exact in float32")
+    return x.graph.add(layer.op, DEQUANTIZE(x, zero, x.graph.constant(1, F32)), x.graph.constant(filters))
+
+
+def _contraction(layer: Value, x: Value, zero: Value, weights: Weights, zeros: Array) -> Value | Declined:
+    graph, centered = x.graph, weights.integers.astype(np.int16) - weights.zeros
+    fits = centered.min() >= -128 and centered.max() <= 127
+    if not fits and isinstance(layer.op, Conv):
+        return Declined("the filters do not fit int8 once their zero point is taken off")
+    middle = 128 * (weights.integers.dtype == np.uint8)
+    signed = centered if fits else weights.integers.astype(np.int16) - middle
+    depth = tuple(range(isinstance(layer.op, Conv), signed.ndim - 1))
+    totals = graph.constant(signed.sum(depth, np.int32).ravel())
+    operands = x, graph.constant(packed(signed, 8)), totals
+    if isinstance(layer.op, Conv):
+        reach = max(np.maximum(side, 0).sum(depth, np.int64).max() for side in (signed, -signed))
+        sums = graph.add(IntegerConv(layer.op.window, (255 * int(reach)).bit_length() + 1), *operands, zero)
+    else:
+        sums = graph.add(IntegerMatMul(), *operands)
+    if zero.scalar != 0:
+        sums = ew.subtract(sums, ew.multiply(ew.cast(zero, I32), totals))
+    if fits:
+        return sums
+    rows = reduce(Reducer.SUM, CENTER(x, zero), [x.rank - 1])
+    return ew.subtract(sums, ew.multiply(rows, graph.constant(zeros.astype(np.int32) - middle)))
+
+
+def keep_weights_packed(layer: Value) -> Value | None:
+    """A float product with quantised weights reads those as they are: with few rows, it only waits for memory."""
+    weights = _weights_of(layer) if isinstance(layer.op, MatMul) else None
+    if weights is None or weights.scales is None:
+        return None
+    depth = len(weights.integers)
+    changes = [np.flatnonzero((each[1:] != each[:-1]).any(1)) + 1 for each in (weights.scales, weights.zeros)]
+    block = int(np.gcd.reduce(np.concatenate(changes))) or depth
+    if block < _SHORTEST_BLOCK:
+        return None
+    low, high = int(weights.integers.min()), int(weights.integers.max())
+    bits = 4 if high - low < 16 else 8
+    half = 1 << bits - 1
+    middle = 0 if -half <= low and high < half else half if low >= 0 and high < 2 * half else low + half
+    zeros = weights.zeros[::block].astype(np.float32) - middle
+    arrays = [packed(weights.integers.astype(np.int16) - middle, bits), weights.scales[::block]]
+    arrays += [zeros] if zeros.any() else []
+    unpacked = layer.graph.add(Unpack(bits, depth, block), *map(layer.graph.constant, arrays))
+    return layer.graph.add(layer.op, layer.operands[0], unpacked)
+
+
+def _layers_weighted_by(value: Value) -> Iterator[Value]:
+    for user in value.users:
+        if isinstance(user.op, Reindex):
+            yield from _layers_weighted_by(user)
+        elif isinstance(user.op, Conv | Depthwise | MatMul) and user.operands[1] is value:
+            yield user
+
+
+def decode_constants(value: Value) -> Value | None:
+    return value.graph.constant(_elements(value)) if isinstance(value.op, Decoding) and _is_fixed(value) else None
+
+
+def decode_all_but_weights(value: Value) -> Value | None:
+    return None if not isinstance(value.op, Decoding) or any(_layers_weighted_by(value)) else decode_constants(value)
+
+
+def pool_before_decoding(value: Value) -> Value | None:
+    """The largest byte stands for the largest number. A window must hold some, since its padding would differ."""
+    op, source = value.op, value.operands[0]
+    if not (isinstance(op, Pool) and op.reducer in (Reducer.MAX, Reducer.MAX_NUMBER) and source.op is DEQUANTIZE):
+        return None
+    x, zero, scale = source.operands
+    pads = zip(op.window.padding, op.window.size, strict=True)
+    never_empty = max(op.window.dilations) == 1 and all(isinstance(p, int) and p < n for pair, n in pads for p in pair)
+    if x.dtype != U8 or zero.rank or not (scale.scalar or 0) > 0 or not never_empty:
+        return None
+    return DEQUANTIZE(x.graph.add(replace(op, reducer=Reducer.MAX), x), zero, scale)
+
+
+def cancel_requantization(value: Value) -> Value | None:
+    source, views = _behind_views(value.operands[0])
+    if value.op is not QUANTIZE or source.op is not DEQUANTIZE or source.operands[1:] != value.operands[1:]:
+        return None
+    x, zero, scale = source.operands
+    if x.dtype != U8 or zero.rank or not 1e-30 < abs(scale.scalar or 0) < 1e30:
+        return None
+    for view in views:
+        x = apply_map(x, view)
+    return x
+
+
+def multiply_by_reciprocal(value: Value) -> Value | None:
+    """In an integer layer's epilogue a division would cost as much as all the rest."""
+    scale = value.operands[2].scalar if value.op is QUANTIZE else None
+    if scale is None or scale == 1 or not 1e-30 < abs(scale) < 1e30 or not _follows_a_layer(value):
+        return None
+    return QUANTIZE(ew.multiply(value.operands[0], 1 / scale), value.operands[1], value.graph.constant(1, F32))
+
+
+def _follows_a_layer(value: Value) -> bool:
+    recent = [value]
+    for _ in range(_LONGEST_EPILOGUE):
+        recent = list(
+            {x: None for each in recent if isinstance(each.op, ew.Elementwise | Reindex) for x in each.operands}
+        )
+        if any(isinstance(each.op, IntegerLayer | Depthwise) for each in recent):
+            return True
+    return False

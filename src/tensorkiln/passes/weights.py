@@ -1,0 +1,78 @@
+"""`weights="int8"` and `"int4"`: the large matrices of a float model, quantised with no calibration data."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorkiln.core.dtypes import F32, Array
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.rewrite import Rule
+from tensorkiln.ops.integer import packed
+from tensorkiln.ops.matmul import MatMul
+from tensorkiln.ops.movement import Gather
+from tensorkiln.ops.packed import Unpack
+from tensorkiln.ops.reindex import move_axis
+
+_FEWEST_ELEMENTS = 1 << 14
+_BLOCK = {4: 32, 8: 128}
+"""With its float32 scale, a weight then takes 5 bits or 8.25."""
+_STRETCHES = {4: (1.0, 0.94, 0.88, 1.06), 8: (1.0,)}
+"""The scales that are tried for a block, over the one that just holds its largest weight."""
+_COLUMNS_AT_ONCE = 512
+
+
+def weight_rules(bits: int) -> tuple[Rule, ...]:
+    """An embedding table keeps 8 bits, and so does a layer that shares it: a decoder loses most of its quality there."""
+    made: dict[Value, Value] = {}
+
+    def quantized(matrix: Value, bits: int, transposed: bool = False) -> Value | None:
+        data = matrix.data
+        if data is None or matrix.dtype != F32 or data.ndim != 2 or data.size < _FEWEST_ELEMENTS:
+            return None
+        if not np.isfinite([data.min(), data.max()]).all():
+            return None
+        data = data.T if transposed else data
+        if transposed or matrix not in made or not made[matrix].is_live:
+            operands = map(matrix.graph.constant, quantize_blocks(data, bits))
+            result = matrix.graph.add(Unpack(bits, len(data), _BLOCK[bits]), *operands)
+            return result if transposed else made.setdefault(matrix, result)
+        return made[matrix]
+
+    def quantize_weights(value: Value) -> Value | None:
+        graph = value.graph
+        if isinstance(value.op, MatMul):
+            x, matrix = value.operands
+            is_table = any(isinstance(user.op, Gather) for user in matrix.users)
+            return (weights := quantized(matrix, 8 if is_table else bits)) and graph.add(value.op, x, weights)
+        if value.op == Gather(1):
+            return (table := quantized(value.operands[0], 8)) and graph.add(value.op, table, value.operands[1])
+        if value.op == Gather(0) and (table := quantized(value.operands[0], 8, transposed=True)):
+            return move_axis(graph.add(Gather(1), table, value.operands[1]), 0, -1)
+        return None
+
+    return (quantize_weights,)
+
+
+def quantize_blocks(matrix: Array, bits: int) -> tuple[Array, Array]:
+    """The words and the scales. A scale's sign gives a block's largest weight the one extra negative step."""
+    (depth, outputs), block, half = matrix.shape, _BLOCK[bits], 1 << bits - 1
+    blocks = -(-depth // block)
+    words = np.empty((-(-depth * bits // 32), outputs), np.int32)
+    scales = np.empty((blocks, outputs), np.float32)
+    for start in range(0, outputs, _COLUMNS_AT_ONCE):
+        columns = np.s_[:, start : start + _COLUMNS_AT_ONCE]
+        weights = np.pad(matrix[columns], ((0, blocks * block - depth), (0, 0))).reshape(blocks, block, -1)
+        low, high = weights.min(1, keepdims=True), weights.max(1, keepdims=True)
+        tight = np.where(high > -low, high, low) / -half
+        tight = np.where(np.abs(tight) < np.finfo(np.float32).tiny, 1, tight)
+        tried = [tight * stretch for stretch in _STRETCHES[bits]]
+        errors = [((_steps(weights, each, half) - weights / each) ** 2).sum(1, keepdims=True) for each in tried]
+        costs = [error * stretch**2 for error, stretch in zip(errors, _STRETCHES[bits], strict=True)]
+        best = np.choose(np.argmin(costs, 0), tried)
+        words[columns] = packed(_steps(weights, best, half).astype(np.int8).reshape(blocks * block, -1)[:depth], bits)
+        scales[columns] = best[:, 0]
+    return words, scales
+
+
+def _steps(weights: Array, scales: Array, half: int) -> Array:
+    return np.asarray(np.rint(weights / scales).clip(-half, half - 1))

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from integer.layers import convolved, integer_model
+from models import one_node
+from targets.rigs import run_elsewhere
+from tensorkiln.compiler import Options, compile_optimized, optimize
+from tensorkiln.core.progress import Progress
+from tensorkiln.core.target import PLATFORMS, find_target, host
+from tensorkiln.graph.interpreter import interpret
+from tensorkiln.lower.groups import candidates
+from tensorkiln.lower.operands import Operands
+from tensorkiln.ops.integer import IntegerLayer
+
+NATIVE = [target.name for target in PLATFORMS[host().platform] if target.tier in host().features]
+
+
+def assert_exact(results, expected):
+    for name, wanted in expected.items():
+        np.testing.assert_array_equal(results[name], wanted, name, strict=True)
+
+
+def with_each_family(optimized, target):
+    """A compilation for the cheapest direct candidates, and one for those of each size of Winograd tile."""
+    options = {
+        group.key: candidates(Operands(group), find_target(target), Options().techniques) for group in optimized.groups
+    }
+    for wanted in ("contraction", "winograd points=(4", "winograd points=(6"):
+        matching = {key: [each for each in some if each.label.startswith(wanted)] for key, some in options.items()}
+        if choices := {key: min(some, key=lambda each: each.cycles).label for key, some in matching.items() if some}:
+            yield (
+                wanted,
+                compile_optimized(optimized, "net", Options(target=target, choices=choices), Progress()).bundle,
+            )
+
+
+def test_the_layers_become_integer_ones_with_the_same_meaning():
+    model, feed, expected = integer_model()
+    graph = optimize(model, Options(), Progress()).graph
+    assert sum(isinstance(value.op, IntegerLayer) for value in graph.order()) == len(expected) - 1  # One is depthwise.
+    assert_exact(interpret(graph, feed), expected)
+
+
+@pytest.mark.parametrize("target", NATIVE)
+def test_each_family_is_exact_at_extreme_values(target):
+    model, feed, expected = integer_model()
+    bundles = dict(with_each_family(optimize(model, Options(), Progress()), target))
+    assert len(bundles) == 3
+    for bundle in bundles.values():
+        assert_exact(tk.Model(bundle).run(feed), expected)
+
+
+@pytest.mark.parametrize(("inputs", "families"), [(112, 3), (116, 2)])
+def test_winograd_is_offered_only_while_its_sums_have_bits_to_spare(inputs, families):
+    """255 * 128 * 9 * 114 is just under 2^25. The checkerboard gives the input transform its largest values."""
+    filters = np.full((8, inputs, 3, 3), -128, np.int8)
+    x = np.full((2, inputs, 8, 8), 255, np.uint8)
+    x[1] *= (np.indices((8, 8)) // 2).sum(0).astype(np.uint8) % 2
+    model, feed = one_node("ConvInteger", [x], [filters], pads=[1] * 4)
+    bundles = dict(with_each_family(optimize(model, Options(), Progress()), "host"))
+    assert len(bundles) == families
+    for bundle in bundles.values():
+        assert_exact(tk.Model(bundle).run(feed), {"y0": convolved(x.astype(np.int32), filters.astype(np.int32), 1, 1)})
+
+
+@pytest.mark.parametrize(
+    ("target", "cpu"),
+    [
+        ("aarch64-linux:neon", "cortex-a53"),
+        ("aarch64-linux:dotprod", "cortex-a76"),
+        ("aarch64-linux:i8mm", "max"),
+        ("wasm32", None),
+    ],
+)
+def test_other_architectures_give_the_same_bits(tmp_path, target, cpu):
+    model, feed, expected = integer_model()
+    for number, (_, bundle) in enumerate(with_each_family(optimize(model, Options(), Progress()), target)):
+        _, results = run_elsewhere(bundle, feed, expected.values(), tmp_path / str(number), cpu)
+        assert_exact(results, expected)
