@@ -17,10 +17,6 @@ from tensorkiln.tools.quantize.steps import Placement, Role, Step
 from tensorkiln.tools.quantize.weights import quantize_weights
 
 
-def float_model(source: FloatModel, steps: Sequence[Step]) -> onnx.ModelProto:
-    return quantized_model(source, steps, Placement(frozenset(), frozenset()), Calibration({}, {}))
-
-
 def quantized_model(
     source: FloatModel, steps: Sequence[Step], placement: Placement, calibration: Calibration
 ) -> onnx.ModelProto:
@@ -34,9 +30,7 @@ def quantized_model(
     return writer.finish()
 
 
-def switched_model(
-    source: FloatModel, steps: Sequence[Step], placement: Placement, calibration: Calibration
-) -> onnx.ModelProto:
+def switched_model(source: FloatModel, steps: Sequence[Step], calibration: Calibration) -> onnx.ModelProto:
     """The float model with one more input, the last: the number of the one layer whose quantised form is used."""
     writer = _Writer(source, calibration)
     switch, layers = writer.fresh("quantized_layer"), [step for step in steps if step.layer]
@@ -45,7 +39,7 @@ def switched_model(
             writer.add_float(step, step.results)
             continue
         chosen, integer, exact = (writer.fresh(f"{step.results[0]}_{end}") for end in ("chosen", "integer", "exact"))
-        writer.add_integer(step, [integer], step in placement.rounded)
+        writer.add_integer(step, [integer], rounded=not step.layer.may_give_floats)
         writer.add_float(step, [exact])
         writer.add("Equal", [switch, writer.constant("layer", np.array(layers.index(step), np.int64))], chosen)
         writer.add("Where", [chosen, integer, exact], step.results[0])

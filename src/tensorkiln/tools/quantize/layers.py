@@ -44,6 +44,11 @@ class Layer:
         """That of the channels in the input."""
         return 1 if self.node.op_type == "Conv" else 0 if attribute(self.node, "transA", 0) else -1
 
+    @property
+    def may_give_floats(self) -> bool:
+        """Other runtimes have integer products with a float result, but no such convolutions."""
+        return self.node.op_type != "Conv"
+
     def along_channels(self, numbers: Array) -> Array:
         """One for each output channel, shaped to broadcast with the weights."""
         return numbers.reshape([-1 if axis == self.axis else 1 for axis in range(self.weights.ndim)])

@@ -59,9 +59,11 @@ class Error:
 
     def __init__(self) -> None:
         self._noise = self._signal = 0.0
+        self._is_float = True
 
     def add(self, got: Array, expected: Array) -> None:
-        if not dtype_of(expected).is_float:
+        self._is_float = dtype_of(expected).is_float
+        if not self._is_float:
             self._signal += max(got.size, expected.size)
             self._noise += (
                 np.count_nonzero(got != expected) if got.shape == expected.shape else max(got.size, expected.size)
@@ -80,7 +82,8 @@ class Error:
 
     @property
     def share(self) -> float:
-        return math.sqrt(self._noise / self._signal) if self._signal else float(self._noise > 0)
+        ratio = self._noise / self._signal if self._signal else float(self._noise > 0)
+        return math.sqrt(ratio) if self._is_float else ratio
 
 
 def _energy(values: Array) -> float:

@@ -103,12 +103,14 @@ class _Job:
         if not self.layers:
             raise ModelError("the model has nothing to quantise: no Conv, Gemm or MatMul with constant float32 weights")
         # With fewer integer layers, no other value is ever in 8 bits.
-        self._fullest = fullest = place(self._steps, source.outputs)
+        fullest = place(self._steps, source.outputs)
         integer = [step for step in self._steps if step in fullest.integer]
         touched = (name for step in integer for name in step.operands + step.results * (step in fullest.rounded))
         self._in_bytes = list(dict.fromkeys(touched))
         self._reported = [*(step.results[0] for step in self.layers), *source.outputs]
-        self.reference = self._compile(emit.float_model(source, self._steps), self._in_bytes + self._reported)
+        # Nothing is folded in the reference, so the errors take in all that is done to the model.
+        unfolded = source.assemble(source.nodes, source.constants, source.outputs)
+        self.reference = self._compile(unfolded, self._in_bytes + self._reported)
 
     def _compile(self, model: Source, outputs: Sequence[str]) -> Model:
         return Model(build(model, Options(self._samples.shapes, outputs=outputs, name="model")))
@@ -138,7 +140,7 @@ class _Job:
         phase, outputs = "rank the layers", self._source.outputs
         errors = {step: {name: Error() for name in outputs} for step in self.layers}
         runs = range(0, len(self._samples), -(-len(self._samples) // _RANKING_RUNS))
-        switched = emit.switched_model(self._source, self._steps, self._fullest, self._calibration)
+        switched = emit.switched_model(self._source, self._steps, self._calibration)
         switch = switched.graph.input[-1].name
         with self._progress.phase(phase), self._compile(switched, outputs) as model:
             for done, feed in enumerate(islice(self._samples, 0, None, runs.step), 1):

@@ -91,7 +91,7 @@ def find_steps(model: FloatModel) -> list[Step]:
             clamp = _as_clamp(reader, constants)
         if clamp:
             taken.add(id(clamp.node))
-        steps.append(Step(node, role, layer, clamp))
+        steps.append(Step(layer.node if layer else node, role, layer, clamp))
     return steps
 
 
@@ -148,6 +148,5 @@ def place(steps: Sequence[Step], outputs: Collection[str], in_float: Collection[
             read_in_bytes.update(step.operands)
         else:
             read_in_float.update(names_read(step.node))
-    # Other runtimes have integer products with a float result, which is the more exact, but no such convolutions.
-    exact = {s for s in layers if s.node.op_type != "Conv" and not read_in_float.isdisjoint(s.results)}
+    exact = {s for s in layers if s.layer and s.layer.may_give_floats and not read_in_float.isdisjoint(s.results)}
     return Placement(frozenset(integer), frozenset(integer - exact))
