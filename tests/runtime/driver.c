@@ -159,6 +159,33 @@ static void the_caller_supplies_all_memory(void) {
     net_model_close(model);
 }
 
+/* Blocks of just the stated size, misaligned and full of junk. */
+static void handles_live_in_the_callers_blocks(void) {
+    static _Alignas(64) char weights[1024];
+    FILE *file = fopen("net.weights", "rb");
+    size_t size = fread(weights, 1, sizeof weights, file), model_size = net_model_size(NULL);
+    fclose(file);
+    char *for_model = memset(malloc(1 + model_size), 0xAB, 1 + model_size);
+    assert(net_model_open_in(for_model + 1, model_size - 1, weights, size, NULL, &model) == TENSORKILN_BAD_ARGUMENT);
+    assert(net_model_open_in(for_model + 1, model_size, NULL, 0, NULL, &model) == TENSORKILN_BAD_ARGUMENT);
+    int before = allocations;
+    assert(net_model_open_in(for_model + 1, model_size, weights, size, NULL, &model) == TENSORKILN_OK);
+    assert(allocations == before);
+
+    call c = begin(NULL, 5);
+    net_context_destroy(c.context);
+    size_t context_size = net_context_size(model, NULL);
+    char *for_context = memset(malloc(1 + context_size), 0xAB, 1 + context_size);
+    assert(net_context_create_in(for_context + 1, context_size - 1, model, NULL, &c.context) == TENSORKILN_BAD_ARGUMENT);
+    before = allocations;
+    assert(net_context_create_in(for_context + 1, context_size, model, NULL, &c.context) == TENSORKILN_OK);
+    assert(allocations == before && net_context_prepare(c.context, &c.rows, &c.size) == TENSORKILN_OK);
+    run_and_compare(c, 0);
+    end(c);
+    net_model_close(model);
+    free(for_context), free(for_model);
+}
+
 static void the_model_describes_itself(void) {
     const tensorkiln_description *about = net_describe();
     const tensorkiln_tensor *x = about->inputs[0];
@@ -181,5 +208,6 @@ int main(void) {
     net_model_close(model);
     net_pool_destroy(pool);
     the_caller_supplies_all_memory();
+    handles_live_in_the_callers_blocks();
     puts("passed");
 }

@@ -41,7 +41,7 @@ def test_zen_4_has_half_the_rate(tmp_path):
 
 def test_names():
     assert [target.tier for target in find_tiers("aarch64-android")] == ["neon", "dotprod", "i8mm"]
-    assert find_target("x86_64-linux") == AVX2 and find_tiers("aarch64-linux:i8mm") == (I8MM,)
+    assert find_target("x86_64-linux").tier == "avx2" and find_tiers("aarch64-linux:i8mm") == (I8MM,)
     assert AVX512VNNI.features == {"sse2", "avx2", "avx512", "avx512vnni"}
     assert AVX512VNNI.is_a("avx512") and not AVX512VNNI.is_a("avx2") and I8MM.is_a("neon")
     with pytest.raises(tk.UnsupportedError, match="the tiers of wasm32 are simd128"):

@@ -9,10 +9,10 @@ import pytest
 import tensorkiln as tk
 from compiled.agreement import assert_close
 from models import onnxruntime_outputs, parse
+from runtime import plans
 from targets.rigs import layer, link_for_arm, needs, on_arm, shell, tool
 from tensorkiln import lang
-from tensorkiln.compiler import Options, build
-from tensorkiln.core.target import host
+from tensorkiln.core.target import find_target, host
 from tensorkiln.toolchain import zig
 
 PLATFORM = host().platform
@@ -68,14 +68,14 @@ def test_a_freestanding_archive_needs_only_memcpy_and_memset(target, tmp_path):
 @pytest.mark.parametrize("target", ["aarch64-android", "aarch64-macos", "x86_64-windows:avx2"])
 @pytest.mark.parametrize("emit", ["shared", "static"])
 def test_weights_embed_on_other_platforms(target, emit):
-    weights = build(layer()[0], Options(name="net", target=target)).weights.tobytes()
-    assert weights in build(layer()[0], Options(name="net", target=target, emit=emit, embed_weights=True)).library
+    weights = plans.build(plans.layers()).weights.tobytes()
+    assert weights in plans.build(plans.layers(), target=find_target(target), emit=emit, embed_weights=True).library
 
 
 @pytest.mark.parametrize(("emit", "suffix"), [("shared", "so"), ("static", "a")])
 def test_two_models_with_the_same_kernels_link_into_one_program(emit, suffix, tmp_path):
     for seed, name in enumerate("ab"):
-        compile_layer(tmp_path / name, seed, name=name, target=PLATFORM, emit=emit, embed_weights=True)
+        compile_layer(tmp_path / name, seed, name=name, emit=emit, embed_weights=True)
     (tmp_path / "both.c").write_text("""
         #include <stdio.h>
         #include "a/a.h"

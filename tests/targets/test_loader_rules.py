@@ -14,10 +14,6 @@ from tensorkiln.toolchain.outside import header_flags
 API = set(re.findall(r"\b(net_\w+)\(", c_source("api.h", "net")))
 
 
-def small_bundle(target, folder):
-    build(layer()[0], Options(name="net", target=target)).save(folder)
-
-
 def names(listing):
     return {line.split()[-1] for line in listing.splitlines()}
 
@@ -77,7 +73,7 @@ def test_macos(tmp_path):
 
 
 def test_windows(tmp_path):
-    small_bundle("x86_64-windows", tmp_path)
+    build(layer()[0], Options(name="net", target="x86_64-windows:avx2")).save(tmp_path)
     assert set(re.findall(r"Name: (\w+)", tool("llvm-readobj --coff-exports libnet.dll", tmp_path))) == API
     assert {f"__imp_{name}" for name in API} <= set(tool("llvm-nm libnet.lib", tmp_path).split())
     imports = tool("llvm-readobj --coff-imports libnet.dll", tmp_path).split("Import {")[1:]
