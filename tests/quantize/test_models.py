@@ -182,6 +182,21 @@ def test_an_old_opset_is_upgraded_with_its_meaning(quantize, opset, resize):
     assert errors(model, original, feed)[0] < 0.03
 
 
+def test_an_upgrade_leaves_a_softmax_over_the_last_axis_as_one_node(quantize):
+    text = """(float[n,16] x) => (float[n,16] y) {
+        a = MatMul(x, w)
+        sizes = Shape(a)
+        more = Concat <axis = 0> (one, sizes)
+        b = Reshape(a, more)
+        c = Softmax <axis = 2> (b)
+        y = Squeeze <axes = [0]> (c)
+    }"""
+    original, feed = parse(text, 11, w=normal(16, 16) / 4, one=i64([1])), {"x": normal(9, 16)}
+    model = quantize(original, feed).model
+    assert (operators(model)["Flatten"], operators(model)["Reshape"]) == (0, 1)
+    assert errors(model, original, feed)[0] < 0.02
+
+
 def test_layers_inside_functions_are_found(quantize):
     original = parse("(float[n,16] x) => (float[n,64] y) { y = own.Dense(x, w) }", w=normal(16, 64))
     body = '<domain: "own", opset_import: ["" : 17]> Dense (a, b) => (c) { c = MatMul(a, b) }'

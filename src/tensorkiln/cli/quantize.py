@@ -30,7 +30,7 @@ def command(
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The model to write.")],
-    method: Annotated[Method, typer.Option(help="How an activation's range is chosen.")] = Method.MSE,
+    method: Annotated[Method, typer.Option(help="How an activation's range is chosen.")] = Method.PERCENTILE,
     max_error: Annotated[
         float | None,
         typer.Option(

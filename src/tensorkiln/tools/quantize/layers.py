@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import onnx
@@ -11,14 +11,10 @@ from onnx import helper
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import ModelError
 from tensorkiln.frontend.onnx.ordering import describe
-from tensorkiln.tools.quantize.source import operator_of
+from tensorkiln.tools.quantize.source import attribute, operator_of
 
 WEIGHTED = ("Conv", "Gemm", "MatMul")
 FOLDABLE = ("BatchNormalization", "Add", "Sub", "Mul", "Div")
-
-
-def attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
-    return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
 
 
 @dataclass(frozen=True, eq=False)

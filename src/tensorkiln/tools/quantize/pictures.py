@@ -20,8 +20,8 @@ from tensorkiln.images.survey import FORMAT_BY_EXTENSION, explain
 from tensorkiln.runtime.arguments import list_tensors
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.runtime.model import Model
+from tensorkiln.tools.quantize.plain import PER_CHANNEL_OPSET
 from tensorkiln.tools.quantize.samples import DataFile
-from tensorkiln.tools.quantize.source import PER_CHANNEL_OPSET
 
 
 def picture_files(files: Sequence[Path], inputs: Sequence[Tensor], pixels: Pixels) -> list[DataFile]:
@@ -51,7 +51,7 @@ def _echo(tensor: Tensor) -> onnx.ModelProto:
 def _read_picture(path: Path, prepare: Model) -> dict[str, Array]:
     (tensor,) = prepare.inputs
     try:
-        levels = np.atleast_3d(decode(path, int(tensor.shape[3])).colour)
+        levels = np.atleast_3d(np.asarray(decode(path, int(tensor.shape[3])).colour))
         return {tensor.name: prepare(levels[None])[0]}
     except Exception as error:  # Decoders raise all kinds of things on damaged files.
         raise InputError(f"calibration data {path}: {explain(error)}") from error

@@ -19,9 +19,10 @@ from tensorkiln.frontend.source import Source, import_model
 from tensorkiln.runtime.model import Model
 from tensorkiln.tools.quantize import emit
 from tensorkiln.tools.quantize.measure import Error, calibrate, counted, errors_between
+from tensorkiln.tools.quantize.plain import CANNOT_UPGRADE, PER_CHANNEL_OPSET, plain_model
 from tensorkiln.tools.quantize.ranges import Method
 from tensorkiln.tools.quantize.samples import Samples
-from tensorkiln.tools.quantize.source import CANNOT_UPGRADE, FloatModel
+from tensorkiln.tools.quantize.source import FloatModel
 from tensorkiln.tools.quantize.steps import Step, find_steps, place
 
 _RANKING_RUNS = 8
@@ -56,9 +57,9 @@ def quantize(
     with progress.phase("compile"):
         # The import checks every node, so all that follows can rely on their operands and attributes.
         output_ranks = {name: v.rank for name, v in import_model(original, samples.shapes).outputs.items()}
-        job = _Job(source, samples, progress)
+        job = _Job(plain_model(source, samples.shapes), samples, progress)
     with job.reference:
-        if source.upgraded:
+        if source.opset < PER_CHANNEL_OPSET:
             job.check_upgrade(original)
         job.calibrate(method)
 

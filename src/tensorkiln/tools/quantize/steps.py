@@ -12,8 +12,8 @@ from tensorkiln.core.dtypes import Array
 from tensorkiln.frontend.onnx.ordering import names_read
 from tensorkiln.frontend.source import import_model
 from tensorkiln.graph.interpreter import interpret
-from tensorkiln.tools.quantize.layers import FOLDABLE, WEIGHTED, Layer, as_layer, attribute
-from tensorkiln.tools.quantize.source import FloatModel, all_nodes, operator_of
+from tensorkiln.tools.quantize.layers import FOLDABLE, WEIGHTED, Layer, as_layer
+from tensorkiln.tools.quantize.source import FloatModel, all_nodes, attribute, operator_of
 
 _MOVING = {
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "DepthToSpace", "SpaceToDepth"),
