@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -26,6 +27,18 @@ def linear_grey_profile():
     table = b"".join(name + struct.pack(">2I", 156 + 20 * n, 20) for n, name in enumerate(tags))
     header = struct.pack(">I4xI12s12x4s28x12s48x", 196, 0x02100000, b"mntrGRAYXYZ ", b"acsp", tags[b"wtpt"][8:])
     return header + struct.pack(">I", 2) + table + b"".join(tags.values())
+
+
+def png_of_48_bits(levels):
+    """Pillow reads these, but does not write them."""
+    rows = b"".join(b"\0" + (row * np.uint16(257)).astype(">u2").tobytes() for row in levels)
+    chunks = (
+        b"IHDR" + struct.pack(">2I5B", *levels.shape[1::-1], 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(rows),
+        b"IEND",
+    )
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
 def turned(orientation):
@@ -53,6 +66,7 @@ OPAQUE = {
     os.fsdecode(b"latin-\xe9.png"): (RGB, {}),
     "a.png": (RGB, {}),
     "a.jpg": (ImageOps.flip(RGB), {}),
+    "deep colour.png": (RGB, {}),
     "dot.png": (RGB.resize((1, 1)), {}),
     **{f"turned/{n}.jpg": (RGB, turned(n)) for n in range(1, 9)},
     **{f"turned/6.{extension}": (RGB, turned(6)) for extension in ("png", "webp", "tif")},
@@ -77,6 +91,7 @@ def job(tmp_path_factory):
     source, output = tmp_path_factory.mktemp("in"), tmp_path_factory.mktemp("out")
     for name, (picture, settings) in GOOD.items():
         save(source / name, picture, **settings)
+    (source / "deep colour.png").write_bytes(png_of_48_bits(scene()))
     save(source / "huge.png", scene(100, 101))
     save(source / "cut.jpg", noise(64, 64))
     os.truncate(source / "cut.jpg", 1500)

@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from images.drawn import PICTURE, by_hand, distance, files_in, filters, noise, read, save, scene
 from models import f32, i64, parse
@@ -132,6 +133,14 @@ def test_sizes_are_padded_to_what_the_model_accepts(tmp_path):
         padded = np.pad(pixels, [(0, -height % 4), (0, -width % 4), (0, 0)], "edge")
         assert distance(expected, by_hand(network, padded)[:height, :width]) <= 1
         assert distance(result, expected) == 0
+
+    report = images.process(
+        network, tmp_path / "in", tmp_path / "small", pixels=images.Pixels(resize=40), max_pixels=10**4
+    )
+    assert report.failures == {"3.png": "resized, its 933x40 pixels are more than the limit of 10,000"}
+    resized = np.asarray(Image.fromarray(pictures[0]).resize((62, 40), Image.Resampling.BILINEAR))
+    expected = by_hand(network, np.pad(resized, [(0, 0), (0, 2), (0, 0)], "edge"))[:, :62]
+    assert distance(read(tmp_path / "small/0.png"), expected) <= 1
 
 
 def test_a_model_of_a_fixed_size_is_tiled_at_that_size(tmp_path):

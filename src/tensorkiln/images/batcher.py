@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from numbers import Integral, Real
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -41,9 +40,9 @@ class Batcher:
     """
 
     def __init__(self, model: Model, *, max_size: int = 8, max_delay: float = 0.005, capacity: int = 64) -> None:
-        if not all(isinstance(n, Integral) and n >= 1 for n in (max_size, capacity)):
+        if not all(isinstance(n, int | np.integer) and n >= 1 for n in (max_size, capacity)):
             raise InputError(f"max_size and capacity must be ints from 1, not {max_size!r} and {capacity!r}")
-        if not (isinstance(max_delay, Real) and 0 <= max_delay <= threading.TIMEOUT_MAX):
+        if not (isinstance(max_delay, int | float) and 0 <= max_delay <= threading.TIMEOUT_MAX):
             raise InputError(f"max_delay must be a number of seconds, not {max_delay!r}")
         tensors = (*model.inputs, *model.outputs)
         batch, *others = {tensor.shape[0] if tensor.shape else 0 for tensor in tensors}

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 """Not all that Pillow knows: some of the others have no signature, and one starts a PostScript interpreter."""
@@ -42,7 +42,7 @@ def known_formats() -> tuple[str, ...]:
 
 def open_picture(path: Path) -> Image.Image:
     """Reads only the header, and goes by the content whatever the extension."""
-    with suppress(Image.UnidentifiedImageError):
+    with suppress(UnidentifiedImageError):
         return Image.open(path, formats=_FORMATS[:2])  # These need none of the plugins that take long to load.
     return Image.open(path, formats=known_formats())
 
@@ -96,7 +96,7 @@ def _in_srgb(image: Image.Image, profile: bytes) -> tuple[Image.Image, bytes] | 
 
     try:
         srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
-        converted = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")  # type: ignore[arg-type]
+        converted = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
     except (ImageCms.PyCMSError, ImportError):  # a damaged profile, or a Pillow without Little CMS
         return None
     return None if converted is None else (converted, srgb.tobytes())

@@ -15,7 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -117,26 +117,31 @@ class Engine:
     def transform(self, picture: Picture, destination: Path, format: str, quality: int | None) -> None:
         with self._decoded(picture) as (decoded, tiling):
             result = self._through_model(decoded.colour, tiling)
+            decoded.colour.close()
             with self._timed("encode"), replacing_file(destination) as file:
-                alpha, extent = decoded.alpha, decoded.colour.size[::-1]
-                decoded.colour.close()
-                if alpha is not None:
-                    alpha = alpha.resize(result.size, Image.Resampling.BICUBIC, self._network.seen_part(extent))
+                if (alpha := decoded.alpha) is not None:
+                    seen = self._network.seen_part((alpha.height, alpha.width))
+                    alpha = alpha.resize(result.size, Image.Resampling.BICUBIC, seen)
                 encode(result, alpha, decoded.profile, file, format, quality)
             result.close()
 
     @contextmanager
     def _decoded(self, picture: Picture) -> Iterator[tuple[Decoded, Tiling]]:
+        network = self._network
         # Pillow keeps four bytes a pixel, and turning or converting a picture needs it twice.
         needed = 8 * math.prod(picture.extent)
-        if self._network.makes_pictures and not self._network.resizes:
-            needed += 4 * math.prod(self._tiler.tiling(picture.extent).result)
+        with suppress(InputError):  # It may fit once it is upright.
+            needed += 4 * math.prod(self._tiler.for_picture(picture.extent).result)
         with self._budget.holding(needed):
             if self._is_closed:
                 raise InputError("the job was stopped")
             with self._timed("decode"):
-                decoded = decode(Path(picture.path), self._network.channels)
-            tiling = self._tiler.tiling(decoded.colour.size[::-1])
+                decoded = decode(Path(picture.path), network.channels)
+                extent = decoded.colour.height, decoded.colour.width
+                tiling = self._tiler.for_picture(extent)
+                if network.leaves_resize:
+                    size, part = network.seen_extent(extent)[::-1], network.seen_part(extent)
+                    decoded.colour = decoded.colour.resize(size, Image.Resampling.BILINEAR, part)
             if decoded.has_more_frames:
                 self.notes["Only the first frame of an animation, or the first page of a file, was used."] = None
             if reason := tiling.blended_because:

@@ -142,7 +142,7 @@ class _Walk:
         window, place = op.window, track.axis - 1
         padded = np.pad(track.regular, self._dimensions.shape(window.padding[place]))
         under = np.lib.stride_tricks.sliding_window_view(padded, window.reach[place])[:: window.strides[place]]
-        return _Track(track.axis, track.step * window.strides[place], under.all(axis=1))
+        return _Track(track.axis, track.step * window.strides[place], np.asarray(under.all(axis=1)))
 
     def _side_by_side(self, value: Value) -> _Track:
         first, *others = (self.tracks[operand] for operand in value.operands if operand in self.tracks)
@@ -198,7 +198,8 @@ class _Walk:
             start = length // 2 // period * period
             rise = np.rint(table[start + period] - table[start])
             pattern = table[start : start + period] - start // period * rise
-            regular = _close(table, pattern[rows % period] + (rows // period)[:, None] * rise).all(axis=1)
+            expected = pattern[rows % period] + (rows // period)[:, None] * rise
+            regular = np.asarray(_close(table, expected).all(axis=1))
             if regular[length // 4 : length - length // 4].all():
                 self.patterns.append(pattern)
                 return _Repeat(period, rise, regular)

@@ -50,7 +50,7 @@ class Job:
     def __init__(self, network: Network, settings: Settings, progress: Progress) -> None:
         self.report = Report()
         self._network, self._settings, self._progress = network, settings, progress
-        self._tiler = Tiler(network, settings.tile)
+        self._tiler = Tiler(network, settings.tile, settings.max_pixels)
         self._inputs: set[str] = set()
         manifest = network.bundle.manifest
         facts = (
@@ -70,6 +70,9 @@ class Job:
         if not is_one_file:
             _check_folder(source, output)
         pictures = self._find(source, output)
+        if self._network.resizes and not all(map(self._tiler.runs_whole, {picture.extent for picture in pictures})):
+            self._network = self._network.leaving_resize(self._progress)
+            self._tiler = Tiler(self._network, self._settings.tile, self._settings.max_pixels)
         folder = output.parent if is_one_file else output
         extension = extension or (output.suffix.lower() if is_one_file else None)
         names = [output.name] * len(pictures) if is_one_file else result_names([p.name for p in pictures], extension)
@@ -154,7 +157,7 @@ class Job:
     def _start_engine(self, pictures: Sequence[Picture]) -> Engine:
         largest = max((picture.extent for picture in pictures), key=math.prod)
         with suppress(InputError):  # It is reported when that picture's turn comes.
-            largest = self._tiler.tiling(largest).tile
+            largest = self._tiler.for_picture(largest).tile
         chosen = arrange(self._settings.threads or usable_cpus(), len(pictures), self._network.workspace_bytes(largest))
         self.report.runs_at_once, self.report.threads_per_run = chosen.lanes, chosen.threads
         return Engine(self._network, self._tiler, chosen)

@@ -32,22 +32,28 @@ _MOST_PADDING = 512
 
 
 class Network:
-    def __init__(self, source: Source, options: Options, progress: Progress) -> None:
+    def __init__(self, source: Source, options: Options, progress: Progress, leaves_resize: bool = False) -> None:
+        """With `leaves_resize`, the caller resizes and crops, and can then pad the picture or cut it into tiles."""
         with progress.phase("import"):
             self.pixels = _complete(source, options)
-        compilation = compile_model(source, replace(options, pixels=self.pixels), progress)
+        self._source, self._options, self.leaves_resize = source, options, leaves_resize
+        inside = replace(self.pixels, resize=None, crop=None) if leaves_resize else self.pixels
+        compilation = compile_model(source, replace(options, pixels=inside), progress)
         self.bundle, self._planned, self._graph = compilation.bundle, compilation.planned, compilation.optimized.graph
         self._picture, self._result = _ends(self._graph)
         self.channels = static_shape(self._picture.shape[3:])[0]
         self.makes_pictures = _is_picture(self._result)
         scores = product(size for size in self._result.shape if size != self._picture.shape[0])
         self.classes = scores if isinstance(scores, int) else None
-        self.resizes = self.pixels.resize is not None or self.pixels.crop is not None
+        self.resizes = inside.resize is not None or inside.crop is not None
         if not self._dimensions((1, 1)).knows(self._result.type.elements):
             raise ModelError(f"the size of the result, {self._result.type}, depends on the data")
         self._fields: dict[tuple[int, int], Field | str] = {}
         self._usual: list[int] = [self.fixed(axis) or self._usual_length(axis) for axis in (0, 1)]
         """Lengths that the model accepts."""
+
+    def leaving_resize(self, progress: Progress) -> Network:
+        return Network(self._source, self._options, progress, leaves_resize=True)
 
     def _dimensions(self, extent: Extent) -> Dimensions:
         sizes = zip(self._picture.shape, (1, *extent), strict=False)
@@ -91,6 +97,14 @@ class Network:
         given = zip(self._planned.symbols, plan.dimensions, strict=False)
         sizes = [dimensions.size(symbol) if dimensions.knows(symbol) else each.typical for symbol, each in given]
         return plan.sizes.evaluate(sizes + [0] * plan.unknown_count)[plan.arena_bytes]
+
+    def seen_extent(self, extent: Extent) -> Extent:
+        """What the resize and the crop make of a picture."""
+        rows, columns = spans(self.pixels, *extent)
+        height, width, *resized = static_shape((rows.length, columns.length, rows.resized, columns.resized))
+        if height > resized[0] or width > resized[1]:
+            raise InputError(f"its {resized[1]}x{resized[0]} pixels are too few for a crop of {width}x{height}")
+        return height, width
 
     def seen_part(self, extent: Extent) -> Box:
         """What the crop leaves of a picture."""

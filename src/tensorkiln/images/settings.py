@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from numbers import Integral
 
 from tensorkiln.core.errors import InputError, UnsupportedError
 from tensorkiln.runtime.model import MOST_THREADS
@@ -41,7 +40,7 @@ class Settings:
             ("max_pixels", self.max_pixels, 1, None),
             ("threads", 1 if self.threads is None else self.threads, 1, MOST_THREADS),
         ):
-            if not (isinstance(given, Integral) and low <= given <= (high or given)):
+            if not (isinstance(given, int) and low <= given <= (high or given)):
                 raise InputError(f"{name} must be an int from {low}{f' to {high}' if high else ''}, not {given!r}")
 
     @property

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.progress import Progress
@@ -51,7 +51,7 @@ class Survey:
 
 
 def explain(error: BaseException) -> str:
-    if isinstance(error, Image.UnidentifiedImageError):
+    if isinstance(error, UnidentifiedImageError):
         return "it is damaged, or in a format that cannot be read"
     return (error.strerror if isinstance(error, OSError) else None) or str(error) or type(error).__name__
 

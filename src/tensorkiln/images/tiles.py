@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from tensorkiln.core.errors import InputError
 from tensorkiln.images.field import Field
 from tensorkiln.images.network import Extent, Network
 
@@ -56,14 +58,29 @@ class Tiling:
 
 
 class Tiler:
-    def __init__(self, network: Network, longest_side: int | None = None) -> None:
-        self._network, self._longest_side = network, longest_side
+    def __init__(self, network: Network, longest_side: int | None, max_pixels: int) -> None:
+        self._network, self._longest_side, self._max_pixels = network, longest_side, max_pixels
         self._lock = threading.Lock()
         self._remembered = lru_cache(256)(self._tiling)
 
-    def tiling(self, extent: Extent) -> Tiling:
+    def for_picture(self, extent: Extent) -> Tiling:
+        seen = self._network.seen_extent(extent)
+        if math.prod(seen) > max(self._max_pixels, math.prod(extent)):
+            raise InputError(f"resized, its {seen[1]}x{seen[0]} pixels are more than the limit of {self._max_pixels:,}")
         with self._lock:  # The symbolic algebra is for one thread at a time.
-            return self._remembered(extent)
+            return self._remembered(seen if self._network.leaves_resize else extent)
+
+    def runs_whole(self, extent: Extent) -> bool:
+        """Whether a picture, once it is resized and cropped, needs neither padding nor tiles."""
+        try:
+            longest = max(self._network.seen_extent(extent))
+        except InputError:  # Those would not help.
+            return True
+        with self._lock, suppress(InputError):
+            self._network.result_shape(extent)
+            is_small = self._network.workspace_bytes(extent) <= BLENDED_TILE_BYTES
+            return is_small and longest <= (self._longest_side or longest)
+        return False
 
     def _tiling(self, extent: Extent) -> Tiling:
         network = self._network
@@ -103,18 +120,17 @@ class Tiler:
             end = network.result_length(axis, padded)
             end -= math.floor((padded - length) * network.scale(axis)) if padded > length else 0
             return (Cut(0, padded, slice(0, max(end, 1)), 0, 0),), None
-        field, fade, reason = network.field(axis, padded), 0, None
+        field = network.field(axis, padded)
         if isinstance(field, Field) and fixed and 4 * self._advance(axis, fixed, field, 0) < fixed:
             field = "the model's size is fixed, and too small for its receptive field"
-        if isinstance(field, str):
-            scale = network.scale(axis)
-            stride = scale.denominator if fixed else math.lcm(scale.denominator, network.period(axis), _BLENDED_STRIDE)
-            margin = math.floor(side * scale / 16)
-            field, fade, reason = Field(stride, scale, margin, margin), 2 * margin, field
-        cuts = self._spread(
-            axis, length, padded + (fixed - padded) % field.stride if fixed else padded, side, field, fade
-        )
-        return cuts, reason if len(cuts) > 1 else None
+        if isinstance(field, Field):
+            return self._spread(axis, length, padded, side, field, 0), None
+        scale = network.scale(axis)
+        stride = scale.denominator if fixed else math.lcm(scale.denominator, network.period(axis), _BLENDED_STRIDE)
+        # Tiles overlap by a quarter. Their outer rims are dropped, and one fades into the other in between.
+        rim = math.floor(side * scale / 16)
+        cuts = self._spread(axis, length, padded, side, Field(stride, scale, rim, rim), 2 * rim)
+        return cuts, field if len(cuts) > 1 else None
 
     def _advance(self, axis: int, tile: int, field: Field, fade: int) -> int:
         """How far apart two tiles can start."""
@@ -132,6 +148,8 @@ class Tiler:
             tile = -(-(padded + (count - 1) * overlap) // count)
             tile += (padded - tile) % stride
             tile = next((n for n in range(tile, padded, stride) if self._network.padded(axis, n) == n), padded)
+        else:
+            padded += (tile - padded) % stride
         starts = [*range(0, padded - tile, max(self._advance(axis, tile, field, fade), stride)), padded - tile]
         offsets = [int(start * field.scale) for start in starts]
         last = offsets[-1] + self._network.result_length(axis, tile) - math.floor((padded - length) * field.scale)
