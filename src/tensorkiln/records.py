@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.machine import this_cpu
-from tensorkiln.core.target import Target
+from tensorkiln.core.target import TARGETS, Target
 from tensorkiln.toolchain.cache import cache_folder
 
 VERSION = 1
@@ -25,6 +25,8 @@ class Scope(NamedTuple):
     tier: str
     strict_math: bool
     """The best of the strict candidates may be slower than the default of them all, so the two are kept apart."""
+    platform: str = ""
+    """Set if it was measured on a device for a named target. Compiles for that then use it on any machine."""
 
     @classmethod
     def here(cls, target: Target, strict_math: bool) -> Self:
@@ -39,12 +41,22 @@ def default_file() -> Path:
 
 
 def recorded_choices(file: str | os.PathLike[str] | None, target: Target, strict_math: bool) -> dict[str, str]:
-    """What a compile should use. Unless a file is named, a named target gives the same library on every machine."""
-    if file is None:
-        file = default_file()
-        if target.name != "host" or not os.path.exists(file):
-            return {}
-    return read_choices(Path(file), Scope.here(target, strict_math))
+    """What a compile should use. Unless a file is named, this machine's CPU plays no part in a named target."""
+    if file is None and not os.path.exists(default_file()):
+        return {}
+    records, here = _read(default_file() if file is None else Path(file)), Scope.here(target, strict_math)
+    own = {kernel: choice for (scope, kernel), choice in records.items() if scope == here}
+    if target.name == "host":
+        return own
+    # Most kernels of a tier that extends this one are this tier's own, so its records count here too.
+    tiers = [each.tier for each in TARGETS.values() if each.platform == target.platform and each.extends(target)]
+    devices = {
+        kernel: choice
+        for tier in sorted(tiers, key=lambda tier: tier == target.tier)
+        for (scope, kernel), choice in records.items()
+        if (scope.platform, scope.tier, scope.strict_math) == (target.platform, tier, strict_math)
+    }
+    return devices if file is None else own | devices
 
 
 def read_choices(file: Path, scope: Scope) -> dict[str, str]:
@@ -62,13 +74,17 @@ def update_choices(file: Path, scope: Scope, changes: Mapping[str, str | None]) 
         with _locked(file.parent):
             old = _read(file) if file.exists() else {}
             new = {**old, **{(scope, kernel): choice for kernel, choice in changes.items()}}
-            _replace(file, "".join(_line(*key, choice) for key, choice in sorted(new.items()) if choice))
+            # Of several devices the last counts, so they stay in the order in which they were tuned.
+            places = {where: place for place, where in enumerate([*(where for where, _ in old), scope], 1)}
+            keys = sorted(new, key=lambda key: (places[key[0]] if key[0].platform else 0, key))
+            _replace(file, "".join(_line(*key, choice) for key in keys if (choice := new[key])))
     except OSError as error:
         raise InputError(f"cannot write records to {file}: {error.strerror}") from error
 
 
 def _line(scope: Scope, kernel: str, choice: str) -> str:
-    return json.dumps({"version": VERSION, **scope._asdict(), "kernel": kernel, "choice": choice}) + "\n"
+    where = {name: value for name, value in scope._asdict().items() if name != "platform" or value}
+    return json.dumps({"version": VERSION, **where, "kernel": kernel, "choice": choice}) + "\n"
 
 
 def _read(file: Path) -> _Records:
@@ -107,7 +123,9 @@ def _parse(record: object) -> tuple[tuple[Scope, str], str]:
     for name, kind in _FIELDS.items():
         if not isinstance(record.get(name), kind):
             raise ValueError(f"the record needs {name!r}, as {'a string' if kind is str else 'true or false'}")
-    return (Scope(record["cpu"], record["tier"], record["strict_math"]), record["kernel"]), record["choice"]
+    if not isinstance(platform := record.get("platform", ""), str):
+        raise ValueError("the record's 'platform' must be a string")
+    return (Scope(record["cpu"], record["tier"], record["strict_math"], platform), record["kernel"]), record["choice"]
 
 
 @contextmanager

@@ -25,29 +25,38 @@ def command(
     threads: options.Threads = None,
     seconds: Annotated[float, typer.Option(min=0.001, max=86400, metavar="S", help="Time for each engine.")] = 2.0,
     peers: Annotated[bool, typer.Option(help="Compare with ONNX Runtime and OpenVINO, where installed.")] = True,
+    target: options.Target = None,
+    via: options.Via = None,
     json: options.Json = False,
 ) -> None:
     """Measure latency, throughput, memory and load time. Inputs that are not given are generated."""
     from tensorkiln.frontend import hub
-    from tensorkiln.tools.bench import bench
+    from tensorkiln.tools.bench import bench, bench_via
     from tensorkiln.tools.samples import complete_inputs
 
-    settings = options.compile_options(shape, constant, None, strict_math, records)
-    given, threads = options.read_inputs(input), threads or usable_cpus()
+    settings = options.compile_options(shape, constant, None, strict_math, records, target)
+    given, wrapper = options.read_inputs(input), options.parse_via(via, target)
     onnx_file = hub.fetch(source) if source.startswith(hub.PREFIX) else None if Path(source).is_dir() else Path(source)
     with show_progress() as progress:
         if onnx_file:
             bundle = options.compile_bundle(str(onnx_file), settings, progress)
         else:
-            bundle = options.read_bundle(source, shape, constant, strict_math, records)
+            bundle = options.read_bundle(source, shape, constant, strict_math, records, target)
         inputs = complete_inputs(bundle.manifest, given)
-        report = bench(bundle, inputs, threads, seconds, progress, onnx_file if peers else None, settings.constants)
+        if wrapper:
+            report, threads, device = bench_via(wrapper, bundle, inputs, threads, seconds, progress)
+        else:
+            threads, device = threads or usable_cpus(), None
+            report = bench(bundle, inputs, threads, seconds, progress, onnx_file if peers else None, settings.constants)
 
     tensors = [Tensor(name, array.dtype, array.shape) for name, array in inputs.items()]
     if json:
-        print_json({"model": source, "threads": threads, "inputs": [t.to_json() for t in tensors], **asdict(report)})
+        where = {"threads": threads, "device": device and device._asdict()}
+        print_json({"model": source, **where, "inputs": [t.to_json() for t in tensors], **asdict(report)})
     else:
         print(", ".join([*(printable(f"{tensor.name}: {tensor}") for tensor in tensors), f"threads: {threads}"]))
+        if device:
+            print(f"on {printable(device.cpu)}, as {device.tier}")
         print_report(report)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,7 +13,9 @@ from tensorkiln.cli.arrays import read_archive, read_array
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import ModelError
+from tensorkiln.core.machine import this_platform
 from tensorkiln.core.progress import Progress
+from tensorkiln.core.target import find_target
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.model import MOST_THREADS
 
@@ -45,6 +48,13 @@ Inputs = Annotated[
 ]
 Threads = Annotated[
     int | None, typer.Option(min=1, max=MOST_THREADS, metavar="N", help="Default: the CPUs that this process may use.")
+]
+Target = Annotated[
+    str | None, typer.Option("--target", metavar="TARGET", help="What to build a MODEL for. Default: host.")
+]
+Via = Annotated[
+    str | None,
+    typer.Option("--via", metavar="COMMAND", help="Run in an emulator or on a device, through this command."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
@@ -106,12 +116,28 @@ def compile_options(
     keep: list[str] | None,
     strict_math: bool,
     records: Path | None = None,
+    target: str | None = None,
 ) -> "Options":
     shapes, constants = parse_shapes(shape), parse_constants(constant)
     # The compiler is imported late, so that --help and running a bundle do not wait for it.
     from tensorkiln.compiler import Options
 
-    return Options(shapes, constants, keep or None, strict_math=strict_math, records=records)
+    return Options(shapes, constants, keep or None, target=target or "host", strict_math=strict_math, records=records)
+
+
+def parse_via(text: str | None, target: str | None) -> list[str] | None:
+    """The command's words. With none, the target must be one that this machine can run."""
+    if text is None:
+        if target and (platform := find_target(target).platform) != this_platform():
+            raise _misuse("--target", f"this is {this_platform()}, so running {platform} code needs --via")
+        return None
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise _misuse("--via", f"cannot split {text!r} into words: {error}") from error
+    if not words:
+        raise _misuse("--via", "expected a command, such as 'qemu-aarch64 -L /usr/aarch64-linux-gnu'")
+    return words
 
 
 def compile_bundle(source: str, options: "Options", progress: Progress) -> Bundle:

@@ -28,19 +28,28 @@ def command(
     strict_math: options.StrictMath = False,
     records: options.Records = None,
     threads: options.Threads = None,
+    target: options.Target = None,
+    via: options.Via = None,
     json: options.Json = False,
 ) -> None:
     """Run a model or a bundle once."""
-    inputs = options.read_inputs(input)
+    inputs, wrapper = options.read_inputs(input), options.parse_via(via, target)
     if Path(source).is_dir():
-        bundle = options.read_bundle(source, shape, constant, keep, strict_math, records)
+        bundle = options.read_bundle(source, shape, constant, keep, strict_math, records, target)
     else:
-        settings = options.compile_options(shape, constant, keep, strict_math, records)
+        settings = options.compile_options(shape, constant, keep, strict_math, records, target)
         shapes = {**{name: array.shape for name, array in inputs.items()}, **(settings.shapes or {})}
         with show_progress() as progress:
             bundle = options.compile_bundle(source, replace(settings, shapes=shapes), progress)
-    with Model(bundle, threads) as model:
-        outputs = model.run(inputs)
+    if wrapper:
+        from tensorkiln.tools.via.device import Device
+        from tensorkiln.tools.via.model import DeviceModel
+
+        with Device(wrapper, bundle.manifest.platform) as device:
+            outputs = DeviceModel(device, bundle, threads).run(inputs)
+    else:
+        with Model(bundle, threads) as model:
+            outputs = model.run(inputs)
     if file:
         write_archive(file, outputs)
 

@@ -28,19 +28,29 @@ def command(
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Measure on a worker of this Dask cluster.")
     ] = None,
+    target: options.Target = None,
+    via: options.Via = None,
     json: options.Json = False,
 ) -> None:
-    """Search for faster schedules on this CPU, and record them for later compiles. Ctrl-C keeps what was found."""
+    """Search for faster schedules, and record them for later compiles. Ctrl-C keeps what was found."""
     start = time.monotonic()
     from tensorkiln.records import default_file
     from tensorkiln.tools.cluster.connection import Cluster
-    from tensorkiln.tools.tune.model import on_cluster, on_this_machine, tune
+    from tensorkiln.tools.tune.model import on_cluster, on_device, on_this_machine, tune
 
     if math.isnan(budget):
         raise typer.BadParameter("expected a number of seconds", param_hint="--budget")
-    settings, given = options.compile_options(shape, constant, keep, strict_math), options.read_inputs(input)
-    file = records or default_file()
-    if scheduler:
+    if scheduler and via is not None:
+        raise typer.BadParameter("it cannot be combined with --scheduler", param_hint="--via")
+    wrapper = None if scheduler else options.parse_via(via, target)
+    if target not in (None, "host") and not (wrapper or records):
+        message = "a named target reads the default records only from --via, so give --records FILE too"
+        raise typer.BadParameter(message, param_hint="--target")
+    settings = options.compile_options(shape, constant, keep, strict_math, target=target)
+    given, file = options.read_inputs(input), records or default_file()
+    if wrapper:
+        setting_up = on_device(wrapper, source, settings, given, threads)
+    elif scheduler:
         cluster = Cluster(scheduler, lambda notice: print(notice, file=sys.stderr))
         setting_up = on_cluster(cluster, source, settings, given, threads)
     else:
@@ -48,13 +58,15 @@ def command(
     with show_progress() as progress, setting_up as place:
         outcome = tune(place, file, budget - (time.monotonic() - start), progress)
 
-    where = {"cpu": place.scope.cpu, "threads": place.threads}
+    where = {"cpu": place.scope.cpu, "tier": place.scope.tier, "threads": place.threads}
     report = {"model": source, **where, "seconds": time.monotonic() - start, **_to_json(outcome, file)}
     if json:
         print_json(report)
     else:
         print_report(report)
-        if scheduler:
+        if place.scope.platform:
+            print(f"It was measured on {printable(place.scope.cpu)}, for {place.scope.platform}:{place.scope.tier}.")
+        elif scheduler or wrapper:
             print(f"It was measured on, and holds for, this CPU: {printable(place.scope.cpu)}")
 
 

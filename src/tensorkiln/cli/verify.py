@@ -9,7 +9,6 @@ import typer
 from tensorkiln.cli import options
 from tensorkiln.cli.arrays import write_archive
 from tensorkiln.cli.display import print_json, print_table, print_wrapped, show_progress
-from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.manifest import describe
 
 if TYPE_CHECKING:
@@ -37,6 +36,8 @@ def command(
     folder: Annotated[
         Path | None, typer.Option("--dump-tensors", metavar="DIR", help="Save both sides of the compared values.")
     ] = None,
+    target: options.Target = None,
+    via: options.Via = None,
     json: options.Json = False,
 ) -> None:
     """Compare with a reference, and name the first node that differs."""
@@ -44,14 +45,15 @@ def command(
     from tensorkiln.tools.engines import ONNXRUNTIME
     from tensorkiln.tools.verify import verify
 
-    settings, given = options.compile_options(shape, constant, keep, strict_math, records), options.read_inputs(input)
+    settings = options.compile_options(shape, constant, keep, strict_math, records, target)
+    given, wrapper = options.read_inputs(input), options.parse_via(via, target)
     against = against or (Reference.ONNXRUNTIME if ONNXRUNTIME.is_installed else Reference.INTERPRETER)
     use_onnxruntime = against is Reference.ONNXRUNTIME
     if use_onnxruntime and not ONNXRUNTIME.is_installed:
         raise typer.BadParameter("onnxruntime is not installed; the `compare` extra has it", param_hint="--against")
     path = hub.fetch(source) if source.startswith(hub.PREFIX) else Path(source)
     with show_progress() as progress:
-        verification = verify(path, settings, given, threads or usable_cpus(), use_onnxruntime, tolerance, progress)
+        verification = verify(path, settings, given, threads, use_onnxruntime, tolerance, progress, wrapper)
 
     if folder:
         _dump_tensors(verification, folder)

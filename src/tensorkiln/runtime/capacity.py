@@ -1,16 +1,31 @@
 """Running a model whose sizes depend on its data: with more room, until there is enough."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError
 from tensorkiln.runtime import arguments
 from tensorkiln.runtime.manifest import Manifest, Tensor
-from tensorkiln.runtime.native import Context, Shape
+from tensorkiln.runtime.native import Shape
 
 
-def remembered_dimensions(context: Context, manifest: Manifest, shapes: list[Shape]) -> dict[str, int]:
+class AnyContext(Protocol):
+    """A `Context`, or its like on another machine."""
+
+    dimensions: dict[str, int]
+    input_shapes: list[Shape] | None
+    output_shapes: list[Shape]
+
+    def prepare(self, input_shapes: list[Shape], dimensions: dict[str, int]) -> None: ...
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool: ...
+    def read_output_shapes(self) -> list[Shape]: ...
+    def needed_dimensions(self) -> dict[str, int]: ...
+    def state_length(self, number: int) -> int: ...
+
+
+def remembered_dimensions(context: AnyContext, manifest: Manifest, shapes: list[Shape]) -> dict[str, int]:
     """The context keeps its capacities, so that later calls seldom have to start again."""
     given = {size for tensor in manifest.inputs for size in tensor.shape}
     capacities = {name: size for name, size in context.dimensions.items() if name not in given}
@@ -18,7 +33,7 @@ def remembered_dimensions(context: Context, manifest: Manifest, shapes: list[Sha
 
 
 def run_with_room(
-    context: Context, manifest: Manifest, inputs: list[Array], new_output: Callable[[Tensor, Shape], Array]
+    context: AnyContext, manifest: Manifest, inputs: list[Array], new_output: Callable[[Tensor, Shape], Array]
 ) -> list[Array]:
     shapes = [array.shape for array in inputs]
     try:
@@ -32,7 +47,7 @@ def run_with_room(
 
 
 def run_prepared(
-    context: Context, manifest: Manifest, inputs: list[Array], new_output: Callable[[Tensor, Shape], Array]
+    context: AnyContext, manifest: Manifest, inputs: list[Array], new_output: Callable[[Tensor, Shape], Array]
 ) -> list[Array]:
     while not context.run(inputs, outputs := [*map(new_output, manifest.outputs, context.output_shapes)]):
         try:

@@ -15,7 +15,7 @@ from tensorkiln.runtime.memory import allocate_pages
 
 Shape = tuple[int, ...]
 
-_UNSUPPORTED_CPU, _NEEDS_CAPACITY = 6, 9
+_UNSUPPORTED_CPU, NEEDS_CAPACITY = 6, 9
 _ELSEWHERE = "to run it in an emulator or on a device, use `tensorkiln run --via`"
 _ShouldStop = ctypes.CFUNCTYPE(c_int32, c_void_p)
 
@@ -130,7 +130,7 @@ class Context:
         status = self._api.context_run(self.handle, self._inputs, self._outputs, *self._workspace_arguments)
         if self._raised:
             raise self._raised.pop()
-        if status and status != _NEEDS_CAPACITY:
+        if status and status != NEEDS_CAPACITY:
             raise RunError(self._message())
         return not status
 

@@ -5,6 +5,7 @@ run appends to the same buffer, which leaves every earlier view as it was. Any o
 an older view or a reordered beam, is first copied into a new buffer.
 """
 
+import math
 import weakref
 from collections.abc import Callable
 
@@ -12,9 +13,9 @@ import numpy as np
 
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import Array
-from tensorkiln.runtime.capacity import remembered_dimensions, run_prepared
+from tensorkiln.runtime.capacity import AnyContext, remembered_dimensions, run_prepared
 from tensorkiln.runtime.manifest import Manifest, Tensor
-from tensorkiln.runtime.native import Context, Shape
+from tensorkiln.runtime.native import Shape
 
 _LEAST_ROOM = 64
 
@@ -25,17 +26,20 @@ class GrowingCaches:
         self._filled: dict[int, int] = {}
         """The length that each of our buffers has reached, by its id. A run that uses one takes its entry out."""
 
-    def run(self, context: Context, inputs: list[Array], new_output: Callable[[Tensor, Shape], Array]) -> list[Array]:
+    def run(
+        self, context: AnyContext, inputs: list[Array], new_output: Callable[[Tensor, Shape], Array]
+    ) -> list[Array]:
         manifest, shapes = self._manifest, [array.shape for array in inputs]
         dimensions = remembered_dimensions(context, manifest, shapes)
-        context.prepare(shapes, dimensions | {cache.room: LARGEST_DIMENSION for cache in manifest.caches})
+        most = self._most_room(inputs)
+        context.prepare(shapes, dimensions | {cache.room: most for cache in manifest.caches})
         lengths = [context.state_length(cache.number) for cache in manifest.caches]
         claimed = [self._claim(inputs[cache.input], cache.axis) for cache in manifest.caches]
         for room in {cache.room for cache in manifest.caches}:
             sharing = [n for n, cache in enumerate(manifest.caches) if cache.room == room]
             needed = max(lengths[n] for n in sharing)
             offered = (buffer.shape[manifest.caches[n].axis] for n in sharing if (buffer := claimed[n]) is not None)
-            doubled = min(max(2 * needed, _LEAST_ROOM), LARGEST_DIMENSION)
+            doubled = min(max(2 * needed, _LEAST_ROOM), most)
             dimensions[room] = next((size for size in offered if size >= needed), doubled)
 
         buffers = {}
@@ -55,6 +59,14 @@ class GrowingCaches:
             self._filled[id(inputs[cache.input])] = length
             outputs[cache.output] = _first(inputs[cache.input], cache.axis, length)
         return outputs
+
+    def _most_room(self, inputs: list[Array]) -> int:
+        """Prepare refuses a buffer that the target could not address."""
+        if self._manifest.platform != "wasm32":
+            return LARGEST_DIMENSION
+        caches = ((inputs[cache.input], cache.axis) for cache in self._manifest.caches)
+        position_bytes = max(a.itemsize * math.prod(a.shape[:axis] + a.shape[axis + 1 :]) for a, axis in caches)
+        return LARGEST_DIMENSION // max(position_bytes, 1)
 
     def _claim(self, view: Array, axis: int) -> Array | None:
         """The buffer, if the view is all that it holds."""

@@ -1,6 +1,6 @@
 """Stand-ins for each platform's C library to link against: the names of its symbols, and no code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from tensorkiln.core.target import Target
@@ -18,7 +18,7 @@ _STANDARD = (
     "abort abs bsearch calloc free labs llabs malloc memchr memcmp memcpy memmove memset qsort rand realloc srand "
     "strchr strcmp strcpy strlen strncmp strncpy strtod strtol"
 )
-# These are what runtime/c/posix.h and windows.h call.
+# These are what runtime/c/posix.h, windows.h and driver.h call.
 _BIONIC = (
     "clock_gettime close getauxval getpid lseek madvise mmap munmap open posix_memalign read sched_getaffinity "
     "sched_setaffinity sched_yield pthread_cond_broadcast pthread_cond_destroy pthread_cond_init pthread_cond_wait "
@@ -28,12 +28,13 @@ _KERNEL32 = (
     "AcquireSRWLockExclusive CloseHandle CreateFileMappingW CreateFileW CreateThread GetFileSizeEx MapViewOfFile "
     "MultiByteToWideChar QueryPerformanceCounter QueryPerformanceFrequency ReleaseSRWLockExclusive "
     "SleepConditionVariableSRW SwitchToThread UnmapViewOfFile VirtualAlloc VirtualFree WaitForSingleObject "
-    "WakeAllConditionVariable"
+    "WakeAllConditionVariable GetProcAddress LoadLibraryExA"
 )
 _LISTED = {
     "android": {
         "libc.so": f"{_STANDARD} {_BIONIC}".split(),
         "libm.so": [*_STANDARD_MATHS, "frexpf", "hypotf", "ldexpf", "sincos", "sincosf"],
+        "libdl.so": ["dlopen", "dlsym"],
     },
     "windows": {
         "kernel32.dll": _KERNEL32.split(),
@@ -41,7 +42,13 @@ _LISTED = {
         "ucrtbase.dll": [*_STANDARD.split(), *_STANDARD_MATHS, "_aligned_free", "_aligned_malloc"],
     },
 }
-_GLIBC_FILES = {"c": "libc.so.6", "m": "libm.so.6", "pthread": "libpthread.so.0"}
+_GLIBC_FILES = {
+    "c": "libc.so.6",
+    "dl": "libdl.so.2",
+    "m": "libm.so.6",
+    "pthread": "libpthread.so.0",
+    "dl": "libdl.so.2",
+}
 _THREADS_IN_LIBC = (2, 34)
 
 
@@ -55,16 +62,27 @@ def stubs_for(target: Target, with_maths: bool) -> dict[str, bytes]:
     return stubs
 
 
+def program_stubs(target: Target, bionic: Mapping[str, Sequence[str]]) -> dict[str, bytes]:
+    """The same for a program that loads libraries. On Android it also gets the functions in `bionic`, by file."""
+    if target.system == "android":
+        listed = {file: [*_LISTED["android"].get(file, ()), *names] for file, names in bionic.items()}
+        return {file: _elf_stub(target, file, names, (), "{ global: *; };") for file, names in listed.items()}
+    loading = {"libdl.so.2": _stub(target, "libdl.so.2")} if target.system == "linux" else {}
+    return stubs_for(target, with_maths=False) | loading
+
+
 def identity(target: Target) -> str:
     """Tells apart the sets of stubs that one triple may get."""
     return repr(glibc.release_for(target) if target.system == "linux" else _LISTED.get(target.system))
 
 
 def _libraries(target: Target, with_maths: bool) -> list[str]:
+    opens_driver = bool(target.device)
     if target.system != "linux":
-        return [file for file in _LISTED.get(target.system, ()) if with_maths or file != "libm.so"]
-    wanted = {"c": True, "m": with_maths, "pthread": glibc.release_for(target) < _THREADS_IN_LIBC}
-    return [file for library, file in _GLIBC_FILES.items() if wanted[library]]
+        optional = {"libm.so": with_maths, "libdl.so": opens_driver}
+        return [file for file in _LISTED.get(target.system, ()) if optional.get(file, True)]
+    wanted = {"c": True, "m": with_maths, "pthread": glibc.release_for(target) < _THREADS_IN_LIBC, "dl": opens_driver}
+    return [file for library, file in _GLIBC_FILES.items() if wanted.get(library)]
 
 
 def _stub(target: Target, file: str) -> bytes:

@@ -3,14 +3,16 @@
 import math
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tensorkiln import __version__
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import RunError
 from tensorkiln.core.progress import Progress
@@ -18,6 +20,8 @@ from tensorkiln.frontend.torch import is_torch_source
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.tools.engine_process import EngineProcess, Startup
 from tensorkiln.tools.engines import PEERS, TENSORKILN, Engine
+from tensorkiln.tools.via.device import Device
+from tensorkiln.tools.via.model import DeviceModel
 
 _TURN_SECONDS = 0.25
 _REST_SECONDS = 0.1
@@ -71,10 +75,45 @@ def bench(
         return race(paths, inputs, threads, seconds, progress)
 
 
+class Processor(NamedTuple):
+    cpu: str
+    tier: str
+
+
+def bench_via(
+    command: Sequence[str],
+    bundle: Bundle,
+    inputs: dict[str, Array],
+    threads: int | None,
+    seconds: float,
+    progress: Progress,
+) -> tuple[Report, int, Processor]:
+    """Time it on a device, where there are no peers. Also gives the threads that it used, and what it ran on."""
+    with ExitStack() as stack:
+        with progress.phase("load on the device"):
+            device = stack.enter_context(Device(command, bundle.manifest.platform))
+            model = DeviceModel(device, bundle, threads)
+            outputs = list(model.run(inputs).values())
+        startup = Startup(__version__, model.load_seconds, model.context.last_run_seconds, outputs)
+        entrant, rounds = (
+            _Entrant(startup, lambda: device.facts().peak_memory_bytes),
+            math.ceil(seconds / _TURN_SECONDS),
+        )
+        with progress.phase("measure"):
+            for done in range(1, rounds + 1):
+                times = model.context.run_again(seconds / rounds).seconds.tolist()
+                entrant.rounds.append(times[1:] or times)  # The first had to wake the threads.
+                progress.report("measure", done, rounds)
+                if sum(map(sum, entrant.rounds)) >= seconds:
+                    break
+        report = Report([_measure(TENSORKILN, entrant, entrant)], {})
+        return report, model.threads, Processor(device.facts().cpu, model.tier)
+
+
 @dataclass
 class _Entrant:
-    process: EngineProcess
     startup: Startup
+    peak_memory: Callable[[], int]
     rounds: list[list[float]] = field(default_factory=list)
 
 
@@ -83,6 +122,7 @@ def race(
 ) -> Report:
     """`paths` has each engine's model, starting with tensorkiln's."""
     entrants: dict[Engine, _Entrant] = {}
+    processes: dict[Engine, EngineProcess] = {}
     failures: dict[str, str] = {}
 
     @contextmanager
@@ -95,18 +135,18 @@ def race(
             failures[engine.package] = str(error)
             entrants.pop(engine, None)
 
-    with ExitStack() as processes:
+    with ExitStack() as stack:
         for engine, path in paths.items():
             with progress.phase(f"load {engine.package}"), dropping_on_failure(engine):
-                process = processes.enter_context(EngineProcess())
-                entrants[engine] = _Entrant(process, process.start(engine, path, threads, inputs))
+                process = processes[engine] = stack.enter_context(EngineProcess())
+                entrants[engine] = _Entrant(process.start(engine, path, threads, inputs), process.peak_memory)
         rounds = math.ceil(seconds / _TURN_SECONDS)
         with progress.phase("measure"):
             for done in range(1, rounds + 1):
                 for engine, entrant in list(entrants.items()):
                     time.sleep(_REST_SECONDS)
                     with dropping_on_failure(engine):
-                        entrant.rounds.append(entrant.process.time_runs(seconds / rounds))
+                        entrant.rounds.append(processes[engine].time_runs(seconds / rounds))
                 progress.report("measure", done, rounds)
         return Report([_measure(e, entrant, entrants[TENSORKILN]) for e, entrant in entrants.items()], failures)
 
@@ -126,7 +166,7 @@ def _measure(engine: Engine, entrant: _Entrant, ours: _Entrant) -> Measurement:
         runs_per_second=float(1 / times.mean()),
         load_seconds=entrant.startup.load_seconds,
         first_run_seconds=entrant.startup.first_run_seconds,
-        peak_memory_bytes=entrant.process.peak_memory(),
+        peak_memory_bytes=entrant.peak_memory(),
         speedup=float(np.median(ratios)),
         difference=disagreement if math.isfinite(disagreement) else None,
     )

@@ -27,6 +27,13 @@ class Timeline:
     starts: Array
     ends: Array
 
+    @classmethod
+    def of_marks(cls, marks: Array) -> Self:
+        """From the nanoseconds `[thread, step, 2]` that a run wrote over zeros."""
+        seconds = np.where(marks[..., 1:] > 0, (marks - marks.max(initial=0)) / 1e9, np.nan)
+        first = np.fmin.reduce(seconds, axis=None, initial=np.inf)
+        return cls(seconds[..., 0] - first, seconds[..., 1] - first)
+
     @property
     def step_seconds(self) -> Array:
         """From the end of the step before to each step's own end, so that they add up to the run."""
@@ -39,6 +46,11 @@ class Timeline:
         return np.asarray(np.nansum(self.ends - self.starts, axis=0))
 
 
+def check_timeable(compilation: Compilation) -> None:
+    if any(action.verb == Verb.JUMP and action.a <= n for n, action in enumerate(compilation.planned.plan.actions)):
+        raise UnsupportedError("the kernels of a model with a loop cannot be timed; bench times the whole of it")
+
+
 class TimedModel:
     """Runs a compilation that was built with `timed` on one feed, again and again."""
 
@@ -46,8 +58,7 @@ class TimedModel:
         manifest = compilation.bundle.manifest
         values = arguments.in_order({tensor.name: tensor for tensor in manifest.inputs}, feed)
         self._inputs = [*map(arguments.as_input, manifest.inputs, values)]
-        if any(action.verb == Verb.JUMP and action.a <= n for n, action in enumerate(compilation.planned.plan.actions)):
-            raise UnsupportedError("the kernels of a model with a loop cannot be timed; bench times the whole of it")
+        check_timeable(compilation)
         self._native = OpenModel(compilation.bundle, threads)
         self._context = self._native.new_context()
         self._room: dict[str, Array] = {}
@@ -66,9 +77,7 @@ class TimedModel:
     def run(self) -> Timeline:
         self._marks[:] = 0
         self._context.run(self._inputs, list(self._room.values()))
-        seconds = np.where(self._marks[..., 1:] > 0, (self._marks - self._marks.max(initial=0)) / 1e9, np.nan)
-        first = np.fmin.reduce(seconds, axis=None, initial=np.inf)
-        return Timeline(seconds[..., 0] - first, seconds[..., 1] - first)
+        return Timeline.of_marks(self._marks)
 
     def __enter__(self) -> Self:
         return self

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from tensorkiln.frontend.onnx.reader import read_model
 from tensorkiln.frontend.source import import_model
 from tensorkiln.frontend.torch import is_torch_source
 from tensorkiln.graph.interpreter import interpret
+from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.model import Model
 from tensorkiln.tools.bench import difference
@@ -24,6 +26,8 @@ from tensorkiln.tools.engine_process import EngineProcess
 from tensorkiln.tools.engines import ONNXRUNTIME
 from tensorkiln.tools.peer_model import write_peer_model
 from tensorkiln.tools.samples import complete_inputs
+from tensorkiln.tools.via.device import Device
+from tensorkiln.tools.via.model import DeviceModel
 
 Evaluator = Callable[[Sequence[str]], Mapping[str, Array]]
 """Computes the named values of one model on one feed."""
@@ -63,12 +67,16 @@ def verify(
     source: Path,
     options: Options,
     given: dict[str, Array],
-    threads: int,
+    threads: int | None,
     use_onnxruntime: bool,
     tolerance: float,
     progress: Progress,
+    via: Sequence[str] | None = None,
 ) -> Verification:
-    """Inputs that are not `given` are generated. The other reference is the interpreter, on the graph as imported."""
+    """Inputs that are not `given` are generated. The other reference is the interpreter, on the graph as imported.
+
+    With `via`, the compiled model runs through that command, and the reference still runs here.
+    """
     is_torch = is_torch_source(source)
     if is_torch and use_onnxruntime:
         raise UnsupportedError("ONNX Runtime cannot run a PyTorch file, so try --against interpreter")
@@ -77,15 +85,18 @@ def verify(
     names = [tensor.name for tensor in bundle.manifest.outputs]
 
     def compiled(wanted: Sequence[str]) -> Mapping[str, Array]:
-        with Model(bundle if wanted == names else build(source, replace(options, outputs=wanted)), threads) as model:
+        subject = bundle if wanted == names else build(source, replace(options, outputs=wanted))
+        with DeviceModel(device, subject, threads) if device else Model(subject, threads) as model:
             return model.run(feed)
 
     def interpreted(wanted: Sequence[str]) -> Mapping[str, Array]:
         return interpret(import_model(source, options.shapes, options.constants, wanted), feed)
 
-    peer = partial(_run_onnxruntime, source, bundle.manifest, options, feed, threads)
+    peer = partial(_run_onnxruntime, source, bundle.manifest, options, feed, threads or usable_cpus())
     reference = peer if use_onnxruntime else interpreted
-    return compare(None if is_torch else read_model(source)[0].graph, names, compiled, reference, tolerance, progress)
+    graph = None if is_torch else read_model(source)[0].graph
+    with Device(via, bundle.manifest.platform) if via else nullcontext() as device:
+        return compare(graph, names, compiled, reference, tolerance, progress)
 
 
 def compare(

@@ -1,17 +1,19 @@
-"""Tunes a model file: connects the tuner to a rig in a worker process, here or on a cluster."""
+"""Tunes a model file: connects the tuner to a rig in a worker process, here or on a cluster. It may drive a device."""
 
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from tensorkiln.compiler import Options
 from tensorkiln.core.dtypes import Array
-from tensorkiln.core.errors import TensorkilnError
+from tensorkiln.core.errors import TensorkilnError, UnsupportedError
 from tensorkiln.core.progress import Progress
-from tensorkiln.core.target import find_target
+from tensorkiln.core.target import find_target, find_tiers
 from tensorkiln.records import Scope, update_choices
 from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.tools.cluster.connection import Cluster, ClusterError
@@ -20,6 +22,8 @@ from tensorkiln.tools.tune.remote import RemoteRig
 from tensorkiln.tools.tune.rig import Rig
 from tensorkiln.tools.tune.trials import Choices, Comparison, TrialError
 from tensorkiln.tools.tune.worker import Worker
+from tensorkiln.tools.via.device import Device
+from tensorkiln.tools.via.link import UnreachableError
 
 _LEAST_PATIENCE_SECONDS = 20.0
 _PATIENCE = 4
@@ -56,6 +60,24 @@ def on_cluster(
         yield Place(rig, rig.scope, rig.threads)
 
 
+@contextmanager
+def on_device(
+    command: Sequence[str], source: str, options: Options, given: dict[str, Array], threads: int | None
+) -> Iterator[Place]:
+    """Tunes the one tier of the target that the device would choose."""
+    tiers = find_tiers(options.target)
+    if (platform := tiers[0].platform) == "wasm32":
+        raise UnsupportedError("wasm32 cannot be tuned: a module has no clock to time its kernels with")
+    with Device(command, platform) as device:
+        facts = device.facts()
+    target, threads = facts.best_of(tiers), threads or facts.cpus
+    scope = Scope(facts.cpu, target.tier, options.strict_math, "" if target.name == "host" else platform)
+    with tempfile.TemporaryDirectory(prefix="tensorkiln-", ignore_cleanup_errors=True) as scratch:
+        connect = partial(Device, command, platform, Path(scratch))
+        with Worker(Rig, source, replace(options, target=target.name), given, threads, connect) as worker:
+            yield Place(worker, scope, threads)
+
+
 def tune(place: Place, file: Path, budget: float, progress: Progress) -> Outcome:
     start = time.monotonic()
     update_choices(file, place.scope, {})  # so that a file that cannot be read or written fails now, and not at the end
@@ -75,7 +97,7 @@ class _Comparer:
         start, timeout = time.monotonic(), seconds + max(_LEAST_PATIENCE_SECONDS, _PATIENCE * self._longest_overrun)
         try:
             comparison: Comparison = self._worker.call("compare", incumbent, trial, seconds, timeout=timeout)
-        except ClusterError:
+        except (ClusterError, UnreachableError):
             raise  # no fault of the candidate's
         except TensorkilnError as error:
             raise TrialError(str(error)) from error

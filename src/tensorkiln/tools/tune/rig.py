@@ -1,7 +1,7 @@
 """Builds a model with given choices, checks it and times it. A candidate may crash, so this runs in a worker."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
@@ -18,6 +18,8 @@ from tensorkiln.tools.profile.measure import repeat
 from tensorkiln.tools.samples import complete_inputs
 from tensorkiln.tools.timeline import TimedModel
 from tensorkiln.tools.tune.trials import Choices, Comparison, Ratio, TrialError, Tunable
+from tensorkiln.tools.via.device import Device
+from tensorkiln.tools.via.timed import TimedOnDevice
 
 _TOLERANCE = 1e-3
 _PROFILE_SECONDS = 0.2
@@ -28,13 +30,23 @@ _SHORT_RUN_SECONDS = 0.03
 class Rig:
     """Whole models are timed, so that each kernel finds the caches as a real run leaves them."""
 
-    def __init__(self, source: str, options: Options, given: dict[str, Array], threads: int) -> None:
+    def __init__(
+        self,
+        source: str,
+        options: Options,
+        given: dict[str, Array],
+        threads: int,
+        connect: Callable[[], Device] | None = None,
+    ) -> None:
+        """With `connect`, the builds run on a device."""
+        self._connect = connect
+        self._device: Device | None = None
         self._options, self._threads = replace(options, timed=True, incremental=True), threads
         self._optimized = optimize(source, options, Progress())
         self._build = lru_cache(maxsize=2)(self._compile)
         self._default = self._compile(frozenset())
         self._feed = complete_inputs(self._default.bundle.manifest, given)
-        with TimedModel(self._default, self._feed, threads) as model:
+        with self._open(self._default) as model:
             self._step_seconds = np.median([run.step_seconds for run in repeat(model.run, _PROFILE_SECONDS)], axis=0)
             self._expected = [output.copy() for output in model.outputs]
 
@@ -43,7 +55,7 @@ class Rig:
         names, target, found = kernel_names(self._optimized.groups), self._default.target, []
         for key, steps in _steps_by_key(self._default).items():
             compiled = self._default.planned.step_groups[steps[0]]
-            offered = candidates(Operands(compiled.group), target, self._options.techniques)
+            offered = candidates(Operands(compiled.group.template), target, self._options.techniques)
             cycles = {candidate.label: candidate.cycles for candidate in offered}
             seconds = float(self._step_seconds[steps].sum())
             found.append(Tunable(key, names[compiled.group], seconds, compiled.kernel.label, cycles))
@@ -51,10 +63,7 @@ class Rig:
 
     def compare(self, incumbent: Choices, trial: Choices, seconds: float) -> Comparison:
         old, new = (self._build(frozenset(each.items())) if each else self._default for each in (incumbent, trial))
-        with (
-            TimedModel(old, self._feed, self._threads) as old_model,
-            TimedModel(new, self._feed, self._threads) as new_model,
-        ):
+        with self._open(old) as old_model, self._open(new) as new_model:
             old_model.run()
             new_model.run()
             self._check(new_model)
@@ -74,13 +83,20 @@ class Rig:
     def _compile(self, choices: frozenset[tuple[str, str]]) -> Compilation:
         return compile_optimized(self._optimized, "model", replace(self._options, choices=dict(choices)), Progress())
 
-    def _take_turn(self, model: TimedModel) -> Array:
+    def _open(self, compilation: Compilation) -> TimedModel | TimedOnDevice:
+        if self._connect is None:
+            return TimedModel(compilation, self._feed, self._threads)
+        if not (self._device and self._device.link.is_open):  # The last candidate may have crashed the runner.
+            self._device = self._connect()
+        return TimedOnDevice(self._device, compilation, self._feed, self._threads)
+
+    def _take_turn(self, model: TimedModel | TimedOnDevice) -> Array:
         if self._step_seconds.sum() < _SHORT_RUN_SECONDS:
             # Much of a short run would be the other build's leavings: cold caches, and threads that still spin.
             model.run()
         return model.run().step_seconds
 
-    def _check(self, model: TimedModel) -> None:
+    def _check(self, model: TimedModel | TimedOnDevice) -> None:
         if (error := difference(model.outputs, self._expected)) > _TOLERANCE:
             raise TrialError(f"its outputs differ from the default's by {error:.1e} of their peak")
 

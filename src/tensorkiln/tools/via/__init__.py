@@ -1,0 +1,1 @@
+"""Running a bundle in an emulator or on a device, through a command that starts our runner there."""

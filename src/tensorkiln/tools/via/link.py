@@ -1,0 +1,180 @@
+"""The pipe to a runner. Both ends come from one release, so the protocol is internal.
+
+The runner starts by writing a greeting. A request is ten little-endian 64-bit words (the operation, a library, the size
+of the payload, the nanoseconds for which to repeat a call, and six arguments) and then its payload. A reply is `=`, or
+`!` for a failure, then two words (a value and the size of the payload) and its payload. Between replies the runner
+writes a dot twice a second, so that a run may take any time and silence still means trouble.
+"""
+
+import os
+import select
+import shlex
+import signal
+import struct
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from enum import IntEnum
+from pathlib import Path
+from typing import NoReturn
+
+from tensorkiln.core.errors import RunError
+
+PATIENCE_SECONDS = 60.0
+_GRACE_SECONDS = 5.0
+"""For a wrapper to tidy up after its runner."""
+_GREETING = b"tensorkiln runner 1\n"
+_REQUEST, _REPLY = struct.Struct("<10Q"), struct.Struct("<2Q")
+_CHUNK_BYTES = 1 << 20
+_LINES_QUOTED = 5
+
+Operation = IntEnum("Operation", "DESCRIBE LOAD UNLOAD ALLOCATE RELEASE WRITE READ READ_TEXT CALL", start=0)
+
+
+class LinkError(RunError):
+    """The command or the runner failed, and not a model."""
+
+
+class UnreachableError(LinkError):
+    """The runner never started."""
+
+
+class Link:
+    """After any failure of the pipe it is closed for good."""
+
+    def __init__(self, command: Sequence[str], file: str, runner: bytes, scratch: Path | None) -> None:
+        self._name, self._has_started, self.is_open = shlex.join(command), False, True
+        with ExitStack() as stack:
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorkiln-", dir=scratch)), file)
+            path.write_bytes(runner)
+            path.chmod(0o755)
+            self._errors = stack.enter_context(tempfile.TemporaryFile())
+            try:
+                # In a session of its own, all that it starts can be ended, and a prompt fails instead of waiting.
+                pipe = subprocess.PIPE
+                process = subprocess.Popen([*command, path], 0, None, pipe, pipe, self._errors, start_new_session=True)
+            except OSError as error:
+                raise UnreachableError(f"cannot start the --via command {command[0]!r}: {error.strerror}") from error
+            self._process = stack.enter_context(process)
+            self._resources = stack.pop_all()
+        assert process.stdin and process.stdout
+        self._pipes, self._to, self._from = (
+            (process.stdin, process.stdout),
+            process.stdin.fileno(),
+            process.stdout.fileno(),
+        )
+        os.set_blocking(self._to, False)
+        with self._closing_on_failure():
+            self._expect_greeting()
+
+    def ask(
+        self,
+        operation: Operation,
+        library: int = 0,
+        *arguments: int,
+        payload: bytes | memoryview = b"",
+        repeat: int = 0,
+    ) -> tuple[int, bytearray]:
+        """The reply's value and payload."""
+        if not self.is_open:
+            raise LinkError(f"the --via command `{self._name}` has ended")
+        with self._closing_on_failure():
+            self._send(_REQUEST.pack(operation, library, len(payload), repeat, *arguments, *[0] * (6 - len(arguments))))
+            self._send(payload)
+            while (kind := self._receive(1)) == b".":
+                pass
+            if kind not in (b"=", b"!"):
+                self._refuse_stray(bytes(kind))
+            value, size = _REPLY.unpack(self._receive(_REPLY.size))
+            content = self._receive(size)
+        if kind == b"!":
+            raise RunError(f"on the device: {content.decode(errors='replace')}")
+        return value, content
+
+    def close(self, grace: float = _GRACE_SECONDS) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        with self._resources:
+            try:
+                for pipe in self._pipes:
+                    pipe.close()
+                self._wait(grace)
+            finally:
+                if self._process.returncode is None:
+                    with suppress(ProcessLookupError):
+                        os.killpg(self._process.pid, signal.SIGKILL)
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close(grace=min(1.0, PATIENCE_SECONDS))
+            raise
+
+    def _expect_greeting(self) -> None:
+        heard = b""
+        while heard != _GREETING:
+            heard += self._receive(1)
+            if heard == _GREETING[:-1] + b"\r":
+                self._fail("changes line endings, as a terminal does; use `ssh -T` or `adb shell -T`")
+            if not _GREETING.startswith(heard):
+                self._refuse_stray(heard)
+        self._has_started = True
+
+    def _send(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            self._await(self._to, select.POLLOUT)
+            try:
+                with suppress(BlockingIOError):
+                    rest = rest[os.write(self._to, rest[:_CHUNK_BYTES]) :]
+            except BrokenPipeError:
+                self._report_end()
+
+    def _receive(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            self._await(self._from, select.POLLIN)
+            if not (chunk := os.read(self._from, min(size - len(data), _CHUNK_BYTES))):
+                self._report_end()
+            data += chunk
+        return data
+
+    def _await(self, descriptor: int, event: int) -> None:
+        if not _is_ready(descriptor, event, PATIENCE_SECONDS):
+            failure = "has not responded for" if self._has_started else "did not start the runner within"
+            self._fail(f"{failure} {PATIENCE_SECONDS:g} s")
+
+    def _refuse_stray(self, start: bytes) -> NoReturn:
+        more = os.read(self._from, 200) if _is_ready(self._from, select.POLLIN, 0.2) else b""
+        text = (start + more).partition(_GREETING)[0].decode(errors="replace").strip()
+        self._fail(f"wrote {text!r} to stdout, which only the runner may use; send that to stderr")
+
+    def _report_end(self) -> NoReturn:
+        status = self._wait(_GRACE_SECONDS)
+        if status is None:
+            end = "closed its stdin or stdout"
+        else:
+            end = f"died ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
+        self._fail(f"{end} {'while the runner was in use' if self._has_started else 'before the runner started'}")
+
+    def _wait(self, seconds: float) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        return self._process.returncode
+
+    def _fail(self, what: str) -> NoReturn:
+        size = os.fstat(self._errors.fileno()).st_size
+        tail = os.pread(self._errors.fileno(), 2000, max(size - 2000, 0)).decode(errors="replace")
+        lines = ["  " + "".join(filter(str.isprintable, line)) for line in tail.splitlines() if line.strip()]
+        kind = LinkError if self._has_started else UnreachableError
+        raise kind("\n".join([f"the --via command `{self._name}` {what}", *lines[-_LINES_QUOTED:]]))
+
+
+def _is_ready(descriptor: int, event: int, seconds: float) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, event)
+    return bool(poll.poll(seconds * 1000))

@@ -1,0 +1,37 @@
+"""`TimedModel`, on a device."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tensorkiln.compiler import Compilation
+from tensorkiln.core.dtypes import Array
+from tensorkiln.tools.timeline import Timeline, check_timeable
+from tensorkiln.tools.via.device import Device
+from tensorkiln.tools.via.model import DeviceModel
+
+
+class TimedOnDevice:
+    def __init__(self, device: Device, compilation: Compilation, feed: Mapping[str, Array], threads: int) -> None:
+        check_timeable(compilation)
+        self._model = model = DeviceModel(device, compilation.bundle, threads)
+        model.run(feed)
+        self._zeros = np.zeros((threads, len(compilation.planned.plan.steps), 2), np.int64)
+        model.library.call("context_record", model.context.handle, model.library.store("marks", self._zeros))
+
+    @property
+    def outputs(self) -> list[Array]:
+        """Of the last run."""
+        return self._model.context.read_outputs()
+
+    def run(self) -> Timeline:
+        library, zeros = self._model.library, self._zeros
+        address = library.store("marks", zeros)
+        self._model.context.run_again()
+        return Timeline.of_marks(library.read(address, zeros.dtype, zeros.size).reshape(zeros.shape))
+
+    def __enter__(self) -> "TimedOnDevice":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._model.__exit__()
