@@ -55,6 +55,7 @@ static void tk_release(void *memory) {
     if (memory) ((tk_block *)((char *)memory - TK_SEPARATION))->in_use = false;
 }
 
-/* For the JavaScript loader, which has no other way to get memory. Blocks are aligned as a workspace must be. */
+/* For JavaScript that calls the allocating functions, and so may not grow the memory itself.
+ * Blocks are aligned as a workspace must be. */
 void *NAME_heap_allocate(size_t size) { return tk_acquire(size); }
 void NAME_heap_free(void *memory) { tk_release(memory); }
