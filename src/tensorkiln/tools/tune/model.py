@@ -68,6 +68,8 @@ def on_device(
     tiers = find_tiers(options.target)
     if (platform := tiers[0].platform) == "wasm32":
         raise UnsupportedError("wasm32 cannot be tuned: a module has no clock to time its kernels with")
+    if tiers[0].device:
+        raise UnsupportedError(f"--via tunes kernels for a CPU, and those of {options.target} run on a GPU")
     with Device(command, platform) as device:
         facts = device.facts()
     target, threads = facts.best_of(tiers), threads or facts.cpus

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import BundleError, InputError, RunError
-from tensorkiln.core.target import TARGETS
+from tensorkiln.core.target import find_target
 from tensorkiln.runtime import arguments
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.capacity import run_with_room
@@ -29,7 +29,7 @@ class DeviceModel:
             raise BundleError(
                 f"--via runs a shared library, and this bundle was compiled with --emit {self._manifest.emit}"
             )
-        self.tier = facts.best_of([TARGETS[f"{device.platform}:{tier}"] for tier in self._manifest.tiers]).tier
+        self.tier = facts.best_of([find_target(f"{device.platform}:{tier}") for tier in self._manifest.tiers]).tier
         has_threads = not (self._manifest.freestanding or device.platform == "wasm32")
         self.threads = threads or facts.cpus if has_threads else 1
         self.library = library = Library(device, bundle.library, self._manifest.name)
