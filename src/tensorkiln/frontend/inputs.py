@@ -89,11 +89,11 @@ class InputOptions:
                     usual = _usual_size(position, len(axes[declared.name]))
                     symbols[axis] = _symbol_for(self._dims.get(axis, Dim(axis)), usual)
                 shape.append(symbols[axis] if isinstance(axis, str) else axis)
-            values[declared.name] = self._add_input(graph, declared.name, TensorType(declared.dtype, tuple(shape)))
+            values[declared.name] = self.add_input(graph, declared.name, TensorType(declared.dtype, tuple(shape)))
         fixed = [declared for declared in inputs if declared.name in self.constants]
         return values | {d.name: graph.constant(_read_constant(d, self.constants[d.name])) for d in fixed}
 
-    def _add_input(self, graph: Graph, name: str, type: TensorType) -> Value:
+    def add_input(self, graph: Graph, name: str, type: TensorType) -> Value:
         """The value that the model sees."""
         return graph.add_input(name, type)
 

@@ -34,13 +34,13 @@ class PixelOptions(InputOptions):
         self._pictures: dict[str, Value] = {}
         """What the model sees of each input that looks like a picture."""
 
-    def _add_input(self, graph: Graph, name: str, type: TensorType) -> Value:
+    def add_input(self, graph: Graph, name: str, type: TensorType) -> Value:
         if len(type.shape) == 4 and not any(isinstance(size, int) for size in type.shape[1:]):
             # Some exporters leave even the channels open.
             type = TensorType(type.dtype, (type.shape[0], 3, *type.shape[2:])) if type.dtype.is_float else type
         axis = _channel_axis(type.shape, (1, 3))
         if axis is None or not (type.dtype.is_float or type.dtype == U8):
-            return super()._add_input(graph, name, type)
+            return super().add_input(graph, name, type)
         batch, height, width = (size for place, size in enumerate(type.shape) if place != axis)
         picture = self._fitted(graph, name, (batch, height, width, type.shape[axis]))
         picture = reverse_channels(picture) if self._pixels.bgr else picture
@@ -81,6 +81,8 @@ class PixelOptions(InputOptions):
 
     def finish(self, graph: Graph) -> None:
         """Check that the model takes one picture. If it also gives one and nothing else, make that pixels."""
+        # A frontend may have tried the inputs out in other graphs.
+        self._pictures = {name: seen for name, seen in self._pictures.items() if seen.graph is graph}
         if not self._pictures:
             inputs = quoted(f"{name}: {value.type}" for name, value in graph.inputs.items())
             raise ModelError(
