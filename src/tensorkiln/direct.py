@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from tensorkiln.codegen.direct import print_direct
@@ -23,7 +24,9 @@ def compile_direct(source: Source, symbol: str) -> tuple[str, str, list[Path]]:
         raise ModelError(f"the symbol {symbol!r} must be at most 200 ASCII letters, digits and _, with no digit first")
     options = Options()
     optimized = optimize(source, options, Progress())
-    compiled = KernelCompiler(host(), options.techniques, {}).compile(optimized.groups)
+    # There is no weight pool here, from which a shared kernel would read its scalars.
+    groups = [replace(group, general=None, bindings={}) for group in optimized.groups]
+    compiled = KernelCompiler(host(), options.techniques, {}).compile(groups)
     routines = {routine.symbol: f"static {routine.source}" for each in compiled for routine in each.kernel.routines}
     header, function = print_direct(make_plan(optimized.graph, compiled, in_place=True).plan, symbol)
     calls = [group.output.op for group in optimized.groups if isinstance(group.output.op, External)]

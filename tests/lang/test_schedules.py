@@ -22,6 +22,7 @@ def separate(s):
 def register_tile(s):
     c = s["c"].split("i", "rows", "row", 4).split("j", "panel", "column", 2 * s.lanes).vectorize("column")
     c.reorder("rows", "panel", "row", "column").parallel("rows").unroll("row", "column")
+    s["b"].compute_at(c, "panel").vectorize("i1")
 
 
 def terms_outside(s):

@@ -7,7 +7,7 @@ import numpy as np
 from kernel.batches import PendingKernel, build_together
 from tensorkiln.core.dtypes import BOOL, F32
 from tensorkiln.core.symbolic import Symbol, symbol
-from tensorkiln.core.target import AVX512, SSE2, host
+from tensorkiln.core.target import AVX2, AVX512, SSE2, host
 from tensorkiln.core.techniques import Technique
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.printer import format_graph
@@ -22,6 +22,9 @@ TARGETS = {
     # The tiles of AVX-512, in instructions that this CPU has.
     "wide": replace(host(), vector_bytes=AVX512.vector_bytes, registers=AVX512.registers),
 }
+if "avx512" in host().features:  # Then the host is the wide one, and it is AVX2 that would go untested.
+    del TARGETS["wide"]
+    TARGETS["avx2"] = AVX2
 # Each is a share of the largest result. Winograd's is the bound that its module states for its most points.
 _ERROR = {np.dtype(np.float32): 1e-5, np.dtype(np.float64): 1e-13}
 _WINOGRAD_ERROR = 1e-4
@@ -92,19 +95,19 @@ class Sketch:
 
 
 class Trial:
-    def __init__(self, sketch, result, wanted=""):
+    def __init__(self, sketch, result, wanted="", kernel=PendingKernel):
         """Where some of a group's candidates have `wanted` in their label, one of those is taken."""
         sketch.graph.add_output("y", result)
         sketch.graph.prune()
         self.sketch, self.kernels, self.labels = sketch, [], []
-        for group in fuse(sketch.graph, bands=True)[0]:
+        for group in fuse(sketch.graph, bands=not sketch.target.device)[0]:
             operands = Operands(group)
             options = candidates(operands, sketch.target, set(Technique))
             options = [option for option in options if wanted in option.label] or options
             cheapest = min(options, key=lambda option: option.cycles)
             chosen = cheapest if sketch.random.random() < 0.25 else sketch.pick(*options)
             self.labels.append(chosen.label)
-            self.kernels.append((operands, PendingKernel(chosen.problem.schedule(chosen.config))))
+            self.kernels.append((operands, kernel(chosen.problem.schedule(chosen.config))))
 
     def check(self):
         for sizes, arrays in self.sketch.evaluations():

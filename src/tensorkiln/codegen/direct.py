@@ -20,7 +20,7 @@ _FORMULAS = {
 
 
 def print_direct(plan: Plan, symbol: str) -> tuple[str, str]:
-    """The header and the definitions. The workspace holds the derived block, the arena and the scratch, in that order."""
+    """The header and the definitions. The workspace holds the derived block, then the arena, then the scratch."""
     assert all(action.verb == Verb.RUN for action in plan.actions)
     dimensions = [f"int64_t dimension{number}" for number in range(len(plan.dimensions))]
     inputs = [f"const {port.dtype.c_name} *input{number}" for number, port in enumerate(plan.inputs)]

@@ -34,6 +34,8 @@ TK_VECTORS(uint64_t, u64)
 TK_VECTORS(float, f32)
 TK_VECTORS(double, f64)
 
+#define TK_INFINITY __builtin_inff()
+#define TK_NAN __builtin_nanf("")
 #define TK_LANES(T) ((int)(sizeof(T) / sizeof((T){0}[0])))
 #define TK_LOAD(T, address) (*(const T##_loose *)(address))
 #define TK_STORE(T, address, value) (*(T##_loose *)(address) = (value))

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
+from tensorkiln.codegen.device import device_function
 from tensorkiln.codegen.kernels import c_function
 from tensorkiln.core.symbolic import maximum, minimum
 from tensorkiln.kernel.statements import Buffer, Function, Store, loads_in, statements_in
@@ -19,7 +20,8 @@ def compile_kernel(key: str, variants: Sequence[ScheduledKernel]) -> CompiledKer
     if len(variants) > 1:  # The output gets one place, whichever of them runs.
         spent = tuple(x for x in routines[0].may_overwrite if all(x in routine.may_overwrite for routine in routines))
         routines = [replace(routine, may_overwrite=spent) for routine in routines]
-    return CompiledKernel(key, candidate.label, candidate.problem.arithmetic_share(candidate.config), tuple(routines))
+    share = candidate.problem.arithmetic_share(candidate.config) / candidate.problem.products_per_slot
+    return CompiledKernel(key, candidate.label, share, tuple(routines))
 
 
 def _routines(scheduled: ScheduledKernel, shared: dict[Hashable, Operand]) -> Iterator[Routine]:
@@ -42,7 +44,7 @@ def _routines(scheduled: ScheduledKernel, shared: dict[Hashable, Operand]) -> It
         is_update = any(earlier.buffers[-1] is written for earlier in kernel.functions[:place])
         needed_later = {buffer for later in kernel.functions[place + 1 :] for buffer in later.buffers}
         spent = [] if is_update else [x for x in _read_only_where_written(function) if x not in needed_later]
-        printed = c_function(function, scheduled.candidate.problem.family)
+        printed = (device_function if function.threads else c_function)(function, scheduled.candidate.problem.family)
         yield Routine(
             printed.symbol,
             printed.text,
@@ -53,6 +55,7 @@ def _routines(scheduled: ScheduledKernel, shared: dict[Hashable, Operand]) -> It
             scratch_bytes=function.scratch_bytes,
             runs_once=written in fixed,
             may_overwrite=tuple(map(operand, spent)),
+            threads=function.threads,
         )
 
 

@@ -75,6 +75,10 @@ class Scopes:
         """From here on in this block, the C variable `name` holds the symbol."""
         self._stack[-1].atoms[symbol] = name
 
+    def type_of(self, size: Size) -> str:
+        """The C type of a variable that holds it."""
+        return "int64_t"
+
     def size(self, size: Size) -> str:
         return format_terms(size, self._atom)
 
@@ -87,7 +91,7 @@ class Scopes:
             assert isinstance(atom, Binary), f"{atom} is not in scope"
             text = self._binary(atom)
             home.atoms[atom] = self.fresh("at")
-            home.lines.append(f"const int64_t {home.atoms[atom]} = {text};")
+            home.lines.append(f"const {self.type_of(atom)} {home.atoms[atom]} = {text};")
         return home.atoms[atom]
 
     def _binary(self, atom: Binary) -> str:

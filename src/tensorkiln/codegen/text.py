@@ -20,6 +20,11 @@ def c_comment_text(text: str) -> str:
     return escaped.replace("*/", "*\\/").replace("/*", "/\\*").replace("??", "?\\?").replace("??", "?\\?")
 
 
+def device_prelude(device: str) -> str:
+    """What goes above the kernels to make them OpenCL C or CUDA."""
+    return "".join((Path(__file__).parent / f"prelude_{name}.h").read_text() for name in (device, "device"))
+
+
 def prelude() -> str:
     """What goes above the kernels in each C file."""
     return (Path(__file__).parent / "prelude.h").read_text()

@@ -72,13 +72,12 @@ def literal(dtype: DType, value: float) -> str:
     if dtype.is_narrow:
         return literal(dtype.storage, np.array(value, dtype.numpy).view(dtype.storage.numpy).item())
     if not dtype.is_float:
-        suffix = "ull" if not dtype.is_signed else "ll"
-        return f"({dtype.c_name})({'INT64_MIN' if value == -(2**63) else f'{int(value)}{suffix}'})"
-    suffix = "f" if dtype == F32 else ""
+        digits = "INT64_MIN" if value == -(2**63) else f"{int(value)}{'u' * (not dtype.is_signed)}"
+        return f"({dtype.c_name})({digits})"
     if math.isfinite(value):
-        digits = str(dtype.numpy.type(abs(value))) + suffix
+        digits = str(dtype.numpy.type(abs(value))) + "f" * (dtype == F32)
     else:
-        digits = f'__builtin_nan{suffix}("")' if math.isnan(value) else f"__builtin_inf{suffix}()"
+        digits = f"({dtype.c_name}){'TK_NAN' if math.isnan(value) else 'TK_INFINITY'}"
     return f"(-{digits})" if math.copysign(1, value) < 0 else digits
 
 
@@ -104,6 +103,9 @@ class ValuePrinter:
     def forget(self) -> None:
         """Called wherever the names printed so far go out of scope or out of date."""
         self._known = ChainMap()
+
+    def remember(self, value: Expr, name: str) -> None:
+        self._known[value] = name
 
     def buffer(self, buffer: Buffer) -> str:
         return self._scopes.name(buffer, buffer.name)

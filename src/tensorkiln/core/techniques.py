@@ -10,8 +10,11 @@ class Technique(Enum):
     SUB_PIXEL = "sub-pixel convolution"
     BAND_FUSION = "band fusion"
     FUSED_ATTENTION = "fused attention"
+    INTEGER_LAYERS = "integer layers"
     IN_PLACE = "in-place updates"
 
+
+CPU_ONLY = frozenset({Technique.WINOGRAD, Technique.BAND_FUSION, Technique.INTEGER_LAYERS})
 
 CHANGE_ROUNDING = frozenset(
     {

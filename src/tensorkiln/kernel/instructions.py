@@ -7,7 +7,7 @@ to the lane's total. None saturates: x86's `pmaddubsw` would, so it is not here.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensorkiln.core.dtypes import I8, I16, I32, U8, DType
 from tensorkiln.core.symbolic import Size
@@ -23,7 +23,7 @@ class DotProduct:
     left: DType
     right: DType
     spelling: str
-    """A C statement that updates the vector `{total}` from `{right}`, and from the vector `{left}` or scalar `{word}`."""
+    """A C statement that adds to the vector `{total}`, from `{right}` and the vector `{left}` or scalar `{word}`."""
     slots: float = 1
     """How long it keeps the multipliers busy, in fused multiply-adds."""
     temporaries: int = 0
@@ -38,11 +38,6 @@ class DotProduct:
 
     def meaning(self, total: Expr, left: Expr, right: Expr) -> Expr:
         return sum((part(left, n, self.left) * part(right, n, self.right) for n in range(self.depth)), total)
-
-    def as_arithmetic_of(self, target: Target) -> Target:
-        """The target as a cost model should see it, with this instruction for its multiply-add."""
-        units = target.fma_units / self.slots
-        return replace(target, has_fma=True, fma_units=units, registers=target.registers - self.temporaries, by_lane=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +89,8 @@ def part(word: Expr, number: int | Expr, dtype: DType) -> Expr:
 
 
 def _x86(mnemonic: str, registers: str) -> str:
-    return f'__asm__("{mnemonic} %2, %1, %0" : "+{registers}"({{total}}) : "{registers}"({{left}}), "{registers}"({{right}}));'
+    operands = f'"+{registers}"({{total}}) : "{registers}"({{left}}), "{registers}"({{right}})'
+    return f'__asm__("{mnemonic} %2, %1, %0" : {operands});'
 
 
 def _arm(mnemonic: str) -> str:
@@ -123,7 +119,8 @@ DOT_PRODUCTS = (
         "sse2",
         I16,
         I16,
-        '{{ i32x4 pairs = {left}; __asm__("pmaddwd %2, %1; paddd %1, %0" : "+x"({total}), "+&x"(pairs) : "x"({right})); }}',
+        '{{ i32x4 pairs = {left}; __asm__("pmaddwd %2, %1; paddd %1, %0" '
+        ': "+x"({total}), "+&x"(pairs) : "x"({right})); }}',
         slots=1.5,
         temporaries=1,
     ),
@@ -135,7 +132,8 @@ DOT_PRODUCTS = (
         I16,
         I16,
         '__asm__("smlal %0.4s, %1.4h, %3.h[0]\\n smlal %0.4s, %2.4h, %3.h[1]" : "+&w"({total}) : '
-        '"w"(__builtin_convertvector({right}, i16x4)), "w"(__builtin_convertvector({right} >> 16, i16x4)), "x"({left}));',
+        '"w"(__builtin_convertvector({right}, i16x4)), '
+        '"w"(__builtin_convertvector({right} >> 16, i16x4)), "x"({left}));',
         slots=2,
         temporaries=5,
     ),

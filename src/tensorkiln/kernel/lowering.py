@@ -261,7 +261,8 @@ class _FunctionBuilder:
             return self._inside(replace(at, nest=at.nest.entering(loop, position)), [loop], rest)
 
         def repeat(at: _Point, extent: Size) -> Block:
-            if extent in (0, 1) or (isinstance(extent, int) and self._decides_a_case(loop)):
+            is_trivial = extent == 0 or (extent == 1 and loop.kind != LoopKind.THREAD)
+            if is_trivial or (isinstance(extent, int) and self._decides_a_case(loop)):
                 assert isinstance(extent, int)
                 return tuple(statement for position in range(extent) for statement in _scoped(iteration(at, position)))
             variable = self._variable(loop, extent)
@@ -296,7 +297,7 @@ class _FunctionBuilder:
                     variable not in symbols_of(margin) for margin in margins
                 ):
                     return (replace(branch, then=self._for(loop, variable, extent, most, then)),)
-        return (For(variable, extent, LoopKind.SERIAL, 1, body),)
+        return (For(variable, extent, loop.kind if loop.kind == LoopKind.THREAD else LoopKind.SERIAL, 1, body),)
 
     def _reduce(self, point: _Point, loops: Sequence[Loop]) -> Block:
         """The loops from a stage's first reduction loop on: start each total, then update it."""

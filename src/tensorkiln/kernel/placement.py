@@ -16,7 +16,8 @@ from tensorkiln.kernel.updates import owner_of
 class Placement:
     """A schedule's stored stages, with all others inlined into their bodies."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, is_complete: bool = True) -> None:
+        """Only a complete schedule is checked: in one that is not, a reader may have yet to move into its loop."""
         self._schedule = schedule
         self._inlined: dict[Tensor, Expr] = {}
         formulas: dict[Stage, list[Expr]] = {}
@@ -34,7 +35,7 @@ class Placement:
                 self.bodies = {stage: formulas[stage][0]} | self.bodies
                 for read in reads(*formulas[stage]):
                     readers.setdefault(read.tensor, []).append(stage)
-        for stage in self.bodies:
+        for stage in self.bodies if is_complete else ():
             self._check(stage, readers[owner_of(stage)])
         for rule in schedule.prefetches:
             self._check_prefetch(rule)

@@ -7,6 +7,7 @@ from typing import assert_never
 from tensorkiln.kernel.expr import Constant, Expr, Index, Load, Lookup, Opcode, Operation, walk
 from tensorkiln.kernel.statements import (
     Allocate,
+    Barrier,
     Block,
     Buffer,
     Fetch,
@@ -33,6 +34,7 @@ def format_function(function: Function, name: str) -> str:
     lines = [
         f"{name}({', '.join([*read, *map(str, function.sizes)])}) -> {written}:",
         f"  parallel {function.task} < {function.tasks}:",
+        *(f"    shared {_declaration(buffer)}" for buffer in function.shared),
         *(f"  {line}" for line in _indented(function.body)),
     ]
     return "\n".join(lines) + "\n"
@@ -71,6 +73,8 @@ def _lines(statement: Statement) -> Iterator[str]:
             yield f"prefetch from {statement.buffer.name}[{statement.offset}]"
         case Prefetch():
             yield f"prefetch {statement.buffer.name}, step {statement.step_bytes} bytes"
+        case Barrier():
+            yield "barrier"
         case _:
             assert_never(statement)
 

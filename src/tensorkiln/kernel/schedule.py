@@ -147,6 +147,13 @@ class Schedule:
             self._find_plain(loop)
             loop.kind = LoopKind.PARALLEL
 
+    def bind(self, loop: Loop) -> None:
+        """On a GPU, where a task is a block: share the iterations among the block's threads."""
+        if loop.is_reduction:
+            raise ScheduleError(f"{loop.name} is a reduction, so its iterations cannot be threads")
+        self._find_plain(loop)
+        loop.kind = LoopKind.THREAD
+
     def unroll(self, *loops: Loop) -> None:
         """Repeat the body in place of each loop, whose extent must have a constant bound."""
         for loop in loops:

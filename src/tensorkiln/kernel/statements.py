@@ -23,11 +23,15 @@ class Buffer:
     """In elements."""
     is_padded: bool
     """A vector of up to `WIDEST_VECTOR_BYTES` may be read at any element, even the last."""
+    is_distributed: bool = False
+    """Each thread of a block has one of its own, although it is declared outside their loops."""
 
 
 class LoopKind(Enum):
     SERIAL = "for"
     PARALLEL = "parallel"
+    THREAD = "threads"
+    """The threads of a GPU's block share its iterations."""
     UNROLLED = "unrolled"
     SEQUENCED = "sequenced"
     """Unrolled, with no load shared between iterations or moved from one to another."""
@@ -112,7 +116,12 @@ class Prefetch:
     step_bytes: int
 
 
-Statement: TypeAlias = For | If | Store | Let | Fetch | Allocate | StartPrefetch | Prefetch
+@dataclass(frozen=True)
+class Barrier:
+    """Each thread of a block waits here for all, and then sees what they wrote."""
+
+
+Statement: TypeAlias = Barrier | For | If | Store | Let | Fetch | Allocate | StartPrefetch | Prefetch
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -127,6 +136,10 @@ class Function:
     tasks: Size
     scratch_bytes: Size
     body: Block
+    threads: int = 0
+    """On a GPU: how many run each task, ..."""
+    shared: tuple[Buffer, ...] = ()
+    """... and the buffers that they share."""
 
 
 def statements_in(block: Block) -> Iterator[Statement]:

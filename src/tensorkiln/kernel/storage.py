@@ -32,17 +32,19 @@ class Storage:
     @staticmethod
     def local(tensor: Tensor, name: str, layout: Layout, region: Region, lanes: int) -> Storage:
         """Storage that one task owns."""
-        shape = [span.most for span in region]
+        shape = [1 if axis in layout.distributed else span.most for axis, span in enumerate(region)]
         innermost = layout.panel_axis if layout.panel_axis is not None else layout.order[-1] if shape else None
         if layout.panel_axis is not None and layout.panel_width % lanes:
             innermost = None
         elif innermost is not None:
             shape[innermost] = round_up(shape[innermost], lanes)
-        buffer = Buffer(name, tensor.dtype, layout.size(shape), is_padded=True)
+        buffer = Buffer(name, tensor.dtype, layout.size(shape), is_padded=True, is_distributed=bool(layout.distributed))
         return Storage(buffer, layout, tuple(span.start for span in region), tuple(shape), innermost)
 
     def offset(self, indices: Sequence[Size]) -> Size:
-        return self.layout.offset([at - start for at, start in zip(indices, self.origin, strict=True)], self.shape)
+        pairs = enumerate(zip(indices, self.origin, strict=True))
+        within = [0 if axis in self.layout.distributed else at - start for axis, (at, start) in pairs]
+        return self.layout.offset(within, self.shape)
 
     def load(self, indices: Sequence[Size]) -> Expr:
         return Load(self.buffer.dtype, self.buffer, self.offset(indices))

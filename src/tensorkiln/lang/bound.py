@@ -85,7 +85,7 @@ def apply(
     definition: Definition, graph: Graph, operands: Sequence[Value | None], attributes: Attributes
 ) -> list[Value]:
     wide = [operand and widened(operand) for operand in operands]
-    algorithm = definition.trace([operand and operand.type for operand in wide], attributes)
+    algorithm = definition.trace([operand.type if operand else None for operand in wide], attributes)
     dtypes = [operand.dtype for operand in operands if operand]
     return [held_as(x, result_type(x.dtype, dtypes)) for x in add_nodes(graph, definition.name, algorithm, wide)]
 

@@ -50,6 +50,9 @@ class Definition(ABC):
     def input_name(self, number: int) -> str:
         return self.inputs[number] if number < len(self.inputs) else f"gradient{number - len(self.inputs)}"
 
+    def placeholders(self, types: Types) -> list[ir.Tensor | None]:
+        return [ir.Tensor(self.input_name(n), t.dtype, t.shape) if t else None for n, t in enumerate(types)]
+
     @abstractmethod
     def trace(self, types: Types, attributes: Attributes) -> Algorithm: ...
 
@@ -62,7 +65,7 @@ class Written(Definition):
     backward: Definition | None = None
 
     def trace(self, types: Types, attributes: Attributes) -> Algorithm:
-        parameters = [t and ir.Tensor(self.input_name(n), t.dtype, t.shape) for n, t in enumerate(types)]
+        parameters = self.placeholders(types)
         inputs = [
             p and Tensor(Argument(p.name, p.dtype, p.shape, extents=exactly(p.shape), tensor=p)) for p in parameters
         ]
@@ -74,7 +77,7 @@ class Written(Definition):
             if not any(sources):
                 raise ModelError(f"{self.name} must return a stage, or a tuple of them")
             stages = iter(infer_bounds([source for source in sources if source]))
-        results = [source and next(stages) for source in sources]
+        results = [next(stages) if source else None for source in sources]
         names = {tensor.name for tensor in ir.tensors_behind(*filter(None, results))}
         return Algorithm(parameters, results, trace, partial(self._schedule, names) if self.schedules else None)
 
@@ -82,7 +85,7 @@ class Written(Definition):
         self, names: set[str], schedule: ir_schedule.Schedule, stages: Mapping[str, ir.Stage], target: Target
     ) -> set[ir.Stage]:
         moves = Schedule(schedule, stages, names, target)
-        if fitting := [function for wanted, function in self.schedules if wanted is None or target.is_a(wanted)]:
+        if fitting := [f for wanted, f in self.schedules if (target.is_a(wanted) if wanted else not target.device)]:
             fitting[-1](moves)
         return moves._finish()
 
@@ -103,7 +106,7 @@ class Gradient(Definition):
             raise ModelError(
                 f"{self.name} takes a gradient for each of {len(forward.results)} results after the inputs"
             )
-        seeds = [t and ir.Tensor(self.input_name(n), t.dtype, t.shape) for n, t in enumerate(types)][count:]
+        seeds = self.placeholders(types)[count:]
         pairs = [(result, seed) for result, seed in zip(forward.results, seeds, strict=True) if result and seed]
         backward = self.forward.backward if isinstance(self.forward, Written) else None
         algorithm = forward if backward is None else backward.trace(types, attributes)

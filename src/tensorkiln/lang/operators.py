@@ -48,7 +48,7 @@ class Operator(CustomOperator):
         return BoundOperator(self._definition, *self._definition.bind(inputs, attributes))
 
     def with_schedule(self, schedule: ScheduleFunction, target: str | None = None) -> Operator:
-        """With a schedule for all targets, or for one such as `avx2` or `aarch64`. Of those that fit, the last counts."""
+        """With a schedule for all CPUs, or for `avx2`, `aarch64`, `gpu` and the like. The last that fits counts."""
         written = self._written("a schedule")
         if not callable(schedule):
             raise ModelError(f"a schedule is a function that takes a lang.Schedule, not {schedule!r}")
@@ -57,7 +57,7 @@ class Operator(CustomOperator):
         return Operator(replace(written, schedules=(*written.schedules, (target, schedule))))
 
     def with_backward(self, backward: Operator) -> Operator:
-        """With an operator that takes the inputs and the results' gradients, and returns the gradient for each input."""
+        """With an operator that takes the inputs and the results' gradients, and gives each input's gradient."""
         if not isinstance(backward, Operator):
             raise ModelError(f"the backward pass must be made with lang.operator, but is {backward!r}")
         return Operator(replace(self._written("a backward pass"), backward=backward._definition))

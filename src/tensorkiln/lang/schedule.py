@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Set
 from functools import wraps
-from typing import Concatenate, ParamSpec, Self, TypeAlias
+from typing import Concatenate, Literal, ParamSpec, Self, TypeAlias
 
 from tensorkiln.core.target import Target
 from tensorkiln.kernel import schedule as ir
@@ -12,6 +12,7 @@ from tensorkiln.kernel.algorithm import Stage
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, ScheduleError, Split, Tail
 from tensorkiln.kernel.statements import LoopKind
+from tensorkiln.schedules.device.tiles import VECTOR
 
 _P = ParamSpec("_P")
 _Move: TypeAlias = "Callable[Concatenate[StageSchedule, _P], StageSchedule]"
@@ -63,8 +64,16 @@ class StageSchedule:
         return self
 
     @_move
+    def bind(self, loop: str, to: Literal["blocks", "threads"]) -> Self:
+        """On a GPU. A stage that is computed in a block's loop, outside that of its threads, is in shared memory."""
+        if to not in ("blocks", "threads"):
+            raise ScheduleError(f"a loop is bound to 'blocks' or 'threads', not to {to!r}")
+        (self._s.parallel if to == "blocks" else self._s.bind)(self._loop(loop))
+        return self
+
+    @_move
     def unroll(self, *loops: str) -> Self:
-        """Repeat the body in place of each loop, which must have a small constant extent, as a split's inner one has."""
+        """Repeat the body in place of each loop, which needs a small constant extent, as a split's inner one has."""
         for loop in map(self._loop, loops):
             self._s.unroll(loop)
             _peel_above(loop)
@@ -129,7 +138,7 @@ class Schedule:
     """What a schedule function is given. `s[name]` is a stage, or an input, of which a schedule may store a copy."""
 
     def __init__(self, schedule: ir.Schedule, stages: Mapping[str, Stage], names: Set[str], target: Target) -> None:
-        self.lanes: int = min(target.lanes(schedule.output.dtype), ir.MOST_LANES)
+        self.lanes: int = VECTOR if target.device else min(target.lanes(schedule.output.dtype), ir.MOST_LANES)
         """How many elements of the result fill a vector register."""
         self.registers: int = target.registers
         self._schedule, self._stages, self._names = schedule, stages, names | stages.keys()

@@ -36,8 +36,8 @@ def stage(
     sizes = None if shape is None else checked_shape(shape, name)
     axes = _variables(formula, sizes, name)
     (body,) = values(formula(*map(Expr, axes)))
-    if strays := (body.symbols & Trace.current().variables.keys()) - set(axes):
-        raise ModelError(f"{name} uses the index {Trace.current().variables[strays.pop()]} of another formula")
+    if strays := [given for axis, given in Trace.current().variables.items() if axis in body.symbols - set(axes)]:
+        raise ModelError(f"{name} uses the index {strays[0]} of another formula")
     _name_reductions(body, name)
     if sizes is None:
         inferred = infer_extents(body, axes, {}).values()

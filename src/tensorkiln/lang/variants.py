@@ -1,4 +1,4 @@
-"""Direct calls: one compiled variant for each kind of input, with as many sizes left symbolic as the definition allows."""
+"""Direct calls: a compiled variant for each kind of input, with sizes left symbolic where the definition allows."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ class Variants:
 
 
 def _usual_shape(rank: int) -> tuple[int, ...]:
-    """It only steers the size of tasks and tiles. The first call's sizes would make a later call's speed a matter of luck."""
+    """It steers tasks and tiles. With the first call's sizes, a later call's speed would be a matter of luck."""
     return (1 << 16,) if rank == 1 else ((4,) * rank + (256, 256))[-rank:] if rank else ()
 
 

@@ -13,6 +13,8 @@ from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.lowering import Kernel, lower
 from tensorkiln.kernel.schedule import Schedule
 from tensorkiln.kernel.statements import Buffer
+from tensorkiln.kernel.threads import for_threads
+from tensorkiln.lower.device import device_problem
 from tensorkiln.lower.operands import Operands
 from tensorkiln.lower.problems import problems
 from tensorkiln.ops.group import Group
@@ -41,7 +43,7 @@ class ScheduledKernel:
 
 
 def candidates(operands: Operands, target: Target, techniques: Set[Technique]) -> list[Candidate]:
-    found = problems(operands, target, techniques)
+    found = [device_problem(operands, target)] if target.device else problems(operands, target, techniques)
     return [Candidate(problem, config, problem.cycles(config)) for problem in found for config in problem.configs()]
 
 
@@ -66,6 +68,8 @@ def schedule_group(
         for number, layout in layouts.items():
             schedule.store_as(tensors[number], layout)
         kernel = lower(schedule)
+        if target.device:
+            kernel = replace(kernel, functions=tuple(map(for_threads, kernel.functions)))
         numbers = {buffer: tensors.index(tensor) for buffer, tensor in kernel.arguments.items()}
         return ScheduledKernel(candidate, kernel, numbers, margin)
 

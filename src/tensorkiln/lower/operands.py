@@ -12,6 +12,7 @@ from tensorkiln.ops.elementwise import Elementwise, read_broadcast
 from tensorkiln.ops.group import Group, epilogue_positions, is_literal
 from tensorkiln.ops.movement import sizes_algorithm
 from tensorkiln.ops.primitive import Primitive
+from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.problem import Epilogue
 
 
@@ -56,3 +57,9 @@ def _input(value: Value) -> Tensor:
 def alias(name: str, tensor: Tensor) -> Stage:
     """A stage of the kernel's own with the tensor's elements, for a schedule to store or leave inlined."""
     return compute(name, tensor.shape, lambda *i: tensor[i])
+
+
+def is_view(stage: Stage, contiguous: bool = False) -> bool:
+    """Whether a stage is an argument read at a steady stride along the last axis, so that it needs no copy."""
+    stride = Access(stage).stride(stage.axes[-1])
+    return stride is not None and (stride == 1 or not contiguous or stage.shape[-1] == 1)

@@ -21,6 +21,8 @@ from tensorkiln.ops.reindex import respell
 
 Padding = tuple[tuple[Size, Size], ...]
 """How many elements go before and after each axis. None is negative."""
+_MOST_PARTS = 16
+"""A concatenation of over twice as many is joined in rounds, this many at a time, so that no node or kernel is wide."""
 
 
 def padded_shape(shape: Shape, padding: Padding) -> Shape:
@@ -107,6 +109,8 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     filled = [part for part in parts if part.shape[axis] != 0] or [first]
     # Sizes that prepare finds equal may be written differently, and kernels need one spelling.
     filled = [respell(part, (*first.shape[:axis], part.shape[axis], *first.shape[axis + 1 :])) for part in filled]
+    if len(filled) > 2 * _MOST_PARTS:
+        return concat([concat(filled[at : at + _MOST_PARTS], axis) for at in range(0, len(filled), _MOST_PARTS)], axis)
     return filled[0] if len(filled) == 1 else first.graph.add(Concat(axis), *filled)
 
 

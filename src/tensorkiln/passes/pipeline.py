@@ -37,9 +37,8 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iter
     # After layout, so that a norm over channels is along the last axis; before folding takes a GELU's factors apart.
     yield Pass("recognize", (recognize.recognize_activation, recognize.recognize_norm))
     yield Pass("pointwise", (affine.pointwise_conv_to_matmul,))
-    yield Pass(
-        "integer", (quantized.use_integer_layer, quantized.pool_before_decoding, quantized.cancel_requantization)
-    )
+    on_bytes = (quantized.use_integer_layer,) if Technique.INTEGER_LAYERS in techniques else ()
+    yield Pass("integer", (*on_bytes, quantized.pool_before_decoding, quantized.cancel_requantization))
     # What is left has float inputs. Its weights are decoded now, so that the scales below can fold into them.
     yield Pass("packed", (quantized.keep_weights_packed,))
     yield Pass("decode", (quantized.decode_constants,))

@@ -37,7 +37,7 @@ class Weights(NamedTuple):
 
 
 def _behind_views(value: Value) -> tuple[Value, list[Reindex]]:
-    views = []
+    views: list[Reindex] = []
     while isinstance(value.op, Reindex):
         views.insert(0, value.op)
         value = value.operands[0]

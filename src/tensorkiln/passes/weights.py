@@ -22,7 +22,7 @@ _COLUMNS_AT_ONCE = 512
 
 
 def weight_rules(bits: int) -> tuple[Rule, ...]:
-    """An embedding table keeps 8 bits, and so does a layer that shares it: a decoder loses most of its quality there."""
+    """An embedding table keeps 8 bits, as does a layer that shares it, since its errors reach every logit directly."""
     made: dict[Value, Value] = {}
 
     def quantized(matrix: Value, bits: int, transposed: bool = False) -> Value | None:

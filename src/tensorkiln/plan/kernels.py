@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 
-from tensorkiln.core.symbolic import Size, Symbol
+from tensorkiln.core.symbolic import Shape, Size, Substitution, Symbol
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.ops.group import Group
@@ -27,13 +29,15 @@ class Routine:
     source: str
     reads: tuple[Operand, ...]
     writes: Operand
-    sizes: tuple[Symbol, ...]
+    sizes: Shape
     tasks: Size
     scratch_bytes: Size
     runs_once: bool
     """It makes a temporary from the weights alone, so opening the model can call it."""
     may_overwrite: tuple[Operand, ...]
     """Those that it reads only at the element being written."""
+    threads: int = 0
+    """On a GPU, each task is a block of this many."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +48,27 @@ class CompiledKernel:
     arithmetic_share: float
     routines: tuple[Routine, ...]
     """In order. The last one writes the output."""
+
+    def bound(self, bindings: Mapping[Symbol, Size]) -> CompiledKernel:
+        """The same code, as it is called with these sizes for its symbols."""
+        size = Substitution(bindings)
+
+        @cache
+        def operand(general: Operand) -> Operand:
+            return replace(general, bytes=size(general.bytes))
+
+        def routine(general: Routine) -> Routine:
+            return replace(
+                general,
+                reads=tuple(map(operand, general.reads)),
+                writes=operand(general.writes),
+                sizes=tuple(map(size, general.sizes)),
+                tasks=size(general.tasks),
+                scratch_bytes=size(general.scratch_bytes),
+                may_overwrite=tuple(map(operand, general.may_overwrite)),
+            )
+
+        return replace(self, routines=tuple(map(routine, self.routines))) if bindings else self
 
 
 @dataclass(frozen=True)

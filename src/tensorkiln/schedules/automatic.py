@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensorkiln.core.indexing import stride_along
 from tensorkiln.core.symbolic import Symbol, symbols_of
-from tensorkiln.kernel.algorithm import Stage, Tensor, define, extent_of, reads, tensors_behind
-from tensorkiln.kernel.copying import copied
+from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of, reads, tensors_behind
 from tensorkiln.kernel.expr import Expr, Guard, Operation, Read, transform, walk
 from tensorkiln.kernel.placement import Placement
 from tensorkiln.kernel.schedule import Loop, Schedule, Scheduler
@@ -22,7 +21,7 @@ from tensorkiln.kernel.statements import LoopKind
 from tensorkiln.kernel.updates import Update
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import TASK_WORK_CYCLES, sized
-from tensorkiln.schedules.hosts import Loops, follow_host
+from tensorkiln.schedules.hosts import Loops, follow_host, hosted, reads_of
 from tensorkiln.schedules.stepwise import schedule_in_order
 from tensorkiln.schedules.streaming import Streaming
 
@@ -36,7 +35,7 @@ class Automatic(Streaming):
     scheduler: Scheduler | None
 
     def schedule(self, config: float) -> Schedule:
-        out, hosts = _hosted(self._output())
+        out, hosts = hosted(self.epilogue.joined(self.core))
         s = Schedule(out)
         for host in hosts.values():
             s.compute_root(host)
@@ -47,7 +46,7 @@ class Automatic(Streaming):
             if not (stage.reducer or isinstance(stage, Update))
         }
         _store_what_repeats(s, hosts, loops, own)
-        bodies = Placement(s).bodies
+        bodies = Placement(s, is_complete=False).bodies
         tasks = _Tasks(s, bodies, hosts, own)
         for stage in reversed(bodies):
             if isinstance(stage, Update) or stage.updates:
@@ -60,41 +59,6 @@ class Automatic(Streaming):
         _keep_guards_at_edges(s, bodies, hosts)
         return s
 
-    def _output(self) -> Stage:
-        """The epilogue joins the result's own loops, which are the ones that a user's schedule names."""
-        out, core = self.epilogue.after(self.core), self.core
-        if core.reducer or core.updates:
-            return out
-        body = transform(out.body, lambda node: core.body if node is core[core.axes] else node)
-        return replace(out, name=core.name, body=body)
-
-
-def _hosted(output: Stage) -> tuple[Stage, dict[Stage, Stage]]:
-    """The algorithm with a host for each reduction, and those hosts. One that had to be added takes over its name."""
-
-    def hosts_in(root: Stage) -> dict[Stage, Stage]:
-        stages = [tensor for tensor in tensors_behind(root) if isinstance(tensor, Stage)]
-        found: dict[Stage, Stage] = {}
-        for total in (stage for stage in stages if stage.reducer):
-            host, *others = (stage for stage in stages if total in stage.sources)
-            is_free = not (others or host.reducer or host.updates or host in found.values())
-            if is_free and host.shape == total.shape:
-                found |= {total: host} if _reads_of(total, host.body) == [total[host.axes]] else {}
-        return found
-
-    def wrap(original: Stage, copy: Stage) -> Stage:
-        if not original.reducer or original in natural:
-            return copy
-        return define(copy.name, copy.axes, replace(copy, name=f"{copy.name}.total")[copy.axes])
-
-    natural = hosts_in(output)
-    result = copied(output, {}, wrap=wrap)
-    return result, hosts_in(result)
-
-
-def _reads_of(tensor: Tensor, formula: Expr) -> list[Read]:
-    return [read for read in reads(formula) if read.tensor is tensor]
-
 
 def _store_what_repeats(
     s: Schedule, hosts: Mapping[Stage, Stage], loops: Mapping[Stage, Loops], own: set[Stage]
@@ -106,7 +70,7 @@ def _store_what_repeats(
     """
     formulas: dict[Stage, list[Expr]] = {}
     for stage in reversed(s.stages):
-        sites = [(reader, read) for reader, fs in formulas.items() for f in fs for read in _reads_of(stage, f)]
+        sites = [(reader, read) for reader, fs in formulas.items() for f in fs for read in reads_of(stage, f)]
         is_input = isinstance(stage.body, Read) and stage.body.indices == stage.axes
         if stage not in s.placements and (not own or is_input) and _is_worth_storing(stage, sites, is_input):
             s.compute_root(stage)
@@ -177,7 +141,7 @@ class _Tasks:
             moved = {
                 tuple(_moved_by(axis, read) for axis in members[reader])
                 for reader in readers
-                for read in _reads_of(stage, self._bodies[reader])
+                for read in reads_of(stage, self._bodies[reader])
             }
             if len(moved) == 1 and -1 not in (places := moved.pop()):
                 members[stage] = [stage.axes[place] for place in places]

@@ -1,14 +1,16 @@
-"""The inner loops of a stage in a user's algorithm, and of the reduction that it hosts."""
+"""Hosts: plain stages that read a reduction element for element, and in whose registers it is computed."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tensorkiln.core.indexing import stride_along
 from tensorkiln.core.symbolic import Symbol, symbols_of
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.algorithm import Stage, extent_of, reads
-from tensorkiln.kernel.expr import Guard, Read
+from tensorkiln.kernel.algorithm import Stage, Tensor, define, extent_of, reads, tensors_behind
+from tensorkiln.kernel.copying import copied
+from tensorkiln.kernel.expr import Expr, Guard, Read
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Fuse, Loop, Schedule, Split
 from tensorkiln.kernel.statements import LoopKind
@@ -21,6 +23,33 @@ from tensorkiln.schedules.tile import Tile, split_columns, split_rows
 _TILE_ROWS = 6
 _WIDEST = 4
 """Vectors side by side. With 6 rows, two of them fill 16 registers and four fill 32."""
+
+
+def hosted(output: Stage) -> tuple[Stage, dict[Stage, Stage]]:
+    """The algorithm with a host for each reduction, and those hosts. One that had to be added takes over its name."""
+
+    def hosts_in(root: Stage) -> dict[Stage, Stage]:
+        stages = [tensor for tensor in tensors_behind(root) if isinstance(tensor, Stage)]
+        found: dict[Stage, Stage] = {}
+        for total in (stage for stage in stages if stage.reducer):
+            host, *others = (stage for stage in stages if total in stage.sources)
+            is_free = not (others or host.reducer or host.updates or host in found.values())
+            if is_free and host.shape == total.shape:
+                found |= {total: host} if reads_of(total, host.body) == [total[host.axes]] else {}
+        return found
+
+    def wrap(original: Stage, copy: Stage) -> Stage:
+        if not original.reducer or original in natural:
+            return copy
+        return define(copy.name, copy.axes, replace(copy, name=f"{copy.name}.total")[copy.axes])
+
+    natural = hosts_in(output)
+    result = copied(output, {}, wrap=wrap)
+    return result, hosts_in(result)
+
+
+def reads_of(tensor: Tensor, formula: Expr) -> list[Read]:
+    return [read for read in reads(formula) if read.tensor is tensor]
 
 
 class Loops:
@@ -37,7 +66,7 @@ class Loops:
         long = [place for place, size in enumerate(stage.shape) if size != 1]
         self._column = long[-1] if long else None
         self._row = _shared_axis(total, long) if total and long else None
-        self.row_lanes = lanes if total and self._row is None and _runs_along_terms(total, self._column) else 0
+        self.row_lanes = lanes if total and self._row is None and runs_along_terms(total, self._column) else 0
         """If the vectors run along the reduction, their lanes."""
         vectors = (
             min(target.registers // (_TILE_ROWS + 1), _WIDEST) if self._row is not None else _WIDEST if total else 1
@@ -86,7 +115,7 @@ def _shared_axis(total: Stage, long: Sequence[int]) -> int | None:
     return next(shared, None) if loaded else None
 
 
-def _runs_along_terms(total: Stage, column: int | None) -> bool:
+def runs_along_terms(total: Stage, column: int | None) -> bool:
     if column is None:
         return True
 
@@ -106,7 +135,7 @@ def follow_host(s: Schedule, total: Stage, host: Stage, keeps_loops: bool, lanes
     With `lanes`, the vectors run along its terms instead.
     """
     nest = s.loops(host)
-    real = [loop for loop in nest if loop.kind in (LoopKind.SERIAL, LoopKind.PARALLEL)]
+    real = [loop for loop in nest if loop.kind in (LoopKind.SERIAL, LoopKind.PARALLEL, LoopKind.THREAD)]
     if at := real[-1] if real else s.placements[host]:
         s.compute_at(total, at)
     if keeps_loops:

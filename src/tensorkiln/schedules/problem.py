@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.symbolic import Shape, Size
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Scatter, Stage, define
-from tensorkiln.kernel.expr import Expr
+from tensorkiln.kernel.expr import Expr, transform
 from tensorkiln.kernel.schedule import Schedule
 
 Config = TypeVar("Config", bound=Hashable)
@@ -31,6 +31,15 @@ class Epilogue:
         value, offset = self.apply(tuple(core.axes if position is None else position), core[core.axes])
         return define("out", core.axes, value, Scatter(offset, margins))
 
+    def joined(self, core: Stage, position: Sequence[Size] | None = None, margins: Shape = ()) -> Stage:
+        """The same under the core's own name, and with its formula inside unless it needs loops of its own."""
+        out = self.after(core, position, margins)
+        if core.reducer or core.updates:
+            return out
+        return replace(
+            out, name=core.name, body=transform(out.body, lambda x: core.body if x is core[core.axes] else x)
+        )
+
 
 class Shortcut(NamedTuple):
     margin: Size
@@ -45,6 +54,8 @@ class Problem(ABC, Generic[Config]):
     family: ClassVar[str]
     target: Target
     epilogue: Epilogue
+    products_per_slot: float = field(default=1, kw_only=True)
+    """How many of its products take the time of one float32 multiply-add."""
 
     @abstractmethod
     def configs(self) -> Iterable[Config]:

@@ -123,7 +123,7 @@ def _imagine(operator: Operator, tensors: _Tensors, attributes: Mapping[str, Any
     for declared, shape in zip(variant.inputs, shapes, strict=True):
         for own, given in zip(declared.shape if declared else (), shape, strict=True):
             expected = own if isinstance(own, int) else sizes.setdefault(own, given)
-            torch._check(given == expected, lambda: f"the shapes of the inputs of {operator.name} do not match")
+            torch._check_with(InputError, given == expected, lambda: f"the inputs of {operator.name} do not match")
     like = next(x for x in tensors if x is not None)
     return [
         like.new_empty([_evaluate(size, sizes) for size in result.shape], dtype=getattr(torch, result.dtype.value))

@@ -1,0 +1,11 @@
+
+/* What the dialects share. Indices have 32 or 64 bits, so these are macros. Divisors are positive. */
+#define tk_min(a, b) ((a) < (b) ? (a) : (b))
+#define tk_max(a, b) ((a) > (b) ? (a) : (b))
+#define tk_quotient(a, b) ((a) / (b))
+#define tk_remainder(a, b) ((a) % (b))
+#define tk_floor_quotient(a, b) ((a) / (b) - ((a) % (b) < 0))
+#define tk_floor_remainder(a, b) ((a) % (b) + ((a) % (b) < 0 ? (b) : 0))
+#define INT64_MIN (-9223372036854775807 - 1)
+#define TK_SQRT(x) sqrt(x)
+#define TK_FMA(a, b, c) fma(a, b, c)

@@ -1,0 +1,27 @@
+/* The kernels' spelling in OpenCL C 1.2. */
+#pragma OPENCL FP_CONTRACT OFF
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+#define int8_t char
+#define int16_t short
+#define int32_t int
+#define int64_t long
+#define uint8_t uchar
+#define uint16_t ushort
+#define uint32_t uint
+#define uint64_t ulong
+
+#define TK_KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
+#define TK_GLOBAL __global
+#define TK_LOCAL __local
+#define TK_SHARED(T, name, size) __local T name[size] __attribute__((aligned(16)))
+#define TK_BLOCK ((int)get_group_id(0))
+#define TK_THREAD ((int)get_local_id(0))
+#define TK_BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define TK_FLOAT4(x, y, z, w) ((float4)(x, y, z, w))
+#define TK_AS(To) as_##To
+#define TK_BITS(To, From, x) TK_AS(To)((From)(x))
+#define TK_INFINITY INFINITY
+#define TK_NAN NAN

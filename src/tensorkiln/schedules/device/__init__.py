@@ -1,0 +1,1 @@
+"""Schedules for GPUs: blocks, threads and shared memory."""
