@@ -65,7 +65,16 @@ def movement(x):
     return (
         [x.reshape(8, -1), x.flatten(1), x.permute(3, 0, 2, 1).reshape(-1), x.mT, x[:, None, 1:-1, ::2, -1]],
         [x[:1].squeeze(), x.squeeze(1), x[:, :1].expand(3, -1, 2, -1, -1), x.repeat(2, 1, 1, 2, 1), x.flip(1, -1)],
-        [x.split(4, 2), x.chunk(2, -1), x.unbind(0), torch.stack([x, -x], 2), x.roll(2, 2), x.tril(-1), x.triu(1)],
+        [
+            x.split(4, 2),
+            x.chunk(2, -1),
+            x.unbind(0),
+            torch.stack([x, -x], 2),
+            x.roll(2, 2),
+            x.roll(-7),
+            x.tril(-1),
+            x.triu(1),
+        ],
         [
             F.pad(x, (1, 2, -1, 3), value=2.0),
             *(F.pad(x, (1, 2, 2, 0), m) for m in ("reflect", "replicate", "circular")),
@@ -180,6 +189,7 @@ def control(x):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.filterwarnings("ignore:Using padding")
 def test_operators_give_what_pytorch_gives(name):
     function, inputs = CASES[name]
     program = export(function, *inputs)

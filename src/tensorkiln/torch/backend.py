@@ -52,7 +52,8 @@ class _Runner:
         results = self._run_any(found[1], arguments)
         if torch.is_grad_enabled() and captured.differentiable:
             sources = [x for x in arguments if isinstance(x, torch.Tensor) and x.requires_grad]
-            marked = _WithoutBackward.apply([results[number] for number in captured.differentiable], *sources)
+            mark: Callable[..., Sequence[torch.Tensor]] = _WithoutBackward.apply
+            marked = mark([results[number] for number in captured.differentiable], *sources)
             for number, result in zip(captured.differentiable, marked, strict=True):
                 results[number] = result
         return captured.finish(results, arguments)

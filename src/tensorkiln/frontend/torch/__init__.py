@@ -41,7 +41,7 @@ def torch_operators(source: object) -> list[str]:
         kinds = [node.kind() for node in reader.read_script(source).inlined_graph.nodes()]
         return [kind for kind in kinds if kind not in ("prim::Constant", "prim::GetAttr")]
     nodes = reader.read_exported(source).graph.nodes
-    return [importer.operator_name(node) for node in nodes if node.op == "call_function"]
+    return [importer.operator_name(node.target) for node in nodes if node.op == "call_function"]
 
 
 def _readable(source: object) -> tuple[object, Format]:

@@ -46,7 +46,7 @@ def locate(source: object) -> object:
     if isinstance(source, str) and source.startswith(hub.PREFIX):
         return hub.fetch(source) if source.endswith(_HUB_SUFFIXES) else None
     if isinstance(source, bytearray | memoryview):
-        return bytes(source) if source[: len(_ZIP_START)] == _ZIP_START else None
+        return bytes(source) if bytes(source[: len(_ZIP_START)]) == _ZIP_START else None
     return Path(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else source
 
 
@@ -57,7 +57,7 @@ def describe(source: object) -> str:
 def format_of(source: object) -> Format | None:
     """Of a located source. None: it is not PyTorch's."""
     if isinstance(source, Path | bytes):
-        entries = _archive_entries(source)
+        entries = archive_entries(source)
         return next((found for entry, found in _ENTRIES.items() if entry in entries), None)
     if isinstance(source, Mapping):
         return Format.WEIGHTS if any("Tensor" in _torch_classes(value) for value in source.values()) else None
@@ -68,7 +68,7 @@ def _torch_classes(thing: object) -> list[str]:
     return [kind.__name__ for kind in type(thing).__mro__ if kind.__module__.partition(".")[0] == "torch"]
 
 
-def _archive_entries(source: Path | bytes) -> set[str]:
+def archive_entries(source: Path | bytes) -> set[str]:
     """The names below the archive's one folder."""
     if isinstance(source, Path) and not os.path.isfile(source):
         return set()  # A pipe can be read only once.

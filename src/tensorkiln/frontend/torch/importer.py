@@ -46,9 +46,8 @@ def origin(node: fx.Node) -> str:
     return str(sources[0].name) if sources and node.op == "call_function" else node.name
 
 
-def operator_name(node: fx.Node) -> str:
-    target = node.target
-    return target.name() if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
+def operator_name(target: object) -> str:
+    return target._name if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
 
 
 def returned(module: fx.GraphModule) -> list[Any]:
@@ -86,7 +85,7 @@ class Importer:
         known: dict[fx.Node, Any] = {}
         for node in _needed(module, wanted):
             known[node] = _REFUSED
-            kind = operator_name(node) if node.op == "call_function" else "tensor"
+            kind = operator_name(node.target) if node.op == "call_function" else "tensor"
             with self._blaming(kind, origin(node)), graph.deriving_from([origin(node)]):
                 if node.op == "call_function":
                     known[node] = self._call(graph, node, known)
@@ -119,7 +118,7 @@ class Importer:
         if isinstance(target, OpOverload):
             if custom := self._custom.get(target._schema.name):
                 return _call_custom(custom, graph, target, _arguments(target, node, known))
-            if found := OPERATORS.get(target.name()):
+            if found := OPERATORS.get(operator_name(target)):
                 return _translate(found, Node(graph, node), target, _arguments(target, node, known))
             hint = "" if target.namespace in ("aten", "prims") else "; see operators="
             raise UnsupportedError(f"this operator is not implemented{hint}")
@@ -135,7 +134,7 @@ class Importer:
         if target is torch.ops.higher_order.while_loop:
             return self._loop(graph, *_read(node.args, known))
         if inner := next((x for x in node.args if isinstance(x, OpOverload)), None):
-            raise UnsupportedError(f"{inner.name()} changes its arguments or has other effects")
+            raise UnsupportedError(f"{operator_name(inner)} changes its arguments or has other effects")
         raise UnsupportedError("this function is not implemented")
 
     def _body(self, module: fx.GraphModule, inputs: Sequence[object], graph: Graph) -> list[Value]:
@@ -161,7 +160,7 @@ class Importer:
 def _needed(module: fx.GraphModule, wanted: Sequence[Any]) -> list[fx.Node]:
     needed = {node for node in wanted if isinstance(node, fx.Node)}
     for node in reversed(module.graph.nodes):
-        if node in needed or operator_name(node) in _ASSERTIONS:
+        if node in needed or operator_name(node.target) in _ASSERTIONS:
             needed.update((node, *node.all_input_nodes))
     return [node for node in module.graph.nodes if node in needed]
 

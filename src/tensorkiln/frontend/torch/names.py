@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from torch.export import ExportedProgram
 from torch.utils._pytree import TreeSpec
@@ -46,7 +47,7 @@ def _paths(spec: TreeSpec) -> Iterator[Path]:
 
 def _keys(spec: TreeSpec) -> Sequence[str | int]:
     # A named tuple's context is its class, a dict's is its keys, and a dataclass's starts with a list of its fields.
-    keys = getattr(spec.context, "_fields", spec.context)
+    keys: Any = getattr(spec.context, "_fields", spec.context)
     keys = keys[0] if isinstance(keys, list) and keys and isinstance(keys[0], list) else keys
     are_keys = isinstance(keys, list | tuple) and len(keys) == spec.num_children
-    return keys if are_keys and all(isinstance(key, str | int) for key in keys) else range(spec.num_children)
+    return list(keys) if are_keys and all(isinstance(key, str | int) for key in keys) else range(spec.num_children)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.custom import REGISTERED_WITH_TORCH, CustomOperators
 from tensorkiln.frontend.inputs import InputOptions, quoted
 from tensorkiln.frontend.torch.dimensions import Example, add_inputs, require_guards
-from tensorkiln.frontend.torch.importer import Importer, origin, returned
+from tensorkiln.frontend.torch.importer import Importer, operator_name, origin, returned
 from tensorkiln.frontend.torch.names import distinct, input_names, output_names
 from tensorkiln.frontend.torch.operators import OPERATORS
 from tensorkiln.frontend.torch.reader import calling_torch
@@ -22,8 +22,8 @@ from tensorkiln.graph.graph import Graph, Value
 
 
 class Program:
-    def __init__(self, exported: ExportedProgram, kept_whole: Iterable[str] = ()) -> None:
-        """`kept_whole` names the custom operators. The exported program is left unchanged."""
+    def __init__(self, exported: ExportedProgram, kept_whole: Iterable[str] = (), inputs: Sequence[str] = ()) -> None:
+        """`kept_whole` names the custom operators, and `inputs` renames the inputs. The exported program is left unchanged."""
         functional = _decomposed(exported, {*kept_whole, *REGISTERED_WITH_TORCH})
         self._module = functional.graph_module
         self._ranges, self._guards = exported.range_constraints, exported._guards_code
@@ -34,7 +34,7 @@ class Program:
         specs = dict(zip(placeholders, functional.graph_signature.input_specs, strict=True))
         self._leaves = {node: stored.get(spec.target or "", node.meta.get("val")) for node, spec in specs.items()}
         users = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
-        names = dict(zip(users, input_names(exported), strict=True))
+        names = dict(zip(users, inputs or input_names(exported), strict=True))
         self._inputs = {name: node for node, name in names.items() if isinstance(node.meta.get("val"), Example)}
         # A strict export's guards go by the inputs' positions.
         self._positions = {name: f"flat_args_{number}" for number, name in enumerate(names.values())}
@@ -101,12 +101,12 @@ class Program:
 def _decomposed(exported: ExportedProgram, custom: set[str]) -> ExportedProgram:
     with calling_torch(UnsupportedError, "PyTorch cannot decompose the program"):
         table = torch.export.default_decompositions()
-        for overload in list(table.keys()):
-            if isinstance(overload, torch._ops.OpOverload) and (
-                overload.name() in OPERATORS or overload._schema.name in custom
-            ):
+        for overload in list(table):
+            name = operator_name(overload)
+            if name in OPERATORS or name.partition(".")[0] in custom:
                 del table[overload]
-        return exported.run_decompositions(table)
+        functional: ExportedProgram = exported.run_decompositions(table)
+    return functional
 
 
 def _is_alike(a: object, b: object) -> bool:

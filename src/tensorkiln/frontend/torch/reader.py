@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import io
+import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,22 +14,27 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
 from tensorkiln.core.errors import DamagedModelError, TensorkilnError
-from tensorkiln.frontend.torch.formats import describe
+from tensorkiln.frontend.torch.formats import archive_entries, describe
 
 
 @contextmanager
 def calling_torch(failure: type[TensorkilnError], what: str) -> Iterator[None]:
     """PyTorch's errors share no base, and its warnings here are about calls that the user did not make."""
+    # Fake tensors log a traceback of each error before they raise it.
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, log.disabled = log.disabled, True
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     except TensorkilnError:
         raise
     except Exception as error:
-        raise failure(f"{what}: {gist(error)}") from error
+        raise failure(f"{what}: {_gist(error)}") from error
+    finally:
+        log.disabled = was_disabled
 
 
-def gist(error: Exception) -> str:
+def _gist(error: Exception) -> str:
     """One line. TorchScript puts the cause after a traceback of its own."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     return lines[-1] if "TorchScript" in lines[0] else " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
@@ -55,7 +61,10 @@ def read_script(source: object) -> torch.jit.ScriptModule:
     with calling_torch(DamagedModelError, f"PyTorch cannot load {describe(source)}"):
         if isinstance(source, torch.jit.ScriptModule):
             source = source.save_to_buffer()
-        module: torch.jit.ScriptModule = torch.jit.load(_as_file(source), "cpu", _restore_shapes=True)
+        assert isinstance(source, Path | bytes)
+        is_traced = "traced_inputs.pkl" in archive_entries(source)
+        load: Callable[..., torch.jit.ScriptModule] = torch.jit.load
+        module = load(_as_file(source), "cpu", _restore_shapes=is_traced)
     if not hasattr(module, "forward"):
         raise DamagedModelError(f"{describe(source)} is a TorchScript module with no forward method")
     return module

@@ -132,7 +132,7 @@ _ON_VALUES: dict[object, Callable[..., Value]] = {
     torch.sym_min: ew.minimum,
     torch.sym_not: lambda a: ew.equal(a, 0),
     torch.sym_ite: lambda condition, a, b: ew.where(ew.cast(condition, BOOL), a, b),
-    torch.sym_sqrt: lambda a: ew.sqrt(ew.cast(a, F64)),  # type: ignore[attr-defined]
+    torch.sym_sqrt: lambda a: ew.sqrt(ew.cast(a, F64)),
 }
 
 

@@ -11,7 +11,7 @@ from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.grids import diagonals
 from tensorkiln.ops.matmul import matmul
 from tensorkiln.ops.reduce import softmax
-from tensorkiln.ops.reindex import move_axis, reindex
+from tensorkiln.ops.reindex import Reindex, move_axis, reindex
 from tensorkiln.ops.transformer import bias_unless
 
 
@@ -38,12 +38,18 @@ def attention(
         # Unlike in a decoder's cache, the first query goes with the first key.
         is_visible = ew.less_equal(diagonals(graph, *logits.shape[-2:]), 0)
         logits = ew.add(logits, bias_unless(is_visible, -math.inf, queries))
-    if mask is None:
+    if mask is None or _hides_nothing(mask):
         return matmul(softmax(logits, logits.rank - 1), values)
     bias = bias_unless(mask, -math.inf, queries) if mask.dtype == BOOL else ew.cast(mask, dtype)
     weights = softmax(ew.add(logits, bias), logits.rank - 1)
     # A query that may see no key gives zeros.
     return matmul(ew.where(ew.is_nan(weights), 0, weights), values)
+
+
+def _hides_nothing(mask: Value) -> bool:
+    """A constant stays a view of one once it is broadcast to a dynamic shape."""
+    data = (mask.operands[0] if isinstance(mask.op, Reindex) else mask).data
+    return data is not None and bool(data.all() if mask.dtype == BOOL else not data.any())
 
 
 def _shared_by_heads(x: Value, queries: Value) -> Value:

@@ -63,7 +63,7 @@ def channels_last(x: Value, count: int, layer: Callable[[Value], Value]) -> Valu
     return move_axis(layer(move_axis(x, 1, -1)), -1, 1)
 
 
-@translates("convolution")
+@translates("convolution", "_convolution")
 def convolution(
     x: Value,
     filters: Value,
@@ -74,6 +74,7 @@ def convolution(
     transposed: bool,
     output_padding: Ints,
     groups: int,
+    *for_cudnn: bool,
 ) -> Value:
     count = filters.rank - 2
     sliding = _window(count, filters.shape[2:], stride, padding, dilation)

@@ -13,7 +13,7 @@ from tensorkiln.ops import grids, movement, shaping
 from tensorkiln.ops.conversions import convert
 from tensorkiln.ops.indexing import take
 from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.reindex import broadcast_to, reindex, slice_axis, transpose, with_rank
+from tensorkiln.ops.reindex import broadcast_to, reindex, reshape, slice_axis, transpose, with_rank
 
 moves = partial(translates, narrow=Narrow.MOVED)
 
@@ -92,6 +92,16 @@ def replace_element(x: Value, new: Value, dim: int, index: Size) -> Value:
 def flip(x: Value, dims: Ints) -> Value:
     axes = {axis_of(x, dim) for dim in dims}
     return reindex(x, x.shape, lambda *i: [x.shape[n] - 1 - at if n in axes else at for n, at in enumerate(i)])
+
+
+@moves("roll")
+def roll(x: Value, shifts: Sizes, dims: Ints) -> Value:
+    if not dims:
+        return reshape(roll(reshape(x, (x.type.elements,)), shifts, [0]), x.shape)
+    moved: list[Size] = [0] * x.rank
+    for shift, dim in zip(shifts, dims, strict=True):
+        moved[axis_of(x, dim)] += shift
+    return reindex(x, x.shape, lambda *i: [(at - by) % size for at, by, size in zip(i, moved, x.shape, strict=True)])
 
 
 @moves("diagonal")

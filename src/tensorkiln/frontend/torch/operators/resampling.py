@@ -8,7 +8,7 @@ from tensorkiln.frontend.torch.registry import Sizes, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.grid_sample import Border, grid_sample
 from tensorkiln.ops.reindex import move_axis
-from tensorkiln.ops.resize import Interpolation, Sampling, Stretch, resize, scaled_length
+from tensorkiln.ops.resize import Alignment, Interpolation, Sampling, Stretch, resize, scaled_length
 
 _INTERPOLATIONS: tuple[Interpolation, ...] = ("linear", "nearest", "cubic")
 _BORDERS: tuple[Border, ...] = ("zeros", "border", "reflection")
@@ -34,7 +34,7 @@ def interpolate(
     scales: Sequence[float] | None,
     antialias: bool = False,
 ) -> Value:
-    alignment = "align_corners" if align_corners else "half_pixel"
+    alignment: Alignment = "align_corners" if align_corners else "half_pixel"
     # With antialiasing, PyTorch follows Pillow in its cubic and at the edges.
     sampling = Sampling(interpolation, alignment, "floor", -0.5 if antialias else -0.75, antialias, antialias)
     return _resized(sampling, x, sizes, scales)
