@@ -16,13 +16,15 @@ from tensorkiln.codegen.tiers import Tier, batches, combine
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.progress import Progress
-from tensorkiln.core.target import Target
+from tensorkiln.core.target import Target, find_target
+from tensorkiln.device_code import device_code
 from tensorkiln.plan.plan import Port
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.runtime.javascript import javascript_files
 from tensorkiln.runtime.library import load_library
 from tensorkiln.runtime.manifest import EMITS, NAME_PATTERN, Cache, Manifest, Tensor
-from tensorkiln.runtime.sources import c_source, example_source
+from tensorkiln.runtime.sources import api_source, c_source, example_source
 from tensorkiln.runtime.weights_file import FINGERPRINT_BYTES, build_weights_file, content_id
 from tensorkiln.toolchain.build import Source, build_library
 from tensorkiln.toolchain.cache import key_of
@@ -50,17 +52,24 @@ class Packaging:
             raise ModelError(f"the name {self.name!r} must be {rule}")
         if self.emit not in EMITS:
             raise UnsupportedError(f"emit must be one of {', '.join(EMITS)}, got {self.emit!r}")
+        if self.freestanding and find_target(self.target).device:
+            raise UnsupportedError("a library for a GPU opens its driver, so it cannot be freestanding")
 
 
 def assemble(tiers: Sequence[Tier], prelude: str, packaging: Packaging, progress: Progress) -> Bundle:
     """`tiers` start with the lowest, and `prelude` is what all their functions need above them."""
     layout, name = _fingerprint(tiers, prelude), packaging.name
-    tiers = combine(tiers, name)
+    if device := tiers[0].target.device:
+        kernels: _Kernels = {tiers[0].target: {}}
+        runtime, tables = device_code(tiers[0], prelude, name, layout, progress)
+    else:
+        tiers = combine(tiers, name)
+        kernels = {tier.target: _kernel_files(tier, prelude, packaging) for tier in tiers}
+        runtime, tables = c_source("library.c", name), c_source("plan.h", name) + print_tables(tiers, name, layout)
     plan, manifest = tiers[0].plan, _manifest(tiers, packaging)
-    kernels = {tier.target: _kernel_files(tier, prelude, packaging) for tier in tiers}
     others = {
-        f"{name}_runtime.c": Source.baseline(_switches(packaging) + c_source("library.c", name)),
-        f"{name}_plan.c": Source.data(c_source("plan.h", name) + print_tables(tiers, name, layout)),
+        f"{name}_runtime.c": Source.baseline(_switches(packaging) + runtime),
+        f"{name}_plan.c": Source.data(tables),
     }
     with ThreadPoolExecutor(1) as background:
         packing = background.submit(build_weights_file, plan.weights.size, plan.weights.write_into, layout)
@@ -74,10 +83,11 @@ def assemble(tiers: Sequence[Tier], prelude: str, packaging: Packaging, progress
         with progress.phase("pack weights"):
             weights = packing.result()
 
+    extras |= javascript_files(manifest)
     digest = hashlib.sha256(library).hexdigest()
     manifest = replace(manifest, library_sha256=digest, weights_id=str(content_id(weights)), extra_files=tuple(extras))
     marks = ["EMBEDS_WEIGHTS"] * packaging.embed_weights + ["FREESTANDING"] * packaging.freestanding
-    header = print_header(plan, name, c_source("api.h", name), marks)
+    header = print_header(plan, name, api_source(name, device), marks + [device.upper()] * bool(device))
     weights = weights if "weights" in manifest.files else np.empty(0, np.uint8)
     return Bundle(manifest, library, weights, header.encode(), example_source(manifest), extras)
 
@@ -121,12 +131,12 @@ def _binary(
     kernels: _Kernels, others: Mapping[str, Source], packaging: Packaging, file: str, progress: Progress
 ) -> _Library:
     lowest, name = next(iter(kernels)), packaging.name
-    exports = re.findall(r"\bNAME(_\w+)\(", c_source("api.h", "NAME"))
+    exports = re.findall(r"\bNAME(_\w+)\(", api_source("NAME", lowest.device))
     exports += ["_context_record", "_context_sizes"] * packaging.timed
     exports += ["_heap_allocate", "_heap_free"] * (lowest.platform == "wasm32" and not packaging.freestanding)
     is_static = packaging.emit == "static"
     link = archive(file, lowest) if is_static else shared_library(file, lowest, [name + each for each in exports])
-    sources = [source for files in (*kernels.values(), others) for source in files.values()]
+    sources = [replace(source, name=file) for files in (*kernels.values(), others) for file, source in files.items()]
     outside = read_outside(packaging.outside_files, lowest)
     library, *extras = build_library(sources, link, lowest, outside, usable_cpus(), progress)
     return library, dict(zip(link.results[1:], extras, strict=True))
@@ -143,7 +153,8 @@ def _project(kernels: _Kernels, others: Mapping[str, Source], packaging: Packagi
         {target: list(files) for target, files in kernels.items()},
         [file for file in (*others, *added) if file not in archives],
         archives,
-        libraries=["-pthread"] * (lowest.system == "linux" and not packaging.freestanding) + ["m"],
+        libraries=["-pthread"] * (lowest.system == "linux" and not packaging.freestanding)
+        + ["m", *["${CMAKE_DL_LIBS}"] * bool(lowest.device)],
         embedded=f"{name}.weights" if packaging.embed_weights else None,
     )
     ours = {file: source.text.encode() for files in (*kernels.values(), others) for file, source in files.items()}

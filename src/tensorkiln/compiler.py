@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from tensorkiln.assemble import Packaging, assemble
 from tensorkiln.codegen.text import prelude
 from tensorkiln.codegen.tiers import Tier
 from tensorkiln.core.dim import Dim
+from tensorkiln.core.pixels import Pixels
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import Target, find_target, find_tiers
 from tensorkiln.core.techniques import CHANGE_ROUNDING, Technique
@@ -26,12 +29,16 @@ from tensorkiln.ops.group import Group, format_groups
 from tensorkiln.ops.state import StatePair, declare_state
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.pipeline import graph_passes
+from tensorkiln.passes.sharing import share_kernels
 from tensorkiln.plan.kernels import CompiledGroup
 from tensorkiln.plan.planner import Planned, make_plan
+from tensorkiln.plan.storing import widening_group
 from tensorkiln.plan.weights import WeightPool
 from tensorkiln.records import recorded_choices
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.model import JustCompiled, Model
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Options:
     operators: CustomOperators | None = None
     passes: Sequence[ModelPass] = ()
     weights: str | None = None
+    pixels: Pixels | None = None
     emit: str = "shared"
     embed_weights: bool = False
     freestanding: bool = False
@@ -93,20 +101,46 @@ class Compilation:
 def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
     with progress.phase("import"):
         graph = import_model(
-            source, options.shapes, options.constants, options.outputs, options.operators, options.passes
+            source,
+            options.shapes,
+            options.constants,
+            options.outputs,
+            options.operators,
+            options.passes,
+            options.pixels,
         )
         state = [] if options.state is None else declare_state(graph, options.state)
         progress.artifact("imported.txt", lambda: format_graph(graph))
     with progress.phase("optimise"):
         near_misses = []
         for step in graph_passes(options.techniques, options.weights):
-            near_misses += step.run(graph)
+            with progress.piece("pass", step.name) as facts:
+                near_misses += step.run(graph)
+                facts["nodes"] = graph.node_count
             progress.artifact(f"{step.name}.txt", lambda: format_graph(graph))
-        groups, unfused = fuse(graph, bands=Technique.BAND_FUSION in options.techniques)
+        with progress.piece("pass", "fusion") as facts:
+            groups, unfused = fuse(graph, bands=Technique.BAND_FUSION in options.techniques)
+            groups = share_kernels(groups, graph.unknowns)
+            facts.update(nodes=graph.node_count, groups=len(groups))
         progress.artifact("fusion.txt", lambda: format_groups(graph, groups))
     return Optimized(graph, groups, near_misses + unfused, state)
 
 
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """At Python's usual pace, the cycle collector walks the growing graph so often that it takes a sixth of the time."""
+    usual, *older = gc.get_threshold()
+    is_ours = 0 < usual < _OBJECTS_BETWEEN_COLLECTIONS
+    if is_ours:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *older)
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.set_threshold(usual, *older)
+
+
+@_collecting_rarely()
 def compile_model(source: Source, options: Options, progress: Progress | None = None) -> Compilation:
     progress = progress or Progress()
     recorded = {each.tier: recorded_choices(options.records, each, options.strict_math) for each in options.tiers}
@@ -126,12 +160,16 @@ def compile_optimized(
     forms = (options.emit, options.embed_weights, options.freestanding, options.timed, options.incremental)
     packaging = Packaging(name, options.target, *forms, outside_files(optimized.groups))
     lead = find_target(options.target)
+    halves = options.weights == "float16"
     with progress.phase("schedule"):
-        compiled = _schedule(optimized.groups, lead, options, recorded or {}, progress)
+        needed = [*optimized.groups, widening_group()] if halves else optimized.groups
+        compiled = _schedule(needed, lead, options, recorded or {}, progress)
     with progress.phase("plan"):
         weights, in_place = WeightPool(), Technique.IN_PLACE in options.techniques
         planned = {
-            target: make_plan(optimized.graph, groups, in_place, optimized.state, weights)
+            target: make_plan(
+                optimized.graph, groups, in_place, optimized.state, weights, groups[-1] if halves else None
+            )
             for target, groups in compiled.items()
         }
     tiers = [Tier(each, planned[each].plan, _functions(compiled[each])) for each in options.tiers if each in planned]
@@ -146,12 +184,12 @@ def _schedule(
     progress: Progress,
 ) -> dict[Target, list[CompiledGroup]]:
     """For the lead tier, and then for each other tier that would differ from those before it."""
-    kernels = KernelCompiler(lead, options.techniques, {**recorded.get(lead.tier, {}), **options.choices})
+    kernels = KernelCompiler(lead, options.techniques, {**recorded.get(lead.tier, {}), **options.choices}, progress)
     compiled = {lead: kernels.compile(groups)}
     progress.artifact("loops.txt", lambda: kernels.loop_nests(compiled[lead]))
     progress.artifact("kernels.c", lambda: "\n".join([prelude(), *_functions(compiled[lead]).values()]))
     for target in (target for target in options.tiers if target != lead):
-        other = KernelCompiler(target, options.techniques, recorded.get(target.tier, {}))
+        other = KernelCompiler(target, options.techniques, recorded.get(target.tier, {}), progress)
         lower = next((compiled[each] for each in reversed(compiled) if target.extends(each)), None)
         own = other.compile_like(compiled[lead]) if lower is None else other.extend(lower)
         if lower is None or _functions(own) != _functions(lower):
@@ -188,6 +226,7 @@ def compile(
     operators: CustomOperators | None = None,
     passes: Sequence[ModelPass] = (),
     weights: str | None = None,
+    pixels: Pixels | None = None,
     emit: str = "shared",
     embed_weights: bool = False,
     freestanding: bool = False,
@@ -210,10 +249,13 @@ def compile(
         operators: Those made with `tensorkiln.lang`, by `domain::name` or by the name of a built-in to replace.
         passes: Functions from ModelProto to ModelProto, which are applied in order before the import.
         weights: `float16`, `int8` or `int4`, to store the large weights in that type.
+        pixels: A `tensorkiln.images.Pixels`. The model then takes 8-bit pixels, and gives them if it makes a picture.
         emit: `shared` for a library that Python can run, `static` for an archive, or `source` for a CMake project.
         embed_weights: Put the weights in the library, instead of a file beside it.
         freestanding: Make a library that starts no threads, allocates nothing and opens no files.
     """
-    options = Options(shapes, constants, outputs, name, target, strict_math, records, state, operators, passes, weights)
+    options = Options(
+        shapes, constants, outputs, name, target, strict_math, records, state, operators, passes, weights, pixels
+    )
     options = replace(options, emit=emit, embed_weights=embed_weights, freestanding=freestanding)
     return JustCompiled(build(source, options), threads)

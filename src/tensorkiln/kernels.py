@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from tensorkiln.core.dtypes import I8, U8
+from tensorkiln.core.progress import Progress
 from tensorkiln.core.symbolic import typical
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
@@ -29,6 +30,7 @@ class KernelCompiler:
     techniques: frozenset[Technique]
     choices: Mapping[str, str]
     """A candidate's label by group key. Other groups get the candidate with the lowest estimate."""
+    progress: Progress = field(default_factory=Progress)
     _compiled: dict[str, CompiledKernel] = field(default_factory=dict, init=False)
 
     def compile(self, groups: Sequence[Group]) -> list[CompiledGroup]:
@@ -64,35 +66,43 @@ class KernelCompiler:
         from tensorkiln.lower.groups import schedule_group
 
         names: dict[Function, str] = {}
-        for kernel, each in {each.kernel: each for each in compiled}.items():
+        for each in {each.kernel.routines[-1].symbol: each for each in compiled}.values():
+            kernel = each.kernel
             if isinstance(each.group.output.op, External):
                 continue
-            variants = schedule_group(each.group, self.target, self.techniques, kernel.label, each.weight_layouts)
+            variants = schedule_group(
+                each.group.template, self.target, self.techniques, kernel.label, each.weight_layouts
+            )
             functions = [function for variant in variants for function in variant.kernel.functions]
             names |= {function: routine.symbol for function, routine in zip(functions, kernel.routines, strict=True)}
         return format_functions(names)
 
     def _compile(self, group: Group, layouts: Mapping[int, Layout]) -> CompiledGroup:
-        label, store = self.choices.get(group.key), Cache.default()
+        label = self.choices.get(group.key)
         techniques = sorted(technique.value for technique in self.techniques)
         key = key_of(_compiler_identity(), group.key, repr((self.target, techniques, label, layouts)))
         if key not in self._compiled:
-            if stored := store.get(key):
-                # The cache also supplies the machine code that is about to run, so it is trusted already.
-                self._compiled[key] = pickle.loads(stored)
-            else:
-                # Imported here, because a warm compile needs neither and would spend a tenth of its time on them.
-                from tensorkiln.codegen.external import external_kernel
-                from tensorkiln.codegen.routines import compile_kernel
-                from tensorkiln.lower.groups import schedule_group
-
-                if isinstance(op := group.output.op, External):
-                    self._compiled[key] = external_kernel(group, op)
+            with self.progress.piece("kernel", next(iter(group.origins), group.output.op.name)) as facts:
+                if stored := Cache.default().get(key):
+                    # The cache also supplies the machine code that is about to run, so it is trusted already.
+                    kernel = pickle.loads(stored)
                 else:
-                    scheduled = schedule_group(group, self.target, self.techniques, label, layouts)
-                    self._compiled[key] = compile_kernel(group.key, scheduled)
-                store.put(key, pickle.dumps(self._compiled[key]))
-        return CompiledGroup(group, self._compiled[key])
+                    kernel = self._make(group.template, label, layouts)
+                    Cache.default().put(key, pickle.dumps(kernel))
+                characters = sum(len(routine.source) for routine in kernel.routines)
+                facts.update(cached=bool(stored), tier=self.target.tier, schedule=kernel.label, characters=characters)
+            self._compiled[key] = kernel
+        return CompiledGroup(group, self._compiled[key].bound(group.bindings))
+
+    def _make(self, group: Group, label: str | None, layouts: Mapping[int, Layout]) -> CompiledKernel:
+        # Imported here, because a warm compile needs neither and would spend a tenth of its time on them.
+        from tensorkiln.codegen.external import external_kernel
+        from tensorkiln.codegen.routines import compile_kernel
+        from tensorkiln.lower.groups import schedule_group
+
+        if isinstance(op := group.output.op, External):
+            return external_kernel(group, op)
+        return compile_kernel(group.key, schedule_group(group, self.target, self.techniques, label, layouts))
 
 
 def _has_bytes(group: Group) -> bool:

@@ -1,20 +1,27 @@
 """`tensorkiln compile`."""
 
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from enum import StrEnum
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tensorkiln.cli import options
+from tensorkiln.cli import options, pixels
 from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, show_progress
-from tensorkiln.core.target import PLATFORMS
+from tensorkiln.cli.timings import print_timings
+from tensorkiln.core.target import DEVICES, PLATFORMS
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.tools.dump import Dump
+from tensorkiln.tools.timings import Timings
 
-_TARGETS = f"One of host, {', '.join(PLATFORMS)}. Add a tier, as in x86_64-linux:avx2, to build only that."
+_TARGETS = (
+    f"One of host, {', '.join([*PLATFORMS, *DEVICES])}. "
+    "Add a tier or a GPU to a platform, as in x86_64-linux:avx2 or aarch64-android:opencl, to build only that."
+)
 
 
 class WeightType(StrEnum):
@@ -51,7 +58,14 @@ def command(
         bool, typer.Option("--freestanding", help="Use no threads, no malloc and no files.")
     ] = False,
     weights: Annotated[WeightType | None, typer.Option(help="Store the large weights in this type.")] = None,
-    timings: Annotated[bool, typer.Option("--timings", help="Show the time of each phase.")] = False,
+    range: pixels.Range = None,
+    mean: pixels.Mean = None,
+    std: pixels.Std = None,
+    bgr: pixels.Bgr = False,
+    resize: pixels.Resize = None,
+    crop: pixels.Crop = None,
+    timings: Annotated[bool, typer.Option("--timings", help="Show where the time and memory went.")] = False,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write those as a Chrome trace.")] = None,
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the IR after each pass, and the C.")] = None,
     json: options.Json = False,
 ) -> None:
@@ -62,23 +76,29 @@ def command(
         common, name=name or None, target=target, weights=weights and weights.value, state=options.parse_state(state)
     )
     settings = replace(settings, emit=emit.value, embed_weights=embed_weights, freestanding=freestanding)
-    with show_progress() as progress:
-        bundle = options.compile_bundle(source, settings, Dump(dump, progress) if dump else progress)
-        with progress.phase("save"):
+    settings = replace(settings, pixels=pixels.parse(range, mean, std, bgr, resize, crop))
+    if trace and (trace.is_dir() or not trace.parent.is_dir()):
+        raise typer.BadParameter(f"{trace} must be a file in a folder that exists", param_hint="--trace")
+    with show_progress() as display, ExitStack() as stack:
+        progress = Dump(dump, display) if dump else display
+        recorded = stack.enter_context(Timings(progress)) if timings or trace else None
+        bundle = options.compile_bundle(source, settings, recorded or progress)
+        with (recorded or progress).phase("save"):
             bundle.save(folder)
     seconds = time.perf_counter() - start
+    if trace and recorded:
+        trace.write_text(dumps(recorded.to_trace()))
 
     if json:
         sizes = {"library_bytes": len(bundle.library), "weights_bytes": bundle.weights.size}
-        times = {"seconds": seconds, "timings": progress.seconds}
+        times: dict[str, object] = {"seconds": seconds, "timings": progress.seconds}
+        times |= {"breakdown": recorded.to_json()} if timings and recorded else {}
         print_json({"bundle": str(folder), **sizes, **times, "manifest": bundle.manifest.to_json()})
         return
     print(f"Compiled {bundle.manifest.name} into {folder} in {format_seconds(seconds)}.")
     print_summary(bundle)
-    if timings:
-        print()
-        rows = [(phase, format_seconds(took), f"{took / seconds:.0%}") for phase, took in progress.seconds.items()]
-        print_table([("phase", "time", "share"), *rows])
+    if timings and recorded:
+        print_timings(recorded)
 
 
 def print_summary(bundle: Bundle) -> None:

@@ -199,6 +199,7 @@ def symbol(name: str, low: Size, high: Size, typical: int | None = None) -> Symb
     return _intern(Symbol, name, low, high, typical)
 
 
+@lru_cache(_CACHE_ENTRIES, typed=True)
 def index(name: str, extent: Size) -> Symbol:
     """An unknown position on an axis of this extent."""
     return symbol(name, 0, extent - 1)
@@ -273,10 +274,12 @@ def round_up(size: Size, multiple: int) -> Size:
     return ceil_div(size, multiple) * multiple
 
 
+@lru_cache(_CACHE_ENTRIES, typed=True)
 def minimum(a: Size, b: Size) -> Size:
     return a if at_most(a, b) else b if at_most(b, a) else _intern(Minimum, *sorted((a, b), key=_digest))
 
 
+@lru_cache(_CACHE_ENTRIES, typed=True)
 def maximum(a: Size, b: Size) -> Size:
     return b if at_most(a, b) else a if at_most(b, a) else _intern(Maximum, *sorted((a, b), key=_digest))
 
@@ -436,8 +439,11 @@ class Substitution:
 
 def typical(size: Size) -> int:
     """The value at each symbol's typical size: an estimate for cost models."""
-    if isinstance(size, int):
-        return size
+    return size if isinstance(size, int) else _typical(size)
+
+
+@lru_cache(_CACHE_ENTRIES)
+def _typical(size: Polynomial) -> int:
     value = Substitution({s: typical(s.high) if s.typical is None else s.typical for s in size.symbols})(size)
     assert isinstance(value, int)
     return value

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import BOOL, I64, Array, DType
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.indexing import is_static, static_shape
+from tensorkiln.core.mapped import Spill, release
 from tensorkiln.core.symbolic import Shape, Size, Symbol, at_most, highest, symbol, symbols_of, typical
 from tensorkiln.graph.leaves import Constant, Input, KnownSizes, Results
 from tensorkiln.graph.types import Dimensions, Op, TensorType
@@ -47,7 +49,7 @@ class Value:
     def rank(self) -> int:
         return len(self.type.shape)
 
-    @property
+    @cached_property
     def symbols(self) -> list[Symbol]:
         """Those that its shape and its attributes are written with."""
         found = {symbol for size in (*self.shape, *self.op.sizes) for symbol in symbols_of(size)}
@@ -104,7 +106,10 @@ class Graph:
         """The nodes added since `prune` last ran."""
         self.unknowns: list[Symbol] = parent.unknowns if parent else []
         """The sizes that only a run finds out, in the whole model."""
+        self._spill: Spill = parent._spill if parent else Spill()
         self._nodes: dict[tuple[Op, tuple[Value, ...]], Value] = {}
+        self._has_bodies = False
+        self._order: tuple[Value, ...] | None = None
         self._roles: list[str | _Check | Symbol] = []
         self.results = Value(self, Results(), (), TensorType(BOOL, (0,)))
 
@@ -131,6 +136,11 @@ class Graph:
         return list(dict.fromkeys((*sizes, *self.other_dimensions)))
 
     @property
+    def node_count(self) -> int:
+        """With those of its branches and loops."""
+        return sum(len(graph._nodes) for graph in self.family())
+
+    @property
     def constants(self) -> list[Value]:
         return [value for value in self._nodes.values() if isinstance(value.op, Constant)]
 
@@ -152,7 +162,8 @@ class Graph:
 
     def family(self) -> list[Graph]:
         """This graph, and the bodies of its branches and loops at any depth."""
-        return [self, *(graph for value in self.order() for body in value.op.bodies for graph in body.family())]
+        nodes = self.order() if self._has_bodies else ()
+        return [self, *(graph for value in nodes for body in value.op.bodies for graph in body.family())]
 
     def add_output(self, name: str, value: Value) -> None:
         self._add_result(name, value)
@@ -173,7 +184,11 @@ class Graph:
             size: Size = known.item()
             self.require(size - least, f"a size of {size} is negative")
             return size
-        earlier = (symbol for symbol, value in self.definitions.items() if value is count and symbol.low == least)
+        earlier = (
+            role
+            for role, value in self._with_roles()
+            if value is count and isinstance(role, Symbol) and role.low == least
+        )
         unknown = next(earlier, None)
         if unknown is None:
             self.define(unknown := self.unknown(hint, most, least), count)
@@ -189,7 +204,9 @@ class Graph:
 
     def _add_result(self, role: str | _Check | Symbol, value: Value) -> None:
         self._roles.append(role)
-        self.set_operands(self.results, (*self.results.operands, value))
+        self._order = None
+        self.results.operands += (value,)
+        value.users[self.results] = None
 
     def require(self, margin: Size, message: str) -> None:
         """Make prepare refuse the dimensions for which `margin` is negative."""
@@ -216,7 +233,7 @@ class Graph:
 
     def constant(self, data: Array | float | Sequence[float], dtype: DType | None = None) -> Value:
         with np.errstate(over="ignore"):
-            return self.add(Constant(np.asarray(data, dtype and dtype.numpy)))
+            return self.add(Constant(self._spill.hold(np.asarray(data, dtype and dtype.numpy))))
 
     def sizes(self, elements: Size | Sequence[Size] | Array, dtype: DType = I64) -> Value:
         """The integer tensor with these elements, symbolic or not."""
@@ -227,8 +244,8 @@ class Graph:
         return self.add(KnownSizes(flat, TensorType(dtype, array.shape)))
 
     def add(self, op: Op, *operands: Value) -> Value:
-        if (op, operands) in self._nodes:
-            return self._nodes[op, operands]
+        if equal := self._nodes.get((op, operands)):
+            return equal
         type = op.infer(*(operand.type for operand in operands))
         return self.fold(op, operands, type) or self._insert(op, operands, type)
 
@@ -240,6 +257,7 @@ class Graph:
         for operand in operands:
             operand.users[value] = None
         self.created.append(value)
+        self._has_bodies |= bool(op.bodies)
         return value
 
     def fold(self, op: Op, operands: tuple[Value, ...], type: TensorType) -> Value | None:
@@ -255,7 +273,10 @@ class Graph:
             if highest(type.bytes) > max(FOLD_LIMIT_BYTES, 4 * sum(array.nbytes for array in arrays)):
                 return None
             with np.errstate(all="ignore"):
-                return self.constant(op.evaluate(Dimensions({}), *arrays), type.dtype)
+                folded = self.constant(op.evaluate(Dimensions({}), *arrays), type.dtype)
+            for array in arrays:
+                release(array)
+            return folded
         if type.dtype.is_float or highest(type.elements) > _LONGEST_SIZE_LIST:
             return None
         known = [sizes for operand in operands if (sizes := operand.known_sizes) is not None]
@@ -288,10 +309,10 @@ class Graph:
     def set_operands(self, value: Value, operands: tuple[Value, ...]) -> Value:
         """Returns the node that stands for the changed one, which is another if an equal one exists."""
         self._unlink(value)
-        value.operands = operands
+        value.operands, self._order = operands, None
         for operand in operands:
             operand.users[value] = None
-        return self._nodes.setdefault((value.op, operands), value)
+        return value if value is self.results else self._nodes.setdefault((value.op, operands), value)
 
     def prune(self) -> list[Value]:
         """Remove the recently added nodes that nothing uses, and return the rest of them."""
@@ -307,6 +328,8 @@ class Graph:
                 value.is_live = False
                 self._unlink(value)
                 stack += value.operands
+                if value.data is not None:
+                    release(value.data)
                 removed += [value] * bool(value.operands)
         return removed
 
@@ -321,6 +344,11 @@ class Graph:
 
         Depth first, which keeps few of them alive.
         """
+        if self._order is None:
+            self._order = self._sorted()
+        return list(self._order)
+
+    def _sorted(self) -> tuple[Value, ...]:
         definitions = self.definitions
         done: dict[Value, None] = {}
         stack = [(value, False) for value in reversed(self.results.operands)]
@@ -330,8 +358,8 @@ class Graph:
                 done[value] = None
             elif value not in done:
                 stack.append((value, True))
-                stack.extend((operand, False) for operand in reversed(value.operands))
-                if definitions:
+                stack += [(operand, False) for operand in reversed(value.operands)]
+                if definitions and value.symbols:
                     sources = (definitions.get(unknown) for unknown in value.symbols)
                     stack.extend((source, False) for source in sources if source and source is not value)
-        return list(done)
+        return tuple(done)

@@ -36,23 +36,28 @@ def rewrite(graph: Graph, rules: Sequence[Rule], revisit: bool = True) -> list[N
     graph.prune()
     pending = deque(graph.order())
     declined: dict[Value, NearMiss] = {}
-    while pending:
-        value = pending.popleft()
-        declined.pop(value, None)
-        for rule in (fold_constants, *rules) if value.is_live and value.operands and value is not graph.results else ():
-            with graph.deriving_from(value.origins):
+    rules = (fold_constants, *rules)
+    with graph.deriving_from(()):
+        while pending:
+            value = pending.popleft()
+            declined.pop(value, None)
+            graph.origins = value.origins
+            for rule in rules if value.is_live and value.operands and value is not graph.results else ():
                 outcome = rule(value)
-            if isinstance(outcome, Value) and outcome is not value:
-                users, created = graph.replace(value, outcome), graph.prune()
-                if revisit:
-                    pending.extendleft(reversed(created))
-                    pending.extend(users)
-                break
-            graph.prune()
-            if isinstance(outcome, Declined):
-                declined[value] = NearMiss(rule.__name__, value.origins, outcome.reason)
+                if isinstance(outcome, Value) and outcome is not value:
+                    users, created = graph.replace(value, outcome), graph.prune()
+                    if revisit:
+                        pending.extendleft(reversed(created))
+                        pending.extend(users)
+                    break
+                if graph.created:
+                    graph.prune()
+                if isinstance(outcome, Declined):
+                    declined[value] = NearMiss(rule.__name__, value.origins, outcome.reason)
     return [miss for value, miss in declined.items() if value.is_live]
 
 
 def fold_constants(value: Value) -> Value | None:
-    return value.graph.fold(value.op, value.operands, value.type)
+    # Most nodes have an operand that is computed, and such a node folds only if it is empty.
+    is_computed = any(operand.operands for operand in value.operands) and 0 not in value.shape
+    return None if is_computed else value.graph.fold(value.op, value.operands, value.type)

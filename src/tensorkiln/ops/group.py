@@ -8,13 +8,13 @@ they are read. A group stores one value.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from tensorkiln.core.symbolic import Shape, symbols_of, typical
+from tensorkiln.core.symbolic import Shape, Size, Symbol, symbols_of, typical
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.graph.leaves import KnownSizes
+from tensorkiln.graph.leaves import Constant, KnownSizes
 from tensorkiln.graph.printer import format_value, value_names
 from tensorkiln.ops.elementwise import Elementwise
 from tensorkiln.ops.movement import Concat, Gather, Iota, Pad
@@ -27,9 +27,13 @@ def reduces(value: Value) -> bool:
     return not isinstance(value.op, Elementwise | Reindex | Pad | Concat | Gather | Iota | Unpack)
 
 
+class ScalarArgument(Constant):
+    """A scalar that a kernel reads from memory, because its value differs between the groups that share the kernel."""
+
+
 def is_literal(value: Value) -> bool:
     """Whether an input goes into a kernel's code. An array never does, so that new weights need no new code."""
-    return isinstance(value.op, KnownSizes) or (value.data is not None and value.rank == 0)
+    return isinstance(value.op, KnownSizes) or (type(value.op) is Constant and value.rank == 0)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,15 @@ class Group:
     epilogue: tuple[Value, ...]
     members: tuple[Value, ...]
     """All of its nodes, operands first. The last is the one that it stores."""
+    general: Group | None = field(default=None, compare=False)
+    """A copy that is in no graph and serves other groups too. Its inputs correspond to this one's by number."""
+    bindings: Mapping[Symbol, Size] = field(default_factory=dict, compare=False)
+    """What the symbols that only the copy has stand for here."""
+
+    @property
+    def template(self) -> Group:
+        """The group to make its kernel from."""
+        return self.general or self
 
     @property
     def output(self) -> Value:
@@ -50,14 +63,23 @@ class Group:
         return list(dict.fromkeys(x for member in self.members for x in member.operands if x not in inside))
 
     @cached_property
+    def dimensions(self) -> set[Symbol]:
+        """The symbols that it is written with, and those in their bounds."""
+        # How an input was computed plays no part, so its attributes count only if it is a literal.
+        found = {symbol for x in self.inputs for size in x.shape for symbol in symbols_of(size)}
+        found |= {symbol for x in (*filter(is_literal, self.inputs), *self.members) for symbol in x.symbols}
+        while behind := {other for symbol in found for other in symbols_of(symbol.high)} - found:
+            found |= behind
+        return found
+
+    @cached_property
     def key(self) -> str:
         """Equal for two groups, of any models, only if the same code serves both."""
+        if self.general:
+            return self.general.key
         numbers = {value: number for number, value in enumerate((*self.inputs, *self.members))}
-        dimensions = {symbol for x in numbers for symbol in x.symbols}
-        while behind := {other for symbol in dimensions for other in symbols_of(symbol.high)} - dimensions:
-            dimensions |= behind
         description = (
-            sorted((symbol.name, symbol.low, str(symbol.high), typical(symbol)) for symbol in dimensions),
+            sorted((symbol.name, symbol.low, str(symbol.high), typical(symbol)) for symbol in self.dimensions),
             [(str(x.type), str(x.op) if is_literal(x) else x.data is None) for x in self.inputs],
             [(repr(x.op), x.shape, x in self.epilogue, *map(numbers.__getitem__, x.operands)) for x in self.members],
         )

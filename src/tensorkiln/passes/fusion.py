@@ -72,8 +72,10 @@ def _fuse_one(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
 def _give_results_their_own_nodes(graph: Graph) -> None:
     """A result needs a kernel to write it, even if it is an input, a constant or another result."""
     results: list[Value] = []
+    seen: set[Value] = set()
     for value in graph.results.operands:
-        results.append(value if value.op.bodies or (_needs_kernel(value) and value not in results) else copy(value))
+        results.append(value if value.op.bodies or (_needs_kernel(value) and value not in seen) else copy(value))
+        seen.add(value)
     graph.set_operands(graph.results, tuple(results))
     for value in graph.order():
         if _takes_buffers(value):
@@ -195,13 +197,21 @@ def _can_inline(value: Value, readings: _Readings, members: dict[Value, list[Val
         return False
     if isinstance(value.op, Reindex):
         return True
-    if _is_read_as_words(value):
+    if _is_read_as_words(value) or _is_round_of_joining(value):
         return False
-    if any(len(members[group]) >= LONGEST_CHAIN for group, _ in readings):
+    # A node that reads only the graph's leaves adds no depth. Stored, it would be a kernel for one operation.
+    most = LONGEST_CHAIN if any(map(_needs_kernel, value.operands)) else 2 * LONGEST_CHAIN
+    if any(len(members[group]) >= most for group, _ in readings):
         return False
     if isinstance(value.op, Pad | Concat | Decoding):
         return len(readings) <= _MOST_REPEATS
     return len(readings) == 1 and not _is_repeated(value, next(iter(readings))[1])
+
+
+def _is_round_of_joining(value: Value) -> bool:
+    """A wide concatenation is joined in rounds, which inlining would put back into one kernel."""
+    is_wide = isinstance(value.op, Concat) and len(value.operands) > 2 * _MOST_REPEATS
+    return is_wide and any(isinstance(user.op, Concat) for user in value.users)
 
 
 def _is_read_as_words(value: Value) -> bool:

@@ -7,11 +7,16 @@ only has to add sizes up.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import heapq
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.core.symbolic import Size, round_up, typical
 from tensorkiln.plan.weights import ALIGNMENT
+
+_MOST_PAIRS = 200_000
+"""Of buffers that are live together. Searching for a tight arrangement takes time for each pair."""
 
 
 @dataclass(eq=False)
@@ -26,9 +31,18 @@ class Allocation:
 
 
 def arrange(allocations: Sequence[Allocation]) -> dict[Allocation, list[Allocation]]:
-    """Each allocation, from the lowest up, with those that it must lie above."""
+    """Each allocation, from the lowest up, with those that it rests on. It lies above what they rest on too."""
+    sizes = {allocation: max(-(-typical(allocation.bytes) // ALIGNMENT) * ALIGNMENT, 1) for allocation in allocations}
+    ends = sorted(allocation.last_step for allocation in allocations)
+    starts = sorted(allocation.first_step for allocation in allocations)
+    pairs = sum(earlier - bisect_left(ends, start) for earlier, start in enumerate(starts))
+    offsets = _search(sizes) if pairs <= _MOST_PAIRS else _sweep(sizes)
+    return _stack(sorted(allocations, key=offsets.__getitem__))
+
+
+def _search(sizes: Mapping[Allocation, int]) -> dict[Allocation, int]:
+    allocations = list(sizes)
     neighbours = _live_together(allocations)
-    sizes = {allocation: max(typical(allocation.aligned_bytes), 1) for allocation in allocations}
 
     def place_in(order: Sequence[Allocation]) -> dict[Allocation, int]:
         """Each into the lowest gap that holds it."""
@@ -50,9 +64,42 @@ def arrange(allocations: Sequence[Allocation]) -> dict[Allocation, list[Allocati
         sorted(allocations, key=lambda a: -sizes[a] * (a.last_step - a.first_step + 1)),
         sorted(allocations, key=lambda a: (a.first_step - a.last_step, -sizes[a])),
     )
-    offsets = min(map(place_in, orders), key=lambda placed: max((placed[a] + sizes[a] for a in placed), default=0))
-    lowest_first = sorted(allocations, key=offsets.__getitem__)
-    return {a: [other for other in neighbours[a] if offsets[other] < offsets[a]] for a in lowest_first}
+    return min(map(place_in, orders), key=lambda placed: max((placed[a] + sizes[a] for a in placed), default=0))
+
+
+def _sweep(sizes: Mapping[Allocation, int]) -> dict[Allocation, int]:
+    """As malloc would: in the order of the steps, each into the lowest gap that is free by then."""
+    offsets: dict[Allocation, int] = {}
+    gaps = [(0, sum(sizes.values()))]
+    live: list[tuple[int, int, int]] = []
+    for allocation in sorted(sizes, key=lambda a: a.first_step):
+        while live and live[0][0] < allocation.first_step:
+            _, start, end = heapq.heappop(live)
+            low = high = bisect_left(gaps, (start, start))
+            if low and gaps[low - 1][1] == start:
+                start = gaps[low := low - 1][0]
+            if high < len(gaps) and gaps[high][0] == end:
+                end, high = gaps[high][1], high + 1
+            gaps[low:high] = [(start, end)]
+        size = sizes[allocation]
+        place, (start, end) = next((n, gap) for n, gap in enumerate(gaps) if gap[1] - gap[0] >= size)
+        gaps[place : place + 1] = [(start + size, end)] * (start + size < end)
+        heapq.heappush(live, (allocation.last_step, start, start + size))
+        offsets[allocation] = start
+    return offsets
+
+
+def _stack(lowest_first: Sequence[Allocation]) -> dict[Allocation, list[Allocation]]:
+    """Drops each on a skyline, in which `tops[n]` is the highest so far from `steps[n]` until the next."""
+    steps, tops = [0], list[Allocation | None]([None])
+    below = {}
+    for allocation in lowest_first:
+        first, last = allocation.first_step, allocation.last_step
+        low, high = bisect_right(steps, first) - 1, bisect_right(steps, last)
+        below[allocation] = [top for top in dict.fromkeys(tops[low:high]) if top]
+        covered = slice(bisect_left(steps, first), bisect_right(steps, last + 1))
+        steps[covered], tops[covered] = [first, last + 1], [allocation, tops[covered.stop - 1]]
+    return below
 
 
 def _live_together(allocations: Sequence[Allocation]) -> dict[Allocation, list[Allocation]]:

@@ -38,14 +38,18 @@ def make_plan(
     in_place: bool,
     pairs: Sequence[StatePair] = (),
     weights: WeightPool | None = None,
+    widening: CompiledGroup | None = None,
 ) -> Planned:
-    """Plans that are given the same `weights` store each one once, if they read it in the same layout."""
+    """Plans that are given the same `weights` store each one once, if they read it in the same layout.
+
+    With a compiled `widening_group`, large float32 weights are stored as float16.
+    """
     capacities = Capacities(graph)
     symbols = (*graph.dimensions, *capacities.of.values(), *capacities.unknowns)
     if len({symbol.name for symbol in symbols}) < len(symbols):
         raise ModelError(f"rename the model's dimensions, which clash with these: {symbols[len(graph.dimensions) :]}")
     slots = Slots(symbols)
-    sequence = Sequencer(groups, capacities, slots, in_place, weights or WeightPool())
+    sequence = Sequencer(groups, capacities, slots, in_place, weights or WeightPool(), widening)
     sequence.add_model(graph, {pair.output for pair in pairs if not pair.growth})
     offsets, arena_bytes = slots.offsets(arrange(sequence.allocations))
 

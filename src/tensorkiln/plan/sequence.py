@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tensorkiln.core.dtypes import Array
+import numpy as np
+
+from tensorkiln.core.dtypes import Array, DType
 from tensorkiln.core.symbolic import Size, Symbol, highest, product, round_up, symbols_of
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Input
+from tensorkiln.graph.types import Op
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.ops.control import Branch, Loop, Result
 from tensorkiln.plan.arena import Allocation
@@ -17,6 +21,7 @@ from tensorkiln.plan.capacity import Capacities
 from tensorkiln.plan.kernels import CompiledGroup, Operand, Routine
 from tensorkiln.plan.plan import Action, Location, Space, Verb
 from tensorkiln.plan.slots import Slots
+from tensorkiln.plan.storing import HALVES, can_be_halved, store
 from tensorkiln.plan.weights import ALIGNMENT, WeightPool
 
 Place = Location | Allocation
@@ -40,7 +45,13 @@ class PendingAction:
 
 class Sequencer:
     def __init__(
-        self, groups: Sequence[CompiledGroup], capacities: Capacities, slots: Slots, in_place: bool, weights: WeightPool
+        self,
+        groups: Sequence[CompiledGroup],
+        capacities: Capacities,
+        slots: Slots,
+        in_place: bool,
+        weights: WeightPool,
+        widening: CompiledGroup | None,
     ) -> None:
         self.weights = weights
         self.allocations: list[Allocation] = []
@@ -52,6 +63,8 @@ class Sequencer:
         self._groups = {compiled.group.output: compiled for compiled in groups}
         self._last_reader = {value: compiled for compiled in groups for value in compiled.group.inputs}
         self._places: dict[Value, Place] = {}
+        self._widening = widening
+        self._weight_places: dict[tuple[Op, Layout], Location] = {}
         self._steps_run = 0
 
     def add_model(self, graph: Graph, written_last: Set[str]) -> None:
@@ -75,6 +88,9 @@ class Sequencer:
                 self._act(Action(Verb.REQUIRE, self._slots.of(requirement.margin), message=requirement.message))
                 waiting.remove(requirement)
 
+        defined_by = defaultdict(list)
+        for unknown, source in undefined.items():
+            defined_by[source].append(unknown)
         require_what_is_known()
         for value in graph.order():
             if value in self._groups:
@@ -87,7 +103,7 @@ class Sequencer:
                 )
                 self._touch([*results, *map(self._stored, value.operands)])
                 self._places |= {user: results[user.op.number] for user in value.users if isinstance(user.op, Result)}
-            for unknown in [unknown for unknown, source in undefined.items() if source is value]:
+            for unknown in defined_by.get(value, ()):
                 self._measure([unknown], [] if value.op.bodies else [self._places[value]])
                 del undefined[unknown]
                 require_what_is_known()
@@ -187,14 +203,29 @@ class Sequencer:
         if value.data is None:
             return self._places[value]
         assert operand.layout
-        write = partial(_pack, value.data, operand.layout)
-        return Location(Space.WEIGHTS, self.weights.add((value.op, operand.layout), highest(operand.bytes), write))
+        if (key := (value.op, operand.layout)) not in self._weight_places:
+            self._weight_places[key] = self._add_weight(value.op, value.data, operand.layout, highest(operand.bytes))
+        return self._weight_places[key]
+
+    def _add_weight(self, op: Op, data: Array, layout: Layout, size: int) -> Location:
+        def pooled(dtype: np.dtype[np.generic], size: int) -> Location:
+            return Location(Space.WEIGHTS, self.weights.add((op, layout), size, partial(store, data, layout, dtype)))
+
+        if not (self._widening and can_be_halved(data, layout)):
+            return pooled(data.dtype, size)
+        (routine,) = self._widening.kernel.bound({HALVES: size // data.itemsize}).routines
+        halves, singles = pooled(DType.F16.numpy, size // 2), self._derive(size)
+        self.setup.append(Step(routine, (halves, singles), self._widening))
+        return singles
+
+    def _derive(self, size: Size) -> Location:
+        start = self.derived_bytes
+        self.derived_bytes += highest(round_up(size, ALIGNMENT))
+        return Location(Space.DERIVED, start)
 
     def _destination(self, compiled: CompiledGroup, routine: Routine) -> Place:
         if routine.runs_once:
-            start = self.derived_bytes
-            self.derived_bytes += highest(round_up(routine.writes.bytes, ALIGNMENT))
-            return Location(Space.DERIVED, start)
+            return self._derive(routine.writes.bytes)
         if routine.writes is not compiled.kernel.routines[-1].writes:
             return self._allocate(routine.writes.bytes)
         output = compiled.group.output
@@ -210,14 +241,11 @@ class Sequencer:
         """An input that dies here. Writing over it saves its memory, and finds its lines in cache."""
         for operand, value in compiled.arguments.items() if self._in_place else ():
             place = self._places.get(value)
-            is_kept = isinstance(value.op, Input) or any(
-                user.op.bodies or user is value.graph.results for user in value.users
-            )
             fits = operand in routine.may_overwrite and operand.bytes == compiled.group.output.type.bytes
-            if isinstance(place, Allocation) and fits and self._last_reader[value] is compiled and not is_kept:
+            if isinstance(place, Allocation) and fits and self._last_reader[value] is compiled and not _is_kept(value):
                 return place
         return None
 
 
-def _pack(data: Array, layout: Layout, into: Array) -> None:
-    layout.pack(data, into.view(data.dtype))
+def _is_kept(value: Value) -> bool:
+    return isinstance(value.op, Input) or any(user.op.bodies or user is value.graph.results for user in value.users)

@@ -21,6 +21,7 @@ from tensorkiln.core.symbolic import (
 )
 from tensorkiln.plan.arena import Allocation
 from tensorkiln.plan.sizes import Opcode, SizeProgram, Slot
+from tensorkiln.plan.weights import ALIGNMENT
 
 _OPCODES = {Quotient: Opcode.DIV, Remainder: Opcode.MOD, Minimum: Opcode.MIN, Maximum: Opcode.MAX}
 _LARGEST = 2**62
@@ -59,11 +60,19 @@ class Slots:
         ends: dict[Allocation, Slot] = {}
         for allocation, below in arrangement.items():
             starts[allocation] = self.largest(ends[other] for other in below)
-            size = self.of(allocation.aligned_bytes)
+            size = self._aligned(allocation)
             if lowest(allocation.bytes) < 0:  # In a branch that is not taken, it may well be.
                 size = self.largest([size, self.of(0)])
             ends[allocation] = self.program.apply(Opcode.ADD, starts[allocation], size)
         return starts, self.largest(ends.values())
+
+    def _aligned(self, allocation: Allocation) -> Slot:
+        size = allocation.bytes
+        if all(factor % ALIGNMENT == 0 for monomial, factor in terms_of(size).items() if monomial):
+            return self.of(allocation.aligned_bytes)
+        # Left to prepare, since a symbolic division tries proofs that seldom succeed.
+        apply, unit = self.program.apply, self.of(ALIGNMENT)
+        return apply(Opcode.MUL, apply(Opcode.DIV, self.of(size + ALIGNMENT - 1), unit), unit)
 
     def _term(self, monomial: Monomial, factor: int) -> Slot:
         factors: Sequence[Size] = monomial if monomial and factor == 1 else (*monomial, factor)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from functools import cache
@@ -40,6 +40,8 @@ class Source:
     flags: tuple[str, ...]
     files: zig.Files = field(default_factory=dict)
     """What it embeds. That would crowd everything else out of the cache, so such a source is never cached."""
+    name: str = "source.c"
+    """For reports only."""
 
     @classmethod
     def kernels(cls, text: str, target: Target) -> Self:
@@ -78,7 +80,7 @@ def build_library(
     @cache
     def build() -> list[bytes]:
         with progress.phase("compile C"):
-            objects = _compile_all(sources, target, jobs, lambda n: progress.report("compile C", n, len(sources)))
+            objects = _compile_all(sources, target, jobs, progress)
         with progress.phase("link"):
             inputs = [*((".o", content) for content in objects), *outside.binaries]
             return _link(link, {f"{n}{suffix}": content for n, (suffix, content) in enumerate(inputs)}, target, outside)
@@ -90,19 +92,24 @@ def build_library(
     return [store.get_or_make(key_of(key, file), lambda n: build()[n], n) for n, file in enumerate(link.results)]
 
 
-def compile_source(source: Source, target: Target) -> bytes:
-    if source.files:
-        return zig.compile_c(source.text, _flags(source, target), source.files)
-    return Cache.default().get_or_make(_key(source, target), zig.compile_c, source.text, _flags(source, target))
+def compile_source(source: Source, target: Target, progress: Progress | None = None) -> bytes:
+    with (progress or Progress()).piece("file", source.name) as facts:
+        facts.update(cached=True, characters=len(source.text))
+
+        def make() -> bytes:
+            facts["cached"] = False
+            return zig.compile_c(source.text, _flags(source, target), source.files)
+
+        return make() if source.files else Cache.default().get_or_make(_key(source, target), make)
 
 
-def _compile_all(sources: Sequence[Source], target: Target, jobs: int, report: Callable[[int], None]) -> list[bytes]:
+def _compile_all(sources: Sequence[Source], target: Target, jobs: int, progress: Progress) -> list[bytes]:
     executor = ThreadPoolExecutor(jobs)
     try:
-        futures = [executor.submit(compile_source, source, target) for source in sources]
+        futures = [executor.submit(compile_source, source, target, progress) for source in sources]
         for done, future in enumerate(as_completed(futures), 1):
             future.result()
-            report(done)
+            progress.report("compile C", done, len(sources))
         return [future.result() for future in futures]
     finally:
         executor.shutdown(cancel_futures=True)

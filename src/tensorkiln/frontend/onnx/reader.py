@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import DamagedModelError
+from tensorkiln.core.mapped import map_file
 from tensorkiln.frontend import hub
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.wire import OWN_BYTES, parse_model
@@ -49,7 +50,7 @@ def _map_file(path: Path) -> Array:
     try:
         # An empty file cannot be mapped, nor can a pipe, which also has no size.
         mappable = path.stat().st_size > 0
-        content = np.asarray(np.memmap(path, np.uint8, "r")) if mappable else np.frombuffer(path.read_bytes(), np.uint8)
+        content = map_file(path) if mappable else np.frombuffer(path.read_bytes(), np.uint8)
     except (OSError, ValueError) as error:
         raise DamagedModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if _starts_with(content, b"version https://git-lfs"):
