@@ -1,6 +1,7 @@
 """What the compiler knows about a CPU: how to build for it, and what its cost model needs.
 
 A platform, such as `x86_64-linux`, has tiers of instructions. A `Target` is one tier on one platform.
+A GPU takes a tier's place: `aarch64-android:opencl` has its kernels on the device, and the rest in the lowest tier.
 """
 
 from dataclasses import dataclass, replace
@@ -28,9 +29,9 @@ class Target:
     name: str
     platform: str
     tier: str
-    """The instruction set, which a library checks for when it is opened."""
+    """The instruction set or the device, which a library checks for when it is opened."""
     lineage: tuple[str, ...]
-    """The tiers that it includes, ending with itself."""
+    """The instruction sets that it includes, ending with the highest."""
     flags: tuple[str, ...]
     """For clang and gcc alike."""
     vector_bytes: int
@@ -74,7 +75,9 @@ class Target:
         return other.tier in self.lineage and other.vector_bytes == self.vector_bytes
 
     def is_a(self, pattern: str) -> bool:
-        """Whether a name such as `avx2`, `x86_64` or `x86_64-linux` covers this target."""
+        """Whether a name such as `avx2`, `x86_64` or `x86_64-linux` covers this target, or else `gpu` or a device's."""
+        if self.device:
+            return pattern in ("gpu", self.device)
         is_tier = any(tier.tier == pattern and self.extends(tier) for tier in _TIERS[self.architecture])
         return is_tier or pattern in (self.architecture, self.platform)
 
@@ -125,6 +128,17 @@ PLATFORMS = {
 """Each one's tiers, from the least preferred."""
 TARGETS = {target.name: target for tiers in PLATFORMS.values() for target in tiers}
 
+DEVICES = {
+    "opencl": ("x86_64-linux", "aarch64-linux", "aarch64-android", "aarch64-macos", "x86_64-windows"),
+    "cuda": ("x86_64-linux", "aarch64-linux", "x86_64-windows"),
+}
+"""The platforms that have a driver for each."""
+GPU_TARGETS = {
+    f"{platform}:{device}": replace(PLATFORMS[platform][0], name=f"{platform}:{device}", tier=device, device=device)
+    for device, platforms in DEVICES.items()
+    for platform in platforms
+}
+
 
 def find_tiers(name: str) -> tuple[Target, ...]:
     """The tiers that a target's name stands for, from the least preferred."""
@@ -132,13 +146,17 @@ def find_tiers(name: str) -> tuple[Target, ...]:
         return (host(),)
     if name in TARGETS:
         return (TARGETS[name],)
+    if name in DEVICES:
+        return find_tiers(f"{this_platform()}:{name}")
+    if name in GPU_TARGETS:
+        return (GPU_TARGETS[name],)
     if name in PLATFORMS:
         widest = max(tier.vector_bytes for tier in PLATFORMS[name])
         return tuple(replace(tier, panel_bytes=widest) for tier in PLATFORMS[name])
     if tiers := PLATFORMS.get(platform := str(name).partition(":")[0]):
-        known = ", ".join(target.tier for target in tiers)
+        known = ", ".join(target.tier for target in (*tiers, *GPU_TARGETS.values()) if target.platform == platform)
         raise UnsupportedError(f"unknown target {name!r}; the tiers of {platform} are {known}")
-    raise UnsupportedError(f"unknown target {name!r}; the targets are host, {', '.join(PLATFORMS)}")
+    raise UnsupportedError(f"unknown target {name!r}; the targets are host, {', '.join([*PLATFORMS, *DEVICES])}")
 
 
 def find_target(name: str) -> Target:
@@ -148,8 +166,9 @@ def find_target(name: str) -> Target:
 
 
 def check_target_pattern(pattern: str) -> None:
-    if not any(target.is_a(pattern) for target in TARGETS.values()):
-        tiers = ", ".join(dict.fromkeys(target.tier for target in TARGETS.values()))
+    targets = [*TARGETS.values(), *GPU_TARGETS.values()]
+    if not any(target.is_a(pattern) for target in targets):
+        tiers = ", ".join([*dict.fromkeys(target.tier for target in targets), "gpu"])
         raise UnsupportedError(f"{pattern!r} is no target, architecture or instruction set, such as {tiers}")
 
 

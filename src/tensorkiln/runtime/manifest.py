@@ -66,7 +66,7 @@ class Manifest:
     name: str
     target: str
     instruction_set: str
-    """The lowest tier."""
+    """The lowest tier, or the device."""
     dimensions: tuple[Dim, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -82,6 +82,11 @@ class Manifest:
     freestanding: bool = False
     extra_files: tuple[str, ...] = ()
     """Those that go with the library, such as its import library or its sources."""
+
+    @property
+    def device(self) -> str:
+        """Empty if the kernels run on the CPU."""
+        return self.instruction_set if self.instruction_set in ("opencl", "cuda") else ""
 
     @property
     def files(self) -> dict[str, str]:

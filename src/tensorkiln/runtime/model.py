@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError, RunError
-from tensorkiln.runtime import arguments
+from tensorkiln.runtime import arguments, cuda_arrays
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.capacity import run_with_room
 from tensorkiln.runtime.cpus import usable_cpus
@@ -38,6 +38,7 @@ class Model:
         self._inputs_by_name = {tensor.name: tensor for tensor in self.inputs}
         self._output_names = [tensor.name for tensor in self.outputs]
         self._is_cache = [any(cache.input == n for cache in bundle.manifest.caches) for n in range(len(self.inputs))]
+        self._is_for_cuda = bundle.manifest.device == "cuda"
         self._open: _Resources | _Elsewhere | None = self._acquire(bundle)
         # One entry for each call in progress. Lists change atomically, so there is no lock to be held across a fork.
         self._calls: list[None] = []
@@ -45,7 +46,10 @@ class Model:
         self._release.atexit = False  # a daemon thread may still be running
 
     def run(self, inputs: Mapping[str, ArrayLike], *, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """The outputs by name. Those named in `out` are written into the given arrays; the others are new."""
+        """The outputs by name. Those named in `out` are written into the given arrays; the others are new.
+
+        A model for CUDA also takes arrays that are on the GPU, if all the inputs and all the outputs are.
+        """
         outputs = self._call(arguments.in_order(self._inputs_by_name, inputs), out)
         return dict(zip(self._output_names, outputs))  # noqa: B905 (the keyword would cost 0.3 us)
 
@@ -85,11 +89,12 @@ class Model:
         return resources
 
     def _call(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
-        inputs = [*map(arguments.as_input, self.inputs, values, self._is_cache)]
+        on_device = self._is_for_cuda and cuda_arrays.are_among(values, out)
+        inputs = [] if on_device else [*map(arguments.as_input, self.inputs, values, self._is_cache)]
         # Announce the call before looking at `_open`. As close does the reverse, one of the two sees the other.
         self._calls.append(None)
         try:
-            return self._resources().run(inputs, out)
+            return self._resources().run_on_device(values, out) if on_device else self._resources().run(inputs, out)
         except MemoryError as error:
             raise RunError(f"not enough memory to run {self.name} at these sizes: {error}") from error
         finally:
@@ -113,8 +118,10 @@ class _Elsewhere:
     bundle: Bundle
     reason: str
 
-    def run(self, inputs: list[Array], out: Mapping[str, Array] | None) -> list[Array]:
+    def run(self, inputs: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
         raise RunError(self.reason)
+
+    run_on_device = run
 
     def close(self) -> None:
         """Nothing was opened."""
@@ -135,10 +142,7 @@ class _Resources:
         self.native.close()
 
     def run(self, inputs: list[Array], out: Mapping[str, Array] | None) -> list[Array]:
-        try:
-            context = self._idle.pop()
-        except IndexError:
-            context = self.native.new_context()
+        context = self._take_context()
         try:
             if self._caches or self.bundle.manifest.measures_sizes:
                 return self._run_with_room(context, inputs, out)
@@ -153,6 +157,19 @@ class _Resources:
             return outputs
         finally:
             self._idle.append(context)
+
+    def run_on_device(self, inputs: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
+        context = self._take_context()
+        try:
+            return cuda_arrays.run(context, self.bundle.manifest, inputs, out)
+        finally:
+            self._idle.append(context)
+
+    def _take_context(self) -> Context:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self.native.new_context()
 
     def _run_with_room(self, context: Context, inputs: list[Array], out: Mapping[str, Array] | None) -> list[Array]:
         if self._caches:

@@ -15,7 +15,8 @@ from tensorkiln.runtime.memory import allocate_pages
 
 Shape = tuple[int, ...]
 
-_UNSUPPORTED_CPU, NEEDS_CAPACITY = 6, 9
+_UNSUPPORTED_CPU, _BAD_DIMENSIONS, NEEDS_CAPACITY, _NO_DRIVER, _NO_DEVICE = 6, 7, 9, 11, 12
+_MESSAGE_BYTES = 4096
 _ELSEWHERE = "to run it in an emulator or on a device, use `tensorkiln run --via`"
 _ShouldStop = ctypes.CFUNCTYPE(c_int32, c_void_p)
 
@@ -34,11 +35,14 @@ def _check_runnable(manifest: Manifest) -> None:
 
 
 class _OpenOptions(ctypes.Structure):
-    _fields_ = (("pool", c_void_p), ("derived", c_void_p), ("derived_size", c_size_t))
+    _fields_ = (
+        *(("pool", c_void_p), ("derived", c_void_p), ("derived_size", c_size_t)),
+        *(("message", c_void_p), ("message_size", c_size_t), ("device", c_int32), ("device_context", c_void_p)),
+    )
 
 
 class _Api:
-    def __init__(self, library: ctypes.CDLL, prefix: str) -> None:
+    def __init__(self, library: ctypes.CDLL, prefix: str, device: str) -> None:
         def function(name: str, result: Any, *arguments: Any) -> Any:
             return ctypes.CFUNCTYPE(result, *arguments)((f"{prefix}_{name}", library))
 
@@ -52,6 +56,7 @@ class _Api:
         self.model_open_in = function("model_open_in", status, pointer, c_size_t, pointer, c_size_t, pointer, pointer)
         self.context_size = function("context_size", c_size_t, pointer, pointer)
         self.context_create_in = function("context_create_in", status, pointer, c_size_t, pointer, pointer, pointer)
+        self.context_destroy = function("context_destroy", None, pointer)
         self.context_prepare = function("context_prepare", status, pointer, pointer, pointer)
         self.context_output_shape = function("context_output_shape", POINTER(c_int64), pointer, c_int32)
         self.context_run = function("context_run", status, pointer, pointer, pointer, pointer, c_size_t)
@@ -59,6 +64,10 @@ class _Api:
         self.context_state_length = function("context_state_length", c_int64, pointer, c_int32)
         self.context_poll = function("context_poll", None, pointer, _ShouldStop, pointer)
         self.context_message = function("context_message", c_char_p, pointer)
+        if device:
+            self.model_device_name = function("model_device_name", c_char_p, pointer)
+            self.context_enqueue = function("context_enqueue", status, pointer, pointer, pointer, pointer)
+            self.context_finish = function("context_finish", status, pointer)
 
 
 def _address(array: Array) -> int:
@@ -104,9 +113,11 @@ class Context:
     def prepare(self, input_shapes: list[Shape], dimensions: dict[str, int]) -> None:
         self.input_shapes = None
         size = c_size_t()
-        if self._api.context_prepare(self.handle, (c_int64 * len(dimensions))(*dimensions.values()), byref(size)):
+        sizes = (c_int64 * len(dimensions))(*dimensions.values())
+        if status := self._api.context_prepare(self.handle, sizes, byref(size)):
             given = ", ".join(f"{name}={value}" for name, value in dimensions.items())
-            raise InputError(f"{self._message()}; got {given}" if given else self._message())
+            error = InputError if status == _BAD_DIMENSIONS else RunError
+            raise error(f"{self._message()}; got {given}" if given else self._message())
         if size.value > self._workspace.size:
             self._grow_workspace(size.value)
         self.output_shapes = self.read_output_shapes()
@@ -131,8 +142,19 @@ class Context:
         if self._raised:
             raise self._raised.pop()
         if status and status != NEEDS_CAPACITY:
-            raise RunError(self._message())
+            raise self._failure()
         return not status
+
+    def run_on_device(self, inputs: Sequence[int], outputs: Sequence[int], stream: int) -> None:
+        """On a GPU, with its addresses. The run follows the work in `stream`, and has finished when this returns."""
+        self._inputs[:], self._outputs[:] = [*inputs], [*outputs]
+        api = self._api
+        if api.context_enqueue(self.handle, self._inputs, self._outputs, stream) or api.context_finish(self.handle):
+            raise self._failure()
+
+    def _failure(self) -> RunError:
+        self.input_shapes = None  # After a device has failed, a context must be prepared again.
+        return RunError(self._message())
 
     def _grow_workspace(self, size: int) -> None:
         workspace = allocate_pages(size)
@@ -152,12 +174,13 @@ class OpenModel:
             self._library = load_library(bundle.library)
         except OSError as error:
             raise BundleError(f"cannot load {bundle.manifest.files['library']}: {error}") from error
-        self._api = _Api(self._library, bundle.manifest.name)
+        self._api = _Api(self._library, bundle.manifest.name, bundle.manifest.device)
         self._pool, self._model = c_void_p(), c_void_p()
+        self._contexts: list[c_void_p] = []
         self._blocks: list[Array] = []
         """What the contexts live in, since a freestanding library cannot allocate it."""
         try:
-            self._open(threads)
+            self._open(1 if bundle.manifest.device else threads)
         except BaseException:
             self.close()
             raise
@@ -167,24 +190,33 @@ class OpenModel:
         if status := self._api.pool_create(threads, byref(self._pool)):
             raise RunError(f"cannot start {threads} threads: {self._explain(status)}")
         image, model = (weights.ctypes.data if weights.size else None, weights.size), byref(self._model)
+        detail = ctypes.create_string_buffer(_MESSAGE_BYTES)
         if manifest.freestanding:
             status = self._api.model_open_in(*self._block(self._api.model_size(self._pool)), *image, self._pool, model)
         else:  # The library's own pages need no clearing, which saves a pass over the derived block.
-            status = self._api.model_open_memory(*image, byref(_OpenOptions(pool=self._pool)), model)
+            options = _OpenOptions(pool=self._pool, message=addressof(detail), message_size=len(detail))
+            status = self._api.model_open_memory(*image, byref(options), model)
         if status:
-            message = f"cannot open the model {manifest.name}: {self._explain(status)}"
+            reason = detail.value.decode(errors="replace").strip() or self._explain(status)
+            message = f"cannot open the model {manifest.name}: {reason}"
             if status == _UNSUPPORTED_CPU:
                 raise NotRunnableError(f"{message} ({manifest.instruction_set}); {_ELSEWHERE}")
-            raise BundleError(message)
+            raise (NotRunnableError if status in (_NO_DRIVER, _NO_DEVICE) else BundleError)(message)
+
+    @property
+    def device_name(self) -> str:
+        """Of a model on a GPU."""
+        return str(self._api.model_device_name(self._model), errors="replace")
 
     def new_context(self) -> Context:
         handle, block = c_void_p(), self._block(self._api.context_size(self._model, self._pool))
         if status := self._api.context_create_in(*block, self._model, self._pool, byref(handle)):
             raise RunError(self._explain(status))
+        self._contexts.append(handle)
         return Context(self._api, handle, self._bundle)
 
     def record(self, context: Context, timeline: Array) -> None:
-        """In a timed build, make the context's runs fill an int64 array `[threads, steps, 2]`. See c/context.c."""
+        """In a timed build, make the context's runs fill an int64 array `[threads, steps, 2]`. See c/run.c."""
         record = self._library[f"{self._bundle.manifest.name}_context_record"]
         record(context.handle, c_void_p(timeline.ctypes.data))
 
@@ -197,6 +229,8 @@ class OpenModel:
 
     def close(self) -> None:
         """Call it once, when no context is running."""
+        for context in self._contexts:
+            self._api.context_destroy(context)
         self._api.model_close(self._model)
         self._api.pool_destroy(self._pool)
         unload_library(self._library)

@@ -44,7 +44,6 @@ _LISTED = {
 }
 _GLIBC_FILES = {
     "c": "libc.so.6",
-    "dl": "libdl.so.2",
     "m": "libm.so.6",
     "pthread": "libpthread.so.0",
     "dl": "libdl.so.2",

@@ -1,6 +1,7 @@
 /* What the calling thread does in a run: start straight runs of kernels, and between them branch, loop and measure. */
 #pragma once
 #include "context.h"
+#include "job.h"
 
 /* Often enough for a person at a keyboard, and seldom enough to cost nothing. */
 #define TK_POLL_NANOSECONDS 20000000

@@ -26,7 +26,10 @@ enum {
     TENSORKILN_BAD_DIMENSIONS = 7,
     TENSORKILN_RUN_FAILED = 8,
     TENSORKILN_NEEDS_CAPACITY = 9,
-    TENSORKILN_CANCELLED = 10
+    TENSORKILN_CANCELLED = 10,
+    TENSORKILN_NO_DRIVER = 11,
+    TENSORKILN_NO_DEVICE = 12,
+    TENSORKILN_DEVICE_FAILED = 13
 };
 
 /* Numbered as in ONNX. A boolean is a byte that holds 0 or 1. A type of fewer than 8 bits is not packed:
@@ -94,7 +97,7 @@ typedef struct tensorkiln_description {
     const tensorkiln_tensor *const *inputs;
     const tensorkiln_tensor *const *outputs;
     size_t derived_size;         /* bytes that opening the model computes from its weights */
-    const char *instruction_set; /* the tier that this CPU gets, or the lowest if it has none of them */
+    const char *instruction_set; /* the tier that this CPU gets, or the lowest if it has none; or opencl or cuda */
     int32_t state_count;
     const tensorkiln_state *const *states;
 } tensorkiln_description;
@@ -115,6 +118,11 @@ typedef struct tensorkiln_open_options {
     const tensorkiln_pool *pool; /* used only while opening */
     void *derived;               /* where to keep the derived block until the model is closed; NULL allocates it */
     size_t derived_size;
+    char *message; /* room for why opening failed, in more detail than its status; may be NULL */
+    size_t message_size;
+    /* Only for a library that runs on a GPU, which in turn ignores the first three. */
+    int32_t device;       /* which one, from 0 */
+    void *device_context; /* a CUcontext or cl_context to work in; NULL takes CUDA's primary one, or makes one */
 } tensorkiln_open_options;
 
 #endif

@@ -1,6 +1,5 @@
 /* A context's state, and the size program that turns its dimensions into the value of every slot. */
 #pragma once
-#include "job.h"
 #include "model.h"
 
 struct NAME_context {

@@ -162,7 +162,9 @@ int main(int argc, char **argv) {
     open_in_own_memory(find_weights(argv[0]), &model, &context);
 #else
     check(NAME_pool_create(THREADS, &pool), "pool");
-    check(NAME_model_open(find_weights(argv[0]), &(tensorkiln_open_options){.pool = pool}, &model), "NAME.weights");
+    char why[1024];
+    tensorkiln_open_options options = {.pool = pool, .message = why, .message_size = sizeof why};
+    if (NAME_model_open(find_weights(argv[0]), &options, &model) != TENSORKILN_OK) fail("NAME.weights", why);
     check(NAME_context_create(model, pool, &context), "context");
 #endif
 

@@ -5,6 +5,7 @@
  * step's tasks are finished, whoever did them: any one worker can do the whole job, and a late one skips ahead. */
 #pragma once
 #include "cpu.h"
+#include "model.h"
 
 /* Tasks are claimed in pieces. This many for each worker balance the load to 0.4% and bound the cost of claiming. */
 #define TK_PIECES_PER_SHARE 256
@@ -23,15 +24,7 @@ typedef struct {
     int64_t tasks, tasks_per_piece, pieces;
 } tk_step;
 
-/* Where each tk_space starts. */
-typedef struct {
-    const void *const *inputs;
-    void *const *outputs;
-    char *arena;
-    const char *weights, *derived;
-} tk_memory;
-
-typedef struct {
+struct tk_job {
     const tk_program *program;
     const int64_t *values; /* by slot */
     tensorkiln_pool pool;
@@ -48,9 +41,7 @@ typedef struct {
 #endif
     _Alignas(TK_SEPARATION) _Atomic int64_t finished; /* pieces, over all steps so far */
     tk_share shares[];
-} tk_job;
-
-static bool tk_is_usable(const tensorkiln_pool *pool) { return !pool || (pool->threads >= 1 && pool->parallel_for); }
+};
 
 static size_t tk_thread_count(const tensorkiln_pool *pool) { return pool ? (size_t)pool->threads : 1; }
 

@@ -10,4 +10,21 @@ struct NAME_model {
     /* Empty where the caller supplied the memory. */
     tk_mapping file, own_derived;
     void *own_memory;
+    /* On a GPU. */
+    struct tk_device *device;
+    void *device_weights, *device_derived;
+    int process;
 };
+
+/* What runs the steps: job.h on a CPU, and device_context.c on a GPU. */
+typedef struct tk_job tk_job;
+
+/* Where each tk_space starts. */
+typedef struct {
+    const void *const *inputs;
+    void *const *outputs;
+    char *arena;
+    const char *weights, *derived;
+} tk_memory;
+
+static bool tk_is_usable(const tensorkiln_pool *pool) { return !pool || (pool->threads >= 1 && pool->parallel_for); }

@@ -1,0 +1,119 @@
+"""What a GPU library holds beside its plan, as C data in the structs of runtime/c/device_plan.h."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+from tensorkiln.codegen.tables import print_plan
+from tensorkiln.codegen.text import c_string
+from tensorkiln.codegen.tiers import Tier
+from tensorkiln.plan.plan import Call, Location, Plan, Space, Verb
+
+_ESCAPED = [c_string(chr(byte))[1:-1] if byte < 128 else f"\\{byte:03o}" for byte in range(256)]
+_BYTES_PER_LINE = 256
+
+
+class Order(Enum):
+    """What a command does with its number. The ports are the inputs, the outputs, and one for the checks' flags."""
+
+    SEND = auto()
+    """Start to hand a port to the device."""
+    AWAIT = auto()
+    """Make the later kernels wait until it has arrived."""
+    LAUNCH = auto()
+    """A step."""
+    DUPLICATE = auto()
+    """The source of an action: a COPY's to its destination, and a CHECK's to the flags."""
+    FETCH = auto()
+    """Start to hand a port back, once the earlier kernels have finished."""
+
+
+class Command(NamedTuple):
+    order: Order
+    number: int
+
+
+def order_commands(plan: Plan) -> list[Command]:
+    """Only a port's first user waits for it, and it goes back after its last, so that copies overlap the kernels.
+
+    All the sending comes first. It shares a stream with the fetching, and must not queue behind that.
+    """
+    work = list(_work(plan))
+    last_uses = {port: place for place, (_, ports) in enumerate(work) for port in ports}
+    commands, arrived = [Command(Order.SEND, port) for port in last_uses], set[int]()
+    for place, (command, ports) in enumerate(work):
+        commands += [Command(Order.AWAIT, port) for port in ports if port not in arrived]
+        commands += [command, *(Command(Order.FETCH, port) for port in ports if last_uses[port] == place)]
+        arrived.update(ports)
+    return commands
+
+
+def _work(plan: Plan) -> Iterator[tuple[Command, list[int]]]:
+    """Each with the ports that it uses."""
+    firsts, flags = {Space.INPUT: 0, Space.OUTPUT: len(plan.inputs)}, len(plan.inputs) + len(plan.outputs)
+
+    def ports(locations: Iterable[Location]) -> list[int]:
+        return sorted({firsts[each.space] + each.index for each in locations if each.space in firsts})
+
+    for number, action in enumerate(plan.actions):
+        if action.verb == Verb.RUN:
+            for step in range(action.a, action.b):
+                yield Command(Order.LAUNCH, step), ports(plan.steps[step].buffers)
+        else:
+            used = ports([action.source, action.destination]) + [flags] * (action.verb == Verb.CHECK)
+            yield Command(Order.DUPLICATE, number), used
+
+
+def print_device_tables(tier: Tier, name: str, layout: bytes, images: Mapping[int, Sequence[bytes]]) -> str:
+    """The definitions of NAME_compiled_plans and NAME_device_plan.
+
+    `images` are by architecture, with 0 for text that the driver compiles. Each list has one image for each of the
+    tier's functions, or else one for all of them.
+    """
+    plan, numbers = tier.plan, {symbol: number for number, symbol in enumerate(tier.functions)}
+    commands = [f"{{TK_{order.name}, {number}}}" for order, number in order_commands(plan)]
+    labelled = {f"tk_image_{key}_{n}": image for key, each in images.items() for n, image in enumerate(each)}
+    codes = [
+        f"{{{key}, {_list('char *const', [f'tk_image_{key}_{n}' for n in range(len(each))])}}}"
+        for key, each in images.items()
+    ]
+    fields = {
+        "kernel_count": len(numbers),
+        "command_count": len(commands),
+        "kernels": _list("tk_device_kernel", [f"{{{c_string(each)}, {tier.threads[each]}}}" for each in numbers]),
+        "setup_kernels": _list("int32_t", [numbers[call.function] for call in plan.setup]),
+        "step_kernels": _list("int32_t", [numbers[call.function] for call in plan.steps]),
+        "commands": _list("tk_command", commands),
+        "codes": _list("tk_code", codes),
+    }
+    hostless = replace(plan, setup=_without_functions(plan.setup), steps=_without_functions(plan.steps))
+    return "\n".join(
+        [
+            *(f"_Alignas(16) static const char {label}[] ={_literal(image)};\n" for label, image in labelled.items()),
+            f"const tk_device_plan {name}_device_plan = {{",
+            *(f"    .{field} = {value}," for field, value in fields.items()),
+            "};\n",
+            f"const tk_plan *const {name}_compiled_plans[] = {{",
+            f"    &(const tk_plan){print_plan(hostless, tier.target, layout)},",
+            "    NULL,",
+            "};\n",
+        ]
+    )
+
+
+def _without_functions(calls: Sequence[Call]) -> tuple[Call, ...]:
+    return tuple(replace(call, function="NULL") for call in calls)
+
+
+def _list(element: str, items: Sequence[object]) -> str:
+    rows = "".join(f"        {item},\n" for item in items)
+    return f"(const {element}[]){{\n{rows}    }}" if items else "NULL"
+
+
+def _literal(content: bytes) -> str:
+    """Text keeps its lines."""
+    is_text = b"\0" not in content
+    starts = range(0, len(content), _BYTES_PER_LINE)
+    lines = content.splitlines(keepends=True) if is_text else [content[n : n + _BYTES_PER_LINE] for n in starts]
+    return "".join(f'\n    "{"".join(map(_ESCAPED.__getitem__, line))}"' for line in lines or [b""])

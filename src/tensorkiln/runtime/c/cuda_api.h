@@ -1,0 +1,69 @@
+/* The part of NVIDIA's driver API that the runtime uses. The tests compare every entry with cuda.h. */
+#pragma once
+#include <stddef.h>
+
+struct CUctx_st;
+struct CUmod_st;
+struct CUfunc_st;
+struct CUstream_st;
+struct CUevent_st;
+struct CUgraph_st;
+struct CUgraphExec_st;
+typedef unsigned long long tk_cuda_address;
+
+#define TK_CUDA_CONSTANTS(X)                                                                                           \
+    X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                                                                     \
+    X(CUDA_ERROR_STUB_LIBRARY, 34)                                                                                     \
+    X(CUDA_ERROR_NO_DEVICE, 100)                                                                                       \
+    X(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, 222)                                                                         \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                                                                \
+    X(CU_STREAM_NON_BLOCKING, 1)                                                                                       \
+    X(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, 1)                                                                          \
+    X(CU_EVENT_DEFAULT, 0)                                                                                             \
+    X(CU_EVENT_DISABLE_TIMING, 2)
+
+/* Each has its name, the symbol that stands behind that, and its parameters. Enumerations are unsigned. */
+#define TK_CUDA_FUNCTIONS(X)                                                                                           \
+    X(cuInit, cuInit, (unsigned))                                                                                      \
+    X(cuGetErrorString, cuGetErrorString, (unsigned, const char **))                                                   \
+    X(cuDriverGetVersion, cuDriverGetVersion, (int *))                                                                 \
+    X(cuDeviceGetCount, cuDeviceGetCount, (int *))                                                                     \
+    X(cuDeviceGet, cuDeviceGet, (int *, int))                                                                          \
+    X(cuDeviceGetName, cuDeviceGetName, (char *, int, int))                                                            \
+    X(cuDeviceGetAttribute, cuDeviceGetAttribute, (int *, unsigned, int))                                              \
+    X(cuDevicePrimaryCtxRetain, cuDevicePrimaryCtxRetain, (struct CUctx_st **, int))                                   \
+    X(cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2, (int))                                                  \
+    X(cuCtxPushCurrent, cuCtxPushCurrent_v2, (struct CUctx_st *))                                                      \
+    X(cuCtxPopCurrent, cuCtxPopCurrent_v2, (struct CUctx_st **))                                                       \
+    X(cuCtxGetDevice, cuCtxGetDevice, (int *))                                                                         \
+    X(cuModuleLoadData, cuModuleLoadData, (struct CUmod_st **, const void *))                                          \
+    X(cuModuleUnload, cuModuleUnload, (struct CUmod_st *))                                                             \
+    X(cuModuleGetFunction, cuModuleGetFunction, (struct CUfunc_st **, struct CUmod_st *, const char *))                \
+    X(cuMemAlloc, cuMemAlloc_v2, (tk_cuda_address *, size_t))                                                          \
+    X(cuMemFree, cuMemFree_v2, (tk_cuda_address))                                                                      \
+    X(cuMemHostAlloc, cuMemHostAlloc, (void **, size_t, unsigned))                                                     \
+    X(cuMemFreeHost, cuMemFreeHost, (void *))                                                                          \
+    X(cuMemsetD8Async, cuMemsetD8Async, (tk_cuda_address, unsigned char, size_t, struct CUstream_st *))                \
+    X(cuMemcpyHtoDAsync, cuMemcpyHtoDAsync_v2, (tk_cuda_address, const void *, size_t, struct CUstream_st *))          \
+    X(cuMemcpyDtoHAsync, cuMemcpyDtoHAsync_v2, (void *, tk_cuda_address, size_t, struct CUstream_st *))                \
+    X(cuMemcpyDtoDAsync, cuMemcpyDtoDAsync_v2, (tk_cuda_address, tk_cuda_address, size_t, struct CUstream_st *))       \
+    X(cuStreamCreate, cuStreamCreate, (struct CUstream_st **, unsigned))                                               \
+    X(cuStreamDestroy, cuStreamDestroy_v2, (struct CUstream_st *))                                                     \
+    X(cuStreamSynchronize, cuStreamSynchronize, (struct CUstream_st *))                                                \
+    X(cuStreamWaitEvent, cuStreamWaitEvent, (struct CUstream_st *, struct CUevent_st *, unsigned))                     \
+    X(cuEventCreate, cuEventCreate, (struct CUevent_st **, unsigned))                                                  \
+    X(cuEventDestroy, cuEventDestroy_v2, (struct CUevent_st *))                                                        \
+    X(cuEventRecord, cuEventRecord, (struct CUevent_st *, struct CUstream_st *))                                       \
+    X(cuLaunchKernel, cuLaunchKernel,                                                                                  \
+      (struct CUfunc_st *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, struct CUstream_st *, \
+       void **, void **))                                                                                              \
+    X(cuStreamBeginCapture, cuStreamBeginCapture_v2, (struct CUstream_st *, unsigned))                                 \
+    X(cuStreamEndCapture, cuStreamEndCapture, (struct CUstream_st *, struct CUgraph_st **))                            \
+    X(cuGraphInstantiate, cuGraphInstantiateWithFlags,                                                                 \
+      (struct CUgraphExec_st **, struct CUgraph_st *, unsigned long long))                                             \
+    X(cuGraphLaunch, cuGraphLaunch, (struct CUgraphExec_st *, struct CUstream_st *))                                   \
+    X(cuGraphExecDestroy, cuGraphExecDestroy, (struct CUgraphExec_st *))                                               \
+    X(cuGraphDestroy, cuGraphDestroy, (struct CUgraph_st *))
+
+/* Recent headers make this name stand for cuEventElapsedTime_v2, which older drivers lack. All drivers have this. */
+typedef unsigned tk_cuda_elapsed_time(float *, struct CUevent_st *, struct CUevent_st *);

@@ -1,0 +1,28 @@
+#include "api.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- This library runs on a GPU. It uses no pool and no workspace: prepare gets the device's memory instead. ---- */
+
+/* As its driver gives it. Valid until the model is closed. */
+const char *NAME_model_device_name(const NAME_model *model);
+
+/* The context's own host memory for a tensor: pinned for CUDA, and mapped for OpenCL. Passing it to run as that tensor
+ * saves a copy. Every prepare and run may move it, so ask again after each. NULL if the context is not prepared. */
+void *NAME_context_input_buffer(NAME_context *context, int32_t index);
+void *NAME_context_output_buffer(NAME_context *context, int32_t index);
+
+/* Starts a run on tensors that are on the device, and does not wait for it. The run follows the work that is in
+ * `stream`, and what is put there later follows the run. The rules on overlapping are those of NAME_context_run.
+ * CUDA:   device pointers, aligned to 16 bytes, and a CUstream or cudaStream_t, where NULL is the default stream.
+ * OpenCL: cl_mem buffers and a cl_command_queue, of the context that the model was opened with. */
+tensorkiln_status NAME_context_enqueue(NAME_context *context, const void *const *inputs, void *const *outputs,
+                                       void *stream);
+/* Waits for the enqueued runs. Returns TENSORKILN_RUN_FAILED if a check on the last one's data failed. */
+tensorkiln_status NAME_context_finish(NAME_context *context);
+
+#ifdef __cplusplus
+}
+#endif

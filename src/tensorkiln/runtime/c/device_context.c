@@ -1,0 +1,148 @@
+/* What a context owns on a GPU: two streams, a launch for each step, the arena, and a port for each tensor. */
+#pragma once
+#include "context.c"
+#include "launch.h"
+
+struct tk_job {
+    tk_stream kernels, copies;
+    tk_event fence; /* recorded and awaited at once, so one serves every hand-over */
+    tk_buffer arena;
+    size_t arena_room;
+    tk_port *ports; /* the inputs, the outputs, and a byte for each action: the flags of the checks */
+    tk_launch *launches;
+    /* What the launches are bound to. If the tensors are the caller's, only the flags use their port. */
+    tk_buffer *tensors;
+    bool is_bound, uses_ports;
+    tk_graph graph;
+    bool has_unread_flags;
+    _Atomic bool cancelled;
+    int64_t *timeline; /* in a timed build: [step][start, end] in nanoseconds, or NULL */
+    char message[256];
+};
+
+static int32_t tk_port_count(const tk_plan *plan) {
+    return plan->description.input_count + plan->description.output_count + 1;
+}
+
+static size_t tk_port_size(const NAME_context *context, int32_t number) {
+    return number < tk_tensor_count(context) ? (size_t)tk_tensor_size(context, number) : (size_t)context->plan->action_count;
+}
+
+/* If this is true, tk_end_calls must follow. */
+static bool tk_begin_calls(NAME_context *context, tk_calls *calls) {
+    tk_job *job = context->job;
+    *calls = (tk_calls){.device = context->model->device, .message = job->message, .room = sizeof job->message};
+    job->message[0] = '\0';
+    if (context->model->process != tk_process())
+        tk_fail(calls, TENSORKILN_DEVICE_FAILED, "a model on a GPU cannot be used in a forked child");
+    return tk_enter(calls);
+}
+
+static void tk_unbind(const tk_device *device, tk_job *job) {
+    tk_graph_destroy(device, job->graph);
+    job->graph = NULL;
+    job->is_bound = false;
+}
+
+static void tk_wait_for_device(tk_calls *calls, const tk_job *job) {
+    tk_stream_finish(calls, job->kernels);
+    tk_stream_finish(calls, job->copies);
+}
+
+static void tk_empty_port(const tk_device *device, const tk_job *job, tk_port *port) {
+    tk_port_destroy(device, job->copies, port);
+    *port = (tk_port){.arrived = port->arrived};
+}
+
+/* Takes the context back to where it was before its first prepare. */
+static void tk_give_memory_back(tk_calls *calls, NAME_context *context) {
+    tk_job *job = context->job;
+    tk_wait_for_device(calls, job);
+    tk_unbind(calls->device, job);
+    for (int32_t i = 0; i < tk_port_count(context->plan); i++) tk_empty_port(calls->device, job, &job->ports[i]);
+    tk_buffer_destroy(calls->device, job->arena);
+    tk_stream_finish(calls, job->copies);
+    job->arena = NULL, job->arena_room = 0;
+    context->prepared = job->has_unread_flags = false;
+}
+
+/* After a failure, nothing says who has each port. So the context starts afresh. */
+static void tk_end_calls(NAME_context *context, tk_calls *calls) {
+    if (calls->status != TENSORKILN_OK) tk_give_memory_back(calls, context);
+    tk_leave(calls->device);
+}
+
+static tensorkiln_status tk_report_calls(NAME_context *context, const tk_calls *calls) {
+    return tk_report(context, calls->status, context->job->message);
+}
+
+static size_t tk_runner_bytes(const tk_plan *plan, const tensorkiln_pool *pool) {
+    (void)pool;
+    size_t lists = tk_port_count(plan) * (sizeof(tk_port) + sizeof(tk_buffer));
+    return tk_separated(sizeof(tk_job) + lists + tk_launches_bytes(&plan->steps));
+}
+
+static tensorkiln_status tk_runner_create(NAME_context *context, void *zeros, const tensorkiln_pool *pool) {
+    (void)pool;
+    int32_t ports = tk_port_count(context->plan);
+    tk_job *job = context->job = zeros;
+    job->ports = (tk_port *)(job + 1);
+    job->tensors = (tk_buffer *)(job->ports + ports);
+    job->launches = (tk_launch *)(job->tensors + ports);
+    tk_calls calls;
+    if (!tk_begin_calls(context, &calls)) return calls.status;
+    job->kernels = tk_stream_create(&calls);
+    job->copies = tk_stream_create(&calls);
+    job->fence = tk_event_create(&calls, false);
+    for (int32_t i = 0; i < ports; i++) job->ports[i].arrived = tk_event_create(&calls, false);
+    tk_launches_create(&calls, job->launches, &context->plan->steps, NAME_device_plan.step_kernels);
+    tk_end_calls(context, &calls);
+    return calls.status;
+}
+
+static void tk_runner_destroy(NAME_context *context) {
+    tk_job *job = context->job;
+    tk_calls calls;
+    if (!tk_begin_calls(context, &calls)) return;
+    tk_give_memory_back(&calls, context);
+    tk_launches_destroy(calls.device, job->launches, &context->plan->steps);
+    for (int32_t i = 0; i < tk_port_count(context->plan); i++) tk_event_destroy(calls.device, job->ports[i].arrived);
+    tk_event_destroy(calls.device, job->fence);
+    tk_stream_destroy(calls.device, job->copies);
+    tk_stream_destroy(calls.device, job->kernels);
+    tk_leave(calls.device);
+}
+
+/* Memory only grows, and is never empty, which drivers refuse. Before it moves, the enqueued runs must finish. */
+static tensorkiln_status tk_runner_prepare(NAME_context *context) {
+    tk_job *job = context->job;
+    tk_calls calls;
+    if (!tk_begin_calls(context, &calls)) return tk_report_calls(context, &calls);
+    tk_unbind(calls.device, job);
+    size_t size = (size_t)context->values[context->plan->arena_size];
+    if (!job->arena || size > job->arena_room) {
+        tk_wait_for_device(&calls, job);
+        tk_buffer_destroy(calls.device, job->arena);
+        job->arena = tk_buffer_create(&calls, job->arena_room = size ? size : 1);
+    }
+    for (int32_t i = 0; i < tk_port_count(context->plan); i++) {
+        tk_port *port = &job->ports[i];
+        if ((size = tk_port_size(context, i)) <= port->room && port->buffer) continue;
+        tk_wait_for_device(&calls, job);
+        tk_empty_port(calls.device, job, port);
+        port->room = size ? size : 1;
+        tk_port_create(&calls, job->copies, port);
+        tk_stream_finish(&calls, job->copies);
+    }
+    tk_end_calls(context, &calls);
+    return tk_report_calls(context, &calls);
+}
+
+void *NAME_context_input_buffer(NAME_context *context, int32_t index) {
+    return NAME_context_input_shape(context, index) ? context->job->ports[index].host : NULL;
+}
+
+void *NAME_context_output_buffer(NAME_context *context, int32_t index) {
+    if (!NAME_context_output_shape(context, index)) return NULL;
+    return context->job->ports[context->plan->description.input_count + index].host;
+}

@@ -1,0 +1,31 @@
+/* What a GPU library has beside its plan. codegen/device_tables.py prints it, and explains the commands. */
+#pragma once
+#include "plan.h"
+
+typedef struct {
+    const char *symbol;
+    int32_t threads; /* in a block */
+} tk_device_kernel;
+
+typedef enum { TK_SEND, TK_AWAIT, TK_LAUNCH, TK_DUPLICATE, TK_FETCH } tk_order;
+
+typedef struct {
+    tk_order order;
+    int32_t number;
+} tk_command;
+
+/* The kernels in one form. CUDA has an image for each kernel, and OpenCL one for all. */
+typedef struct {
+    int32_t architecture; /* such as 80, or 0 for text that the driver compiles */
+    const char *const *images;
+} tk_code;
+
+typedef struct {
+    int32_t kernel_count, command_count;
+    const tk_device_kernel *kernels;
+    const int32_t *setup_kernels, *step_kernels; /* the number of each call's kernel */
+    const tk_command *commands;
+    const tk_code *codes; /* from the oldest architecture, and last the text */
+} tk_device_plan;
+
+extern const tk_device_plan NAME_device_plan;

@@ -1,0 +1,189 @@
+/* A run on a GPU: the plan's commands, with the kernels in one stream and the copies in another. */
+#include "device_context.c"
+
+static tk_buffers tk_buffers_of(const NAME_context *context) {
+    const tk_job *job = context->job;
+    const tk_buffer *outputs = job->tensors + context->plan->description.input_count;
+    return (tk_buffers){job->tensors, outputs, job->arena, context->model->device_weights, context->model->device_derived};
+}
+
+/* What is put in `later` from now on waits for all that is in `earlier`. */
+static void tk_hand_over(tk_calls *calls, tk_job *job, tk_stream earlier, tk_stream later) {
+    tk_event_record(calls, earlier, &job->fence);
+    tk_event_await(calls, later, job->fence);
+}
+
+static void tk_duplicate(tk_calls *calls, const NAME_context *context, int32_t number) {
+    const tk_action *action = &context->plan->actions[number];
+    tk_buffers buffers = tk_buffers_of(context);
+    tk_place from = tk_locate(&buffers, context->values, action->source);
+    tk_place to = {context->job->ports[tk_tensor_count(context)].buffer, (size_t)number};
+    if (action->verb == TK_COPY) to = tk_locate(&buffers, context->values, action->destination);
+    int64_t size = action->verb == TK_COPY ? context->values[action->a] : 1;
+    bool is_in_place = to.buffer == from.buffer && to.offset == from.offset;
+    if (size > 0 && !is_in_place) tk_buffer_copy(calls, context->job->kernels, to, from, (size_t)size);
+}
+
+static void tk_move_port(tk_calls *calls, const NAME_context *context, tk_command command) {
+    tk_job *job = context->job;
+    if (!job->uses_ports && command.number < tk_tensor_count(context)) return;
+    tk_port *port = &job->ports[command.number];
+    bool is_input = command.number < context->plan->description.input_count;
+    size_t size = tk_port_size(context, command.number);
+    if (command.order == TK_SEND) {
+        tk_port_send(calls, job->copies, port, is_input ? size : 0);
+        tk_event_record(calls, job->copies, &port->arrived);
+    } else if (command.order == TK_AWAIT) {
+        tk_event_await(calls, job->kernels, port->arrived);
+    } else {
+        tk_hand_over(calls, job, job->kernels, job->copies);
+        tk_port_fetch(calls, job->copies, port, is_input ? 0 : size);
+    }
+}
+
+/* The copies branch off from the kernels and join them again, so that the one stream stands for the whole run. */
+static void tk_issue_commands(tk_calls *calls, const NAME_context *context) {
+    tk_job *job = context->job;
+    tk_hand_over(calls, job, job->kernels, job->copies);
+    for (int32_t i = 0; i < NAME_device_plan.command_count; i++) {
+        tk_command command = NAME_device_plan.commands[i];
+        if (command.order == TK_DUPLICATE) tk_duplicate(calls, context, command.number);
+        else if (command.order != TK_LAUNCH) tk_move_port(calls, context, command);
+        else if (job->launches[command.number].blocks > 0)
+            tk_function_launch(calls, job->kernels, &job->launches[command.number]);
+    }
+    tk_hand_over(calls, job, job->copies, job->kernels);
+}
+
+/* To the caller's buffers, or with NULL to the ports. False if the launches had those already. */
+static bool tk_bind_tensors(tk_calls *calls, NAME_context *context, const tk_memory *callers) {
+    tk_job *job = context->job;
+    bool is_same = job->is_bound && job->uses_ports == !callers;
+    for (int32_t i = 0; i < tk_tensor_count(context); i++) {
+        tk_buffer buffer = callers ? tk_tensor_data(context, callers, i) : job->ports[i].buffer;
+        is_same &= job->tensors[i] == buffer;
+        job->tensors[i] = buffer;
+    }
+    if (is_same) return false;
+    tk_unbind(calls->device, job);
+    tk_buffers buffers = tk_buffers_of(context);
+    tk_launches_bind(calls, job->launches, &context->plan->steps, &buffers, context->values);
+    job->is_bound = true, job->uses_ports = !callers;
+    return true;
+}
+
+/* Making a graph costs more than it saves in one run. So that waits until the sizes and buffers repeat. */
+static void tk_submit(tk_calls *calls, NAME_context *context, const tk_memory *callers) {
+    tk_job *job = context->job;
+    bool repeats = !tk_bind_tensors(calls, context, callers);
+    if (repeats && !job->graph && !TK_IS_TIMED && tk_graph_begin(calls, job->kernels)) {
+        tk_issue_commands(calls, context);
+        job->graph = tk_graph_end(calls, job->kernels);
+    }
+    if (job->graph) tk_graph_launch(calls, job->kernels, job->graph);
+    else tk_issue_commands(calls, context);
+    job->has_unread_flags = true;
+}
+
+static void tk_read_timers(tk_calls *calls, const NAME_context *context) {
+    const tk_job *job = context->job;
+    const tk_launch *first = NULL;
+    for (int32_t i = 0; job->timeline && i < context->plan->steps.call_count; i++) {
+        if (job->launches[i].blocks <= 0) continue;
+        int64_t *times = job->timeline + 2 * i;
+        tk_function_times(calls, first = first ? first : &job->launches[i], &job->launches[i], times);
+        times[0]++, times[1]++; /* Zero stands for a step that did nothing. */
+    }
+}
+
+/* The outcome of the last run, which has finished. */
+static tensorkiln_status tk_conclude(NAME_context *context, const tk_calls *calls) {
+    tk_job *job = context->job;
+    const char *flags = job->ports[tk_tensor_count(context)].host;
+    bool has_run = job->has_unread_flags && calls->status == TENSORKILN_OK;
+    job->has_unread_flags = false;
+    for (int32_t i = 0; has_run && i < context->plan->action_count; i++)
+        if (context->plan->actions[i].verb == TK_CHECK && !flags[i])
+            return tk_report(context, TENSORKILN_RUN_FAILED, context->plan->actions[i].message);
+    return tk_report_calls(context, calls);
+}
+
+static void tk_copy_unless_same(void *to, const void *from, size_t size) {
+    if (to != from && size) __builtin_memcpy(to, from, size);
+}
+
+tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inputs, void *const *outputs,
+                                   void *workspace, size_t workspace_size) {
+    (void)workspace, (void)workspace_size;
+    if (!context) return TENSORKILN_BAD_ARGUMENT;
+    const char *refusal = tk_check_memory(context, &(tk_memory){.inputs = inputs, .outputs = outputs}, 0);
+    if (refusal) return tk_report(context, TENSORKILN_BAD_ARGUMENT, refusal);
+    tk_job *job = context->job;
+    int32_t input_count = context->plan->description.input_count, output_count = context->plan->description.output_count;
+    tk_port *output_ports = job->ports + input_count;
+    tk_calls calls;
+    if (!tk_begin_calls(context, &calls)) return tk_report_calls(context, &calls);
+
+    atomic_store(&job->cancelled, false);
+    for (int32_t i = 0; i < input_count; i++) tk_copy_unless_same(job->ports[i].host, inputs[i], tk_port_size(context, i));
+    for (int32_t i = 0; i < output_count; i++) output_ports[i].is_result = outputs[i] == output_ports[i].host;
+    tk_submit(&calls, context, NULL);
+    tk_stream_finish(&calls, job->kernels);
+    tk_read_timers(&calls, context);
+    tk_end_calls(context, &calls);
+
+    tensorkiln_status status = tk_conclude(context, &calls);
+    if (status != TENSORKILN_OK) return status;
+    if (atomic_load(&job->cancelled)) return tk_report(context, TENSORKILN_CANCELLED, "the run was cancelled");
+    for (int32_t i = 0; i < output_count; i++)
+        if (!output_ports[i].is_result)
+            tk_copy_unless_same(outputs[i], output_ports[i].host, tk_port_size(context, input_count + i));
+    return TENSORKILN_OK;
+}
+
+static const char *tk_check_buffers(const NAME_context *context, const tk_memory *callers) {
+    const char *refusal = tk_check_memory(context, callers, 0);
+    for (int32_t i = 0; !refusal && i < tk_tensor_count(context); i++) {
+        size_t size = tk_port_size(context, i);
+        if (size) refusal = tk_buffer_refusal(context->model->device, tk_tensor_data(context, callers, i), size);
+    }
+    return refusal;
+}
+
+/* The work stays in the context's own streams. So its runs never overlap, and any stream will do for a graph. */
+tensorkiln_status NAME_context_enqueue(NAME_context *context, const void *const *inputs, void *const *outputs,
+                                       void *stream) {
+    if (!context) return TENSORKILN_BAD_ARGUMENT;
+    tk_memory callers = {.inputs = inputs, .outputs = outputs};
+    const char *refusal = tk_check_buffers(context, &callers);
+    if (refusal) return tk_report(context, TENSORKILN_BAD_ARGUMENT, refusal);
+    tk_job *job = context->job;
+    tk_calls calls;
+    if (!tk_begin_calls(context, &calls)) return tk_report_calls(context, &calls);
+    tk_hand_over(&calls, job, stream, job->kernels);
+    tk_submit(&calls, context, &callers);
+    tk_hand_over(&calls, job, job->kernels, stream);
+    tk_end_calls(context, &calls);
+    return tk_report_calls(context, &calls);
+}
+
+tensorkiln_status NAME_context_finish(NAME_context *context) {
+    if (!context) return TENSORKILN_BAD_ARGUMENT;
+    tk_calls calls;
+    if (!tk_begin_calls(context, &calls)) return tk_report_calls(context, &calls);
+    tk_stream_finish(&calls, context->job->kernels);
+    tk_end_calls(context, &calls);
+    return tk_conclude(context, &calls);
+}
+
+/* A device cannot be interrupted, so the run ends first. It then writes nothing to the caller's memory. */
+void NAME_context_cancel(NAME_context *context) {
+    if (context) atomic_store(&context->job->cancelled, true);
+}
+
+#ifdef TK_TIMED
+/* Not part of the API. Later runs fill `timeline`, as a single worker would. */
+__attribute__((visibility("default"))) void NAME_context_record(NAME_context *context, int64_t *timeline) {
+    context->job->timeline = timeline;
+}
+#endif

@@ -1,0 +1,64 @@
+"""What this machine has for the GPU tests. A test that lacks it is skipped, with the reason."""
+
+import ctypes
+import importlib.util
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+OCLGRIND = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
+STRICT = ["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+
+
+def cuda_include_folders():
+    """That of NVIDIA's wheel, and the toolkit's, which may be of another release."""
+    spec = importlib.util.find_spec("nvidia")
+    wheels = [Path(folder, "cuda_runtime/include") for folder in (spec.submodule_search_locations if spec else ())]
+    return [folder for folder in (*wheels, Path("/usr/local/cuda/include")) if (folder / "cuda.h").exists()]
+
+
+@cache
+def has_nvidia_gpu():
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return False
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+needs_opencl = pytest.mark.skipif(not any(Path("/etc/OpenCL/vendors").glob("*.icd")), reason="no OpenCL driver")
+needs_oclgrind = pytest.mark.skipif(not OCLGRIND.exists(), reason="Oclgrind is not installed")
+needs_cuda_wheels = pytest.mark.skipif(not importlib.util.find_spec("nvidia"), reason="NVIDIA's wheels are missing")
+needs_nvidia_gpu = pytest.mark.skipif(not has_nvidia_gpu(), reason="no NVIDIA GPU, so CUDA is NOT executed")
+DEVICES = [pytest.param("opencl", marks=needs_opencl), pytest.param("cuda", marks=needs_nvidia_gpu)]
+
+
+def finished(command, folder=None, **environment):
+    return subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
+
+
+def succeed(command, folder=None, **environment):
+    done = finished(command, folder, **environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def python(script, *arguments):
+    """The command for a script that can import the tests' modules."""
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})\n{script}",
+        *arguments,
+    ]
+
+
+def under_oclgrind(folder):
+    """The environment in which Oclgrind is the only OpenCL driver. It reports to stderr."""
+    (folder / "oclgrind.icd").write_text(f"{OCLGRIND}\n")
+    checks = dict.fromkeys(("OCLGRIND_DATA_RACES", "OCLGRIND_CHECK_API"), "1")
+    return {"OCL_ICD_VENDORS": str(folder), "OCLGRIND_NUM_THREADS": "1", **checks}
