@@ -109,7 +109,7 @@ def upscale(work: Path, model: Path, rounds: int) -> None:
         for path in PHOTOGRAPHS:
             Image.open(path).convert("RGB").save(source / (path.stem + extension), quality=90)
         by_hand = [sys.executable, "-c", BY_HAND, model, source, theirs, str(usable_cpus())]
-        subprocess.run(ours(model, PHOTOGRAPHS[1], work / "warm"), check=True, capture_output=True)
+        run_quietly(ours(model, PHOTOGRAPHS[1], work / "warm"))
         times = [(timed(ours(model, source, mine), mine), timed(by_hand, theirs)) for _ in range(rounds)]
         pairs = [(mine / path.name, path) for path in theirs.iterdir()]
         print(
@@ -122,10 +122,15 @@ def upscale(work: Path, model: Path, rounds: int) -> None:
             print(f"  pixels differ by at most {max(map(np.max, errors))}, and {max(map(np.mean, errors)):.4%} at all")
 
 
+def run_quietly(command: list[object]) -> None:
+    if (outcome := subprocess.run(command, capture_output=True, text=True)).returncode:
+        sys.exit(outcome.stderr)
+
+
 def timed(command: list[object], output: Path) -> float:
     shutil.rmtree(output, ignore_errors=True)
     start = time.perf_counter()
-    subprocess.run(command, check=True, capture_output=True)
+    run_quietly(command)
     return time.perf_counter() - start
 
 
