@@ -42,6 +42,7 @@ def known_formats() -> tuple[str, ...]:
 
 def open_picture(path: Path) -> Image.Image:
     """Reads only the header, and goes by the content whatever the extension."""
+    Image.preinit()
     with suppress(UnidentifiedImageError):
         return Image.open(path, formats=_FORMATS[:2])  # These need none of the plugins that take long to load.
     return Image.open(path, formats=known_formats())
