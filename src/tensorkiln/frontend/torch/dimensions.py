@@ -63,7 +63,7 @@ def add_inputs(
     def add(name: str, value: Value) -> Value:
         if value.data is not None:
             return graph.constant(value.data)
-        given = graph.add_input(name, TensorType(value.dtype, tuple(narrowed[size] for size in value.shape)))
+        given = options.add_input(graph, name, TensorType(value.dtype, tuple(narrowed[size] for size in value.shape)))
         return respell(given, [formulas[size] if isinstance(size, Symbol) else size for size in value.shape])
 
     return {name: add(name, asked[name]) for name in examples}

@@ -104,7 +104,8 @@ def _run(node: Any, operands: list[Any], known: dict[int, Any]) -> Any:
             return operands[0].chunk(node.i("chunks"), node.i("dim"))
         case "prim::GetAttr" | "prim::SetAttr":
             # Freezing has made a constant of every attribute that stays as it is.
-            raise UnsupportedError(f"the module changes its {node.s('name')!r}; call model.eval() before saving it")
+            name = node.s("name")
+            raise UnsupportedError(f"the module changes its {name!r}, or is in training mode; call model.eval() first")
         case "aten::format":
             return operands[0].format(*operands[1:])
     if namespace in ("aten", "prim"):
