@@ -64,7 +64,7 @@ def stubs_for(target: Target, with_maths: bool) -> dict[str, bytes]:
 def program_stubs(target: Target, bionic: Mapping[str, Sequence[str]]) -> dict[str, bytes]:
     """The same for a program that loads libraries. On Android it also gets the functions in `bionic`, by file."""
     if target.system == "android":
-        listed = {file: [*_LISTED["android"].get(file, ()), *names] for file, names in bionic.items()}
+        listed = {file: sorted({*_LISTED["android"].get(file, ()), *names}) for file, names in bionic.items()}
         return {file: _elf_stub(target, file, names, (), "{ global: *; };") for file, names in listed.items()}
     loading = {"libdl.so.2": _stub(target, "libdl.so.2")} if target.system == "linux" else {}
     return stubs_for(target, with_maths=False) | loading

@@ -82,10 +82,10 @@ class Link:
         with self._closing_on_failure():
             self._send(_REQUEST.pack(operation, library, len(payload), repeat, *arguments, *[0] * (6 - len(arguments))))
             self._send(payload)
-            while (kind := self._receive(1)) == b".":
+            while (kind := bytes(self._receive(1))) == b".":
                 pass
             if kind not in (b"=", b"!"):
-                self._refuse_stray(bytes(kind))
+                self._refuse_stray(kind)
             value, size = _REPLY.unpack(self._receive(_REPLY.size))
             content = self._receive(size)
         if kind == b"!":
