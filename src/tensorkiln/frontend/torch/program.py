@@ -23,7 +23,7 @@ from tensorkiln.graph.graph import Graph, Value
 
 class Program:
     def __init__(self, exported: ExportedProgram, kept_whole: Iterable[str] = (), inputs: Sequence[str] = ()) -> None:
-        """`kept_whole` names the custom operators, and `inputs` renames the inputs. The exported program is left unchanged."""
+        """`kept_whole` names the custom operators, and `inputs` renames the inputs. `exported` stays as it is."""
         functional = _decomposed(exported, {*kept_whole, *REGISTERED_WITH_TORCH})
         self._module = functional.graph_module
         self._ranges, self._guards = exported.range_constraints, exported._guards_code
