@@ -199,7 +199,7 @@ def test_a_scripted_module_needs_shapes():
         assert_same(run(ids=ids, scale=scale), model(ids, scale))
     with pytest.raises(tk.UnsupportedError, match="training mode"):
         import_model(model.train(), shapes)
-    with pytest.raises(tk.UnsupportedError, match="model.eval"):
+    with pytest.raises(tk.UnsupportedError, match="training mode"):
         import_model(torch.jit.script(nn.BatchNorm1d(3)), {"input": (2, 3)})
     with pytest.raises(tk.UnsupportedError, match=r"(?s)lgamma.*digamma"):
         import_model(torch.jit.trace(Special(), IMAGE))
