@@ -1,4 +1,4 @@
-"""The GPU schedules against NumPy, on any OpenCL device. They are launched directly, so no runtime of ours takes part."""
+"""The GPU schedules against NumPy, on any OpenCL device. They are launched directly, without our runtime."""
 
 import os
 import subprocess

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tensorkiln import __version__
-from tensorkiln.cli import bench, compile, inspect, profile, run, tune, verify
+from tensorkiln.cli import bench, build, compile, images, inspect, profile, quantize, run, tune, verify
 from tensorkiln.core.errors import TensorkilnError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -19,6 +19,9 @@ app.command("verify")(verify.command)
 app.command("bench")(bench.command)
 app.command("profile")(profile.command)
 app.command("tune")(tune.command)
+app.command("quantize")(quantize.command)
+app.command("images")(images.command)
+app.command("build")(build.command)
 
 
 def _print_version(wanted: bool) -> None:

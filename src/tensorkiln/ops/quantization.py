@@ -13,7 +13,7 @@ from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import ceil_div
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
-from tensorkiln.kernel.expr import Expr, Opcode, apply
+from tensorkiln.kernel.expr import Expr, Opcode, Operation, apply, constant
 from tensorkiln.ops.activations import clip
 from tensorkiln.ops.conversions import convert
 from tensorkiln.ops.elementwise import (
@@ -53,13 +53,19 @@ def _quantize(x: Expr, zero: Expr, scale: Expr) -> Expr:
     return ((inside + _WHOLE_NUMBERS).bitcast(I32) + zero.cast(I32)).cast(U8)
 
 
+def _dequantize(x: Expr, zero: Expr, scale: Expr) -> Expr:
+    match x:
+        case Operation(Opcode.CAST, _, (Operation(Opcode.ADD, _, (Operation(Opcode.BITCAST, _, (rounded,)), added)),)):
+            is_ours = isinstance(rounded, Operation) and rounded.operands[-1] is constant(F32, _WHOLE_NUMBERS)
+            if is_ours and added is zero.cast(I32):  # The same kernel has just quantised it, so it is still a float.
+                return (rounded - _WHOLE_NUMBERS) * scale
+    return CENTER.formula(x, zero).cast(F32) * scale
+
+
 QUANTIZE = Mixed("quantize", _quantized, _quantize, result=U8)
 CENTER = Decoding("center", lambda x, z: x.astype(np.int32) - z, lambda x, z: x.cast(I32) - z.cast(I32), result=I32)
 DEQUANTIZE = Decoding(
-    "dequantize",
-    lambda x, zero, scale: CENTER.meaning(x, zero).astype(np.float32) * scale,
-    lambda x, zero, scale: CENTER.formula(x, zero).cast(F32) * scale,
-    result=F32,
+    "dequantize", lambda x, zero, scale: CENTER.meaning(x, zero).astype(np.float32) * scale, _dequantize, result=F32
 )
 _TO_UNSIGNED = Mixed("to_unsigned", lambda x: x.view(np.uint8) ^ 128, lambda x: x.bitcast(U8) ^ 128, result=U8)
 _TO_SIGNED = Mixed("to_signed", lambda x: np.asarray(x ^ 128).view(np.int8), lambda x: (x ^ 128).bitcast(I8), result=I8)

@@ -9,7 +9,7 @@ from tensorkiln.core.errors import ModelError
 from tensorkiln.core.techniques import Technique
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.rewrite import NearMiss, Rule, rewrite
-from tensorkiln.passes import affine, layout, linear, quantized, recognize, reductions, tied
+from tensorkiln.passes import affine, layout, linear, quantized, recognize, reductions, requantize, tied
 from tensorkiln.passes.weights import weight_rules
 
 _WEIGHT_BITS = {"int8": 8, "int4": 4}
@@ -42,9 +42,10 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iter
     # What is left has float inputs. Its weights are decoded now, so that the scales below can fold into them.
     yield Pass("packed", (quantized.keep_weights_packed,))
     yield Pass("decode", (quantized.decode_constants,))
-    folds = (affine.fold_scale_into_weights, affine.merge_biases, quantized.multiply_by_reciprocal)
+    folds = (affine.fold_scale_into_weights, affine.merge_biases)
     if Technique.FOLDED_SCALES in techniques:
         yield Pass("affine", folds)
+        yield Pass("requantize", (requantize.multiply_by_reciprocal, requantize.fold_offset_into_bias))
     if Technique.MERGED_LAYERS in techniques:
         yield Pass("merge", (linear.merge_pointwise_layers, linear.merge_into_convolution, affine.merge_biases))
     if Technique.SUB_PIXEL in techniques:

@@ -14,7 +14,7 @@ from tensorkiln.graph.rewrite import Declined
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.integer import IntegerConv, IntegerLayer, IntegerMatMul, packed
+from tensorkiln.ops.integer import IntegerConv, IntegerMatMul, packed
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.packed import Unpack
 from tensorkiln.ops.quantization import CENTER, DEQUANTIZE, QUANTIZE, Decoding
@@ -23,7 +23,6 @@ from tensorkiln.ops.reindex import Reindex, apply_map
 from tensorkiln.ops.window import Conv, Depthwise, Pool
 
 _EXACT_IN_FLOAT = 1 << 24
-_LONGEST_EPILOGUE = 12
 _SHORTEST_BLOCK = 16
 """With shorter blocks, the scales would take more memory than the weights."""
 
@@ -189,22 +188,3 @@ def cancel_requantization(value: Value) -> Value | None:
     for view in views:
         x = apply_map(x, view)
     return x
-
-
-def multiply_by_reciprocal(value: Value) -> Value | None:
-    """In an integer layer's epilogue a division would cost as much as all the rest."""
-    scale = value.operands[2].scalar if value.op is QUANTIZE else None
-    if scale is None or scale == 1 or not 1e-30 < abs(scale) < 1e30 or not _follows_a_layer(value):
-        return None
-    return QUANTIZE(ew.multiply(value.operands[0], 1 / scale), value.operands[1], value.graph.constant(1, F32))
-
-
-def _follows_a_layer(value: Value) -> bool:
-    recent = [value]
-    for _ in range(_LONGEST_EPILOGUE):
-        recent = list(
-            {x: None for each in recent if isinstance(each.op, ew.Elementwise | Reindex) for x in each.operands}
-        )
-        if any(isinstance(each.op, IntegerLayer | Depthwise) for each in recent):
-            return True
-    return False
