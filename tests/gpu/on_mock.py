@@ -1,0 +1,176 @@
+"""What test_cuda_host.py runs, in a process of its own because the mock takes the place of libcuda.so.1."""
+
+import ctypes
+import itertools
+import os
+import sys
+import traceback
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from gpu.handmade import assert_right, build, expected, feed_of
+from tensorkiln.runtime.native import OpenModel
+
+
+class Mock:
+    def __init__(self):
+        self.library = ctypes.CDLL(sys.argv[1])
+
+    def __getitem__(self, name):
+        return ctypes.c_int.in_dll(self.library, f"mock_{name}")
+
+    def take_log(self):
+        log = (ctypes.c_char * (1 << 16)).in_dll(self.library, "mock_log")
+        words, log.value = log.value.decode().strip(), b""
+        return words
+
+
+class OnDevice:
+    """The mock's device memory is the host's."""
+
+    def __init__(self, array, **changes):
+        self.array = array
+        self.__cuda_array_interface__ = array.__array_interface__ | {"version": 3} | changes
+
+
+def copies_overlap_the_kernels_and_a_repeated_run_is_replayed(mock):
+    run = "upload upload same same scale add download copy download copy download"
+    with tk.Model(build("cuda")) as model:
+        assert mock.take_log() == "cubin cubin cubin allocate pageable-upload allocate zero add"
+        logs = []
+        for seed, n in enumerate([100, 100, 100, 7, 7, 101]):
+            assert_right(model, n, seed)
+            logs.append(mock.take_log())
+        grown, captured = f"{'allocate ' * 11}{run}", f"capture {run} replay"
+        assert logs == [grown, captured, "replay", run, captured, f"{'allocate ' * 9}{run}"]
+        assert_right(model, 0)
+        with pytest.raises(tk.RunError, match="x starts with NaN"):
+            model(np.float32([np.nan]), np.float32([0]))
+        assert_right(model, 1)
+
+
+def each_gpu_gets_its_own_code(mock):
+    for major, image in ((8, "cubin"), (9, "cubin"), (12, "ptx")):
+        mock["major"].value = major
+        tk.Model(build("cuda")).close()
+        assert mock.take_log().split()[:3] == [image] * 3
+
+
+def what_cannot_run_the_model_is_named(mock):
+    for name, value, message in (
+        ("major", 7, "Mock 0 is too old: the kernels need sm_80"),
+        ("version", 11080, "the driver is older than CUDA 12"),
+        ("devices", 0, "cuInit failed with CUDA error 100"),
+    ):
+        mock[name].value = value
+        with pytest.raises(tk.BundleError, match=message):
+            tk.Model(build("cuda"))
+
+
+def a_lack_of_memory_is_an_error_that_passes(mock):
+    with tk.Model(build("cuda")) as model:
+        with pytest.raises(tk.RunError, match="cuMemAlloc failed with CUDA error 2"):
+            assert_right(model, 1 << 20)
+        assert_right(model, 5)
+
+
+def any_call_may_fail_and_nothing_leaks(mock):
+    countdown = mock["calls_until_failure"]
+    for count in itertools.count():
+        countdown.value = count
+        try:
+            with tk.Model(build("cuda")) as model:
+                for seed in range(3):
+                    try:
+                        assert_right(model, 40, seed)
+                    except tk.RunError:
+                        assert countdown.value == -1
+                        assert_right(model, 40, seed)
+        except tk.BundleError as error:
+            assert "failed with CUDA error 999" in str(error)
+        assert mock["live"].value == 0, count
+        if countdown.value >= 0:
+            break
+    assert count > 100
+
+
+def arrays_on_the_device_are_used_in_place_after_their_stream(mock):
+    with tk.Model(build("cuda")) as model:
+        inputs, out = ({name: OnDevice(np.zeros(50, "f")) for name in names} for names in ("xz", ("early", "late")))
+        logs = []
+        for seed in range(4):
+            if seed == 3:
+                out["late"] = OnDevice(np.zeros(50, "f"), stream=1)
+            for name, array in (feed := feed_of(50, seed)).items():
+                places = (ctypes.c_void_p(each.ctypes.data) for each in (inputs[name].array, array))
+                mock.library.mock_copy_later(*places, ctypes.c_size_t(array.nbytes))
+            mock.take_log()
+            assert model.run(inputs, out=out) == out
+            np.testing.assert_equal({name: each.array for name, each in out.items()}, expected(feed))
+            logs.append(mock.take_log().replace("allocate ", ""))
+        run = "same same scale add copy download copy"  # Only the check's flag comes to the host.
+        assert logs == [run, f"capture {run} replay", "replay", run]
+        assert_right(model, 50)
+
+
+def wrong_arrays_on_the_device_are_refused(mock):
+    def array(size=8, dtype="f", **changes):
+        return OnDevice(np.zeros(size, dtype), **changes)
+
+    x = array(stream=1)
+    with tk.Model(build("cuda")) as model:
+        with pytest.raises(tk.InputError, match="out must give one for each"):
+            model(x, x)
+        for z, late, message in (
+            (np.zeros(8, "f"), array(), "'z' must be a CUDA array"),
+            (array(dtype="d"), array(), r"must be float32\[n\], got float64\[8\]"),
+            (array(9), array(), "with n=8"),
+            (OnDevice(np.zeros(16, "f")[::2]), array(), "must be contiguous"),
+            (OnDevice(np.zeros(9, "f")[1:]), array(), "multiple of 16 bytes"),
+            (x, array(7), r"must be float32\[8\], got float32\[7\]"),
+            (x, array(data=(64, True)), "must be writable"),
+            (x, x, "overlap"),
+            (x, array(stream=2), "of one stream"),
+        ):
+            with pytest.raises(tk.InputError, match=message):
+                model.run({"x": x, "z": z}, out={"early": array(), "late": late})
+
+
+def a_timed_build_reads_events(mock):
+    native, marks = OpenModel(build("cuda", timed=True), 1), np.zeros((4, 2), np.int64)
+    context, arrays = native.new_context(), [np.zeros(3, "f") for _ in range(4)]
+    context.prepare([(3,)] * 2, {"n": 3})
+    native.record(context, marks)
+    for _ in range(3):
+        context.run(arrays[:2], arrays[2:])
+    assert native.device_name == "Mock 0" and (marks // 10**6).tolist() == [[0, 1], [1, 2], [2, 3], [3, 4]]
+    native.close()
+
+
+SCENARIOS = [
+    copies_overlap_the_kernels_and_a_repeated_run_is_replayed,
+    each_gpu_gets_its_own_code,
+    what_cannot_run_the_model_is_named,
+    a_lack_of_memory_is_an_error_that_passes,
+    any_call_may_fail_and_nothing_leaks,
+    arrays_on_the_device_are_used_in_place_after_their_stream,
+    wrong_arrays_on_the_device_are_refused,
+    a_timed_build_reads_events,
+]
+
+
+def main():
+    """Prints the name of each scenario that passes. Each gets a child process, and so a fresh mock."""
+    build("cuda"), build("cuda", timed=True)
+    for scenario in SCENARIOS:
+        if not os.fork():
+            try:
+                scenario(mock := Mock())
+                assert mock["live"].value == 0
+                print(scenario.__name__, flush=True)
+            except BaseException:
+                traceback.print_exc()
+            os._exit(0)
+        os.wait()

@@ -1,0 +1,63 @@
+"""The host side of CUDA with no GPU: against the real header, and against a mock of the driver."""
+
+from pathlib import Path
+
+import pytest
+
+import tensorkiln as tk
+from gpu import on_mock
+from gpu.handmade import build
+from gpu.machines import STRICT, cuda_include_folders, has_nvidia_gpu, needs_cuda_wheels, python, succeed
+from tensorkiln.runtime.sources import c_source
+from tensorkiln.toolchain import nvrtc
+
+pytestmark = needs_cuda_wheels
+
+_AGREEMENT = """
+#include <cuda.h>
+#define SPELLED(name) #name
+#define CONSTANT(name, value) _Static_assert(name == value, #name);
+#define FUNCTION(name, symbol, parameters) \\
+    _Static_assert(__builtin_types_compatible_p(__typeof__(name), unsigned parameters), #name); \\
+    _Static_assert(__builtin_strcmp(SPELLED(name), #symbol) == 0, #name);
+TK_CUDA_CONSTANTS(CONSTANT)
+TK_CUDA_FUNCTIONS(FUNCTION)
+_Static_assert(__builtin_types_compatible_p(__typeof__(cuEventElapsedTime), tk_cuda_elapsed_time), "");
+"""
+
+
+@pytest.mark.parametrize("headers", cuda_include_folders(), ids=lambda folder: folder.parent.name)
+def test_the_declarations_agree_with_cuda_h(headers, tmp_path):
+    (tmp_path / "check.c").write_text(c_source("cuda_api.h", "net") + _AGREEMENT)
+    succeed(["gcc", "-fsyntax-only", "-isystem", headers, "check.c"], tmp_path)
+
+
+@pytest.fixture(scope="module")
+def on_the_mock(tmp_path_factory):
+    mock, source = tmp_path_factory.mktemp("mock") / "libcuda.so.1", Path(__file__).with_name("mock_cuda.c")
+    flags = ["-shared", "-fPIC", f"-Wl,-soname,{mock.name}", "-isystem", cuda_include_folders()[0]]
+    succeed(["gcc", *STRICT, *flags, source, "-o", mock])
+    return succeed(python("from gpu.on_mock import main; main()", mock))
+
+
+@pytest.mark.parametrize("scenario", [each.__name__ for each in on_mock.SCENARIOS])
+def test_on_a_mock_driver(on_the_mock, scenario):
+    assert scenario in on_the_mock.stdout.split(), on_the_mock.stderr
+
+
+@pytest.mark.skipif(has_nvidia_gpu(), reason="there is a driver")
+def test_with_no_driver_loading_says_so(tmp_path):
+    build("cuda").save(tmp_path)
+    with pytest.raises(tk.BundleError, match=r"no CUDA driver: cannot load libcuda\.so\.1|cuInit failed"):
+        tk.load(tmp_path)
+
+
+def test_nvrtc_shows_its_errors_and_counts_spills():
+    with pytest.raises(tk.ToolchainError, match='identifier "absent" is undefined'):
+        nvrtc.compile_cuda("__global__ void f() { absent(); }", 80)
+    crowded = """__global__ void __launch_bounds__(1024, 2) f(volatile float *x) {
+        float kept[64];
+        _Pragma("unroll") for (int i = 0; i < 64; i++) kept[i] = x[i];
+        _Pragma("unroll") for (int i = 0; i < 64; i++) x[i] = kept[63 - i];
+    }"""
+    assert nvrtc.compile_cuda(crowded, 80).spilled_bytes > 0
