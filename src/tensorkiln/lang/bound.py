@@ -77,7 +77,7 @@ class BoundOperator(GraphSource):
         with graph.deriving_from([self._definition.name]):
             results = apply(self._definition, graph, [*map(values.get, self._names)], self._attributes)
         for number, result in enumerate(results):
-            graph.add_output("output" if len(results) == 1 else f"output{number}", result)
+            graph.add_output("output" if len(results) == 1 else f"output_{number}", result)
         return graph
 
 
