@@ -60,5 +60,6 @@ def python(script, *arguments):
 def under_oclgrind(folder):
     """The environment in which Oclgrind is the only OpenCL driver. It reports to stderr."""
     (folder / "oclgrind.icd").write_text(f"{OCLGRIND}\n")
-    checks = dict.fromkeys(("OCLGRIND_DATA_RACES", "OCLGRIND_CHECK_API"), "1")
-    return {"OCL_ICD_VENDORS": str(folder), "OCLGRIND_NUM_THREADS": "1", **checks}
+    checks = dict.fromkeys(("OCLGRIND_DATA_RACES", "OCLGRIND_UNIFORM_WRITES", "OCLGRIND_CHECK_API"), "1")
+    # Its optimiser hoists loads out of the branches that guard them, and then it reports those as races.
+    return {"OCL_ICD_VENDORS": str(folder), "OCLGRIND_BUILD_OPTIONS": "-cl-opt-disable", **checks}

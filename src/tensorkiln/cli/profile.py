@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,12 +20,15 @@ from tensorkiln.cli.display import (
     print_json,
     print_table,
     print_wrapped,
+    printable,
     show_progress,
 )
+from tensorkiln.core.target import DEVICES
 from tensorkiln.runtime.cpus import usable_cpus
 
 if TYPE_CHECKING:
     from tensorkiln.tools.profile.batches import BatchTiming
+    from tensorkiln.tools.profile.device import DeviceProfile
     from tensorkiln.tools.profile.measure import KernelProfile, Profile
 
 _NOTABLE_STARVED_SHARE = 0.1
@@ -40,6 +43,7 @@ def command(
     strict_math: options.StrictMath = False,
     records: options.Records = None,
     threads: options.Threads = None,
+    target: Annotated[str, typer.Option("--target", metavar="TARGET", help="One of host, opencl, cuda.")] = "host",
     seconds: Annotated[float, typer.Option(min=0.001, max=86400, metavar="S", help="Time for each measurement.")] = 2.0,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many kernels to print.")] = 10,
     batch: Annotated[str | None, typer.Option(metavar="SIZES", help="Also time batch sizes, such as 1,2,4,8.")] = None,
@@ -52,10 +56,16 @@ def command(
     from tensorkiln.tools.profile import formats
     from tensorkiln.tools.profile.batches import time_batch
     from tensorkiln.tools.profile.ceilings import measure_ceilings
+    from tensorkiln.tools.profile.device import DeviceProfile, profile_on_device
     from tensorkiln.tools.profile.measure import profile
     from tensorkiln.tools.samples import complete_inputs
 
-    settings, sizes = options.compile_options(shape, constant, keep, strict_math, records), _parse_batches(batch)
+    if target not in ("host", *DEVICES):
+        raise typer.BadParameter(f"expected one of host, {', '.join(DEVICES)}, got {target!r}", param_hint="--target")
+    if html and target in DEVICES:
+        raise typer.BadParameter("the page needs a CPU's ceilings; on a GPU, use --trace", param_hint="--html")
+    settings = options.compile_options(shape, constant, keep, strict_math, records, target)
+    sizes = _parse_batches(batch)
     given, threads = options.read_inputs(input), threads or usable_cpus()
     for option, file in (("--html", html), ("--trace", trace)):
         if file and (file.is_dir() or not file.parent.is_dir()):
@@ -63,13 +73,19 @@ def command(
     with show_progress() as progress:
         compilation = compile_model(source, replace(settings, timed=True), progress)
         feed = complete_inputs(compilation.bundle.manifest, given)
-        ceilings = measure_ceilings(threads, progress, seconds)
-        report = profile(compilation, feed, threads, ceilings, seconds, progress)
+        report = (
+            profile_on_device(compilation, feed, seconds, progress)
+            if target in DEVICES
+            else profile(compilation, feed, threads, measure_ceilings(threads, progress, seconds), seconds, progress)
+        )
         batches = []
         for size in sizes:
             with progress.phase(f"time a batch of {size}"):
                 batches.append(time_batch(source, settings, feed, size, threads, seconds))
 
+    if isinstance(report, DeviceProfile):
+        _show_device(report, batches, top, trace, json)
+        return
     if report.starved_share > _NOTABLE_STARVED_SHARE:
         print(f"warning: the threads waited for a CPU {report.starved_share:.0%} of the time.", file=sys.stderr)
         print("The verdicts need an idle machine, or fewer --threads.", file=sys.stderr)
@@ -82,6 +98,39 @@ def command(
         return
     print_machine(report)
     print_kernels(report, top)
+    if batches:
+        print_batches(batches)
+
+
+def _show_device(
+    report: "DeviceProfile", batches: Sequence["BatchTiming"], top: int, trace: Path | None, json: bool
+) -> None:
+    if trace:
+        trace.write_text(dumps(report.to_trace()))
+    if json:
+        print_json(report.to_json() | {"batches": [*map(asdict, batches)]})
+        return
+    print_wrapped(", ".join(f"{tensor.name}: {tensor}" for tensor in report.inputs))
+    print_wrapped(f"On {printable(report.device)}")
+    print(f"\nThe kernels take {format_seconds(report.seconds)}, and the arena {format_bytes(report.arena_bytes)}.")
+    print(f"With its copies, launches and timers, a run takes {format_seconds(report.run_seconds)}.\n")
+    shown, rest = report.kernels[:top], report.kernels[top:]
+    rows = [
+        (
+            kernel.name,
+            format_seconds(kernel.seconds),
+            f"{kernel.seconds / (report.seconds or 1):.0%}",
+            *(f"{kernel.per_second(amount) / 1e9:.1f}" for amount in (kernel.work.executed_flops, kernel.work.bytes)),
+        )
+        for kernel in shown
+    ]
+    heading, *lines = format_table([("kernel", "time", "share", "GFLOP/s", "GB/s"), *rows], text_columns=1)
+    print(heading)
+    for kernel, line in zip(shown, lines, strict=True):
+        print(f"{line}\n    {fit_names(kernel.nodes, 4)}" if kernel.nodes else line)
+    if rest:
+        took = format_seconds(sum(kernel.seconds for kernel in rest))
+        print(f"... and {len(rest)} more, which take {took}. --top and --json show them.")
     if batches:
         print_batches(batches)
 

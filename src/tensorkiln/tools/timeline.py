@@ -69,6 +69,11 @@ class TimedModel:
         self._marks = np.zeros((threads, len(compilation.planned.plan.steps), 2), np.int64)
         self._native.record(self._context, self._marks)
 
+    @property
+    def device_name(self) -> str:
+        """Of a model on a GPU."""
+        return self._native.device_name
+
     def _new_output(self, tensor: Tensor, shape: tuple[int, ...]) -> Array:
         room = allocate_pages(math.prod(shape) * tensor.dtype.itemsize).view(tensor.dtype).reshape(shape)
         self._room[tensor.name] = room

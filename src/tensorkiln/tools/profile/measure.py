@@ -121,10 +121,8 @@ def analyse(
     """`sizes` has the value of each dimension in these runs."""
     planned, graph = compilation.planned, compilation.optimized.graph
     dimensions = Dimensions({symbol: sizes[symbol.name] for symbol in planned.symbols})
-    steps: dict[Group, list[int]] = {}
-    for number, compiled in enumerate(planned.step_groups):
-        steps.setdefault(compiled.group, []).append(number)
-    works = {group: _work_of(planned, numbers[-1], dimensions) for group, numbers in steps.items()}
+    steps = steps_by_group(planned)
+    works = {group: work_of(planned, numbers[-1], dimensions) for group, numbers in steps.items()}
     arena = _arena(planned, sizes, dimensions)
     model_bytes = (
         sum(work.weight_bytes for work in works.values())
@@ -154,7 +152,14 @@ def analyse(
     )
 
 
-def _work_of(planned: Planned, last_step: int, dimensions: Dimensions) -> Work:
+def steps_by_group(planned: Planned) -> dict[Group, list[int]]:
+    steps: dict[Group, list[int]] = {}
+    for number, compiled in enumerate(planned.step_groups):
+        steps.setdefault(compiled.group, []).append(number)
+    return steps
+
+
+def work_of(planned: Planned, last_step: int, dimensions: Dimensions) -> Work:
     *read, written = planned.plan.steps[last_step].buffers
     return count_work(planned.step_groups[last_step], dimensions, in_place=written in read)
 

@@ -1,0 +1,111 @@
+"""A profile on a GPU: each kernel's time by the device's events, beside its work. There are no ceilings to judge by."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.compiler import Compilation
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.progress import Progress
+from tensorkiln.graph.types import Dimensions
+from tensorkiln.runtime.manifest import Tensor
+from tensorkiln.tools.kernels import kernel_names
+from tensorkiln.tools.profile.measure import repeat, steps_by_group, work_of
+from tensorkiln.tools.profile.work import Work
+from tensorkiln.tools.timeline import TimedModel, Timeline
+
+
+@dataclass(frozen=True)
+class DeviceKernel:
+    name: str
+    nodes: tuple[str, ...]
+    steps: tuple[int, ...]
+    work: Work
+    seconds: float
+
+    def per_second(self, amount: float) -> float:
+        return amount / self.seconds if self.seconds else 0.0
+
+    def to_json(self) -> dict[str, Any]:
+        work = {"flops": self.work.flops, "executed_flops": self.work.executed_flops, "bytes": self.work.bytes}
+        return {"name": self.name, "nodes": self.nodes, "seconds": self.seconds, **work}
+
+
+@dataclass(frozen=True)
+class DeviceProfile:
+    model: str
+    inputs: tuple[Tensor, ...]
+    device: str
+    run_seconds: float
+    """By the host's clock, so with the copies and the gaps between kernels."""
+    arena_bytes: int
+    kernels: tuple[DeviceKernel, ...]
+    """The slowest comes first."""
+    timeline: Timeline
+    """The run of median length."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "inputs": [tensor.to_json() for tensor in self.inputs],
+            "device": self.device,
+            "seconds": self.seconds,
+            "run_seconds": self.run_seconds,
+            "arena_bytes": self.arena_bytes,
+            "kernels": [kernel.to_json() for kernel in self.kernels],
+        }
+
+    def to_trace(self) -> dict[str, Any]:
+        """In the Trace Event format, whose times are microseconds."""
+        track, (starts,), (ends,) = {"pid": 1, "tid": 1}, self.timeline.starts * 1e6, self.timeline.ends * 1e6
+        names = {"process_name": self.model, "thread_name": self.device}
+        steps = {step: kernel for kernel in self.kernels for step in kernel.steps if not np.isnan(ends[step])}
+        spans = [
+            {"ph": "X", "name": kernel.name, "ts": starts[n], "dur": ends[n] - starts[n], "args": kernel.to_json()}
+            for n, kernel in sorted(steps.items())
+        ]
+        labels = [{"ph": "M", "name": key, "args": {"name": name}} for key, name in names.items()]
+        return {"traceEvents": [event | track for event in (*labels, *spans)]}
+
+
+def profile_on_device(
+    compilation: Compilation, feed: Mapping[str, Array], seconds: float, progress: Progress
+) -> DeviceProfile:
+    """`compilation` must have been built with `timed`."""
+    with progress.phase("measure the model"), TimedModel(compilation, feed, 1) as model:
+
+        def run() -> tuple[Timeline, float]:
+            start = time.perf_counter()
+            return model.run(), time.perf_counter() - start
+
+        runs, device = repeat(run, seconds), model.device_name
+    planned, names = compilation.planned, kernel_names(compilation.optimized.groups)
+    dimensions = Dimensions({symbol: model.dimensions[symbol.name] for symbol in planned.symbols})
+    busy = np.array([timeline.busy_seconds for timeline, _ in runs])
+    kernels = [
+        DeviceKernel(
+            names[group],
+            group.origins,
+            tuple(steps),
+            work_of(planned, steps[-1], dimensions),
+            float(np.median(busy[:, steps].sum(axis=1))),
+        )
+        for group, steps in steps_by_group(planned).items()
+    ]
+    return DeviceProfile(
+        model=compilation.bundle.manifest.name,
+        inputs=tuple(Tensor(name, array.dtype, array.shape) for name, array in feed.items()),
+        device=device,
+        run_seconds=median(took for _, took in runs),
+        arena_bytes=planned.plan.sizes.evaluate([*model.dimensions.values()])[planned.plan.arena_bytes],
+        kernels=tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)),
+        timeline=runs[np.argsort(busy.sum(axis=1))[len(runs) // 2]][0],
+    )
