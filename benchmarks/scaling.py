@@ -19,10 +19,11 @@ from onnx import numpy_helper
 
 import tensorkiln
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from scaling import graphs
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "scaling"))
+import graphs
 
 LONG = ["scalar_chain", "vector_chain", "irregular_chain", "wide_sum", "wide_concat", "wide_layers", "small_layers"]
+LONG += ["folded_scales"]
 # A process inherits the peak of the one that forks it, so a small one starts the compile.
 LAUNCHER = """
 import resource, subprocess, sys

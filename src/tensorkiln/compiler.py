@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.assemble import Packaging, assemble
-from tensorkiln.codegen.text import prelude
+from tensorkiln.codegen.text import device_prelude, prelude
 from tensorkiln.codegen.tiers import Tier
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.pixels import Pixels
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import Target, find_target, find_tiers
-from tensorkiln.core.techniques import CHANGE_ROUNDING, Technique
+from tensorkiln.core.techniques import CHANGE_ROUNDING, CPU_ONLY, Technique
 from tensorkiln.frontend.custom import CustomOperators
 from tensorkiln.frontend.source import ModelPass, Source, default_name, import_model
 from tensorkiln.graph.graph import Graph
@@ -77,7 +77,8 @@ class Options:
 
     @property
     def techniques(self) -> frozenset[Technique]:
-        return frozenset(Technique) - self.without - (CHANGE_ROUNDING if self.strict_math else frozenset())
+        usable = frozenset(Technique) - (CPU_ONLY if find_target(self.target).device else frozenset())
+        return usable - self.without - (CHANGE_ROUNDING if self.strict_math else frozenset())
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,10 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
                 near_misses += step.run(graph)
                 facts["nodes"] = graph.node_count
             progress.artifact(f"{step.name}.txt", lambda: format_graph(graph))
+        if find_target(options.target).device:
+            from tensorkiln.lower.device import prepare_for_device  # A warm compile for a CPU needs no schedules.
+
+            prepare_for_device(graph)
         with progress.piece("pass", "fusion") as facts:
             groups, unfused = fuse(graph, bands=Technique.BAND_FUSION in options.techniques)
             groups = share_kernels(groups, graph.unknowns)
@@ -128,7 +133,7 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
 
 @contextmanager
 def _collecting_rarely() -> Iterator[None]:
-    """At Python's usual pace, the cycle collector walks the growing graph so often that it takes a sixth of the time."""
+    """At Python's usual pace, the cycle collector spends a sixth of the time walking the growing graph."""
     usual, *older = gc.get_threshold()
     is_ours = 0 < usual < _OBJECTS_BETWEEN_COLLECTIONS
     if is_ours:
@@ -172,8 +177,8 @@ def compile_optimized(
             )
             for target, groups in compiled.items()
         }
-    tiers = [Tier(each, planned[each].plan, _functions(compiled[each])) for each in options.tiers if each in planned]
-    return Compilation(lead, optimized, planned[lead], assemble(tiers, prelude(), packaging, progress))
+    tiers = [_tier(each, planned[each], compiled[each]) for each in options.tiers if each in planned]
+    return Compilation(lead, optimized, planned[lead], assemble(tiers, _prelude(lead), packaging, progress))
 
 
 def _schedule(
@@ -187,7 +192,7 @@ def _schedule(
     kernels = KernelCompiler(lead, options.techniques, {**recorded.get(lead.tier, {}), **options.choices}, progress)
     compiled = {lead: kernels.compile(groups)}
     progress.artifact("loops.txt", lambda: kernels.loop_nests(compiled[lead]))
-    progress.artifact("kernels.c", lambda: "\n".join([prelude(), *_functions(compiled[lead]).values()]))
+    progress.artifact("kernels.c", lambda: "\n".join([_prelude(lead), *_functions(compiled[lead]).values()]))
     for target in (target for target in options.tiers if target != lead):
         other = KernelCompiler(target, options.techniques, recorded.get(target.tier, {}), progress)
         lower = next((compiled[each] for each in reversed(compiled) if target.extends(each)), None)
@@ -195,6 +200,15 @@ def _schedule(
         if lower is None or _functions(own) != _functions(lower):
             compiled[target] = own
     return compiled
+
+
+def _prelude(target: Target) -> str:
+    return device_prelude(target.device) if target.device else prelude()
+
+
+def _tier(target: Target, planned: Planned, compiled: Sequence[CompiledGroup]) -> Tier:
+    threads = {routine.symbol: routine.threads for each in compiled for routine in each.kernel.routines}
+    return Tier(target, planned.plan, _functions(compiled), threads)
 
 
 def _functions(compiled: Sequence[CompiledGroup]) -> dict[str, str]:
@@ -240,7 +254,7 @@ def compile(
         constants: Inputs to fix at compile time.
         outputs: The names of the values to keep. The default is the model's outputs.
         name: The prefix of the C symbols. The default comes from the file's name.
-        target: What to build for, such as `aarch64-android`. `host` is this CPU alone. A model for another
+        target: What to build for, such as `aarch64-android` or `cuda`. `host` is this CPU alone. A model for another
             machine can be saved, but not run.
         threads: How many threads a run uses. The default is the CPUs that the process may use.
         strict_math: Leave out the rewrites that hold only in exact arithmetic, such as Winograd convolution.

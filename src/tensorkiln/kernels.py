@@ -66,7 +66,7 @@ class KernelCompiler:
         from tensorkiln.lower.groups import schedule_group
 
         names: dict[Function, str] = {}
-        for each in {each.kernel.routines[-1].symbol: each for each in compiled}.values():
+        for each in {tuple(x.symbol for x in each.kernel.routines): each for each in compiled}.values():
             kernel = each.kernel
             if isinstance(each.group.output.op, External):
                 continue
@@ -82,7 +82,8 @@ class KernelCompiler:
         techniques = sorted(technique.value for technique in self.techniques)
         key = key_of(_compiler_identity(), group.key, repr((self.target, techniques, label, layouts)))
         if key not in self._compiled:
-            with self.progress.piece("kernel", next(iter(group.origins), group.output.op.name)) as facts:
+            main = group.anchor or group.output
+            with self.progress.piece("kernel", next(iter(main.origins), main.op.name)) as facts:
                 if stored := Cache.default().get(key):
                     # The cache also supplies the machine code that is about to run, so it is trusted already.
                     kernel = pickle.loads(stored)

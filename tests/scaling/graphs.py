@@ -45,7 +45,7 @@ class Builder:
 def selects(count):
     """Each uses the last result twice, so there are `2 ** count` paths."""
     b, y = Builder(), "x"
-    for n in range(count):
+    for _ in range(count):
         y = b.Where(b.Greater("x", b.normal()), y, b.Add(y, b.normal()))
     return b.model(y, x=(8, WIDTH))
 
@@ -180,3 +180,21 @@ def heavy(folder, megabytes, form="plain", layers=12):
             y = b.Tanh(y)
     onnx.save(b.model(y, x=(4, width)), folder / "heavy.onnx")
     return folder / "heavy.onnx", width
+
+
+def shuffles(nodes):
+    """Views of views, too intricate to merge into one."""
+    b = Builder()
+    y = b.Neg("x")
+    for _ in range(nodes // 2):
+        y = b.Reshape(b.Transpose(y), [10, 21])
+    return b.model(y, x=(6, 35))
+
+
+def folded_scales(nodes):
+    """All of them end up in one layer's weights and bias."""
+    b = Builder()
+    y = b.MatMul("x", b.matrix(WIDTH, WIDTH))
+    for _ in range(nodes // 2):
+        y = b.Add(b.Mul(y, 1 + b.normal(WIDTH) / 100), b.normal(WIDTH))
+    return b.model(y, x=(8, WIDTH))

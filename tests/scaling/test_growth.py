@@ -58,6 +58,12 @@ def test_a_wide_concatenation_is_joined_in_narrow_kernels():
     assert len(groups) < 330
 
 
+def test_a_node_that_absorbs_thousands_names_only_the_first():
+    (group,) = groups_of(graphs.folded_scales(1200))
+    assert group.origins[0] == "MatMul_0_0"
+    assert max(len(member.origins) for member in group.members) <= 256
+
+
 def test_a_few_variants_keep_their_literals():
     assert all(group.general is None for group in groups_of(graphs.scaled_layers(12)))
 
@@ -87,7 +93,7 @@ def test_the_size_program_grows_with_the_experts_and_not_their_square():
     assert len(many.sizes.instructions) < 4.5 * len(few.sizes.instructions)
 
 
-@pytest.mark.parametrize("make", [graphs.scalar_chain, graphs.small_layers, graphs.wide_sum, graphs.wide_layers])
+@pytest.mark.parametrize("make", [graphs.scalar_chain, graphs.wide_sum, graphs.wide_layers, graphs.shuffles])
 def test_python_calls_grow_with_the_nodes_and_the_stack_does_not(make):
     def work(nodes):
         calls = depth = deepest = 0

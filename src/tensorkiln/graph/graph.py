@@ -27,6 +27,8 @@ FOLD_LIMIT_BYTES = 1 << 20
 """A constant is folded if it is below this size, or at most four times as large as its operands."""
 _LONGEST_SIZE_LIST = 64
 _TYPICAL_UNKNOWN = 256
+_MOST_ORIGINS = 256
+"""A node that absorbs thousands, one by one, would otherwise copy a longer list of their names each time."""
 
 
 class Value:
@@ -303,7 +305,8 @@ class Graph:
         for old, new in merged_into.items():
             removed = reversed(self._remove_unused([old]))
             inherited = (name for value in removed if value.op.computes for name in value.origins)
-            new.origins = tuple(dict.fromkeys((*inherited, *new.origins))) if new.operands else new.origins
+            if new.operands:
+                new.origins = tuple(dict.fromkeys((*inherited, *new.origins)))[:_MOST_ORIGINS]
         return changed
 
     def set_operands(self, value: Value, operands: tuple[Value, ...]) -> Value:

@@ -216,8 +216,10 @@ def _is_round_of_joining(value: Value) -> bool:
 
 def _is_read_as_words(value: Value) -> bool:
     """An integer layer loads several bytes at once, so they have to be in memory."""
-    views = (user for user in value.users if isinstance(user.op, Reindex))
-    return any(isinstance(user.op, IntegerLayer) for user in value.users) or any(map(_is_read_as_words, views))
+    users = list(value.users)
+    for user in users:
+        users += user.users if isinstance(user.op, Reindex) else ()
+    return any(isinstance(user.op, IntegerLayer) for user in users)
 
 
 def _is_repeated(value: Value, reader: Value) -> bool:

@@ -88,7 +88,7 @@ def _constant_term(size: Size) -> int:
 
 
 def _generalize(group: Group, ages: Mapping[Symbol, int], varying: Mapping[_Place, tuple[int, int]]) -> Group:
-    """With a copy in which the unknowns have standard names, and the varying numbers are arguments with these bounds."""
+    """With a copy whose unknowns have standard names, and whose varying numbers are arguments with these bounds."""
     taken = {dimension.name for dimension in group.dimensions if dimension not in ages}
     names = (name for name in map("argument.{}".format, count()) if name not in taken)
     unknowns = sorted((each for each in group.dimensions if each in ages), key=ages.__getitem__)

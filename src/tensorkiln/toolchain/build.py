@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from functools import cache
@@ -77,10 +77,14 @@ def build_library(
     progress, store = progress or Progress(), Cache.default()
     sources = [*sources, *(Source.outside(text, target) for text in outside.sources)]
 
+    def fill_cache_for_link() -> None:
+        if link.needs_libc:
+            libc.stubs_for(target, with_maths=bool(outside))
+
     @cache
     def build() -> list[bytes]:
         with progress.phase("compile C"):
-            objects = _compile_all(sources, target, jobs, progress)
+            objects = _compile_all(sources, target, jobs, progress, fill_cache_for_link)
         with progress.phase("link"):
             inputs = [*((".o", content) for content in objects), *outside.binaries]
             return _link(link, {f"{n}{suffix}": content for n, (suffix, content) in enumerate(inputs)}, target, outside)
@@ -103,10 +107,13 @@ def compile_source(source: Source, target: Target, progress: Progress | None = N
         return make() if source.files else Cache.default().get_or_make(_key(source, target), make)
 
 
-def _compile_all(sources: Sequence[Source], target: Target, jobs: int, progress: Progress) -> list[bytes]:
+def _compile_all(
+    sources: Sequence[Source], target: Target, jobs: int, progress: Progress, meanwhile: Callable[[], None]
+) -> list[bytes]:
     executor = ThreadPoolExecutor(jobs)
     try:
         futures = [executor.submit(compile_source, source, target, progress) for source in sources]
+        meanwhile()
         for done, future in enumerate(as_completed(futures), 1):
             future.result()
             progress.report("compile C", done, len(sources))

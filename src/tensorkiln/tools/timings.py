@@ -17,7 +17,7 @@ _PHASES_WITH_CHILDREN = ("compile C", "link")
 """Finding a process's children means listing all processes, so that is done only when there may be some."""
 _NOTICEABLE_SECONDS = 2.0
 _ADVICE = {
-    "import": "Most of that is translating nodes and folding constants. --keep leaves out outputs that you do not need.",
+    "import": "Most of that is translating nodes and folding constants. --keep leaves out unwanted outputs.",
     "optimise": "That grows with the number of nodes.",
     "schedule": "That grows with the number of distinct kernels. Sizes fixed with --shape make each simpler.",
     "plan": "That grows with the number of steps and of buffers that are alive together.",
