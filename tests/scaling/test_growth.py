@@ -60,7 +60,7 @@ def test_a_wide_concatenation_is_joined_in_narrow_kernels():
 
 def test_a_node_that_absorbs_thousands_names_only_the_first():
     (group,) = groups_of(graphs.folded_scales(1200))
-    assert group.origins[0] == "MatMul_0_0"
+    assert "MatMul_0_0" in group.origins
     assert max(len(member.origins) for member in group.members) <= 256
 
 

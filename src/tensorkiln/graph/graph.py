@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -303,10 +304,10 @@ class Graph:
                 pending += [(user, twin)] * (twin is not user)
                 changed.append(user)
         for old, new in merged_into.items():
-            removed = reversed(self._remove_unused([old]))
-            inherited = (name for value in removed if value.op.computes for name in value.origins)
+            inherited = [value.origins for value in reversed(self._remove_unused([old])) if value.op.computes]
             if new.operands:
-                new.origins = tuple(dict.fromkeys((*inherited, *new.origins)))[:_MOST_ORIGINS]
+                merged = tuple(dict.fromkeys(chain(*inherited, new.origins)))
+                new.origins = merged if len(merged) <= _MOST_ORIGINS else max(*inherited, new.origins, (), key=len)
         return changed
 
     def set_operands(self, value: Value, operands: tuple[Value, ...]) -> Value:
