@@ -22,7 +22,8 @@ static void use_the_contexts_buffers(net_context *context) {
         float *x = net_context_input_buffer(context, 0), z[N], early[N];
         fill(x, z, seed);
         void *outputs[] = {early, net_context_output_buffer(context, 1)};
-        assert(net_context_run(context, (const void *[]){x, z}, outputs, NULL, 0) == TENSORKILN_OK && early[1] == 6 + 6 * seed);
+        assert(net_context_run(context, (const void *[]){x, z}, outputs, NULL, 0) == TENSORKILN_OK);
+        assert(early[1] == 6 + 6 * seed);
         check(net_context_output_buffer(context, 1), seed);
     }
     assert(!net_context_input_buffer(context, 2) && !net_context_output_buffer(context, -1));

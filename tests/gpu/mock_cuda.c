@@ -11,7 +11,7 @@
 #include <string.h>
 
 /* For the tests to set and read. */
-int mock_devices = 1, mock_major = 8, mock_version = 12040, mock_live, mock_calls_until_failure = -1;
+int mock_devices = 1, mock_major = 8, mock_version = 12040, mock_refuses_cubins, mock_live, mock_calls_until_failure = -1;
 char mock_log[1 << 16];
 
 typedef struct Work {
@@ -122,6 +122,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     const unsigned char *bytes = image;
     bool is_cubin = !memcmp(image, "\177ELF", 4);
     assert((size_t)image % 8 == 0 && (is_cubin || strstr(image, ".target sm_80")));
+    if (is_cubin && mock_refuses_cubins) return CUDA_ERROR_NO_BINARY_FOR_GPU;
     /* The architecture is in a cubin's flags, whose layout depends on its ABI version. */
     note(!is_cubin ? "ptx" : bytes[bytes[8] >= 8 ? 49 : 48] == 10 * mock_major ? "cubin" : "wrong-cubin");
     return *module = make(1), CUDA_SUCCESS;
@@ -180,7 +181,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
     unsigned n = (unsigned)*(int32_t *)parameters[6];
     assert(gx == (n + 31) / 32 && gx > 0 && bx == 32 && gy * gz * by * bz == 1 && !shared && !extra);
     const char *name = (const char *)function;
-    return append(stream, name, (Work){.kernel = name, .from = buffers[0], .other = buffers[1], .to = buffers[2], .size = n});
+    Work work = {.kernel = name, .from = buffers[0], .other = buffers[1], .to = buffers[2], .size = n};
+    return append(stream, name, work);
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
@@ -260,4 +262,6 @@ CUresult cuGraphDestroy(CUgraph graph) { return unmake(graph); }
 CUresult cuGraphExecDestroy(CUgraphExec graph) { return unmake(graph); }
 
 /* Stands for a caller's kernel that has been launched in the default stream, and has not run yet. */
-void mock_copy_later(void *to, void *from, size_t size) { append(NULL, NULL, (Work){.to = to, .from = from, .size = size}); }
+void mock_copy_later(void *to, void *from, size_t size) {
+    append(NULL, NULL, (Work){.to = to, .from = from, .size = size});
+}

@@ -51,9 +51,20 @@ def copies_overlap_the_kernels_and_a_repeated_run_is_replayed(mock):
         assert_right(model, 1)
 
 
+def preparing_the_same_sizes_again_keeps_the_graph(mock):
+    native, arrays = OpenModel(build("cuda"), 1), [np.zeros(3, "f") for _ in range(4)]
+    context = native.new_context()
+    for _ in range(3):
+        mock.take_log()
+        context.prepare([(3,)] * 2, {"n": 3})
+        context.run(arrays[:2], arrays[2:])
+    assert mock.take_log() == "replay"
+    native.close()
+
+
 def each_gpu_gets_its_own_code(mock):
-    for major, image in ((8, "cubin"), (9, "cubin"), (12, "ptx")):
-        mock["major"].value = major
+    for major, refuses, image in ((8, 0, "cubin"), (9, 0, "cubin"), (12, 0, "ptx"), (8, 1, "ptx")):
+        mock["major"].value, mock["refuses_cubins"].value = major, refuses
         tk.Model(build("cuda")).close()
         assert mock.take_log().split()[:3] == [image] * 3
 
@@ -151,6 +162,7 @@ def a_timed_build_reads_events(mock):
 
 SCENARIOS = [
     copies_overlap_the_kernels_and_a_repeated_run_is_replayed,
+    preparing_the_same_sizes_again_keeps_the_graph,
     each_gpu_gets_its_own_code,
     what_cannot_run_the_model_is_named,
     a_lack_of_memory_is_an_error_that_passes,

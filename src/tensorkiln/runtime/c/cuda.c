@@ -27,7 +27,7 @@ static void tk_check(tk_calls *calls, const char *function, unsigned error) {
     tensorkiln_status status = error == TK_CUDA_ERROR_OUT_OF_MEMORY              ? TENSORKILN_NO_RESOURCES
                                : error == TK_CUDA_ERROR_NO_DEVICE                ? TENSORKILN_NO_DEVICE
                                : error == TK_CUDA_ERROR_STUB_LIBRARY             ? TENSORKILN_NO_DRIVER
-                               : error == TK_CUDA_ERROR_UNSUPPORTED_PTX_VERSION ? TENSORKILN_NO_DRIVER
+                               : error == TK_CUDA_ERROR_UNSUPPORTED_PTX_VERSION  ? TENSORKILN_NO_DRIVER
                                                                                  : TENSORKILN_DEVICE_FAILED;
     if (!error || !tk_fail(calls, status, function)) return;
     const char *meaning = NULL;
@@ -62,9 +62,16 @@ static void tk_load_kernels(tk_calls *calls, tk_device *device) {
     const tk_code *code = NAME_device_plan.codes;
     if (10 * major < code->architecture && tk_fail(calls, TENSORKILN_NO_DEVICE, device->name))
         tk_say(calls, " is too old: the kernels need sm_"), tk_say_number(calls, code->architecture);
-    while (code->architecture && code->architecture != 10 * major) code++;
-    for (int32_t i = 0; i < NAME_device_plan.kernel_count; i++)
-        TK_CALL(cuModuleLoadData, &device->modules[i], code->images[i]);
+    for (int32_t i = 0; i < NAME_device_plan.kernel_count && calls->status == TENSORKILN_OK; i++) {
+        /* An embedded GPU may refuse the machine code of its own generation. The PTX at the end serves all. */
+        unsigned error;
+        for (;; code++) {
+            if (code->architecture && code->architecture != 10 * major) continue;
+            error = device->cuModuleLoadData(&device->modules[i], code->images[i]);
+            if (error != TK_CUDA_ERROR_NO_BINARY_FOR_GPU || !code->architecture) break;
+        }
+        tk_check(calls, "cuModuleLoadData", error);
+    }
 }
 
 static tk_device *tk_device_open(tk_calls *calls, const tensorkiln_open_options *options) {
@@ -226,7 +233,9 @@ static tk_graph tk_graph_end(tk_calls *calls, tk_stream stream) {
     return graph;
 }
 
-static void tk_graph_launch(tk_calls *calls, tk_stream stream, tk_graph graph) { TK_CALL(cuGraphLaunch, graph, stream); }
+static void tk_graph_launch(tk_calls *calls, tk_stream stream, tk_graph graph) {
+    TK_CALL(cuGraphLaunch, graph, stream);
+}
 
 static void tk_graph_destroy(const tk_device *device, tk_graph graph) {
     if (graph) device->cuGraphExecDestroy(graph);

@@ -15,6 +15,7 @@ typedef unsigned long long tk_cuda_address;
     X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                                                                     \
     X(CUDA_ERROR_STUB_LIBRARY, 34)                                                                                     \
     X(CUDA_ERROR_NO_DEVICE, 100)                                                                                       \
+    X(CUDA_ERROR_NO_BINARY_FOR_GPU, 209)                                                                               \
     X(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, 222)                                                                         \
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                                                                \
     X(CU_STREAM_NON_BLOCKING, 1)                                                                                       \

@@ -12,6 +12,7 @@ struct tk_job {
     tk_launch *launches;
     /* What the launches are bound to. If the tensors are the caller's, only the flags use their port. */
     tk_buffer *tensors;
+    int64_t *dimensions;
     bool is_bound, uses_ports;
     tk_graph graph;
     bool has_unread_flags;
@@ -25,7 +26,7 @@ static int32_t tk_port_count(const tk_plan *plan) {
 }
 
 static size_t tk_port_size(const NAME_context *context, int32_t number) {
-    return number < tk_tensor_count(context) ? (size_t)tk_tensor_size(context, number) : (size_t)context->plan->action_count;
+    return (size_t)(number < tk_tensor_count(context) ? tk_tensor_size(context, number) : context->plan->action_count);
 }
 
 /* If this is true, tk_end_calls must follow. */
@@ -79,6 +80,7 @@ static tensorkiln_status tk_report_calls(NAME_context *context, const tk_calls *
 static size_t tk_runner_bytes(const tk_plan *plan, const tensorkiln_pool *pool) {
     (void)pool;
     size_t lists = tk_port_count(plan) * (sizeof(tk_port) + sizeof(tk_buffer));
+    lists += plan->description.dimension_count * sizeof(int64_t);
     return tk_separated(sizeof(tk_job) + lists + tk_launches_bytes(&plan->steps));
 }
 
@@ -88,7 +90,8 @@ static tensorkiln_status tk_runner_create(NAME_context *context, void *zeros, co
     tk_job *job = context->job = zeros;
     job->ports = (tk_port *)(job + 1);
     job->tensors = (tk_buffer *)(job->ports + ports);
-    job->launches = (tk_launch *)(job->tensors + ports);
+    job->dimensions = (int64_t *)(job->tensors + ports);
+    job->launches = (tk_launch *)(job->dimensions + context->plan->description.dimension_count);
     tk_calls calls;
     if (!tk_begin_calls(context, &calls)) return calls.status;
     job->kernels = tk_stream_create(&calls);
@@ -118,7 +121,10 @@ static tensorkiln_status tk_runner_prepare(NAME_context *context) {
     tk_job *job = context->job;
     tk_calls calls;
     if (!tk_begin_calls(context, &calls)) return tk_report_calls(context, &calls);
-    tk_unbind(calls.device, job);
+    for (int32_t i = 0; i < context->plan->description.dimension_count; i++) {
+        if (job->dimensions[i] != context->dimensions[i]) tk_unbind(calls.device, job);
+        job->dimensions[i] = context->dimensions[i];
+    }
     size_t size = (size_t)context->values[context->plan->arena_size];
     if (!job->arena || size > job->arena_room) {
         tk_wait_for_device(&calls, job);

@@ -13,7 +13,8 @@ static void tk_derive(tk_calls *calls, NAME_model *model, tk_stream stream) {
     tk_read_constant_slots(plan, values);
     tk_buffer_fill(calls, stream, model->device_derived = tk_buffer_create(calls, size), NULL, size);
     tk_buffers buffers = {.weights = model->device_weights, .derived = model->device_derived};
-    tk_launch *launches = tk_launches_create(calls, values + plan->slot_count, &plan->setup, NAME_device_plan.setup_kernels);
+    tk_launch *launches = (tk_launch *)(values + plan->slot_count);
+    tk_launches_create(calls, launches, &plan->setup, NAME_device_plan.setup_kernels);
     tk_launches_bind(calls, launches, &plan->setup, &buffers, values);
     for (int32_t i = 0; i < plan->setup.call_count; i++)
         if (launches[i].blocks > 0) tk_function_launch(calls, stream, &launches[i]);

@@ -4,7 +4,8 @@
 static tk_buffers tk_buffers_of(const NAME_context *context) {
     const tk_job *job = context->job;
     const tk_buffer *outputs = job->tensors + context->plan->description.input_count;
-    return (tk_buffers){job->tensors, outputs, job->arena, context->model->device_weights, context->model->device_derived};
+    const NAME_model *model = context->model;
+    return (tk_buffers){job->tensors, outputs, job->arena, model->device_weights, model->device_derived};
 }
 
 /* What is put in `later` from now on waits for all that is in `earlier`. */
@@ -119,13 +120,15 @@ tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inp
     const char *refusal = tk_check_memory(context, &(tk_memory){.inputs = inputs, .outputs = outputs}, 0);
     if (refusal) return tk_report(context, TENSORKILN_BAD_ARGUMENT, refusal);
     tk_job *job = context->job;
-    int32_t input_count = context->plan->description.input_count, output_count = context->plan->description.output_count;
+    int32_t input_count = context->plan->description.input_count;
+    int32_t output_count = context->plan->description.output_count;
     tk_port *output_ports = job->ports + input_count;
     tk_calls calls;
     if (!tk_begin_calls(context, &calls)) return tk_report_calls(context, &calls);
 
     atomic_store(&job->cancelled, false);
-    for (int32_t i = 0; i < input_count; i++) tk_copy_unless_same(job->ports[i].host, inputs[i], tk_port_size(context, i));
+    for (int32_t i = 0; i < input_count; i++)
+        tk_copy_unless_same(job->ports[i].host, inputs[i], tk_port_size(context, i));
     for (int32_t i = 0; i < output_count; i++) output_ports[i].is_result = outputs[i] == output_ports[i].host;
     tk_submit(&calls, context, NULL);
     tk_stream_finish(&calls, job->kernels);

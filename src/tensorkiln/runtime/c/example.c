@@ -164,7 +164,7 @@ int main(int argc, char **argv) {
     check(NAME_pool_create(THREADS, &pool), "pool");
     char why[1024];
     tensorkiln_open_options options = {.pool = pool, .message = why, .message_size = sizeof why};
-    if (NAME_model_open(find_weights(argv[0]), &options, &model) != TENSORKILN_OK) fail("NAME.weights", why);
+    if (NAME_model_open(find_weights(argv[0]), &options, &model) != TENSORKILN_OK) fail("open", why);
     check(NAME_context_create(model, pool, &context), "context");
 #endif
 

@@ -25,8 +25,8 @@ static size_t tk_launches_bytes(const tk_program *program) {
 }
 
 /* One for each call, in that many zeros. */
-static tk_launch *tk_launches_create(tk_calls *calls, void *memory, const tk_program *program, const int32_t *kernels) {
-    tk_launch *launches = memory;
+static void tk_launches_create(tk_calls *calls, tk_launch *launches, const tk_program *program,
+                               const int32_t *kernels) {
     tk_argument *arguments = (tk_argument *)(launches + program->call_count);
     void **addresses = (void **)(arguments + 2 * program->buffer_count + program->size_count);
     tk_call next = {.first_buffer = program->buffer_count, .first_size = program->size_count};
@@ -44,7 +44,6 @@ static tk_launch *tk_launches_create(tk_calls *calls, void *memory, const tk_pro
             .end = TK_IS_TIMED ? tk_event_create(calls, true) : NULL,
         };
     }
-    return launches;
 }
 
 static void tk_launches_destroy(const tk_device *device, const tk_launch *launches, const tk_program *program) {

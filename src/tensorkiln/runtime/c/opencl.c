@@ -18,7 +18,8 @@ static const char *const tk_driver_files[] = {
 #elif defined(__APPLE__)
     "/System/Library/Frameworks/OpenCL.framework/OpenCL",
 #elif defined(__ANDROID__) /* An app may load only the bare name. A program in the shell needs the paths. */
-    "libOpenCL.so", "/vendor/lib64/libOpenCL.so", "/system/vendor/lib64/libOpenCL.so", "/vendor/lib64/egl/libGLES_mali.so",
+    "libOpenCL.so", "/vendor/lib64/libOpenCL.so", "/system/vendor/lib64/libOpenCL.so",
+    "/vendor/lib64/egl/libGLES_mali.so",
 #else
     "libOpenCL.so.1", "libOpenCL.so",
 #endif
@@ -72,7 +73,8 @@ static void tk_choose_context(tk_calls *calls, tk_device *device, const tensorki
     size_t bytes = 0;
     if (given) TK_CALL(clGetContextInfo, given, TK_CL_CONTEXT_DEVICES, sizeof ids, ids, &bytes);
     int64_t count = (int64_t)(given ? bytes / sizeof *ids : tk_list_devices(device, ids));
-    if (options->device < 0 || options->device >= count) tk_refuse_device_number(calls, "OpenCL", options->device, count);
+    if (options->device < 0 || options->device >= count)
+        tk_refuse_device_number(calls, "OpenCL", options->device, count);
     if (calls->status != TENSORKILN_OK) return;
     device->id = ids[options->device];
     if (given) {
@@ -167,7 +169,7 @@ static const char *tk_buffer_refusal(const tk_device *device, tk_buffer buffer, 
     return room >= size ? NULL : "the buffer of an input or output is too small";
 }
 
-/* Where the device shares the host's memory, as on a phone, the kernels use a port in place and mapping copies nothing. */
+/* Where the device shares the host's memory, as on a phone, kernels use a port in place and mapping copies nothing. */
 static void tk_port_create(tk_calls *calls, tk_stream stream, tk_port *port) {
     uint64_t flags = TK_CL_MEM_READ_WRITE | TK_CL_MEM_ALLOC_HOST_PTR;
     TK_MAKE(port->buffer, clCreateBuffer, calls->device->context, flags, port->room, NULL);
@@ -264,5 +266,8 @@ static void tk_function_times(tk_calls *calls, const tk_launch *earlier, const t
 /* OpenCL 1.2 has no graphs. */
 static bool tk_graph_begin(tk_calls *calls, tk_stream stream) { return (void)calls, (void)stream, false; }
 static tk_graph tk_graph_end(tk_calls *calls, tk_stream stream) { return (void)calls, (void)stream, NULL; }
-static void tk_graph_launch(tk_calls *calls, tk_stream stream, tk_graph graph) { (void)calls, (void)stream, (void)graph; }
 static void tk_graph_destroy(const tk_device *device, tk_graph graph) { (void)device, (void)graph; }
+
+static void tk_graph_launch(tk_calls *calls, tk_stream stream, tk_graph graph) {
+    (void)calls, (void)stream, (void)graph;
+}

@@ -42,7 +42,8 @@ tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inp
     tk_memory memory = {inputs, outputs, workspace, context->model->weights, context->model->derived};
     if (context->prepared && context->plan->unknown_count) {
         /* A run that overflowed has left the sizes half done, and any other has left its own shapes. */
-        if (!context->sizes_are_current && !tk_bind_dimensions(context, context->dimensions)) tk_runner_prepare(context);
+        if (!context->sizes_are_current && !tk_bind_dimensions(context, context->dimensions))
+            tk_runner_prepare(context);
         tk_read_axes(context, context->plan->reserved_axes);
     }
     const char *refusal = tk_check_memory(context, &memory, workspace_size);
