@@ -115,5 +115,7 @@ def print_summary(bundle: Bundle) -> None:
     print_table(rows, text_columns=3)
     if manifest.target == "host":
         print(f"It is built for this CPU only ({manifest.instruction_set}). For others, choose a --target.")
+    elif manifest.device:
+        print(f"It is built for {manifest.platform}, and runs on a GPU through {manifest.device}.")
     else:
         print(f"It is built for {manifest.platform}, with code for {', '.join(manifest.tiers)}.")

@@ -22,8 +22,8 @@ from tensorkiln.runtime.model import MOST_THREADS
 if TYPE_CHECKING:
     from tensorkiln.compiler import Options
 
-Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf:ORG/REPO/FILE.")]
-SourceOrBundle = Annotated[str, typer.Argument(metavar="MODEL|DIR", help="An ONNX file, hf:ORG/REPO/FILE or a bundle.")]
+Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX, .pt2 or TorchScript file, or hf:ORG/REPO/FILE.")]
+SourceOrBundle = Annotated[str, typer.Argument(metavar="MODEL|DIR", help="A model file, hf:ORG/REPO/FILE or a bundle.")]
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="INPUT=SIZES", help="An input's shape, such as x=batch,3,224,224. Repeatable."),

@@ -10,6 +10,7 @@ import typer
 
 from tensorkiln.cli import options
 from tensorkiln.cli.display import format_seconds, print_json, print_table, print_wrapped, printable, show_progress
+from tensorkiln.core.target import find_target
 
 if TYPE_CHECKING:
     from tensorkiln.tools.tune.budget import Outcome
@@ -40,6 +41,8 @@ def command(
 
     if math.isnan(budget):
         raise typer.BadParameter("expected a number of seconds", param_hint="--budget")
+    if target and find_target(target).device:
+        raise typer.BadParameter("kernels for a GPU cannot be tuned yet", param_hint="--target")
     if scheduler and via is not None:
         raise typer.BadParameter("it cannot be combined with --scheduler", param_hint="--via")
     wrapper = None if scheduler else options.parse_via(via, target)

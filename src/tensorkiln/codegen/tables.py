@@ -14,11 +14,11 @@ def print_tables(tiers: Sequence[Tier], name: str, layout: bytes) -> str:
     """The definition of NAME_compiled_plans. `layout` is the fingerprint that the weights file must carry."""
     kernels = dict.fromkeys(call.function for tier in tiers for call in (*tier.plan.setup, *tier.plan.steps))
     declarations = "".join(f"tk_kernel {symbol};\n" for symbol in kernels)
-    plans = [f"&(const tk_plan){_plan(tier.plan, tier.target, layout)}" for tier in reversed(tiers)]
+    plans = [f"&(const tk_plan){print_plan(tier.plan, tier.target, layout)}" for tier in reversed(tiers)]
     return f"{declarations}\nconst tk_plan *const {name}_compiled_plans[] = {_block([*plans, 'NULL'])};\n"
 
 
-def _plan(plan: Plan, target: Target, layout: bytes) -> str:
+def print_plan(plan: Plan, target: Target, layout: bytes) -> str:
     ports = (*plan.inputs, *plan.outputs)
     axes = [slot for port in ports for slot in port.slots]
     instructions = [_braces(f"TK_{op.name}", _int64(a), b) for op, a, b in plan.sizes.instructions]

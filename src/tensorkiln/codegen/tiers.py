@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tensorkiln.core.target import Target
 from tensorkiln.plan.plan import Call, Plan
@@ -22,6 +22,8 @@ class Tier:
     plan: Plan
     functions: Mapping[str, str]
     """The definitions to compile for it, by symbol."""
+    threads: Mapping[str, int] = field(default_factory=dict)
+    """On a GPU, the size of each one's blocks."""
 
 
 def combine(tiers: Sequence[Tier], name: str) -> list[Tier]:

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from tensorkiln.core.errors import ModelError
+from tensorkiln.core.pixels import Pixels
 from tensorkiln.frontend.custom import CustomOperators, GraphSource, checked_operators
 from tensorkiln.frontend.inputs import InputOptions, SizeOption
 from tensorkiln.frontend.onnx.hooks import ModelPass, apply_passes
 from tensorkiln.frontend.onnx.importer import import_onnx
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import read_model
+from tensorkiln.frontend.pixels import PixelOptions
 from tensorkiln.frontend.torch import import_torch, is_torch_source
 from tensorkiln.graph.graph import Graph
 
@@ -33,9 +35,11 @@ def import_model(
     outputs: Iterable[str] | None = None,
     operators: CustomOperators | None = None,
     passes: Sequence[ModelPass] = (),
+    pixels: Pixels | None = None,
 ) -> Graph:
     """The source is left unchanged."""
-    options, custom = InputOptions(shapes, constants), checked_operators(operators)
+    options = InputOptions(shapes, constants) if pixels is None else PixelOptions(shapes, constants, pixels)
+    custom = checked_operators(operators)
     if not (isinstance(source, GraphSource) or is_torch_source(source)):
         graph = import_onnx(*apply_passes(passes, *read_model(source)), options, outputs, custom)
     elif passes:
@@ -44,6 +48,7 @@ def import_model(
         graph = source._build(options, outputs)
     else:
         graph = import_torch(source, options, outputs, custom)
+    options.finish(graph)
     graph.prune()
     return graph
 

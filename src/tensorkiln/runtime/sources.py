@@ -7,6 +7,8 @@ from tensorkiln.runtime.manifest import Manifest
 
 _FOLDER = Path(__file__).parent / "c"
 _LOCAL_INCLUDE = re.compile(r'^#include "(?!NAME)(.+)"\n', re.MULTILINE)
+_PLACEHOLDER = re.compile(r"(?<![A-Z]_)NAME")
+"""But not the end of a driver's own name, such as CL_DEVICE_NAME."""
 _COMPILERS = {"linux": "gcc", "android": "aarch64-linux-android24-clang", "macos": "cc", "windows": "gcc", "": "emcc"}
 _SHARED_LINKS = {
     "linux": "libNAME.so -Wl,-rpath,'$ORIGIN'",
@@ -27,7 +29,12 @@ def c_source(file: str, name: str) -> str:
         text = (_FOLDER / file).read_text().replace("#pragma once\n", "")
         return _LOCAL_INCLUDE.sub(lambda include: paste(include[1]), text)
 
-    return paste(file).replace("NAME", name)
+    return _PLACEHOLDER.sub(name, paste(file))
+
+
+def api_source(name: str, device: str) -> str:
+    """The declarations of a library's header."""
+    return c_source("device_api.h" if device else "api.h", name)
 
 
 def example_source(manifest: Manifest) -> bytes | None:
@@ -44,5 +51,6 @@ def _how_to_build(manifest: Manifest) -> str:
         build = "../NAME-build"  # A bundle that holds a folder cannot be saved over.
         return f"cmake -B {build} && cmake --build {build} -t NAME_example && cp {build}/NAME_example example"
     if manifest.emit == "static":
-        return f"{_COMPILERS[system]} example.c libNAME.a{' -pthread -lm' * (system == 'linux')} -o example"
+        libraries = " -pthread -lm" + " -ldl" * bool(manifest.device) if system == "linux" else ""
+        return f"{_COMPILERS[system]} example.c libNAME.a{libraries} -o example"
     return f"{_COMPILERS[system]} example.c {_SHARED_LINKS[system]} -o example"
