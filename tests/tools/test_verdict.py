@@ -36,6 +36,7 @@ MATRIX_VECTOR = Work(2 * MB, 2 * MB, 4 * MB, 4 * KB, 4 * KB)
         (add(100 * MB, in_place=True), Timing(0.05), 800 * MB, "bandwidth", "DRAM", 0.04),
         (add(1 * MB), Timing(3e-4), 1 * GB, "bandwidth", "L3", 2e-4),
         pytest.param(add(3 * MB), Timing(1e-3), 36 * MB, "bandwidth", "L3", 6e-4, id="too fast for DRAM"),
+        pytest.param(add(100 * MB), Timing(0.05), 1200 * MB, "bandwidth", "DRAM", 0.05, id="too large for L3"),
         (MATMUL, Timing(0.022), 12 * MB, "compute", "FMA", 0.02),
         (WINOGRAD, Timing(0.015), 12 * MB, "compute", "FMA", 0.01),
         pytest.param(MATRIX_VECTOR, Timing(3e-4), 5 * MB, "bandwidth", "L3", 8e-5, id="the weights stay"),

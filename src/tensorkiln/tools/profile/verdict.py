@@ -11,6 +11,8 @@ _STEP_OVERHEAD_SECONDS = 4e-6
 _NOTABLE_IDLE_SHARE = 0.2
 _MOST_CREDIBLE_SHARE = 1.2
 """A kernel that beats a level's bandwidth by more than this has found its data in a nearer cache."""
+_BEYOND_THE_CACHES = 8
+"""With this many times their size it cannot have, so then the probe was the slower, and the kernel is at the ceiling."""
 
 
 class Bound(StrEnum):
@@ -42,6 +44,8 @@ def judge(work: Work, timing: Timing, ceilings: Ceilings, model_bytes: int) -> V
     everything = [(_traffic_seconds(work, level), level.name) for level in _levels_up_to(own_bytes, ceilings)]
     weights = [(work.weight_bytes / level.read, level.name) for level in _levels_up_to(model_bytes, ceilings)]
     credible = [limit for limit in everything[1:] + weights if limit[0] <= _MOST_CREDIBLE_SHARE * timing.seconds]
+    if own_bytes > _BEYOND_THE_CACHES * max(level.capacity_bytes or 0 for level in ceilings.levels):
+        credible.append((min(everything[-1][0], timing.seconds), everything[-1][1]))
     arithmetic = (work.executed_flops / ceilings.flops_per_second, "FMA")
     least, ceiling = max(arithmetic, everything[0], *credible)
 
