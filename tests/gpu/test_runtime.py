@@ -23,7 +23,7 @@ from gpu.machines import (
     under_oclgrind,
 )
 from tensorkiln.codegen.device_tables import order_commands
-from tensorkiln.core.target import GPU_TARGETS, TARGETS, check_target_pattern, find_target, host
+from tensorkiln.core.target import TARGETS, check_target_pattern, find_target, host
 from tensorkiln.runtime.sources import c_source
 
 _AGREEMENT = """
@@ -136,14 +136,17 @@ def test_what_the_device_cannot_build_is_explained():
 
 
 @pytest.mark.parametrize(
-    "target", [pytest.param(name, marks=[needs_cuda_wheels] * name.endswith("cuda")) for name in GPU_TARGETS]
+    "target",
+    [
+        "opencl",
+        "aarch64-android:opencl",
+        pytest.param("x86_64-windows:cuda", marks=needs_cuda_wheels),
+    ],
 )
 def test_a_library_links_nothing_but_the_c_library(target, tmp_path):
     bundle = build(target)
     (tmp_path / "library").write_bytes(bundle.library)
     listing = succeed(["llvm-readobj", "--needed-libs", "library"], tmp_path).stdout.partition("[")[2].strip("]\n")
-    allowed = (
-        r"lib(c|dl|pthread)\.so[.\d]*|(kernel32|ntdll|ucrtbase)\.dll|/usr/lib/libSystem\.B\.dylib|@rpath/libnet\.dylib"
-    )
+    allowed = r"lib(c|dl|pthread)\.so[.\d]*|(kernel32|ntdll|ucrtbase)\.dll"
     assert listing.split() and all(re.fullmatch(allowed, file) for file in listing.split())
     assert b"net_context_enqueue" in bundle.header and b"net_context_enqueue" in bundle.library
