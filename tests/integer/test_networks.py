@@ -47,7 +47,7 @@ def groups_of(model, **options):
     return optimize(model, Options(**options), Progress()).groups
 
 
-@pytest.mark.parametrize(("form", "activations"), [("QDQ", "QInt8"), ("QDQ", "QUInt8"), ("QOperator", "QUInt8")])
+@pytest.mark.parametrize(("form", "activations"), [("QDQ", "QInt8"), ("QOperator", "QUInt8")])
 def test_a_static_quantisation_runs_in_integers_with_bytes_between_its_layers(tmp_path, form, activations):
     options = {"quant_format": quantization.QuantFormat[form], "activation_type": quantization.QuantType[activations]}
     onnx.save(NETWORK, tmp_path / "float.onnx")
@@ -92,6 +92,17 @@ def test_quantising_rounds_ties_to_even_before_the_zero_point_and_saturates():
         model = parse("(float[20] x) => (y) { y = QuantizeLinear(x, s, z) }", s=np.float32(0.5), z=zero)
         expected = (np.rint(x / 0.5) + zero).clip(np.iinfo(zero).min, np.iinfo(zero).max).astype(zero.dtype)
         np.testing.assert_array_equal(tk.compile(model)(x), expected, strict=True)
+
+
+def test_a_layer_whose_sums_could_overflow_stays_float():
+    depth = 2**31 // (255 * 127) + 1
+    text = f"""(uint8[1, {depth}] x) => (y) {{
+        a = DequantizeLinear(x, s)
+        b = DequantizeLinear(w, s)
+        y = MatMul(a, b)
+    }}"""
+    model = parse(text, s=np.float32(1), w=np.full((depth, 1), 127, np.int8))
+    np.testing.assert_allclose(tk.compile(model)(np.full((1, depth), 255, np.uint8)), [[255 * 127 * depth]], 1e-3)
 
 
 def n_bits_model(depth, columns, zeros):

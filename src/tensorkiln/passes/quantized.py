@@ -110,14 +110,16 @@ def _contraction(layer: Value, x: Value, zero: Value, weights: Weights, zeros: A
     fits = centered.min() >= -128 and centered.max() <= 127
     if not fits and isinstance(layer.op, Conv):
         return Declined("the filters do not fit int8 once their zero point is taken off")
+    depth = tuple(range(isinstance(layer.op, Conv), centered.ndim - 1))
+    largest_sum = 255 * int(max(np.maximum(side, 0).sum(depth, np.int64).max() for side in (centered, -centered)))
+    if weights.scales is not None and largest_sum > I32.limits[1]:
+        return Declined("its sums could overflow int32")
     middle = 128 * (weights.integers.dtype == np.uint8)
     signed = centered if fits else weights.integers.astype(np.int16) - middle
-    depth = tuple(range(isinstance(layer.op, Conv), signed.ndim - 1))
     totals = graph.constant(signed.sum(depth, np.int32).ravel())
     operands = x, graph.constant(packed(signed, 8)), totals
     if isinstance(layer.op, Conv):
-        reach = max(np.maximum(side, 0).sum(depth, np.int64).max() for side in (signed, -signed))
-        sums = graph.add(IntegerConv(layer.op.window, (255 * int(reach)).bit_length() + 1), *operands, zero)
+        sums = graph.add(IntegerConv(layer.op.window, largest_sum.bit_length() + 1), *operands, zero)
     else:
         sums = graph.add(IntegerMatMul(), *operands)
     if zero.scalar != 0:
