@@ -22,6 +22,7 @@ from tensorkiln import lang
         (lambda x: lang.stage(lambda i: lang.sum(lambda r: x[i + r])), "no read tells the range of r in a sum"),
         (lambda x: lang.stage(lambda *i: x[i]), "takes *i, so it needs a shape="),
         (lambda x: lang.stage(lambda i: x[i].astype("uint8") + 300), "300 does not fit uint8"),
+        (lambda x: lang.stage(lambda i: x[i] + (i + 2**70)), "an int of 71 bits fits no integer type"),
         (lambda x: lang.extend(x, "mirror"), "one of constant, edge, reflect, wrap"),
         (lambda x: x[0], "must be an input or a stage"),
     ],
@@ -39,6 +40,10 @@ def test_inputs_that_do_not_fit_are_refused_before_the_kernel_runs():
         matmul(ones)
     with pytest.raises(tk.InputError, match="cannot take an array of complex"):
         matmul(ones, ones.astype(complex))
+    with pytest.raises(tk.InputError, match="b is not optional"):
+        matmul(ones, None)
+    with pytest.raises(tk.InputError, match="out must be an array or a tuple of arrays, not a list"):
+        matmul(ones, ones.T, out=[np.empty((2, 2), np.float32)])
     third = lang.operator(lambda x: lang.stage(lambda: x[2] + x[1]))
     assert third(np.arange(3)) == 3
     with pytest.raises(tk.InputError, match="reads axis 0 of x from 2 to 2"):

@@ -1,3 +1,4 @@
+import ctypes
 import random
 import re
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from core.expressions import seeds
 from lang.definitions import CASES, SIZES, blur, matmul, moments, tensors
 from tensorkiln import lang
 
@@ -53,7 +55,7 @@ def test_a_schedule_leaves_the_result_alone(name, schedule):
         np.testing.assert_allclose(scheduled(*inputs)[-1], meaning(*inputs)[-1], rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_random_tilings_of_a_product(seed):
     def tiling(s):
         rng, c = random.Random(seed), s["c"]
@@ -65,6 +67,21 @@ def test_random_tilings_of_a_product(seed):
 
     a, b = (x.numpy() for x in tensors([(13, 5), (5, 43)]))
     np.testing.assert_allclose(matmul.with_schedule(tiling)(a, b), a @ b, rtol=1e-5, atol=1e-5)
+
+
+def test_a_stage_that_an_empty_strided_reader_needs_is_empty():
+    """Its two extents were once negative, so that their product counted tasks."""
+
+    @lang.operator
+    def sampled(x, count):
+        wrapped = lang.extend(x, "wrap")
+        return lang.stage(lambda i, j, k: wrapped[9 * i, 9 * j, k], shape=(*count.shape * 2, x.shape[2]))
+
+    stored = sampled.with_schedule(lambda s: s["x.extended"].compute_root().parallel("i0", "i1"))
+    kernel = stored.bind(lang.Input((2, 2, 1000)), lang.Input(("count",))).kernel()
+    workspace = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(kernel.workspace_size_address)
+    assert 0 <= workspace(0) < 4000 <= workspace(1)
+    assert stored(np.ones((2, 2, 100_000), np.float32), np.ones(0)).shape == (0, 0, 100_000)
 
 
 def test_the_last_schedule_that_fits_the_target_applies():

@@ -82,10 +82,22 @@ def test_two_processes_train_to_the_same_weights_as_plain_pytorch(tmp_path):
     assert first == second != f"{[1.0] * 20}\n"
 
 
+def test_an_attribute_may_have_any_name_and_a_postponed_annotation():
+    @lang.operator
+    def scaled(x, *, wanted: "tuple[float, ...]" = (1,), tensors: "Unknown" = 1):  # noqa: F821
+        return lang.stage(lambda i: x[i] * wanted[0] * tensors)
+
+    x = torch.ones(1, requires_grad=True)
+    custom_op(scaled, "tests::scaled")(x, wanted=[0.5], tensors=3).backward()
+    assert x.grad.item() == 1.5
+
+
 def test_a_wrong_registration_is_explained():
     with pytest.raises(tk.ModelError, match="is like 'mylib::window'"):
         custom_op(window, "window")
     with pytest.raises(tk.ModelError, match="annotate the attribute size"):
         custom_op(lang.operator(lambda x, *, size: x), "tests::untyped")
+    with pytest.raises(tk.ModelError, match="cannot declare `float limit=inf`"):
+        custom_op(lang.operator(lambda x, *, limit=torch.inf: x), "tests::unlimited")
     with pytest.raises(tk.ModelError, match="pass results=2"):
         custom_op(moments, "tests::miscounted")(torch.ones(2, 2))

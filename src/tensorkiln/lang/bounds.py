@@ -104,7 +104,9 @@ class _Builder:
 
     def add(self, source: Source) -> None:
         name, domain = _unused(source.name, self._names), self._domains[source]
-        shape = [high - low + 1 for low, high in domain]
+        # An empty reader with a stride needs a range that ends before it starts. A whole size is already checked.
+        spans = zip((high - low + 1 for low, high in domain), source.extents, strict=True)
+        shape = [span if span == extent.size else maximum(span, 0) for span, extent in spans]
         if isinstance(source, Formula):
             self._stages[source] = self._formula(source, name, shape)
             return

@@ -45,6 +45,9 @@ class Definition(ABC):
         except TypeError as error:
             raise InputError(f"{self.name}{self.signature}: {error}") from None
         bound.apply_defaults()
+        for name, given in zip(self.inputs, bound.args, strict=False):
+            if given is None and self.signature.parameters[name].default is not None:
+                raise InputError(f"{self.name}{self.signature}: {name} is not optional")
         return list(bound.args), bound.kwargs
 
     def input_name(self, number: int) -> str:

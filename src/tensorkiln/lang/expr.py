@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import reduce
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -20,7 +19,7 @@ from tensorkiln.lang.tracing import SizesNeeded, Trace
 Operand: TypeAlias = "Expr | float"
 Node: TypeAlias = ir.Expr | Size | float
 _LONGEST_PRODUCT = 8
-"""A whole power up to this is multiplied out."""
+"""A float's whole power up to this is multiplied out."""
 
 
 class Expr:
@@ -76,8 +75,9 @@ class Expr:
         return _divided(other, self)[1]
 
     def __pow__(self, other: Operand) -> Expr:
-        if isinstance(other, int) and 1 <= other <= _LONGEST_PRODUCT:
-            return reduce(operator.mul, [self] * other)
+        exponent = node_of(other)
+        if isinstance(exponent, int) and exponent >= 0 and (exponent <= _LONGEST_PRODUCT or self.dtype.kind != "f"):
+            return _multiplied_out(self, exponent)
         return Expr(calls.POWER(*floats(self, other)))
 
     def __rpow__(self, other: Operand) -> Expr:
@@ -90,22 +90,22 @@ class Expr:
         return Expr(calls.ABSOLUTE(*numbers(self)))
 
     def __lt__(self, other: Operand) -> Expr:
-        return Expr(operator.lt(*values(self, other)))
+        return _compared(operator.lt, self, other)
 
     def __le__(self, other: Operand) -> Expr:
-        return Expr(operator.le(*values(self, other)))
+        return _compared(operator.le, self, other)
 
     def __gt__(self, other: Operand) -> Expr:
-        return Expr(operator.gt(*values(self, other)))
+        return _compared(operator.gt, self, other)
 
     def __ge__(self, other: Operand) -> Expr:
-        return Expr(operator.ge(*values(self, other)))
+        return _compared(operator.ge, self, other)
 
     def __eq__(self, other: Operand) -> Expr:  # type: ignore[override]
-        return Expr(ir.equal(*values(self, other)))
+        return _compared(operator.eq, self, other, ir.equal)
 
     def __ne__(self, other: Operand) -> Expr:  # type: ignore[override]
-        return Expr(ir.not_equal(*values(self, other)))
+        return _compared(operator.ne, self, other, ir.not_equal)
 
     def __and__(self, other: Operand) -> Expr:
         return Expr(operator.and_(*_bits(self, other)))
@@ -134,7 +134,7 @@ class Expr:
         return float(self.__index__())
 
     def __bool__(self) -> bool:
-        return bool(self.__index__())
+        return bool(self._node.value if isinstance(self._node, ir.Constant) else self.__index__())
 
     def __repr__(self) -> str:
         return str(self._node) if is_index(self._node) else f"<Expr {self.dtype}>"
@@ -165,6 +165,8 @@ def node_of(operand: object) -> Node:
     number = operand.item() if isinstance(operand, np.generic) else operand
     if not isinstance(number, int | float):
         raise ModelError(f"a formula holds numbers, indices and elements such as x[i], but got {operand!r}")
+    if isinstance(number, int) and number.bit_length() > 64:
+        raise ModelError(f"an int of {number.bit_length()} bits fits no integer type; write it as a float")
     return number
 
 
@@ -227,8 +229,27 @@ def _arithmetic(apply: Callable[[Any, Any], Any], a: Operand, b: Operand) -> Exp
     return Expr(apply(*(numbers(a, b) if None in sizes else sizes)))
 
 
+def _compared(
+    holds: Callable[[Any, Any], Any], a: Expr, b: Operand, formula: Callable[[ir.Expr, ir.Expr], ir.Expr] | None = None
+) -> Expr:
+    """What can be proved of two sizes is a constant, so that an `assert` on shapes need not fix them."""
+    x, y = size_of(a), size_of(b)
+    if x is not None and y is not None:
+        possible = {-1: not at_most(y, x), 0: not (at_most(x + 1, y) or at_most(y + 1, x)), 1: not at_most(x, y)}
+        if len(outcomes := {holds(sign, 0) for sign, may_be in possible.items() if may_be}) == 1:
+            return Expr(ir.constant(BOOL, outcomes.pop()))
+    return Expr((formula or holds)(*values(a, b)))
+
+
+def _multiplied_out(x: Expr, exponent: int) -> Expr:
+    if exponent <= 1:
+        return x if exponent else Expr(ir.constant(numbers(x)[0].dtype, 1))
+    root = _multiplied_out(x, exponent // 2)
+    return root * root * x if exponent % 2 else root * root
+
+
 def _divided(a: Operand, b: Operand) -> tuple[Expr, Expr]:
-    """As Python's `divmod`, but that an integer over zero gives a quotient of zero."""
+    """As Python's `divmod`, but that an integer over zero gives zeros."""
     size, divisor = size_of(a), size_of(b)
     if size is not None and divisor is not None and divisor != 0 and at_most(0, divisor):
         return Expr(size // divisor), Expr(size % divisor)
@@ -237,4 +258,5 @@ def _divided(a: Operand, b: Operand) -> tuple[Expr, Expr]:
     if x.dtype.is_integer and x.dtype.is_signed:
         rest = x - quotient * y
         quotient = quotient - (ir.not_equal(rest, 0) & ir.not_equal(y, 0) & ((rest < 0) ^ (y < 0))).cast(x.dtype)
-    return Expr(quotient), Expr(x - quotient * y)
+    rest = x - quotient * y
+    return Expr(quotient), Expr(rest if x.dtype.is_float else ir.select(ir.equal(y, 0), 0, rest))

@@ -38,8 +38,18 @@ def _on_floats(function: calls.Function) -> Callable[[Operand], Expr]:
     return lambda x: Expr(function(*floats(x)))
 
 
-floor = _on_floats(calls.FLOOR)
-round = _on_floats(calls.ROUND)
+def _rounding(function: calls.Function) -> Callable[[Operand], Expr]:
+    """An integer stays as it is, since a float might not hold it."""
+
+    def rounded(x: Operand) -> Expr:
+        (value,), size = values(x), size_of(x)
+        return Expr(size if size is not None else function(value) if value.dtype.is_float else value)
+
+    return rounded
+
+
+floor = _rounding(calls.FLOOR)
+round = _rounding(calls.ROUND)
 sqrt = _on_floats(calls.SQRT)
 exp = _on_floats(calls.EXP)
 log = _on_floats(calls.LOG)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from tensorkiln.frontend.custom import CustomOperator
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.lang.bound import BoundOperator, apply
 from tensorkiln.lang.definition import Definition, Gradient, ScheduleFunction, Written
-from tensorkiln.lang.variants import Settings, Variants
+from tensorkiln.lang.variants import Variants
 
 
 class Operator(CustomOperator):
@@ -32,13 +32,15 @@ class Operator(CustomOperator):
         arrays = _as_arrays(given)
         kinds = tuple([None if array is None else (array.dtype, array.ndim) for array in arrays])
         shapes = [() if array is None else array.shape for array in arrays]
-        model = self._variants.find(kinds, shapes, settings_of(attributes)).model
+        model = self._variants.find(kinds, shapes, attributes).model
         present = [array for array in arrays if array is not None]
         if out is None:
             return model(*present)
         buffers = out if isinstance(out, tuple) else (out,)
         if len(buffers) != len(model.outputs):
             raise InputError(f"{self.name} has {len(model.outputs)} results, and out has {len(buffers)}")
+        if strays := [x for x in buffers if not hasattr(x, "__dlpack__")]:
+            raise InputError(f"out must be an array or a tuple of arrays, not a {type(strays[0]).__name__}")
         feed = {tensor.name: array for tensor, array in zip(model.inputs, present, strict=True)}
         model.run(feed, out={tensor.name: _shared(x) for tensor, x in zip(model.outputs, buffers, strict=True)})
         return out
@@ -103,16 +105,6 @@ def operator(function: Callable[..., object]) -> Operator:
     made = Operator(Written(name if name.isidentifier() else "op", signature, function))
     made.__doc__ = function.__doc__
     return made
-
-
-def settings_of(attributes: Mapping[str, object]) -> Settings:
-    settings = []
-    for name, given in attributes.items():
-        value = tuple(given) if isinstance(given, list) else given
-        if not isinstance(value, Hashable):
-            raise InputError(f"the attribute {name} cannot be a {type(value).__name__}; pass arrays as inputs")
-        settings.append((name, type(value), value))
-    return tuple(settings)
 
 
 def _as_arrays(inputs: Sequence[object]) -> list[Array | None]:

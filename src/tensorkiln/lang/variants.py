@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -16,14 +17,14 @@ from tensorkiln.core.errors import InputError, ModelError
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, symbol
 from tensorkiln.graph.types import TensorType
 from tensorkiln.lang.bound import BoundOperator, Input, result_type
-from tensorkiln.lang.definition import Definition
+from tensorkiln.lang.definition import Attributes, Definition
 from tensorkiln.lang.tracing import SizesNeeded
 from tensorkiln.runtime.model import Model
 
 Kinds: TypeAlias = tuple[tuple[np.dtype[Any], int] | None, ...]
 """Each input's element type and rank."""
-Settings: TypeAlias = tuple[tuple[str, type, Hashable], ...]
-"""The attributes, with their types, since 1, 1.0 and True are equal but give different formulas."""
+_Settings: TypeAlias = tuple[tuple[str, Hashable, Hashable], ...]
+"""Each attribute's name, its value, and what tells that from values that are only equal to it."""
 _Axis: TypeAlias = tuple[int, int]
 _MOST_VARIANTS = 64
 
@@ -42,12 +43,13 @@ class Variant:
 class Variants:
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
-        self._fixed: dict[tuple[Kinds, Settings], tuple[_Axis, ...]] = {}
+        self._fixed: dict[tuple[Kinds, _Settings], tuple[_Axis, ...]] = {}
         """The axes whose sizes the definition has asked for so far."""
         self._variant: Callable[..., Variant] = lru_cache(_MOST_VARIANTS)(self._make)
 
-    def find(self, kinds: Kinds, shapes: Sequence[Sequence[Any]], settings: Settings) -> Variant:
+    def find(self, kinds: Kinds, shapes: Sequence[Sequence[Any]], attributes: Attributes) -> Variant:
         """A size is only made an int if the definition needs it, so PyTorch's symbolic ones mostly stay so."""
+        settings = tuple([(name, *_hashable(name, value)) for name, value in attributes.items()])
         while True:
             fixed = self._fixed.get((kinds, settings), ())
             try:
@@ -66,9 +68,9 @@ class Variants:
             for axis, guess in enumerate(_usual_shape(kind[1]))
         }
 
-    def _make(self, kinds: Kinds, settings: Settings, fixed: tuple[tuple[_Axis, int], ...]) -> Variant:
+    def _make(self, kinds: Kinds, settings: _Settings, fixed: tuple[tuple[_Axis, int], ...]) -> Variant:
         """Sizes that must be equal get one symbol, so that the kernel has no guard between them."""
-        attributes = {name: value for name, _, value in settings}
+        attributes = {name: value for name, value, _ in settings}
         sizes: dict[_Axis, Size] = {**self._symbols(kinds), **dict(fixed)}
         while True:
             types = [
@@ -87,6 +89,19 @@ class Variants:
         results = [TensorType(result_type(x.dtype, dtypes), x.shape) for x in algorithm.results if x]
         inputs = [each and Input(tuple(map(_declared, each.shape)), each.dtype.numpy) for each in types]
         return Variant(types, results, BoundOperator(self._definition, inputs, attributes))
+
+
+def _hashable(name: str, value: object) -> tuple[Hashable, Hashable]:
+    """With lists as tuples, and its exact kind: 0, 0.0, -0.0 and False are equal but give different formulas."""
+    if isinstance(value, list | tuple):
+        pairs = [_hashable(name, each) for each in value]
+        items = value if hasattr(value, "_fields") else tuple([item for item, _ in pairs])
+        return items, (type(items), *[kind for _, kind in pairs])
+    try:
+        hash(value)
+    except TypeError:
+        raise InputError(f"the attribute {name} cannot hold a {type(value).__name__}; pass arrays as inputs") from None
+    return value, (type(value), isinstance(value, float | np.floating) and math.copysign(1, value))
 
 
 def _usual_shape(rank: int) -> tuple[int, ...]:

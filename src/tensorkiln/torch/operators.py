@@ -6,8 +6,10 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, get_args, get_origin
+from types import SimpleNamespace
+from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from tensorkiln.core.dtypes import BF16, Array, DType
 from tensorkiln.core.errors import InputError, ModelError
 from tensorkiln.core.symbolic import Atom, Binary, Maximum, Minimum, Quotient, Remainder, Size, Symbol, terms_of
 from tensorkiln.frontend.custom import REGISTERED_WITH_TORCH
-from tensorkiln.lang.operators import Operator, settings_of
+from tensorkiln.lang.operators import Operator
 from tensorkiln.lang.variants import Variant
 
 _SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
@@ -43,7 +45,8 @@ def custom_op(operator: Operator, name: str, *, results: int = 1) -> Callable[..
         for each in definition.inputs
     ]
     settings = [each for each in parameters.values() if each.kind == each.KEYWORD_ONLY]
-    attributes = ["*"] * bool(settings) + [_declaration(each) for each in settings]
+    namespace = getattr(inspect.unwrap(operator._written("a name in PyTorch").function), "__globals__", {})
+    attributes = ["*"] * bool(settings) + [_declaration(each, namespace) for each in settings]
     returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
     gradients = [operator.gradient(each) for each in definition.inputs]
 
@@ -53,13 +56,13 @@ def custom_op(operator: Operator, name: str, *, results: int = 1) -> Callable[..
             raise ModelError(f"{operator.name} has {len(found)} results; pass results={len(found)} to custom_op")
         return found[0] if results == 1 else tuple(found)
 
-    def backward(run: Callable[..., list[torch.Tensor]], /, tensors: _Tensors, wanted: int, **given: Any) -> Any:
+    def backward(run: Callable[..., list[torch.Tensor]], tensors: _Tensors, wanted: int, /, **given: Any) -> Any:
         like = tensors[wanted]
         assert like is not None
         return run(gradients[wanted], tensors, given)[0].to(like.dtype)
 
     op = _register(name, f"({', '.join([*inputs, *attributes])}) -> {returns}", forward)
-    backward_schema = f"({', '.join(['Tensor?[] tensors', 'int wanted', *attributes])}) -> Tensor"
+    backward_schema = f"({', '.join(['Tensor?[] _tensors', 'int _wanted', *attributes])}) -> Tensor"
     backward_op = _register(f"{name}_backward", backward_schema, backward)
 
     def remember(ctx: Any, inputs: _Tensors, output: object, keyword_only_inputs: Any = None) -> None:
@@ -82,18 +85,25 @@ def _register(name: str, schema: str, call: Callable[..., Any]) -> Any:
     return op
 
 
-def _declaration(attribute: inspect.Parameter) -> str:
+def _declaration(attribute: inspect.Parameter, namespace: dict[str, Any]) -> str:
     """Its type comes from its annotation, or else from its default."""
     hint, default = attribute.annotation, attribute.default
-    if isinstance(hint, str):
-        hint = next((kind for kind in _SCHEMA_TYPES if kind.__name__ == hint), attribute.empty)
+    if isinstance(hint, str):  # A postponed annotation, which may name what is only imported for a type checker.
+        with suppress(NameError):
+            hint = get_type_hints(SimpleNamespace(__annotations__={"hint": hint}), namespace)["hint"]
+        hint = attribute.empty if isinstance(hint, str) else hint
     if hint is attribute.empty:
         hint = tuple[type(default[0])] if isinstance(default, tuple) and default else type(default)  # type: ignore[misc]
-    is_list = get_origin(hint) is not None and issubclass(get_origin(hint), Sequence)
+    is_list = get_origin(hint) in (tuple, list, Sequence) and bool(get_args(hint))
     if (element := get_args(hint)[0] if is_list else hint) not in _SCHEMA_TYPES:
         raise ModelError(f"annotate the attribute {attribute.name} as bool, int, float, str or a tuple of one of those")
     shown = "" if default is attribute.empty else f"={list(default) if is_list else default!r}"
-    return f"{_SCHEMA_TYPES[element]}{'[]' * is_list} {attribute.name}{shown}"
+    declaration = f"{_SCHEMA_TYPES[element]}{'[]' * is_list} {attribute.name}{shown}"
+    try:
+        torch._C.parse_schema(f"check::attribute({declaration}) -> ()")
+    except RuntimeError:
+        raise ModelError(f"PyTorch cannot declare `{declaration}`; give it another default, or none") from None
+    return declaration
 
 
 def _run(operator: Operator, tensors: _Tensors, attributes: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -118,7 +128,7 @@ def _imagine(operator: Operator, tensors: _Tensors, attributes: Mapping[str, Any
     tensors, attributes = operator._definition.bind(tensors, attributes)
     kinds = tuple(None if x is None else (_dtype_of(x).numpy, x.ndim) for x in tensors)
     shapes = [() if x is None else x.shape for x in tensors]
-    variant: Variant = operator._variants.find(kinds, shapes, settings_of(attributes))
+    variant: Variant = operator._variants.find(kinds, shapes, attributes)
     sizes: dict[Size, Any] = {}
     for declared, shape in zip(variant.inputs, shapes, strict=True):
         for own, given in zip(declared.shape if declared else (), shape, strict=True):
