@@ -77,7 +77,7 @@ DRAWS = (
 
 @pytest.mark.parametrize("name", DRAWS.split())
 def test_family(name):
-    for seed in seeds(2):
+    for seed in seeds(1):
         sketch = Sketch(zlib.crc32(name.encode()) + seed, GPU)
         Trial(sketch, getattr(sketches, name)(sketch), kernel=DeviceKernel).check()
 

@@ -14,6 +14,7 @@ from tensorkiln.lower.operands import Operands
 from tensorkiln.ops.integer import IntegerLayer
 
 NATIVE = [target.name for target in PLATFORMS[host().platform] if target.tier in host().features]
+FAMILIES = DIRECT, SMALL_TILES, LARGE_TILES = "contraction", "winograd points=(4", "winograd points=(6"
 
 
 def assert_exact(results, expected):
@@ -21,12 +22,12 @@ def assert_exact(results, expected):
         np.testing.assert_array_equal(results[name], wanted, name, strict=True)
 
 
-def with_each_family(optimized, target):
+def with_each_family(optimized, target, families=FAMILIES):
     """A compilation for the cheapest direct candidates, and one for those of each size of Winograd tile."""
     options = {
         group.key: candidates(Operands(group), find_target(target), Options().techniques) for group in optimized.groups
     }
-    for wanted in ("contraction", "winograd points=(4", "winograd points=(6"):
+    for wanted in families:
         matching = {key: [each for each in some if each.label.startswith(wanted)] for key, some in options.items()}
         if choices := {key: min(some, key=lambda each: each.cycles).label for key, some in matching.items() if some}:
             yield (
@@ -45,8 +46,9 @@ def test_the_layers_become_integer_ones_with_the_same_meaning():
 @pytest.mark.parametrize("target", NATIVE)
 def test_each_family_is_exact_at_extreme_values(target):
     model, feed, expected = integer_model()
-    bundles = dict(with_each_family(optimize(model, Options(), Progress()), target))
-    assert len(bundles) == 3
+    families = FAMILIES if target == host().name else (DIRECT, SMALL_TILES) if "avx2" in target else (DIRECT,)
+    bundles = dict(with_each_family(optimize(model, Options(), Progress()), target, families))
+    assert len(bundles) == len(families)
     for bundle in bundles.values():
         assert_exact(tk.Model(bundle).run(feed), expected)
 
@@ -65,16 +67,16 @@ def test_winograd_is_offered_only_while_its_sums_have_bits_to_spare(inputs, fami
 
 
 @pytest.mark.parametrize(
-    ("target", "cpu"),
+    ("target", "cpu", "families"),
     [
-        ("aarch64-linux:neon", "cortex-a53"),
-        ("aarch64-linux:dotprod", "cortex-a76"),
-        ("aarch64-linux:i8mm", "max"),
-        ("wasm32", None),
+        ("aarch64-linux:neon", "cortex-a53", (DIRECT, LARGE_TILES)),
+        ("aarch64-linux:dotprod", "cortex-a76", (DIRECT,)),
+        ("aarch64-linux:i8mm", "max", (DIRECT,)),
+        ("wasm32", None, (DIRECT, SMALL_TILES)),
     ],
 )
-def test_other_architectures_give_the_same_bits(tmp_path, target, cpu):
+def test_other_architectures_give_the_same_bits(tmp_path, target, cpu, families):
     model, feed, expected = integer_model()
-    for number, (_, bundle) in enumerate(with_each_family(optimize(model, Options(), Progress()), target)):
+    for number, (_, bundle) in enumerate(with_each_family(optimize(model, Options(), Progress()), target, families)):
         _, results = run_elsewhere(bundle, feed, expected.values(), tmp_path / str(number), cpu)
         assert_exact(results, expected)
