@@ -46,7 +46,7 @@ def test_the_layers_become_integer_ones_with_the_same_meaning():
 @pytest.mark.parametrize("target", NATIVE)
 def test_each_family_is_exact_at_extreme_values(target):
     model, feed, expected = integer_model()
-    families = FAMILIES if target == host().name else (DIRECT, SMALL_TILES) if "avx2" in target else (DIRECT,)
+    families = FAMILIES if target == NATIVE[-1] else (DIRECT, SMALL_TILES) if "avx2" in target else (DIRECT,)
     bundles = dict(with_each_family(optimize(model, Options(), Progress()), target, families))
     assert len(bundles) == len(families)
     for bundle in bundles.values():

@@ -103,6 +103,14 @@ def test_integers_stay_exact_under_powers_rounding_and_a_zero_divisor():
         np.testing.assert_array_equal(exact(a, b), a % b + b**11 + 1 + a + np.arange(3), strict=True)
 
 
+def test_a_hash_of_an_index_wraps_as_int64_does():
+    def mixed(i):
+        return (i * 6364136223846793005 + i**9) % 1000
+
+    hashed = lang.operator(lambda x: lang.stage(lambda i: x[i] + mixed(i)))
+    np.testing.assert_array_equal(hashed(np.zeros(50_000, np.int64)), mixed(np.arange(50_000)))
+
+
 def test_attributes_that_are_equal_but_not_the_same_get_their_own_kernels():
     scaled, x = lang.operator(lambda x, *, by: lang.stage(lambda i: x[i] * by[0][0])), np.ones(1, np.int32)
     results = [scaled(x, by=[[zero]]) for zero in (0, 0.0, -0.0)]

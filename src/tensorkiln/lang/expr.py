@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from tensorkiln.core.dtypes import BOOL, I64, NATIVE_TYPES, DType
 from tensorkiln.core.errors import ModelError
-from tensorkiln.core.symbolic import Polynomial, Size, at_most
+from tensorkiln.core.symbolic import Polynomial, Size, at_most, terms_of
 from tensorkiln.kernel import expr as ir
 from tensorkiln.lang import calls
 from tensorkiln.lang.tracing import SizesNeeded, Trace
@@ -20,6 +20,7 @@ Operand: TypeAlias = "Expr | float"
 Node: TypeAlias = ir.Expr | Size | float
 _LONGEST_PRODUCT = 8
 """A float's whole power up to this is multiplied out."""
+_SPLIT_BITS = 20
 
 
 class Expr:
@@ -226,7 +227,18 @@ def _shifted(shift: Callable[[ir.Expr, int], ir.Expr], x: Expr, count: int) -> E
 
 def _arithmetic(apply: Callable[[Any, Any], Any], a: Operand, b: Operand) -> Expr:
     sizes = size_of(a), size_of(b)
-    return Expr(apply(*(numbers(a, b) if None in sizes else sizes)))
+    if None not in sizes and _can_be_split(size := apply(*sizes)):
+        return Expr(size)
+    return Expr(apply(*numbers(a, b)))
+
+
+def _can_be_split(size: Size) -> bool:
+    """Splitting a loop multiplies its index's coefficients, which must fit int64. A hash of an index is a value."""
+    variables = Trace.current().variables
+    return all(
+        factor.bit_length() + _SPLIT_BITS * sum(not atom.symbols.isdisjoint(variables) for atom in monomial) < 63
+        for monomial, factor in terms_of(size).items()
+    )
 
 
 def _compared(
