@@ -91,7 +91,7 @@ class Variants:
         return Variant(types, results, BoundOperator(self._definition, inputs, attributes))
 
 
-def _hashable(name: str, value: Any) -> tuple[Any, Hashable]:
+def _hashable(name: str, value: object) -> tuple[Any, Any]:
     """With lists as tuples, and its exact kind: 0, 0.0, -0.0 and False are equal but give different formulas."""
     if isinstance(value, list | tuple):
         pairs = [_hashable(name, each) for each in value]
