@@ -171,8 +171,8 @@ def _band_pairs(chains: dict[Value, list[Value]], members: dict[Value, list[Valu
     """
     pairs = []
     for output, (window, *_) in chains.items():
-        source = window.operands[0]
-        if isinstance(window.op, Depthwise | Pool) and source in chains and list(source.users) == [window]:
+        source = window.operands[0] if isinstance(window.op, Depthwise | Pool) else None
+        if source and source in chains and list(source.users) == [window]:
             layer, *after = chains[source]
             is_pointwise = (
                 isinstance(layer.op, MatMul) and layer.operands[1].rank == 2 and layer.operands[1].data is not None

@@ -12,7 +12,7 @@ _NOTABLE_IDLE_SHARE = 0.2
 _MOST_CREDIBLE_SHARE = 1.2
 """A kernel that beats a level's bandwidth by more than this has found its data in a nearer cache."""
 _BEYOND_THE_CACHES = 8
-"""With this many times their size it cannot have, so then the probe was the slower, and the kernel is at the ceiling."""
+"""With this many times their size it cannot have: the probe was the slower, and the kernel is at the ceiling."""
 
 
 class Bound(StrEnum):
