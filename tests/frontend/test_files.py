@@ -74,7 +74,7 @@ def test_a_folder_of_links_as_in_a_download_cache(tmp_path):
         (b"", "is empty"),
         (product_model().SerializeToString()[:5000], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
-        (b"PK\x03\x04archive/data.pkl", "PyTorch checkpoint"),
+        (b"PK\x03\x04archive/data.pkl", "a zip archive; if it is a PyTorch program"),
         (pickle.dumps({"weight": 1}, 2), "PyTorch checkpoint"),
         (b"<!doctype html>", "web page"),
         (b"just some text", "not an ONNX model"),

@@ -111,13 +111,42 @@ CASES = [
 ]
 
 
+def u8(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+
+
+def steps(scale, zero):
+    """The scales have no common measure, so that no result lies near a tie."""
+    return np.array(scale, np.float32), np.array(zero, np.uint8)
+
+
+A, B, OUT = (u8(2, 3, 4, 5), *steps(0.0313, 120)), (u8(2, 3, 4, 5, seed=1), *steps(0.0171, 7)), steps(0.0437, 99)
+MATRIX, WEIGHTS = (u8(3, 8), *A[1:]), (u8(8, 5, seed=1), *B[1:])
+CASES += [
+    case("QuantizeLinear", normal(2, 9), *OUT),
+    case("DequantizeLinear", *A),
+    case("QLinearAdd", *A, *B, *OUT),
+    case("QLinearMul", *A, *B, *OUT),
+    case("QLinearSigmoid", *A, *steps(0.00397, 0)),
+    case("QLinearLeakyRelu", *A, *OUT, alpha=0.3),
+    case("QLinearSoftmax", *A, *steps(1 / 256, 0), axis=-1, opset=13),
+    case("QLinearGlobalAveragePool", *A, *OUT),
+    case("QLinearAveragePool", *A, *OUT, kernel_shape=[2, 3], pads=[0, 1, 0, 1]),
+    case("QLinearConcat", *OUT, *A, *B, axis=1),
+    case("QGemm", *MATRIX, *WEIGHTS, i32([5, -900, 3, 70, 0]), *steps(0.237, 99), alpha=0.5),
+    case("MatMulIntegerToFloat", MATRIX[0], WEIGHTS[0], A[1], B[1], A[2], B[2], normal(5)),
+    case("DynamicQuantizeMatMul", normal(3, 8), *WEIGHTS, normal(5)),
+]
+
+
 @pytest.mark.parametrize(("model", "feed"), CASES)
 def test_agrees(model, feed):
     assert_agrees(model, feed)
 
 
 def test_every_extension_has_a_case():
-    assert {case.id for case in CASES} == {name for _, name in EXTENSIONS}
+    needs_constants = {"MatMulNBits"}  # It is in tests/integer.
+    assert {case.id for case in CASES} | needs_constants == {name for _, name in EXTENSIONS}
 
 
 @pytest.mark.parametrize(("model", "feed"), {case.id: case for case in CASES}.values())

@@ -45,7 +45,7 @@ def test_everything_unsupported_is_reported_at_once():
         "  Relu 'third': the attribute 'slope' is not implemented",
         "  Cast 'fourth': the element type complex64 is not implemented",
         "  DepthToSpace 'fifth': mode='XYZ' is not implemented, only 'DCR', 'CRD'",
-        "  Fused 'y': this operator of the domain 'other.domain' is not implemented",
+        "  Fused 'y': this operator of the domain 'other.domain' is not implemented; see operators=",
     ]
 
 

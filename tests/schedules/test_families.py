@@ -65,5 +65,5 @@ def test_winograd_with_every_point_count(size, points):
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_each_structural_choice(draw, setting):
-    labels = run_trials(draw, seeds_for(setting, 4), "host", setting)
+    labels = run_trials(draw, seeds_for(setting, 4), "sse2", setting)  # The same draws on every machine.
     assert any(setting in label for label in labels)

@@ -46,3 +46,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (TensorkilnError, OSError, MemoryError) as error:
         print(f"error: {str(error) or type(error).__name__}", file=sys.stderr)
         sys.exit(1)
+    finally:
+        if arguments is None:  # The process is about to end, and its last collection would scan them all once more.
+            gc.freeze()
