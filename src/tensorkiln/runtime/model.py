@@ -23,6 +23,8 @@ from tensorkiln.runtime.native import Context, NotRunnableError, OpenModel, Shap
 from tensorkiln.runtime.state import GrowingCaches
 
 MOST_THREADS = 4096
+_MOST_THREADS_A_CPU = 4
+"""More would only take turns, at a cost that grows with their number."""
 
 
 class Model:
@@ -80,7 +82,7 @@ class Model:
         return f"<Model {self.name} ({arguments.list_tensors(self.inputs)}) -> {arguments.list_tensors(self.outputs)}>"
 
     def _acquire(self, bundle: Bundle) -> "_Resources | _Elsewhere":
-        return _Resources(bundle, self.threads)
+        return _Resources(bundle, min(self.threads, _MOST_THREADS_A_CPU * usable_cpus()))
 
     def _resources(self) -> "_Resources | _Elsewhere":
         resources = self._open
