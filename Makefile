@@ -1,24 +1,31 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test lint
 
-demo: $(INSTALLED)
+demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 # The tests keep their objects out of the user's cache.
-test: $(INSTALLED)
-	TENSORKILN_CACHE_DIR=$(CURDIR)/build/test-cache $(BIN)/pytest -q -n auto
+test: $(VENV)/.dev
+	TENSORKILN_CACHE_DIR=$(CURDIR)/build/test-cache $(BIN)/pytest -q -n auto --dist worksteal
 
-lint: $(INSTALLED)
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(INSTALLED): pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+# The demo leaves out PyTorch and the other large packages that only the tests need.
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[hub]' onnxruntime
 	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
