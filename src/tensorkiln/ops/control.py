@@ -140,7 +140,7 @@ def branch(condition: Value, then: Side, otherwise: Side) -> list[Value]:
     if isinstance(second := _attempt(otherwise, bodies[1]), str):
         graph.add_check(condition, second)
         bodies, own = (bodies[0], Graph(graph)), _defined_in(bodies[:1])
-        shapes = ([size if own.isdisjoint(symbols_of(size)) else 0 for size in x.shape] for x in first)
+        shapes = (tuple(size if own.isdisjoint(symbols_of(size)) else 0 for size in x.shape) for x in first)
         second = [full(bodies[1].constant(0, x.dtype), shape) for x, shape in zip(first, shapes, strict=True)]
     results = first, second
     if [x.dtype for x in results[0]] != [x.dtype for x in results[1]]:

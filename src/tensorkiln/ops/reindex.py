@@ -164,7 +164,7 @@ def broadcast_shapes(graph: Graph, *shapes: Shape) -> Shape:
             if fixed
             else reduce(maximum, sizes or [1])
         )
-        for size in sizes:
+        for size in (size for size in sizes if size is not common):
             graph.require(-minimum(_distance(size, common), _distance(size, 1)), message)
         result.append(common)
     return tuple(result)

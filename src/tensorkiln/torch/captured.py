@@ -51,7 +51,7 @@ class Captured:
         self._programs: dict[tuple[float, ...], Program] = {}
         self._nodes = module.graph.find_nodes(op="placeholder")
         self._examples = [node.meta["example_value"] for node in self._nodes]
-        self._results = [x.meta["example_value"] if isinstance(x, fx.Node) else x for x in _returned(module)]
+        self._results: list[Any] = [x.meta["example_value"] if isinstance(x, fx.Node) else x for x in _returned(module)]
         self._devices = {x.device.type for node in module.graph.nodes for x in _tensors(node.meta.get("example_value"))}
 
         self.floats = [n for n, node in enumerate(self._nodes) if _is_wrapped_float(node)]
@@ -175,4 +175,5 @@ def _is_weight(node: fx.Node, given: Any, example: Any) -> bool:
 def _share_memory(a: object, b: object) -> bool:
     if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.layout == b.layout == torch.strided):
         return False
-    return StorageWeakRef(a.untyped_storage()) == StorageWeakRef(b.untyped_storage())
+    identity: Any = StorageWeakRef
+    return bool(identity(a.untyped_storage()) == identity(b.untyped_storage()))

@@ -207,13 +207,14 @@ class Cluster:
 def _connect(address: str) -> Any:
     try:
         import distributed
+        from distributed.comm.addressing import resolve_address
     except ImportError:
         raise ClusterError("--scheduler needs Dask: pip install 'tensorkiln[cluster]'") from None
     # What matters of its log becomes an error or a notice here, and the rest would be tracebacks.
     for name in ("distributed", "distributed.client"):
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)
     try:
-        distributed.comm.resolve_address(address)  # A client that is given a malformed one hangs as it is deleted.
+        resolve_address(address)  # A client that is given a malformed one hangs as it is deleted.
         with warnings.catch_warnings(action="ignore"):
             connect: Callable[..., Any] = distributed.Client
             return connect(address, timeout=_CONNECT_SECONDS, set_as_default=False)
