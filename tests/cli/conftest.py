@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import numpy_helper, parser
 
+from models import normal, parse
 from tensorkiln.cli import main
 
 
@@ -25,6 +26,25 @@ def tensorkiln(capsys, tmp_path, monkeypatch):
         return Outcome(exit.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def looping(tmp_path_factory):
+    """A model file that multiplies `passes` times, and then takes one of two branches."""
+    model = parse(
+        """(float[64, 32] x, int64 passes, bool up) => (float[64, 32] y) {
+            last = Loop(passes, , x) <body = body (int64 i, bool go, float[64, 32] v) => (bool on, float[64, 32] next) {
+                on = Identity(go)
+                next = MatMul(v, w)
+            }>
+            y = If(up) <then_branch = a () => (float[64, 32] taken) { taken = Tanh(last) },
+                        else_branch = b () => (float[64, 32] skipped) { skipped = Softmax(last) }>
+        }""",
+        w=normal(32, 32) / 8,
+    )
+    path = tmp_path_factory.mktemp("models") / "looping.onnx"
+    onnx.save(model, path)
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,10 @@ import json
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
+from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from playwright.sync_api import sync_playwright
@@ -30,7 +33,9 @@ def test_the_json_accounts_for_each_kernel(written):
     kernels = {kernel["nodes"][-1]: kernel for kernel in report["kernels"]}
     assert set(kernels) == {"positive", "y", "z"}
     assert (kernels["y"]["flops"], kernels["y"]["bytes"]) == (2 * 3 * 64 * 16, 4 * (3 * 64 + 64 * 16 + 3 * 16))
-    assert sum(kernel["seconds"] for kernel in kernels.values()) == pytest.approx(report["seconds"])
+    assert sum(kernel["seconds"] for kernel in kernels.values()) + report["control_seconds"] == pytest.approx(
+        report["seconds"]
+    )
     savings = [max(kernel["seconds"] - kernel["ceiling_seconds"], 0) for kernel in report["kernels"]]
     assert savings == sorted(savings, reverse=True)
     assert [timing["batch"] for timing in report["batches"]] == [1, 4]
@@ -46,9 +51,29 @@ def test_the_trace_has_a_track_for_each_thread(written):
     assert all(span["tid"] in tracks and span["ts"] >= 0 and span["dur"] >= 0 for span in spans)
 
 
-def test_the_text_fits_eighty_columns(tensorkiln, layers, monkeypatch):
+@pytest.fixture
+def made_up_ceilings(monkeypatch):
     machine = Ceilings(1e11, (Level("L1", 1 << 15, 2e11, 2e11, 2e11), Level("DRAM", None, 2e10, 2e10, 2e10)))
     monkeypatch.setattr("tensorkiln.tools.profile.ceilings.measure_ceilings", lambda *_: machine)
+
+
+@pytest.mark.parametrize(("passes", "threads"), [(7, 1), (7, 2), (0, 2)])
+def test_a_kernel_counts_as_often_as_it_runs(tensorkiln, looping, made_up_ceilings, passes, threads):
+    np.save("passes.npy", np.int64(passes))
+    options = f"-i passes=passes.npy --threads {threads} --seconds 0.001 --html page.html --trace trace.json --json"
+    report = json.loads(tensorkiln(f"profile {looping} {options}").out)
+    kernels = {node: kernel for kernel in report["kernels"] for node in kernel["nodes"]}
+    assert [kernels[node]["calls"] for node in ("next", "taken", "skipped")] == [passes, 1, 0]
+    assert kernels["next"]["flops"] == passes * 2 * 64 * 32 * 32
+    assert all((kernel["seconds"] > 0) == (kernel["calls"] > 0) for kernel in kernels.values())
+    spans = [event for event in json.loads(Path("trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
+    assert {span["name"] for span in spans} == {kernel["name"] for kernel in report["kernels"] if kernel["calls"]}
+    for thread in range(threads):
+        own = [span for span in spans if span["tid"] == thread + 1]
+        assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in pairwise(own))
+
+
+def test_the_text_fits_eighty_columns(tensorkiln, layers, made_up_ceilings, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     status, out, _ = tensorkiln(f"profile {layers} {QUICKLY} --top 2 --batch 1")
     assert status == 0

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -48,6 +49,14 @@ def test_tune_tries_every_candidate_of_a_tiny_model(tensorkiln):
     assert "search" in err
     reported = {kernel["key"]: kernel["choice"] for kernel in report["kernels"]}
     assert read_choices(Path("new/found.jsonl"), Scope.here(host(), False)) == reported
+
+
+def test_a_loops_kernels_are_tuned_and_an_untaken_branch_is_not(looping):
+    rig = Rig(str(looping), Options(), {"passes": np.array(5)}, 1)
+    kernels = {kernel.name.partition(":")[2]: kernel for kernel in rig.kernels()}
+    assert "tanh" in kernels and "softmax" not in kernels
+    product = kernels["matmul"]
+    assert rig.compare({}, {product.key: cheapest_alternative(product)}, 0).kernels[product.key].median > 0
 
 
 def test_the_table_shows_what_changed(capsys):

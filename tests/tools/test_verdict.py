@@ -36,7 +36,7 @@ MATRIX_VECTOR = Work(2 * MB, 2 * MB, 4 * MB, 4 * KB, 4 * KB)
         (add(100 * MB, in_place=True), Timing(0.05), 800 * MB, "bandwidth", "DRAM", 0.04),
         (add(1 * MB), Timing(3e-4), 1 * GB, "bandwidth", "L3", 2e-4),
         pytest.param(add(3 * MB), Timing(1e-3), 36 * MB, "bandwidth", "L3", 6e-4, id="too fast for DRAM"),
-        pytest.param(add(100 * MB), Timing(0.05), 1200 * MB, "bandwidth", "DRAM", 0.05, id="too large for L3"),
+        pytest.param(add(100 * MB), Timing(0.05), 1200 * MB, "bandwidth", "DRAM", 0.08, id="too large for L3"),
         (MATMUL, Timing(0.022), 12 * MB, "compute", "FMA", 0.02),
         (WINOGRAD, Timing(0.015), 12 * MB, "compute", "FMA", 0.01),
         pytest.param(MATRIX_VECTOR, Timing(3e-4), 5 * MB, "bandwidth", "L3", 8e-5, id="the weights stay"),
@@ -51,6 +51,15 @@ def test_verdict(work, timing, model_bytes, bound, ceiling, seconds):
     verdict = judge(work, timing, MACHINE, model_bytes)
     assert (verdict.bound, verdict.ceiling) == (bound, ceiling)
     assert verdict.ceiling_seconds == pytest.approx(seconds, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("work", "calls", "seconds", "bound", "least"),
+    [(MATMUL, 10, 0.22, "compute", 0.2), (add(16), 1000, 1e-4, "overhead", 6.4e-7), (MATMUL, 0, 0, "overhead", 0)],
+)
+def test_a_kernel_in_a_loop_or_a_branch_is_judged_call_by_call(work, calls, seconds, bound, least):
+    verdict = judge(work, Timing(seconds), MACHINE, work.bytes, calls)
+    assert (verdict.bound, verdict.ceiling_seconds) == (bound, pytest.approx(least, rel=0.01))
 
 
 def test_private_caches_add_up_and_shared_ones_do_not(tmp_path, monkeypatch):

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tensorkiln.tools.profile.measure import KernelProfile, Profile
 
 _NOTABLE_STARVED_SHARE = 0.1
+_NOTABLE_CONTROL_SHARE = 0.01
 
 
 def command(
@@ -152,6 +153,8 @@ def print_machine(report: "Profile") -> None:
 def print_kernels(report: "Profile", top: int) -> None:
     saving = sum(kernel.saving_seconds for kernel in report.kernels)
     print(f"\nA run takes {format_seconds(report.seconds)}, and its arena {format_bytes(report.arena_bytes)}.")
+    if report.control_seconds > max(_NOTABLE_CONTROL_SHARE * report.seconds, 1e-6):
+        print(f"Branching, looping and copying between the kernels take {format_seconds(report.control_seconds)}.")
     print(f"With every kernel at its ceiling it would take {format_seconds(report.seconds - saving)}.\n")
     shown, rest = report.kernels[:top], report.kernels[top:]
     titles = ("kernel", "bound", "ceiling", "time", "share", "idle", "to save")
@@ -182,11 +185,14 @@ def _row(kernel: "KernelProfile", report: "Profile") -> tuple[str, ...]:
 
 def _rates(kernel: "KernelProfile", report: "Profile") -> str:
     work = kernel.work
+    if not kernel.calls:
+        return "not run with these inputs"
+    calls = f"{kernel.calls} calls, " if kernel.calls > 1 else ""
     flops = format_count(work.executed_flops, "FLOP")
     nominal = f" (for {format_count(work.flops, 'FLOP')})" if work.flops != work.executed_flops else ""
     utilisation = kernel.per_second(work.executed_flops) / report.ceilings.flops_per_second
     traffic = f"{format_count(work.bytes, 'B')} at {kernel.per_second(work.bytes) / 1e9:.1f} GB/s"
-    return f"{flops}{nominal} at {utilisation:.0%} of peak, {traffic}, {work.intensity:.1f} FLOP/B"
+    return f"{calls}{flops}{nominal} at {utilisation:.0%} of peak, {traffic}, {work.intensity:.1f} FLOP/B"
 
 
 def print_batches(batches: Sequence["BatchTiming"]) -> None:

@@ -216,7 +216,7 @@ class OpenModel:
         return Context(self._api, handle, self._bundle)
 
     def record(self, context: Context, timeline: Array) -> None:
-        """In a timed build, make the context's runs fill an int64 array `[threads, steps, 2]`. See c/run.c."""
+        """In a timed build, make the context's runs fill an int64 array. See `tk_timer` in c/job.h."""
         record = self._library[f"{self._bundle.manifest.name}_context_record"]
         record(context.handle, c_void_p(timeline.ctypes.data))
 

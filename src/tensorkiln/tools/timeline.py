@@ -11,8 +11,6 @@ import numpy as np
 
 from tensorkiln.compiler import Compilation
 from tensorkiln.core.dtypes import Array
-from tensorkiln.core.errors import UnsupportedError
-from tensorkiln.plan.plan import Verb
 from tensorkiln.runtime import arguments
 from tensorkiln.runtime.capacity import run_with_room
 from tensorkiln.runtime.manifest import Tensor
@@ -22,23 +20,33 @@ from tensorkiln.runtime.native import OpenModel
 
 @dataclass(frozen=True)
 class Timeline:
-    """One run, in seconds from its start. The arrays are `[thread, step]`, with NaN where a thread did no task."""
+    """One run, in seconds from its start. The passes of a step in a loop are laid end to end, as if they were one."""
 
     starts: Array
     ends: Array
+    """Both are `[thread, step]`, with NaN where a thread did no task."""
+    step_seconds: Array
+    """From the end of the step or the actions before to each step's own end."""
+    control_seconds: Array
+    """Of the actions just before each step: branching, looping and copying. With the steps they add up to the run."""
+    calls: Array
+    """How many times each step ran."""
 
     @classmethod
-    def of_marks(cls, marks: Array) -> Self:
-        """From the nanoseconds `[thread, step, 2]` that a run wrote over zeros."""
-        seconds = np.where(marks[..., 1:] > 0, (marks - marks.max(initial=0)) / 1e9, np.nan)
-        first = np.fmin.reduce(seconds, axis=None, initial=np.inf)
-        return cls(seconds[..., 0] - first, seconds[..., 1] - first)
+    def of_timers(cls, timers: Array) -> Self:
+        """From what a run on a CPU added to `new_timers`."""
+        waits, works = np.moveaxis(timers[len(timers) // 2 - 1 : -2], -1, 0)
+        (elapsed, calls), control = timers[-2].T, timers[-1, :, 0]
+        starts = np.where(works > 0, np.cumsum(control + elapsed) - elapsed + waits, np.nan)
+        return cls(starts / 1e9, (starts + works) / 1e9, elapsed / 1e9, control / 1e9, calls.copy())
 
-    @property
-    def step_seconds(self) -> Array:
-        """From the end of the step before to each step's own end, so that they add up to the run."""
-        finished = np.maximum.accumulate(np.nan_to_num(self.ends).max(axis=0, initial=0))
-        return np.diff(finished, prepend=0)
+    @classmethod
+    def of_events(cls, timers: Array) -> Self:
+        """From a run on a GPU, which has no loops and fills only the first row."""
+        ran = timers[0, :, 1] > 0
+        starts, ends = np.where(ran, timers[0].T / 1e9, np.nan)[:, None]
+        finished = np.maximum.accumulate(np.nan_to_num(ends[0]))
+        return cls(starts, ends, np.diff(finished, prepend=0), np.zeros(len(ran)), ran.astype(np.int64))
 
     @property
     def busy_seconds(self) -> Array:
@@ -46,9 +54,9 @@ class Timeline:
         return np.asarray(np.nansum(self.ends - self.starts, axis=0))
 
 
-def check_timeable(compilation: Compilation) -> None:
-    if any(action.verb == Verb.JUMP and action.a <= n for n, action in enumerate(compilation.planned.plan.actions)):
-        raise UnsupportedError("the kernels of a model with a loop cannot be timed; bench times the whole of it")
+def new_timers(compilation: Compilation, threads: int) -> Array:
+    """The nanoseconds that `tk_timer` in runtime/c/job.h describes."""
+    return np.zeros((2 * threads + 2, len(compilation.planned.plan.steps), 2), np.int64)
 
 
 class TimedModel:
@@ -58,7 +66,6 @@ class TimedModel:
         manifest = compilation.bundle.manifest
         values = arguments.in_order({tensor.name: tensor for tensor in manifest.inputs}, feed)
         self._inputs = [*map(arguments.as_input, manifest.inputs, values)]
-        check_timeable(compilation)
         self._native = OpenModel(compilation.bundle, threads)
         self._context = self._native.new_context()
         self._room: dict[str, Array] = {}
@@ -66,8 +73,9 @@ class TimedModel:
         symbols = compilation.planned.symbols
         sizes = self._native.sizes(self._context, len(symbols))
         self.dimensions = {symbol.name: size for symbol, size in zip(symbols, sizes, strict=True)}
-        self._marks = np.zeros((threads, len(compilation.planned.plan.steps), 2), np.int64)
-        self._native.record(self._context, self._marks)
+        self._timers = new_timers(compilation, threads)
+        self._read = Timeline.of_events if manifest.device else Timeline.of_timers
+        self._native.record(self._context, self._timers)
 
     @property
     def device_name(self) -> str:
@@ -80,9 +88,9 @@ class TimedModel:
         return room
 
     def run(self) -> Timeline:
-        self._marks[:] = 0
+        self._timers[:] = 0
         self._context.run(self._inputs, list(self._room.values()))
-        return Timeline.of_marks(self._marks)
+        return self._read(self._timers)
 
     def __enter__(self) -> Self:
         return self

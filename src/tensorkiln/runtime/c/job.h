@@ -37,7 +37,8 @@ struct tk_job {
     char *scratch;
     size_t scratch_size; /* for each worker */
 #ifdef TK_TIMED
-    int64_t *timeline; /* [worker][step][start, end] in nanoseconds, or NULL */
+    int64_t *timeline;   /* see tk_timer, or NULL */
+    int64_t timed_until; /* how far this run's time has been added up, or 0 before its first step */
 #endif
     _Alignas(TK_SEPARATION) _Atomic int64_t finished; /* pieces, over all steps so far */
     tk_share shares[];
@@ -124,14 +125,52 @@ static int64_t tk_claim(tk_share *share, uint64_t tag, int64_t pieces, bool from
     return -1;
 }
 
-/* In a timed build, notes when a worker starts a step (edge 0) and when it ends its last task there (edge 1). */
-static void tk_mark(const tk_job *job, int32_t worker, int32_t number, int edge) {
 #ifdef TK_TIMED
-    if (job->timeline) job->timeline[2 * ((int64_t)worker * job->program->call_count + number) + edge] = tk_now();
-#else
-    (void)job, (void)worker, (void)number, (void)edge;
-#endif
+/* The timeline is [row][step][2], in nanoseconds. With T threads its rows are:
+ *   worker       when it last started the step, and when it ended its last task there;
+ *   T + worker   how long after the step before it started, and how long it worked, summed over a loop's passes;
+ *   2 T          the time from the end of the step before to this one's, summed likewise, and the number of passes;
+ *   2 T + 1      the time that the actions just before the step took, which the other rows leave out. */
+static int64_t *tk_timer(const tk_job *job, int32_t row, int32_t number) {
+    return job->timeline + 2 * ((int64_t)row * job->program->call_count + number);
 }
+
+static void tk_mark(const tk_job *job, int32_t worker, int32_t number, int edge) {
+    if (job->timeline) tk_timer(job, worker, number)[edge] = tk_now();
+}
+
+/* Adds the marks of the steps just run to the sums, before a loop's next pass overwrites them. */
+static void tk_add_up_marks(tk_job *job) {
+    if (!job->timeline) return;
+    int64_t paused = tk_now(), before = job->timed_until;
+    for (int32_t number = job->first; number < job->stop; number++) {
+        int64_t finished = before;
+        for (int32_t worker = 0; worker < job->workers; worker++) {
+            int64_t *marks = tk_timer(job, worker, number), *sums = tk_timer(job, job->pool.threads + worker, number);
+            if (marks[1] < marks[0]) continue; /* It did no task, so its end is from an earlier pass. */
+            sums[0] += marks[0] - before, sums[1] += marks[1] - marks[0];
+            if (marks[1] > finished) finished = marks[1];
+        }
+        int64_t *totals = tk_timer(job, 2 * job->pool.threads, number);
+        totals[0] += finished - before, totals[1]++;
+        before = finished;
+    }
+    job->timed_until = before + tk_now() - paused;
+}
+
+static void tk_start_timing(tk_job *job) { job->timed_until = 0; }
+
+static void tk_time_actions(tk_job *job) {
+    int64_t since = job->timed_until;
+    job->timed_until = tk_now();
+    if (job->timeline && since) *tk_timer(job, 2 * job->pool.threads + 1, job->first) += job->timed_until - since;
+}
+#else
+#define tk_mark(job, worker, number, edge) ((void)0)
+#define tk_add_up_marks(job) ((void)0)
+#define tk_start_timing(job) ((void)0)
+#define tk_time_actions(job) ((void)0)
+#endif
 
 static void tk_do_tasks(tk_job *job, const tk_step *step, int64_t first, int64_t count, void *scratch) {
     for (int64_t task = first; task - first < count && task < step->tasks && !tk_job_is_cancelled(job); task++)
@@ -193,11 +232,14 @@ static void tk_job_run(tk_job *job, int32_t first, int32_t stop) {
     job->first = first;
     job->stop = stop;
     job->workers = tk_useful_workers(job, first, stop);
+    tk_time_actions(job);
     if (job->workers == 1) {
         tk_work_alone(job);
-        return;
+    } else {
+        atomic_store_explicit(&job->finished, 0, memory_order_relaxed);
+        for (int32_t i = 0; i < job->workers; i++)
+            atomic_store_explicit(&job->shares[i].claims, 0, memory_order_relaxed);
+        job->pool.parallel_for(job->pool.user, tk_work_together, job, job->workers);
     }
-    atomic_store_explicit(&job->finished, 0, memory_order_relaxed);
-    for (int32_t i = 0; i < job->workers; i++) atomic_store_explicit(&job->shares[i].claims, 0, memory_order_relaxed);
-    job->pool.parallel_for(job->pool.user, tk_work_together, job, job->workers);
+    tk_add_up_marks(job);
 }

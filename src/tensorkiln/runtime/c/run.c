@@ -51,6 +51,7 @@ tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inp
 
     tk_job_bind(context->job, &memory, memory.arena + context->arena_size, context->scratch_size);
     tk_job_cancel(context->job, false);
+    tk_start_timing(context->job);
     tensorkiln_status status = tk_perform(context, &memory);
     if (status != TENSORKILN_OK) return status;
     if (context->plan->unknown_count) tk_read_axes(context, context->plan->axes);
@@ -62,7 +63,7 @@ void NAME_context_cancel(NAME_context *context) {
 }
 
 #ifdef TK_TIMED
-/* Not part of the API. Later runs fill `timeline`, leaving an end untouched where a worker did no task. */
+/* Not part of the API. Later runs add to `timeline`, which tk_timer describes. */
 __attribute__((visibility("default"))) void NAME_context_record(NAME_context *context, int64_t *timeline) {
     context->job->timeline = timeline;
 }

@@ -18,7 +18,10 @@ from tensorkiln.core.target import host
 from tensorkiln.runtime.library import unload_library
 from tensorkiln.runtime.memory import allocate_pages
 
-_MEMORY_PROBES = ("read_only", "add_elsewhere", "add_in_place")
+_OPERATIONS = range(3)
+"""As probes.c numbers them: reading, `c = a + b` and `a += b`."""
+_CACHE_PATTERNS = ("unrolled",)
+_DRAM_PATTERNS = (*_CACHE_PATTERNS, "skewed", "prefetching", "two_streams")
 _GRAIN_BYTES = 6 * 512
 """A probe splits its memory into two or three arrays, and takes up to 512 bytes of each at a time."""
 _TURN_SECONDS = 0.008
@@ -90,21 +93,24 @@ def measure_ceilings(threads: int, progress: Progress, seconds: float = 2.0) -> 
         # Until they are written, all pages are one page of zeros.
         list(pool.map(lambda block: block.fill(1), blocks))
 
-        def memory_probe(name: str, footprint: int) -> _Probe:
-            loop = CFUNCTYPE(c_int64, c_void_p, c_int64, c_int64)((name, library))
-            return _Probe([partial(loop, block.ctypes.data, _share(footprint, threads)) for block in blocks])
+        def memory_probes(operation: int, footprint: int) -> list[_Probe]:
+            patterns = _DRAM_PATTERNS if footprint == footprints[-1] else _CACHE_PATTERNS
+            loops = [CFUNCTYPE(c_int64, c_void_p, c_int64, c_int64, c_int64)((name, library)) for name in patterns]
+            arguments = [(block.ctypes.data, _share(footprint, threads), operation) for block in blocks]
+            return [_Probe([partial(loop, *each) for each in arguments]) for loop in loops]
 
         arithmetic = _Probe([CFUNCTYPE(c_int64, c_int64)(("multiply_add", library))] * threads)
-        memory = [[memory_probe(name, footprint) for name in _MEMORY_PROBES] for footprint in footprints]
+        memory = [[memory_probes(operation, footprint) for operation in _OPERATIONS] for footprint in footprints]
         rounds, deadline = 0, time.perf_counter() + seconds
         while rounds < _FEWEST_ROUNDS or time.perf_counter() < deadline:
             for probes in memory:
-                for probe in (arithmetic, *probes):
+                for probe in (arithmetic, *itertools.chain(*probes)):
                     probe.take_turn(pool)
             rounds += 1
     unload_library(library)
-    places = zip([*capacities.items(), ("DRAM", None)], memory, strict=True)
-    levels = (Level(name, capacity, *(probe.best_rate for probe in probes)) for (name, capacity), probes in places)
+    rates = [[max(probe.best_rate for probe in patterns) for patterns in probes] for probes in memory]
+    places = zip([*capacities.items(), ("DRAM", None)], rates, strict=True)
+    levels = (Level(name, capacity, *best) for (name, capacity), best in places)
     return Ceilings(arithmetic.best_rate, tuple(levels))
 
 

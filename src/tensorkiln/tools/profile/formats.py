@@ -28,6 +28,7 @@ def as_json(profile: Profile, batches: Sequence[BatchTiming]) -> dict[str, Any]:
         "inputs": [tensor.to_json() for tensor in profile.inputs],
         "threads": profile.threads,
         "seconds": profile.seconds,
+        "control_seconds": profile.control_seconds,
         "arena_bytes": profile.arena_bytes,
         "ceilings": asdict(profile.ceilings),
         "kernels": [*map(_kernel_json, profile.kernels)],
@@ -39,6 +40,7 @@ def _kernel_json(kernel: KernelProfile) -> dict[str, Any]:
     return {
         "name": kernel.name,
         "nodes": kernel.nodes,
+        "calls": kernel.calls,
         "seconds": kernel.timing.seconds,
         "flops": kernel.work.flops,
         "executed_flops": kernel.work.executed_flops,
@@ -74,7 +76,7 @@ def as_trace(profile: Profile) -> dict[str, Any]:
 def as_page(profile: Profile, batches: Sequence[BatchTiming]) -> str:
     """One file with its style, script and data inside."""
     owners = {step: kernel.name for kernel in profile.kernels for step in kernel.steps}
-    edges = [0.0, *np.cumsum(profile.timeline.step_seconds).tolist()]
+    edges = [0.0, *np.cumsum(profile.timeline.control_seconds + profile.timeline.step_seconds).tolist()]
     data = as_json(profile, batches) | {
         "runs": profile.runs,
         "spans": [span._asdict() | {"kernel": span.kernel.name} for span in _spans(profile)],

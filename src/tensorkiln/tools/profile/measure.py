@@ -31,6 +31,8 @@ class KernelProfile:
     name: str
     nodes: tuple[str, ...]
     steps: tuple[int, ...]
+    calls: int
+    """How many times a run calls it. The work and the times are those of all the calls."""
     work: Work
     timing: Timing
     verdict: Verdict
@@ -64,12 +66,14 @@ class Profile:
     timeline: Timeline
     """The run of median length."""
     arena: tuple[ArenaBlock, ...]
+    control_seconds: float
+    """Between the kernels: branching, looping, and copying what a loop carries and collects."""
     starved_share: float = 0.0
     """Of the threads' time: how long they were ready to run but had no CPU."""
 
     @property
     def seconds(self) -> float:
-        return sum(kernel.timing.seconds for kernel in self.kernels)
+        return self.control_seconds + sum(kernel.timing.seconds for kernel in self.kernels)
 
     @property
     def arena_bytes(self) -> int:
@@ -130,6 +134,10 @@ def analyse(
         + max((block.offset + block.bytes for block in arena), default=0)
     )
 
+    calls = {group: int(timelines[0].calls[numbers[-1]]) for group, numbers in steps.items()}
+    # Between two passes of a loop, only the loop's own kernels can push its weights out of the caches.
+    loop_bytes = min(sum(work.bytes for group, work in works.items() if calls[group] > 1), model_bytes)
+
     threads = len(timelines[0].starts)
     elapsed = np.array([timeline.step_seconds for timeline in timelines])
     busy = np.array([timeline.busy_seconds for timeline in timelines]) / threads
@@ -137,9 +145,10 @@ def analyse(
     for group, numbers in steps.items():
         seconds, busy_seconds = (float(np.median(times[:, numbers].sum(axis=1))) for times in (elapsed, busy))
         idle_share = max(1 - busy_seconds / seconds, 0.0) if seconds and threads > 1 else 0.0
-        timing = Timing(seconds, idle_share, len(numbers))
-        verdict = judge(works[group], timing, ceilings, model_bytes)
-        kernels.append(KernelProfile(names[group], group.origins, tuple(numbers), works[group], timing, verdict))
+        count, timing = calls[group], Timing(seconds, idle_share, len(numbers))
+        verdict = judge(works[group], timing, ceilings, loop_bytes if count > 1 else model_bytes, count)
+        work = works[group].repeated(count)
+        kernels.append(KernelProfile(names[group], group.origins, tuple(numbers), count, work, timing, verdict))
     return Profile(
         model=compilation.bundle.manifest.name,
         inputs=tuple(Tensor(name, array.dtype, array.shape) for name, array in feed.items()),
@@ -149,6 +158,7 @@ def analyse(
         kernels=tuple(sorted(kernels, key=lambda kernel: -kernel.saving_seconds)),
         timeline=timelines[np.argsort(elapsed.sum(axis=1))[len(timelines) // 2]],
         arena=arena,
+        control_seconds=float(np.median([timeline.control_seconds.sum() for timeline in timelines])),
     )
 
 
@@ -167,9 +177,10 @@ def work_of(planned: Planned, last_step: int, dimensions: Dimensions) -> Work:
 def _arena(planned: Planned, sizes: Mapping[str, int], dimensions: Dimensions) -> tuple[ArenaBlock, ...]:
     plan = planned.plan
     slots = plan.sizes.evaluate([sizes[symbol.name] for symbol in planned.symbols])
-    # The flag of a run-time check lives beyond the last step.
+    # The flag of a run-time check lives beyond the last step, and a last loop or branch may have no steps of its own.
     end = len(plan.steps) - 1
     return tuple(
-        ArenaBlock(slots[slot], dimensions.size(block.bytes), block.first_step, min(block.last_step, end))
+        ArenaBlock(slots[slot], dimensions.size(block.bytes), min(block.first_step, end), min(block.last_step, end))
         for block, slot in planned.allocations.items()
+        if plan.steps
     )

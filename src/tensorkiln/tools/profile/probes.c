@@ -24,36 +24,46 @@ int64_t multiply_add(int64_t repeats) {
     return repeats * SUMS * 2 * TK_LANES(floats);
 }
 
-/* Each of the others works on `bytes` of memory, which must divide evenly, and returns the bytes read and written. */
+typedef enum { READ_ONLY, ADD_ELSEWHERE, ADD_IN_PLACE } operation;
 
-int64_t read_only(const words *memory, int64_t bytes, int64_t repeats) {
-    int64_t length = bytes / VECTOR_BYTES / 3;
-    const words *a = memory, *b = a + length, *c = b + length;
+/* Does `what` on `bytes` of memory, which must divide evenly, and returns the bytes read and written.
+ *
+ * It walks `streams` parts of each array side by side, `step` vectors at a time, and prefetches `ahead` vectors on.
+ * Each array starts `skew` vectors later than it would, which moves it to other cache sets and DRAM banks. */
+static inline __attribute__((always_inline)) int64_t sweep(words *memory, int64_t bytes, int64_t repeats, operation what,
+                                                           int streams, int step, int ahead, int skew) {
+    int64_t spacing = bytes / VECTOR_BYTES / (what == ADD_IN_PLACE ? 2 : 3);
+    int64_t length = (spacing - 2 * skew - ahead) / streams / step * step;
+    words *a = memory, *b = a + spacing + skew, *c = what == ADD_IN_PLACE ? a : b + spacing + skew;
     for (int64_t repeat = 0; repeat < repeats; repeat++) {
-        for (int64_t at = 0; at < length; at += UNROLL) EACH(i, UNROLL) {
-            words sum = a[at + i] + b[at + i] + c[at + i];
-            FORGET(sum);
+        for (int64_t start = 0; start < length; start += step) EACH(stream, streams) EACH(i, step) {
+            int64_t at = stream * length + start + i;
+            if (ahead) EACH(array, 3) __builtin_prefetch((words *[]){a, b, c}[array] + at + ahead);
+            words sum = a[at] + b[at];
+            if (what == READ_ONLY) {
+                sum += c[at];
+                FORGET(sum);
+            } else {
+                c[at] = sum;
+            }
         }
         FORGET_MEMORY();
     }
-    return repeats * bytes;
+    return repeats * 3 * streams * length * VECTOR_BYTES;
 }
 
-static void add(const words *a, const words *b, words *sum, int64_t length, int64_t repeats) {
-    for (int64_t repeat = 0; repeat < repeats; repeat++) {
-        for (int64_t at = 0; at < length; at += UNROLL) EACH(i, UNROLL) sum[at + i] = a[at + i] + b[at + i];
-        FORGET_MEMORY();
+#define PATTERN(name, ...)                                                                                             \
+    int64_t name(words *memory, int64_t bytes, int64_t what, int64_t repeats) {                                        \
+        if (what == READ_ONLY) return sweep(memory, bytes, repeats, READ_ONLY, __VA_ARGS__);                           \
+        if (what == ADD_ELSEWHERE) return sweep(memory, bytes, repeats, ADD_ELSEWHERE, __VA_ARGS__);                   \
+        return sweep(memory, bytes, repeats, ADD_IN_PLACE, __VA_ARGS__);                                               \
     }
-}
 
-int64_t add_elsewhere(words *memory, int64_t bytes, int64_t repeats) {
-    int64_t length = bytes / VECTOR_BYTES / 3;
-    add(memory, memory + length, memory + 2 * length, length, repeats);
-    return repeats * bytes;
-}
+/* An odd number of 64-byte lines, and a third of a page. */
+#define SKEW (21 * 64 / VECTOR_BYTES)
 
-int64_t add_in_place(words *memory, int64_t bytes, int64_t repeats) {
-    int64_t length = bytes / VECTOR_BYTES / 2;
-    add(memory, memory + length, memory, length, repeats);
-    return repeats * bytes / 2 * 3;
-}
+/* The first suits a cache. For DRAM they differ by a fifth, and which is best depends on the machine. */
+PATTERN(unrolled, 1, UNROLL, 0, 0)
+PATTERN(skewed, 1, 1, 0, SKEW)
+PATTERN(prefetching, 1, 1, 2048 / VECTOR_BYTES, SKEW)
+PATTERN(two_streams, 2, UNROLL, 0, SKEW)

@@ -1,6 +1,6 @@
 """The roofline model: the least time that a kernel's work could take, and what keeps the kernel from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from tensorkiln.tools.profile.ceilings import Ceilings, Level
@@ -12,7 +12,7 @@ _NOTABLE_IDLE_SHARE = 0.2
 _MOST_CREDIBLE_SHARE = 1.2
 """A kernel that beats a level's bandwidth by more than this has found its data in a nearer cache."""
 _BEYOND_THE_CACHES = 8
-"""With this many times their size it cannot have: the probe was the slower, and the kernel is at the ceiling."""
+"""With this many times their size it cannot have: something else was using the memory while it was probed."""
 
 
 class Bound(StrEnum):
@@ -38,14 +38,20 @@ class Verdict:
     ceiling_seconds: float
 
 
-def judge(work: Work, timing: Timing, ceilings: Ceilings, model_bytes: int) -> Verdict:
-    """`model_bytes` is all that a run touches. Weights are read once in a run, so they stay only where that fits."""
+def judge(work: Work, timing: Timing, ceilings: Ceilings, model_bytes: int, calls: int = 1) -> Verdict:
+    """`work` is that of one call, and the times are those of all `calls`.
+
+    `model_bytes` is all that is touched between two calls. The weights stay only in a cache that holds that.
+    """
+    if calls != 1:
+        verdict = judge(work, replace(timing, seconds=timing.seconds / (calls or 1)), ceilings, model_bytes)
+        return Verdict(verdict.bound if calls else Bound.OVERHEAD, verdict.ceiling, verdict.ceiling_seconds * calls)
     own_bytes = work.read_bytes + work.written_bytes * (not work.in_place)
     everything = [(_traffic_seconds(work, level), level.name) for level in _levels_up_to(own_bytes, ceilings)]
     weights = [(work.weight_bytes / level.read, level.name) for level in _levels_up_to(model_bytes, ceilings)]
     credible = [limit for limit in everything[1:] + weights if limit[0] <= _MOST_CREDIBLE_SHARE * timing.seconds]
     if own_bytes > _BEYOND_THE_CACHES * max(level.capacity_bytes or 0 for level in ceilings.levels):
-        credible.append((min(everything[-1][0], timing.seconds), everything[-1][1]))
+        credible.append(everything[-1])
     arithmetic = (work.executed_flops / ceilings.flops_per_second, "FMA")
     least, ceiling = max(arithmetic, everything[0], *credible)
 

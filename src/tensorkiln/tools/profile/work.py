@@ -31,6 +31,11 @@ class Work:
     def intensity(self) -> float:
         return self.executed_flops / max(self.bytes, 1)
 
+    def repeated(self, times: int) -> "Work":
+        amounts = (self.flops, self.executed_flops, self.weight_bytes, self.read_bytes, self.written_bytes)
+        flops, executed_flops, weight_bytes, read_bytes, written_bytes = (times * amount for amount in amounts)
+        return Work(flops, executed_flops, weight_bytes, read_bytes, written_bytes, self.in_place)
+
 
 def count_work(compiled: CompiledGroup, dimensions: Dimensions, in_place: bool) -> Work:
     group = compiled.group

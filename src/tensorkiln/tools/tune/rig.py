@@ -47,13 +47,16 @@ class Rig:
         self._default = self._compile(frozenset())
         self._feed = complete_inputs(self._default.bundle.manifest, given)
         with self._open(self._default) as model:
-            self._step_seconds = np.median([run.step_seconds for run in repeat(model.run, _PROFILE_SECONDS)], axis=0)
+            runs = repeat(model.run, _PROFILE_SECONDS)
+            self._step_seconds, self._calls = np.median([run.step_seconds for run in runs], axis=0), runs[0].calls
             self._expected = [output.copy() for output in model.outputs]
 
     def kernels(self) -> list[Tunable]:
-        """In the order in which they first run."""
+        """In the order in which they first run. One that these inputs never reach can be neither timed nor checked."""
         names, target, found = kernel_names(self._optimized.groups), self._default.target, []
         for key, steps in _steps_by_key(self._default).items():
+            if not self._calls[steps].any():
+                continue
             compiled = self._default.planned.step_groups[steps[0]]
             offered = candidates(Operands(compiled.group.template), target, self._options.techniques)
             cycles = {candidate.label: candidate.cycles for candidate in offered}
@@ -94,7 +97,8 @@ class Rig:
         if self._step_seconds.sum() < _SHORT_RUN_SECONDS:
             # Much of a short run would be the other build's leavings: cold caches, and threads that still spin.
             model.run()
-        return model.run().step_seconds
+        timeline = model.run()
+        return np.asarray(timeline.control_seconds + timeline.step_seconds)
 
     def _check(self, model: TimedModel | TimedOnDevice) -> None:
         if (error := difference(model.outputs, self._expected)) > _TOLERANCE:

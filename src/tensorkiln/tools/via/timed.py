@@ -2,21 +2,18 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from tensorkiln.compiler import Compilation
 from tensorkiln.core.dtypes import Array
-from tensorkiln.tools.timeline import Timeline, check_timeable
+from tensorkiln.tools.timeline import Timeline, new_timers
 from tensorkiln.tools.via.device import Device
 from tensorkiln.tools.via.model import DeviceModel
 
 
 class TimedOnDevice:
     def __init__(self, device: Device, compilation: Compilation, feed: Mapping[str, Array], threads: int) -> None:
-        check_timeable(compilation)
         self._model = model = DeviceModel(device, compilation.bundle, threads)
         model.run(feed)
-        self._zeros = np.zeros((threads, len(compilation.planned.plan.steps), 2), np.int64)
+        self._zeros = new_timers(compilation, threads)
         model.library.call("context_record", model.context.handle, model.library.store("marks", self._zeros))
 
     @property
@@ -28,7 +25,7 @@ class TimedOnDevice:
         library, zeros = self._model.library, self._zeros
         address = library.store("marks", zeros)
         self._model.context.run_again()
-        return Timeline.of_marks(library.read(address, zeros.dtype, zeros.size).reshape(zeros.shape))
+        return Timeline.of_timers(library.read(address, zeros.dtype, zeros.size).reshape(zeros.shape))
 
     def __enter__(self) -> "TimedOnDevice":
         return self

@@ -72,7 +72,8 @@ function drawSummary() {
     byId("totals").append(html("div", {}, html("dt", {}, name), html("dd", {}, value)));
   }
   for (const [bound, meaning] of Object.entries(BOUNDS)) {
-    const share = sum(kernels, (kernel) => (kernel.bound === bound ? kernel.share : 0));
+    const control = bound === "overhead" ? profile.control_seconds / (profile.seconds || 1) : 0;
+    const share = control + sum(kernels, (kernel) => (kernel.bound === bound ? kernel.share : 0));
     byId("shares").append(html("div", { class: bound, style: `width: ${100 * share}%` }));
     byId("legend").append(html("li", { class: `tag ${bound}` }, `${bound} ${percent(share)}`, html("small", {}, meaning)));
   }
@@ -120,6 +121,7 @@ function drawTimeline() {
   const ticks = [...Array(threads).keys()].filter((thread) => thread % Math.ceil(threads / MOST_LABELS) === 0);
   const tracks = { ticks, share: (thread) => 1 - (thread + 0.5) / threads, format: (thread) => `thread ${thread}` };
   const axes = drawAxes(chart, timeScale, tracks);
+  byId("loops").hidden = kernels.every((kernel) => kernel.calls <= 1);
   for (const span of profile.spans) {
     chart.append(mark("rect", box(axes, span, span.thread + 0.42, span.thread - 0.42), kernelNamed.get(span.kernel)));
   }
@@ -157,13 +159,14 @@ function drawBatches() {
 const note = (text) => html("small", {}, text);
 const nodeList = ({ nodes }) => html("small", { class: "nodes", title: nodes.join("\n") }, nodes.join(", "));
 const meter = (share) => html("span", { class: "meter", style: `--full: ${percent(share)}` });
+const calls = (k) => (k.calls === 1 ? "" : note(k.calls ? `${k.calls} calls` : "not run"));
 const nominal = (k) => (k.flops === k.executed_flops ? "" : note(`for ${withPrefix(k.flops, "FLOP")}`));
 
 const COLUMNS = [
   { title: "Kernel", key: "number", isText: true, show: (k) => [html("b", {}, k.name), nodeList(k)] },
   { title: "Bound", key: "bound", isText: true, show: (k) => [html("span", { class: "tag" }, k.bound)] },
   { title: "To save", key: "saving", show: (k) => [duration(k.saving)] },
-  { title: "Time", key: "seconds", show: (k) => [duration(k.seconds)] },
+  { title: "Time", key: "seconds", show: (k) => [duration(k.seconds), calls(k)] },
   { title: "Share", key: "share", show: (k) => [`${(100 * k.share).toFixed(1)}%`] },
   { title: "Of ceiling", key: "reached", show: (k) => [`${percent(k.reached)} ${k.ceiling}`, meter(k.reached)] },
   { title: "Arithmetic", key: "executed_flops", show: (k) => [withPrefix(k.executed_flops, "FLOP"), nominal(k)] },
