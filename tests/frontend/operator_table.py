@@ -33,6 +33,8 @@ Only the nodes that the outputs need are imported.
 | Axes, steps, scales | Constants. |
 | Indices | An index that is out of range fails the run with a `RunError`. |
 | Rank | Fixed at compile time, and at most {HIGHEST_RANK}. |
+| Sequences | Inside a model, but not as its inputs or outputs. Where only a run knows the length or a position, the \
+items must have one rank. |
 | Nesting | Functions and branches nest at most {DEEPEST_NESTING} deep. |
 | Branches | One that contradicts the model's shapes fails the run that takes it. Where two differ in rank, all that \
 follows is compiled for both, at most {MOST_DUPLICATIONS} times in a model. |

@@ -19,6 +19,8 @@ from tensorkiln.frontend.onnx.tensors import TensorReader, read_dtype
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Input
 from tensorkiln.ops.measured import measured_sizes
+from tensorkiln.ops.sequence_flow import Carried
+from tensorkiln.ops.sequences import TensorSequence
 
 _Attribute = pb.AttributeProto
 
@@ -49,7 +51,7 @@ def read_attribute(
     name: str,
     attribute: pb.AttributeProto,
     tensors: TensorReader,
-    import_subgraph: Callable[[pb.GraphProto, Graph, Sequence[Value]], Sequence[Value]],
+    import_subgraph: Callable[[pb.GraphProto, Graph, Sequence[Carried]], Sequence[Carried]],
 ) -> object:
     hint = operator.parameters[name].annotation if name in operator.parameters else None
     choices = get_args(hint) if get_origin(hint) is Literal else ()
@@ -80,7 +82,9 @@ def read_attribute(
     return bool(setting) if hint is bool else setting
 
 
-def call(operator: Operator, node: Node, inputs: Sequence[Value | None], settings: dict[str, object]) -> list[Value]:
+def call(
+    operator: Operator, node: Node, inputs: Sequence[Carried | None], settings: dict[str, object]
+) -> list[Carried]:
     """Run a translation. An omitted input is None."""
     assert operator.translate is not None
     remaining, named = list(inputs), settings | {"node": node}
@@ -90,7 +94,7 @@ def call(operator: Operator, node: Node, inputs: Sequence[Value | None], setting
         if parameter.kind is Parameter.VAR_POSITIONAL:
             if not inputs or None in remaining:
                 raise ModelError("an input is missing")
-            positional, remaining = [*positional, *remaining], []
+            positional, remaining = [*positional, *(_read_operand(parameter, x) for x in remaining if x)], []
             continue
         given = remaining.pop(0) if remaining and parameter.kind is not Parameter.KEYWORD_ONLY else None
         argument = named.get(name, parameter.default) if given is None else _read_operand(parameter, given)
@@ -105,11 +109,17 @@ def call(operator: Operator, node: Node, inputs: Sequence[Value | None], setting
     if any(remaining):
         raise ModelError(f"it cannot take {len(inputs)} inputs")
     results = operator.translate(*positional, **keywords)
-    return [results] if isinstance(results, Value) else list(results)
+    return [results] if isinstance(results, Carried) else list(results)
 
 
-def _read_operand(parameter: Parameter, value: Value) -> object:
-    if parameter.annotation in (Value, Value | None):
+def _read_operand(parameter: Parameter, value: Carried) -> object:
+    if isinstance(value, TensorSequence):
+        if TensorSequence not in (parameter.annotation, *get_args(parameter.annotation)):
+            raise ModelError(f"{parameter.name!r} must be a tensor, not a sequence")
+        return value
+    if parameter.annotation is TensorSequence:
+        raise ModelError(f"{parameter.name!r} must be a sequence, not {value.type}")
+    if parameter.annotation in (Value, Value | None, Carried, Carried | None):
         return value
     kind = _OPERAND_KINDS[parameter.annotation]
     known = value.known_sizes if value.data is None and kind in (Shape, Size) else value.data

@@ -29,8 +29,10 @@ from tensorkiln.frontend.onnx.reader import DataFiles
 from tensorkiln.frontend.onnx.registry import EXTENSIONS, Node
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_input
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.ops.control import RanksDiffer, branch
+from tensorkiln.ops.control import RanksDiffer
 from tensorkiln.ops.reindex import reshape
+from tensorkiln.ops.sequence_flow import Carried, branch, tensors_only
+from tensorkiln.ops.sequences import TensorSequence
 
 DEEPEST_NESTING = 32
 """Of functions and branches. It also ends a function that calls itself."""
@@ -49,7 +51,7 @@ class _Unknown(Enum):
     REFUSED = "refused"
 
 
-Binding: TypeAlias = Value | pb.TensorProto | pb.SparseTensorProto | _Unknown | None
+Binding: TypeAlias = Carried | pb.TensorProto | pb.SparseTensorProto | _Unknown | None
 """A stored tensor is read on its first use. None is an optional input that a function's caller left out."""
 
 
@@ -91,6 +93,10 @@ def import_onnx(
     if importer.refusals:
         raise UnsupportedError(_summarize(importer.refusals))
     for name, value in zip(wanted, results, strict=True):
+        if isinstance(value, TensorSequence):
+            raise UnsupportedError(
+                f"output {name!r}: outputs must be tensors, not sequences; choose others with outputs="
+            )
         importer.graph.add_output(name, value)
     return importer.graph
 
@@ -159,7 +165,7 @@ class _Importer:
                     declared[value.name] = read_input(value)
         scope.names.update(options.bind(self.graph, list(declared.values())))
 
-    def import_nodes(self, nodes: Iterable[pb.NodeProto], wanted: Sequence[str], scope: _Scope) -> list[Value]:
+    def import_nodes(self, nodes: Iterable[pb.NodeProto], wanted: Sequence[str], scope: _Scope) -> list[Carried]:
         needed = needed_nodes(nodes, wanted, scope.names)
         used = {*wanted, *(name for node in needed for name in names_read(node))}
         for place, node in enumerate(needed):  # noqa: B007 (it is read after a break)
@@ -170,7 +176,7 @@ class _Importer:
                     values = self._translate(node, scope)
                 except RanksDiffer:
                     break
-                if any(value and value.rank > HIGHEST_RANK for value in values):
+                if any(isinstance(value, Value) and value.rank > HIGHEST_RANK for value in values):
                     raise UnsupportedError(f"a tensor may have at most {HIGHEST_RANK} axes")
                 results |= zip(node.output, values, strict=False)
                 if not used.isdisjoint(node.output[len(values) :]):
@@ -183,11 +189,11 @@ class _Importer:
             return found
         return self._import_in_both_branches(needed[place:], wanted, scope)
 
-    def _read(self, names: Sequence[str], scope: _Scope) -> list[Value | None]:
+    def _read(self, names: Sequence[str], scope: _Scope) -> list[Carried | None]:
         bindings = [self._look_up(name, scope) if name else None for name in names]
         if _Unknown.REFUSED in bindings:
             raise _Refused
-        return [binding if isinstance(binding, Value) else None for binding in bindings]
+        return [binding if isinstance(binding, Carried) else None for binding in bindings]
 
     def _look_up(self, name: str, scope: _Scope) -> Binding:
         owner = next(names for names in scope.names.maps if name in names)
@@ -197,14 +203,16 @@ class _Importer:
             with self._blaming("initializer", name, DamagedModelError):
                 owner[name] = self.graph.constant(self._tensors.read(stored))
         binding = owner[name]
+        if isinstance(binding, TensorSequence):
+            return binding.adopted_by(self.graph)
         return self.graph.adopt(binding) if isinstance(binding, Value) else binding
 
-    def _translate(self, node: pb.NodeProto, scope: _Scope) -> Sequence[Value | None]:
+    def _translate(self, node: pb.NodeProto, scope: _Scope) -> Sequence[Carried | None]:
         attributes = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
         given = {name: attribute for name, attribute in attributes.items() if attribute is not None}
         if custom := self._custom.get(_qualified_name(node)):
             plain = {name: plain_attribute(attribute) for name, attribute in given.items()}
-            return custom._translate(self.graph, self._read(node.input, scope), plain)
+            return custom._translate(self.graph, tensors_only(self._read(node.input, scope), "its inputs"), plain)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._inline(function, node, given, scope)
         extension = EXTENSIONS.get((node.domain, node.op_type))
@@ -214,7 +222,7 @@ class _Importer:
             raise ModelError("the model names no opset for the standard operators")
         operator = extension or find_operator(node.op_type, scope.opset)
         if operator.translate is None:
-            body = standard_body(node, scope.opset, given, self._read(node.input, scope))
+            body = standard_body(node, scope.opset, given, tensors_only(self._read(node.input, scope), "its inputs"))
             return self._inline(body, node, given, scope)
 
         settings, import_subgraph = {}, partial(self._import_subgraph, scope)
@@ -238,8 +246,8 @@ class _Importer:
             self.graph = outer
 
     def _import_subgraph(
-        self, scope: _Scope, body: pb.GraphProto, graph: Graph, inputs: Sequence[Value]
-    ) -> list[Value]:
+        self, scope: _Scope, body: pb.GraphProto, graph: Graph, inputs: Sequence[Carried]
+    ) -> list[Carried]:
         names: dict[str, Binding] = dict(stored_tensors(body))
         if len(inputs) != len([value for value in body.input if value.name not in names]):
             raise ModelError(f"its subgraph must have {len(inputs)} inputs, not {len(body.input)}")
@@ -251,13 +259,13 @@ class _Importer:
 
     def _import_in_both_branches(
         self, nodes: Sequence[pb.NodeProto], wanted: Sequence[str], scope: _Scope
-    ) -> list[Value]:
+    ) -> list[Carried]:
         """The first node is an If whose results differ in rank. Import it and all after it once for each outcome."""
         name = nodes[0].input[0]
-        (condition,) = filter(None, self._read([name], scope))
+        (condition,) = (x for x in self._read([name], scope) if isinstance(x, Value))
         self._duplications += 1
 
-        def assuming(outcome: bool, graph: Graph) -> list[Value]:
+        def assuming(outcome: bool, graph: Graph) -> list[Carried]:
             with self._building(graph):
                 inner = scope.nested(
                     scope.names.new_child({name: reshape(graph.constant(outcome, BOOL), (1,) * condition.rank)})
@@ -275,7 +283,7 @@ class _Importer:
 
     def _inline(
         self, function: pb.FunctionProto, node: pb.NodeProto, given: dict[str, pb.AttributeProto], scope: _Scope
-    ) -> list[Value | None]:
+    ) -> list[Carried | None]:
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         if unknown := [name for name in given if name not in defaults and name not in function.attribute]:
             raise UnsupportedError(f"the attribute {quoted(unknown)} is not implemented")

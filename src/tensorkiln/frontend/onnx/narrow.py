@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.conversions import held_as, is_held_wide, widened
+from tensorkiln.ops.sequence_flow import Carried
 
 SEE_THE_TYPES = frozenset(
     {
         *("BitCast", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"),
         *("Bernoulli", "EyeLike", "MelWeightMatrix", "RandomNormalLike", "RandomUniformLike"),
-        *("Identity", "If", "Loop", "OptionalGetElement", "Scan", "Shape", "Size"),
+        *("Identity", "If", "Loop", "Optional", "OptionalGetElement", "Scan", "Shape", "Size"),
+        *("SequenceConstruct", "SequenceInsert", "SplitToSequence"),
     }
 )
 """These get their inputs as they are, and choose the types of their results."""
@@ -40,14 +42,16 @@ TYPED_BY: dict[str, tuple[int | None, ...]] = {
 
 
 def translate_widened(
-    name: str, inputs: Sequence[Value | None], translate: Callable[[Sequence[Value | None]], list[Value]]
-) -> list[Value]:
+    name: str, given: Sequence[Carried | None], translate: Callable[[Sequence[Carried | None]], list[Carried]]
+) -> list[Carried]:
     """The results of the operator `name`, whose translation is given inputs of the types that it can take."""
+    inputs = [x if isinstance(x, Value) else None for x in given]
     narrow = [x for x in inputs if x and x.dtype.is_narrow]
     if not narrow or name in SEE_THE_TYPES or (name in ONLY_MOVE and not any(map(is_held_wide, narrow))):
-        return translate(inputs)
+        return translate(given)
 
-    def typed(number: int, result: Value) -> Value:
+    def typed(number: int, result: Carried) -> Value:
+        assert isinstance(result, Value)
         if name in TYPED_BY:
             position = TYPED_BY[name][number]
             model = None if position is None else inputs[position]
@@ -55,4 +59,4 @@ def translate_widened(
             model = next((x for x in inputs if x and x.dtype.wide == result.dtype), None)
         return held_as(result, model.dtype) if model else result
 
-    return [typed(*entry) for entry in enumerate(translate([x and widened(x) for x in inputs]))]
+    return [typed(*entry) for entry in enumerate(translate([widened(x) if isinstance(x, Value) else x for x in given]))]

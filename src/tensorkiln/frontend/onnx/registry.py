@@ -2,8 +2,8 @@
 
 An operator is translated by a plain function whose signature is all that the importer knows of it. The node's
 inputs fill the positional parameters, and its attributes the parameters of their names, so one function serves
-the versions before and after an attribute became an input. Annotations say what each must be: a `Value`, or
-something known at compile time (see `arguments`). An attribute without a parameter is refused.
+the versions before and after an attribute became an input. Annotations say what each must be: a `Value`, a
+`TensorSequence`, or something known at compile time (see `arguments`). An attribute without a parameter is refused.
 """
 
 from __future__ import annotations
@@ -14,16 +14,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias, TypeVar
 
-from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.graph.graph import Graph
+from tensorkiln.ops.sequence_flow import Carried
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
 Strings: TypeAlias = tuple[str, ...]
-Subgraph: TypeAlias = Callable[[Graph, Sequence[Value]], Sequence[Value]]
+Subgraph: TypeAlias = Callable[[Graph, Sequence[Carried]], Sequence[Carried]]
 """Calling it imports it into a graph, with these values for its inputs."""
-Translation: TypeAlias = Callable[..., Value | Sequence[Value]]
+Translation: TypeAlias = Callable[..., Carried | Sequence[Carried]]
 _T = TypeVar("_T", bound=Translation)
 
 

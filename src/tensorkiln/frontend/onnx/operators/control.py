@@ -11,25 +11,28 @@ from tensorkiln.ops.control import Pass
 from tensorkiln.ops.primitive import normalize_axis
 from tensorkiln.ops.recurrent import element_at, reversed_in_time
 from tensorkiln.ops.reindex import move_axis
+from tensorkiln.ops.sequence_flow import Carried, Passage, branch, tensors_only
 
 
-@translates("If", limits="Tensors only, not sequences or optionals.")
-def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
-    return control.branch(condition, lambda graph: then_branch(graph, ()), lambda graph: else_branch(graph, ()))
+@translates("If")
+def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Carried]:
+    return branch(condition, lambda graph: then_branch(graph, ()), lambda graph: else_branch(graph, ()))
 
 
-@translates(
-    "Loop", limits="Tensors only, whose rank must not change. As in ONNX Runtime, the body's condition always counts."
-)
+@translates("Loop", limits="Ranks must not change. As in ONNX Runtime, the body's condition always counts.")
 def loop(
-    trip_count: Value | None = None, condition: Value | None = None, *state: Value, node: Node, body: Subgraph
-) -> Sequence[Value]:
-    def one_pass(number: Value, before: Sequence[Value]) -> Pass:
-        # A pass only runs while the condition holds.
-        goes_on, *results = body(number.graph, (number, number.graph.constant(True, BOOL), *before))
-        return Pass(results[: len(state)], results[len(state) :], goes_on)
+    trip_count: Value | None = None, condition: Value | None = None, *state: Carried, node: Node, body: Subgraph
+) -> Sequence[Carried]:
+    passage = Passage(node.graph)
 
-    return control.loop(node.graph, state, one_pass, trip_count, condition)
+    def one_pass(number: Value, before: Sequence[Value]) -> Pass:
+        graph = number.graph
+        # A pass only runs while the condition holds.
+        first, *results = body(graph, (number, graph.constant(True, BOOL), *passage.from_tensors(graph, before)))
+        goes_on, *collected = tensors_only([first, *results[len(state) :]], "a loop's condition and collections")
+        return Pass(passage.as_tensors(results[: len(state)]), collected, goes_on)
+
+    return passage.settle(lambda: control.loop(node.graph, passage.as_tensors(state), one_pass, trip_count, condition))
 
 
 @translates("Scan", 9)
@@ -52,7 +55,9 @@ def scan(
         graph.require_equal(x.shape[0], sequences[0].shape[0], "the scanned inputs must have one length")
 
     def one_pass(number: Value, before: Sequence[Value]) -> Pass:
-        results = body(number.graph, (*before, *(element_at(x, number) for x in sequences)))
+        results = tensors_only(
+            body(number.graph, (*before, *(element_at(x, number) for x in sequences))), "its results"
+        )
         return Pass(results[: len(state)], results[len(state) :])
 
     results = control.loop(graph, state, one_pass, graph.sizes(sequences[0].shape[0]))

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Literal
 
 from tensorkiln.core.errors import ModelError, UnsupportedError
-from tensorkiln.core.symbolic import Shape
-from tensorkiln.frontend.onnx.registry import Floats, Strings, translates
+from tensorkiln.core.symbolic import Shape, Size
+from tensorkiln.frontend.onnx.operators.fused_quantized import dynamic_matmul
+from tensorkiln.frontend.onnx.registry import Floats, Strings, extends, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import activations
 from tensorkiln.ops import elementwise as ew
@@ -37,26 +38,47 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Floats]] = {
 
 
 @dataclass(frozen=True)
+class _Matrices:
+    """`[directions, inputs, gates * hidden]`. Quantised ones have a scale and a zero point, for each column or for all."""
+
+    elements: Value
+    encoding: Sequence[Value] = ()
+
+    @staticmethod
+    def of_rows(x: Value) -> "_Matrices":
+        return _Matrices(transpose(x, (0, 2, 1)))
+
+    def times(self, x: Value, direction: int, start: Size = 0, count: Size | None = None) -> Value:
+        """The product of `x` and some columns of one direction's matrix."""
+
+        def part(whole: Value) -> Value:
+            own = _row(whole, direction)
+            return x.graph.adopt(slice_axis(own, own.rank - 1, start, count) if own.rank and count else own)
+
+        matrix = part(self.elements)
+        return dynamic_matmul(x, matrix, *map(part, self.encoding)) if self.encoding else matmul(x, matrix)
+
+
+@dataclass(frozen=True)
 class _Weights:
     """Those of one direction, for a cell to use."""
 
     number: int
-    recurrent: Value
-    """`[hidden, gates * hidden]`."""
+    recurrent: _Matrices
     recurrent_bias: Value | None
     activations: Sequence[Activation]
 
     def of(self, hidden: Value, first: int, count: int) -> Value:
         """The hidden state's share in some of the gates, without its bias."""
-        width = self.recurrent.shape[0]
-        return matmul(hidden, hidden.graph.adopt(slice_axis(self.recurrent, 1, first * width, count * width)))
+        width = hidden.shape[-1]
+        return self.recurrent.times(hidden, self.number, first * width, count * width)
 
 
 @dataclass(frozen=True)
 class _Layer:
     x: Value
-    w: Value
-    r: Value
+    w: _Matrices
+    r: _Matrices
     bias: Value | None
     lengths: Value | None
     direction: Direction
@@ -74,13 +96,13 @@ class _Layer:
         """The outputs at each time, then the last state. The cell adds the recurrent bias of the late gates itself."""
         x = move_axis(self.x, 1, 0) if self.batch_first else self.x
         ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[self.direction]
-        shape = (len(ways), x.shape[1], self.r.shape[2])
-        if self.w.shape[0] != len(ways) or self.r.shape[0] != len(ways):
+        shape = (len(ways), x.shape[1], self.r.elements.shape[1])
+        if self.w.elements.shape[0] != len(ways) or self.r.elements.shape[0] != len(ways):
             raise ModelError(f"the weights must have {len(ways)} directions")
         states = [self._initial(state, shape) for state in initial]
         results = []
         for number, backwards in enumerate(ways):
-            projected, late = matmul(x, transpose(_row(self.w, number), (1, 0))), None
+            projected, late = self.w.times(x, number), None
             if self.bias:
                 own, recurrent = gates(_row(self.bias, number), 2)
                 early = recurrent.shape[0] - late_bias_gates * shape[2]
@@ -90,7 +112,7 @@ class _Layer:
                 )
             share = len(self.activations) // len(ways)
             own_activations = self.activations[number * share : (number + 1) * share]
-            weights = _Weights(number, transpose(_row(self.r, number), (1, 0)), late, own_activations)
+            weights = _Weights(number, self.r, late, own_activations)
             first = [_row(state, number) for state in states]
             results.append(recur(projected, first, partial(cell, weights), self.lengths, backwards))
         *last, outputs = (concat([reshape(x, (1, *x.shape)) for x in parts], 0) for parts in zip(*results, strict=True))
@@ -151,7 +173,7 @@ def rnn(
     layout: bool = False,
 ) -> Sequence[Value]:
     functions = _activations(activations, ("Tanh",), direction, activation_alpha, activation_beta)
-    layer = _Layer(x, w, r, bias, lengths, direction, layout, clip, functions)
+    layer = _Layer(x, _Matrices.of_rows(w), _Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
 
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         return [weights.activations[0](layer.clipped(ew.add(projected, weights.of(state[0], 0, 1))))]
@@ -178,7 +200,7 @@ def gru(
     linear_before_reset: bool = False,
 ) -> Sequence[Value]:
     functions = _activations(activations, ("Sigmoid", "Tanh"), direction, activation_alpha, activation_beta)
-    layer = _Layer(x, w, r, bias, lengths, direction, layout, clip, functions)
+    layer = _Layer(x, _Matrices.of_rows(w), _Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
 
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         (hidden,), (gate, squash), (*inputs, new) = state, weights.activations, gates(projected, 3)
@@ -217,8 +239,39 @@ def lstm(
     layout: bool = False,
 ) -> Sequence[Value]:
     functions = _activations(activations, ("Sigmoid", "Tanh", "Tanh"), direction, activation_alpha, activation_beta)
-    layer = _Layer(x, w, r, bias, lengths, direction, layout, clip, functions)
+    layer = _Layer(x, _Matrices.of_rows(w), _Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
+    return _run_lstm(layer, initial_h, initial_c, peepholes, input_forget)
 
+
+@extends("DynamicQuantizeLSTM", "The usual activations.")
+def quantized_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+    *,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int = 0,
+    input_forget: bool = False,
+) -> Sequence[Value]:
+    matrices = _Matrices(w, (w_scale, w_zero)), _Matrices(r, (r_scale, r_zero))
+    functions = _activations(None, ("Sigmoid", "Tanh", "Tanh"), direction, (), ())
+    layer = _Layer(x, *matrices, bias, lengths, direction, False, clip, functions)
+    return _run_lstm(layer, initial_h, initial_c, peepholes, input_forget)
+
+
+def _run_lstm(
+    layer: _Layer, initial_h: Value | None, initial_c: Value | None, peepholes: Value | None, input_forget: bool
+) -> Sequence[Value]:
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         (hidden, memory), (gate, squash, reveal) = state, weights.activations
         totals = gates(ew.add(weights.of(hidden, 0, 4), projected), 4)

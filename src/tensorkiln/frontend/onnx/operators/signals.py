@@ -8,7 +8,7 @@ from tensorkiln.ops import fourier
 from tensorkiln.ops.conversions import convert, widened
 from tensorkiln.ops.elementwise import multiply
 from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.shaping import along_axis
+from tensorkiln.ops.shaping import along_axis, unsqueeze
 
 _QUADRATIC = "A matrix product: time and memory grow with the square of the transform's length."
 
@@ -34,6 +34,8 @@ def dft(
 def stft(
     signal: Value, step: int, window: Value | None = None, length: Size | None = None, *, onesided: bool = True
 ) -> Value:
+    if signal.rank == 2:  # PyTorch leaves out the last axis of a real signal, and ONNX Runtime lets it.
+        signal = unsqueeze(signal, [2])
     if length is None:
         length = window.shape[0] if window else signal.shape[1]
     frames = fourier.frames(signal, length, step)

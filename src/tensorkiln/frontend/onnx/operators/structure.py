@@ -13,6 +13,7 @@ from tensorkiln.ops import grids
 from tensorkiln.ops.conversions import convert
 from tensorkiln.ops.elementwise import equal
 from tensorkiln.ops.measured import measured_range
+from tensorkiln.ops.sequence_flow import Carried
 
 
 @translates("Constant")
@@ -64,17 +65,18 @@ def size_of(x: Value) -> Value:
 
 
 @translates("Identity")
-def identity(x: Value) -> Value:
+def identity(x: Carried) -> Carried:
     return x
 
 
-@translates("OptionalHasElement", 15, "Of a tensor, or of an input that is left out.")
-def optional_has_element(x: Value | None = None, *, node: Node) -> Value:
+@translates("OptionalHasElement", 15)
+def optional_has_element(x: Carried | None = None, *, node: Node) -> Value:
     return node.graph.constant(x is not None, BOOL)
 
 
-@translates("OptionalGetElement", 15, "Of a tensor.")
-def optional_get_element(x: Value) -> Value:
+@translates("Optional", 15, "Of a tensor or a sequence. An empty optional is refused.")
+@translates("OptionalGetElement", 15)
+def optional_element(x: Carried) -> Carried:
     return x
 
 
