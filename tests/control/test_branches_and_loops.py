@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from models import f32, i64, normal, one_node, parse
+from models import assert_agrees, f32, i64, load, normal, one_node, parse
 
 YES, NO = np.array(True), np.array(False)
 
@@ -283,3 +283,21 @@ def test_the_body_ends_a_loop_that_has_no_condition_input(agrees):
         three=f32(3),
     )
     agrees(model, {"n": i64(5), "x": f32(1)})
+
+
+@pytest.mark.parametrize(("declared", "fits", "other"), [("n,3", 2, 1), ("3", 1, 2)])
+def test_an_output_whose_rank_depends_on_a_branch_has_the_declared_one(declared, fits, other):
+    model = parse(
+        f"""(float[n,3] x) => (float[{declared}] y) {{
+            rows = Shape<end=1>(x)
+            single = Equal(rows, one)
+            z = If(single) <then_branch = a () => (s) {{ s = Squeeze(x, zero) }},
+                            else_branch = b () => (t) {{ t = Identity(x) }}>
+            y = Relu(z)
+        }}""",
+        zero=i64([0]),
+        one=i64([1]),
+    )
+    assert_agrees(model, {"x": normal(fits, 3)})
+    with pytest.raises(tk.RunError, match="'y' would not have its declared rank"):
+        load(model)({"x": normal(other, 3)})

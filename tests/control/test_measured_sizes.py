@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from models import f32, i64, normal, parse
+from models import assert_agrees, f32, i64, normal, parse
 from tensorkiln.core.ranges import range_of
 from tensorkiln.core.symbolic import Substitution, maximum, minimum, symbol
+from tensorkiln.frontend.source import import_model
 
 RANGE = "(int64 a, int64 b, int64 step) => (int64[?] y) { y = Range(a, b, step) }"
 
@@ -88,3 +89,32 @@ def test_cached_kernels_are_not_shared_between_different_bounds_on_an_unknown():
     for most in (1024, 512):
         compiled = tk.compile(model, shapes={"x": (tk.Dim("n", max=most, typical=64),)})
         assert compiled(f32([0, 1, 0, 2])).tolist() == [[-1, -3]]
+
+
+def test_known_sizes_stay_known_beside_one_that_is_measured():
+    """PyTorch's `expand` passes the whole shape through a Where."""
+    model = parse(
+        """(float[n,1,1] x, int64[1] count) => (y) {
+            sizes = Concat<axis=0>(keep, count, four)
+            kept = Equal(sizes, keep)
+            shape = Where(kept, one, sizes)
+            y = Expand(x, shape)
+        }""",
+        keep=i64([-1]),
+        one=i64([1]),
+        four=i64([4]),
+    )
+    assert_agrees(model, *({"x": normal(2, 1, 1), "count": i64([count])} for count in (3, -1)))
+    assert [str(size) for size in import_model(model).outputs["y"].shape[::2]] == ["n", "4"]
+
+
+def test_a_sort_over_a_product_of_many_dimensions(agrees):
+    model = parse(
+        """(float[n,h,w] x) => (y) {
+            flat = Reshape(x, all)
+            count = Shape(flat)
+            y, order = TopK(flat, count)
+        }""",
+        all=i64([-1]),
+    )
+    agrees(model, {"x": normal(2, 7, 9)})

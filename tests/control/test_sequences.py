@@ -31,7 +31,13 @@ def test_a_list_of_known_items_leaves_nothing_to_measure():
 
 @pytest.mark.parametrize(
     ("split", "axis"),
-    [("<axis=1, keepdims=0>(x)", 1), ("<axis=1>(x)", 2), ("<axis=1>(x, two)", 1), ("<axis=1>(x, cuts)", 1)],
+    [
+        ("<axis=1, keepdims=0>(x)", 1),
+        ("<axis=1, keepdims=0>(x, one)", 0),
+        ("<axis=1>(x)", 2),
+        ("<axis=1>(x, two)", 1),
+        ("<axis=1>(x, cuts)", 1),
+    ],
 )
 def test_pieces_of_a_tensor_are_picked_and_rearranged_by_data(split, axis):
     model = parse(
@@ -57,7 +63,8 @@ def test_a_loop_appends_items_whose_sizes_differ(agrees):
             pieces = SplitToSequence<axis=1>(x)
             count = SequenceLength(pieces)
             none = SequenceEmpty()
-            all = Loop(count, yes, none) <body = step (int64 i, bool go, seq(float) done) => (bool on, seq(float) more) {
+            all = Loop(count, yes, none) <body = step (int64 i, bool go, seq(float) done)
+                                            => (bool on, seq(float) more) {
                 on = Identity(go)
                 piece = SequenceAt(pieces, i)
                 times = Gather(repeats, i)
@@ -78,7 +85,8 @@ def test_a_branch_in_a_loop_may_append_and_the_loop_reads_the_last_item(agrees):
     model = parse(
         """(float[n] x, int64 trips) => (float[n,?] y) {
             first = SequenceConstruct(x)
-            all = Loop(trips, yes, first) <body = step (int64 i, bool go, seq(float) done) => (bool on, seq(float) more) {
+            all = Loop(trips, yes, first) <body = step (int64 i, bool go, seq(float) done)
+                                             => (bool on, seq(float) more) {
                 on = Identity(go)
                 latest = SequenceAt(done, last)
                 next = Cos(latest)

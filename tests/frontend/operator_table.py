@@ -37,7 +37,8 @@ Only the nodes that the outputs need are imported.
 items must have one rank. |
 | Nesting | Functions and branches nest at most {DEEPEST_NESTING} deep. |
 | Branches | One that contradicts the model's shapes fails the run that takes it. Where two differ in rank, all that \
-follows is compiled for both, at most {MOST_DUPLICATIONS} times in a model. |
+follows is compiled for both, at most {MOST_DUPLICATIONS} times in a model. An output has its declared rank, and a \
+run that would give it another fails. |
 | External data | Read from the model's folder and below. The model must be given by path or as `hf:`. |
 
 ## Narrow types

@@ -1,12 +1,13 @@
 """ONNX Runtime's own operators, against ONNX Runtime."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
 
 import tensorkiln as tk
-from models import assert_agrees, assert_same, i64, load, normal, onnxruntime_outputs, with_graph
+from models import assert_agrees, assert_same, i64, load, normal, one_node, onnxruntime_outputs, with_graph
 from tensorkiln.compiler import Options, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.onnx.operators import EXTENSIONS
@@ -76,6 +77,8 @@ CASES = [
     case("FusedMatMul", X, Y, transB=1, alpha=0.25),
     case("FusedMatMul", X, Y, transA=1),
     case("FusedMatMul", normal(4, 2, 3, 5), normal(6, 2, 3, 5), transBatchA=1, transBatchB=1, transB=1),
+    case("FusedGemm", X[0], Y[0], normal(LENGTH), transB=1, beta=0.5, activation="Relu"),
+    case("FusedGemm", X[0], Y[0], transA=1, activation="Selu", activation_alpha=1.5, activation_gamma=2.0),
     case("FusedConv", IMAGE, FILTERS, normal(4), normal(1, 4, 4, 4), activation="Relu"),
     case("FusedConv", IMAGE, FILTERS, activation="Clip", activation_params=[-1.0, 2.0], pads=[1] * 4, strides=[2, 1]),
     case("FusedConv", IMAGE, FILTERS, activation="HardSigmoid", activation_params=[0.3, 0.4]),
@@ -120,6 +123,12 @@ def steps(scale, zero):
     return np.array(scale, np.float32), np.array(zero, np.uint8)
 
 
+def quantized_lstm(*scales):
+    encoding = np.abs(normal(*scales)) / 200, np.full(scales, 128, np.uint8)
+    inputs = normal(5, 2, 3), u8(2, 3, 16), u8(2, 4, 16), normal(2, 32), *[None] * 4, *encoding, *encoding
+    return case("DynamicQuantizeLSTM", *inputs, outputs=3, hidden_size=4, direction="bidirectional")
+
+
 A, B, OUT = (u8(2, 3, 4, 5), *steps(0.0313, 120)), (u8(2, 3, 4, 5, seed=1), *steps(0.0171, 7)), steps(0.0437, 99)
 MATRIX, WEIGHTS = (u8(3, 8), *A[1:]), (u8(8, 5, seed=1), *B[1:])
 CASES += [
@@ -136,6 +145,22 @@ CASES += [
     case("QGemm", *MATRIX, *WEIGHTS, i32([5, -900, 3, 70, 0]), *steps(0.237, 99), alpha=0.5),
     case("MatMulIntegerToFloat", MATRIX[0], WEIGHTS[0], A[1], B[1], A[2], B[2], normal(5)),
     case("DynamicQuantizeMatMul", normal(3, 8), *WEIGHTS, normal(5)),
+    case("QLinearWhere", normal(4, 5) > 0, *A, *B, *OUT),
+    case("QAttention", u8(BATCH, LENGTH, 8), u8(8, 24), normal(24), *[B[1]] * 2, MASK, A[2], A[2], num_heads=2),
+    case(
+        "QEmbedLayerNormalization",
+        IDS,
+        MASK,
+        *map(u8, (7, 8, 2), [8] * 3),
+        u8(8),
+        u8(8),
+        MASK,
+        *[A[1]] * 5,
+        *[A[2]] * 5,
+        outputs=2,
+    ),
+    quantized_lstm(2),
+    quantized_lstm(2, 16),
 ]
 
 
@@ -144,8 +169,40 @@ def test_agrees(model, feed):
     assert_agrees(model, feed)
 
 
+def with_weights(name, x, place, *weights, **attributes):
+    """`x` is the input at `place`, among constants."""
+    model, feed = one_node(name, [x], weights, 21, domain="com.microsoft", **attributes)
+    model.graph.node[0].input.insert(place, model.graph.node[0].input.pop(0))
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    return model, feed
+
+
+@pytest.mark.parametrize("kind", [0, 1])
+def test_weights_in_the_formats_of_bitsandbytes(kind):
+    weights = u8(7 * 21 // 2 + 1), normal(10)
+    assert_agrees(*with_weights("MatMulBnb4", normal(2, 21), 0, *weights, K=21, N=7, block_size=16, quant_type=kind))
+
+
+@pytest.mark.parametrize(
+    ("weights", "attributes"),
+    [
+        ((u8(6, 24), normal(6, 3)), {}),
+        ((u8(6, 24), normal(6, 3), u8(6, 2)), {}),
+        ((u8(6, 32), normal(6, 2).astype(np.float16), u8(6, 2)), {"bits": 8}),
+        ((u8(6, 40).astype(ml_dtypes.int4), normal(6, 3)), {}),
+        ((u8(6, 40).astype(ml_dtypes.uint4), normal(6, 3), u8(6, 3).astype(ml_dtypes.uint4)), {"gather_axis": 1}),
+    ],
+)
+def test_a_table_in_blocks(weights, attributes):
+    assert_agrees(*with_weights("GatherBlockQuantized", i64([[5, 0, -2]]), 1, *weights, block_size=16, **attributes))
+
+
+def test_layer_normalization_in_an_opset_that_predates_it():
+    assert_agrees(*one_node("LayerNormalization", [X], [normal(WIDTH), normal(WIDTH)], opset=12))
+
+
 def test_every_extension_has_a_case():
-    needs_constants = {"MatMulNBits"}  # It is in tests/integer.
+    needs_constants = {"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}  # The first is in tests/integer.
     assert {case.id for case in CASES} | needs_constants == {name for _, name in EXTENSIONS}
 
 

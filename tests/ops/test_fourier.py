@@ -50,3 +50,10 @@ def test_a_spectrogram_of_any_duration():
 def test_mel_filters(bands, length, low, high):
     constants = [i64(bands), i64(length), i64(16000), f32(low), f32(high)]
     assert_agrees(*one_node("MelWeightMatrix", [], constants))
+
+
+def test_a_real_signal_may_lack_its_last_axis_and_its_highest_frequency_is_real():
+    model, feed = one_node("STFT", [normal(2, 40)], [i64(5), None, i64(20)], 17)
+    spectrum, frames = as_complex(load(model)(feed)["y0"]), np.lib.stride_tricks.sliding_window_view(feed["x0"], 20, 1)
+    np.testing.assert_allclose(spectrum, np.fft.rfft(frames[:, ::5]), atol=1e-5)
+    assert not spectrum[..., -1].imag.any()

@@ -87,3 +87,9 @@ def test_grid_sample(mode, border, align_corners):
     attributes = {"mode": mode, "padding_mode": border, "align_corners": align_corners}
     model, feed = one_node("GridSample", [normal(2, 3, 4, 5), normal(2, 6, 7, 2)], symbolic={2, 3}, **attributes)
     assert_agrees(model, feed, feed | {"x0": normal(2, 3, 7, 2)})
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS[4:])
+def test_antialiasing_from_any_size(sampler):
+    model, feed = one_node("Resize", [IMAGE], [None, None, i64([1, 2, 3, 6])], symbolic={2, 3}, antialias=1, **sampler)
+    assert_agrees(model, feed, *OTHER_IMAGES, {"x0": normal(1, 2, 40, 6)}, oracle=reference_outputs)

@@ -125,13 +125,30 @@ def test_all_that_is_unsupported_is_reported_at_once():
     with pytest.raises(tk.UnsupportedError) as raised:
         import_model(export(Training(), IMAGE))
     for part in (
-        "'stem.1.running_mean'",
         "'batch_norm': training mode",
         "'dropout_1'",
         "aten::lgamma 'lgamma'",
         "rand",
     ):
         assert part in str(raised.value)
+
+
+def test_a_buffer_that_is_written_to_becomes_an_input_and_an_output():
+    class Smoothing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.level, self.rate = nn.Buffer(torch.zeros(3)), nn.Buffer(torch.tensor(0.5))
+
+        def forward(self, x):
+            return self.level.lerp_(x, self.rate) * 2
+
+    model = nn.Sequential(Smoothing())
+    program, level = export(model, randn(3)), torch.zeros(3)
+    assert list(import_model(program).outputs) == ["output", "0.level_updated"]
+    run = interpreted(program)
+    for x in randn(2, 3):
+        y, level = run(**{"input": x, "0.level": level})
+        assert_same([y, level], [model(x), model[0].level])
 
 
 def test_a_custom_operator_gets_tensors_and_attributes():

@@ -49,6 +49,51 @@ def promotion(n, x):
     )
 
 
+TURNS = torch.polar(torch.ones(6, 5), randn(6, 5))
+
+
+@case(X[0])
+def complex_numbers(x):
+    z, window = torch.complex(x, x.flip(0)), torch.hann_window(16)
+    spectrum = torch.stft(x.flatten(1), 16, 4, window=window, return_complex=True)
+    edited = z.clone()
+    edited[:, :2] = 1j
+    results = (
+        [z * TURNS, z * x, 2j * z, z + x, 1 - z, z / TURNS, z / 3, x / z, z.conj() * z, z.exp(), z @ TURNS.mH, edited],
+        [torch.cat([z, x], 1).sum(2), torch.where(x > 0, z, 0), torch.einsum("bij,ij->bj", z, TURNS), spectrum],
+        [torch.view_as_complex(x.reshape(4, -1, 2)), torch.fft.rfft2(x, norm="ortho"), torch.fft.fft(x, 7, 1)],
+        [torch.fft.ifftn(z), torch.fft.fft(z, norm="forward")],
+    )
+    reals = z.abs(), z.angle(), torch.fft.rfft(x, dim=1).angle(), z.conj().imag, torch.fft.irfft2(z, (6, 9))
+    return [torch.view_as_real(y.resolve_conj()) for row in results for y in row], reals
+
+
+@case(X[0], WHOLE)
+def order_and_counts(x, n):
+    edges, holed, counts = torch.tensor([-2, 0, 0, 3]), x.masked_fill(x > 1.5, math.nan), n.abs().flatten()
+    return (
+        [x.median(), x.median(1), holed.median(2, True).values, x.kthvalue(2), n.cummax(1), holed.cummin(1)],
+        [torch.bucketize(n, edges), torch.bucketize(holed, edges, right=True), torch.searchsorted(n.sort()[0], -n)],
+        [x.histc(5), n.float().histc(4, -2, 4), counts.bincount(), counts.bincount(n.flatten() / 2, 12)],
+        [x.repeat_interleave(counts[:5], 2), (n // 3).unique(True, True, True), (n > 0).unique_consecutive(True, True)],
+        [torch.cdist(x, x[:1, :2]), torch.cdist(x, x, 1), x[:, :3, :3].det()],
+    )
+
+
+@case(X[0, 0], torch.tensor([1, 5, 2, 2, 0, 3]), torch.tensor([0, 3, 3, 5]))
+def bags(table, ids, starts):
+    return (
+        [F.embedding_bag(ids, table, starts, mode=mode, padding_idx=2) for mode in ("sum", "mean", "max")],
+        F.embedding_bag(ids, table, starts, mode="sum", per_sample_weights=ids / 2),
+        F.embedding_bag(ids.view(2, 3), table),
+    )
+
+
+@case(randn(7, 8, dtype=torch.bfloat16), randn(3, 8, 16, dtype=torch.bfloat16), torch.tensor([2, 2, 7]).int())
+def experts(rows, matrices, ends):
+    return F.grouped_mm(rows, matrices, offs=ends)
+
+
 @case(X)
 def reductions(x):
     return (

@@ -6,6 +6,7 @@ from tensorkiln.ops.attention import Attention
 from tensorkiln.ops.elementwise import Elementwise
 from tensorkiln.ops.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.matmul import MatMul
+from tensorkiln.ops.paired import PairedLayer
 from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
 from tensorkiln.ops.stepwise import Stepwise
 from tensorkiln.ops.window import Conv, Depthwise, Pool
@@ -14,6 +15,8 @@ from tensorkiln.ops.window import Conv, Depthwise, Pool
 def nominal_flops(value: Value) -> Size:
     elements, shapes = value.type.elements, [operand.shape for operand in value.operands]
     match op := value.op:
+        case PairedLayer():
+            return 2 * elements * product(op.rows_and_terms(shapes[0])[1])
         case MatMul() | IntegerMatMul():
             return 2 * elements * shapes[0][-1]
         case Conv():

@@ -51,7 +51,8 @@ def _roots_of_unity(graph: Graph, count: Size, inverse: bool) -> Value:
     """For each, the 2 by 2 matrix that multiplies a complex number by it from the right."""
     turns = ew.divide(ew.cast(positions(graph, count, 0, 3), F64), ew.cast(graph.sizes(count), F64))
     angle = ew.multiply(turns, 2 * math.pi if inverse else -2 * math.pi)
-    cos, sin = ew.cos(angle), ew.sin(angle)
+    # The highest frequency of a real signal must come out real, or rounding decides between the phases pi and -pi.
+    cos, sin = ew.cos(angle), ew.where(ew.equal(turns, 0.5), 0, ew.sin(angle))
     return concat([concat([cos, sin], 2), concat([ew.negate(sin), cos], 2)], 1)
 
 

@@ -7,6 +7,7 @@ from functools import reduce
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import UnsupportedError
+from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.symbolic import Shape, Size, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import elementwise as ew
@@ -14,21 +15,32 @@ from tensorkiln.ops.movement import Concat, Iota
 from tensorkiln.ops.reindex import reshape, slice_axis
 
 _MOST_SIZES = 64
+_DEEPEST_FORMULA = 4
+"""Enough for the `where(shape == -1, 1, shape)` that PyTorch puts before an Expand, on a concatenation."""
 
 
 def elements_of(vector: Value) -> list[Size | Value]:
     """Each element as a size where it is known, else as an int64 scalar."""
     if (known := vector.known_sizes) is not None:
         return list(known.ravel())
-    if isinstance(vector.op, Concat) and vector.rank == 1:
-        return [element for part in vector.operands for element in elements_of(part)]
     count = vector.type.elements
     if not isinstance(count, int) or count > _MOST_SIZES:
         raise UnsupportedError(
             f"a list of sizes must have a fixed length of at most {_MOST_SIZES}, unlike {vector.type}"
         )
-    flat = reshape(ew.cast(vector, I64), (count,))
-    return [reshape(slice_axis(flat, 0, at, 1), ()) for at in range(count)]
+    elements = (ew.cast(_element(reshape(vector, (count,)), at, _DEEPEST_FORMULA), I64) for at in range(count))
+    return [x if (known := x.known_sizes) is None else known.item() for x in elements]
+
+
+def _element(vector: Value, at: int, depth: int) -> Value:
+    """Worked out alone, since it may be known although its neighbours are not."""
+    if depth and isinstance(vector.op, Concat) and all(isinstance(x.shape[0], int) for x in vector.operands):
+        parts = [(part, n) for part in vector.operands for n in range(*static_shape(part.shape))]
+        return _element(*parts[at], depth - 1)
+    if depth and isinstance(vector.op, ew.Elementwise) and is_static([n for x in vector.operands for n in x.shape]):
+        operands = (_element(x, at if x.shape != (1,) else 0, depth - 1) if x.rank else x for x in vector.operands)
+        return vector.graph.add(vector.op, *operands)
+    return reshape(slice_axis(vector, 0, at, 1), ())
 
 
 def measured_sizes(vector: Value, hint: str) -> Shape:

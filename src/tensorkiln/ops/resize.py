@@ -15,14 +15,16 @@ import numpy as np
 
 from tensorkiln.core.dtypes import F32, I64
 from tensorkiln.core.errors import ModelError, UnsupportedError
-from tensorkiln.core.symbolic import Size, minimum
+from tensorkiln.core.symbolic import Size, ceil_div, maximum, minimum
 from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.elementwise import add, cast, divide, less, multiply, subtract, where
 from tensorkiln.ops.grids import positions
 from tensorkiln.ops.movement import Gather
+from tensorkiln.ops.reduce import reduce as reduce_axes
 from tensorkiln.ops.reindex import reindex
-from tensorkiln.ops.shaping import along_axis, require_sizes
+from tensorkiln.ops.shaping import along_axis, require_sizes, squeeze, unsqueeze
 
 Interpolation: TypeAlias = Literal["nearest", "linear", "cubic"]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -170,17 +172,16 @@ def _nearest(at: Value, rounding: Rounding) -> Value:
 def _interpolate(x: Value, at: Value, stretch: Stretch, sampling: Sampling) -> Value:
     if not x.dtype.is_float:
         raise UnsupportedError(f"{sampling.interpolation} interpolation is not implemented for {x.dtype.value}")
-    old = x.shape[stretch.axis]
-    narrowing = min(_known_scale(old, stretch), 1) if sampling.antialias else 1
-    radius = math.ceil((1 if sampling.interpolation == "linear" else 2) / narrowing)
+    old, support = x.shape[stretch.axis], 1 if sampling.interpolation == "linear" else 2
+    scale = _known_scale(old, stretch) if sampling.antialias else 1
+    if scale is None:
+        return _filter_of_any_width(x, at, stretch, sampling, support)
+    narrowing = min(scale, 1)
+    radius = math.ceil(support / narrowing)
     if 2 * radius > _WIDEST_FILTER:
         raise UnsupportedError(f"an antialiasing filter may span at most {_WIDEST_FILTER} elements")
     taps = [add(ew.floor(at), offset) for offset in range(1 - radius, radius + 1)]
-    distances = [multiply(ew.absolute(subtract(tap, at)), narrowing) for tap in taps]
-    weights = [filter_weight(distance, sampling.interpolation, sampling.cubic_coefficient) for distance in distances]
-    if sampling.exclude_outside:
-        beyond = [ew.bit_or(less(tap, 0), less(_real(x.graph, old - 1), tap)) for tap in taps]
-        weights = [where(is_beyond, 0, weight) for is_beyond, weight in zip(beyond, weights, strict=True)]
+    weights = [_tap_weight(tap, at, old, narrowing, sampling) for tap in taps]
     if sampling.exclude_outside or narrowing < 1:
         total = reduce(add, weights)
         weights = [divide(weight, total) for weight in weights]
@@ -190,12 +191,32 @@ def _interpolate(x: Value, at: Value, stretch: Stretch, sampling: Sampling) -> V
     return reduce(add, map(multiply, samples, factors))
 
 
-def _known_scale(old: Size, stretch: Stretch) -> float:
-    if stretch.scale is not None:
-        return stretch.scale
-    if isinstance(old, int) and isinstance(stretch.length, int):
+def _filter_of_any_width(x: Value, at: Value, stretch: Stretch, sampling: Sampling, support: int) -> Value:
+    """Antialiasing by a ratio of symbolic sizes. The number of taps is one too, so they get an axis."""
+    graph, axis, old, at = x.graph, stretch.axis, x.shape[stretch.axis], unsqueeze(at, [1])
+    radius = maximum(ceil_div(support * old, maximum(stretch.length, 1)), support)
+    taps = add(ew.floor(at), cast(add(positions(graph, 2 * radius), graph.sizes(1 - radius)), F32))
+    weights = _tap_weight(
+        taps, at, old, ew.minimum(divide(_real(graph, stretch.length), _real(graph, old)), 1), sampling
+    )
+    weights = cast(divide(weights, reduce_axes(Reducer.SUM, weights, [1])), x.dtype)
+    samples = graph.add(Gather(axis), x, cast(taps, I64))
+    terms = multiply(samples, unsqueeze(weights, range(2, samples.rank - axis)))
+    return squeeze(reduce_axes(Reducer.SUM, terms, [axis + 1]), [axis + 1])
+
+
+def _tap_weight(tap: Value, at: Value, old: Size, narrowing: Value | float, sampling: Sampling) -> Value:
+    distance = multiply(ew.absolute(subtract(tap, at)), narrowing)
+    weight = filter_weight(distance, sampling.interpolation, sampling.cubic_coefficient)
+    if not sampling.exclude_outside:
+        return weight
+    return where(ew.bit_or(less(tap, 0), less(_real(tap.graph, old - 1), tap)), 0, weight)
+
+
+def _known_scale(old: Size, stretch: Stretch) -> float | None:
+    if stretch.scale is None and isinstance(old, int) and isinstance(stretch.length, int):
         return stretch.length / old if stretch.length else 1
-    raise UnsupportedError("antialiasing needs scales or fixed sizes; fix them with shapes=")
+    return stretch.scale
 
 
 def filter_weight(distance: Value, interpolation: Interpolation, a: float = -0.75) -> Value:

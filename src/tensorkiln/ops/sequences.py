@@ -24,7 +24,7 @@ from tensorkiln.ops.measured import measured_sizes
 from tensorkiln.ops.movement import Gather, concat
 from tensorkiln.ops.primitive import normalize_axis
 from tensorkiln.ops.reduce import reduce
-from tensorkiln.ops.reindex import broadcast_to, move_axis, reshape, slice_axis
+from tensorkiln.ops.reindex import Reindex, broadcast_to, move_axis, reshape, slice_axis
 from tensorkiln.ops.scan import scan
 from tensorkiln.ops.scatter import put
 from tensorkiln.ops.shaping import clamped_slice, split, squeeze, unsqueeze
@@ -257,8 +257,11 @@ class Pieces(TensorSequence):
 
 
 def split_to_sequence(x: Value, axis: int, lengths: Value | None, keeps_axis: bool) -> TensorSequence:
-    """`lengths` has one for each piece, or is a scalar. Without it each piece has one element, and may lose the axis."""
-    graph, whole = x.graph, x.shape[axis]
+    """`lengths` has one for each piece, or is a scalar that defaults to 1. Only with a scalar 1 can the axis go."""
+    graph, whole, has_list = x.graph, x.shape[axis], lengths is not None and lengths.rank > 0
+    if lengths and lengths.rank and isinstance(lengths.op, Reindex) and (repeated := lengths.operands[0]).scalar:
+        graph.require_equal(lengths.shape[0] * int(repeated.scalar), whole, f"the pieces must add up to {whole}")
+        lengths = reshape(repeated, ())
     if lengths is not None and lengths.rank:
         if isinstance(count := lengths.shape[0], int) and count <= _MOST_LISTED_PIECES:
             return Listed(graph, tuple(split(x, axis, measured_sizes(lengths, "size"))))
@@ -268,7 +271,7 @@ def split_to_sequence(x: Value, axis: int, lengths: Value | None, keeps_axis: bo
         graph.add_check(is_whole, f"the lengths of the pieces must add up to {whole}")
         return Pieces(x, axis, lengths, True)
     each = 1 if lengths is None else graph.measure(ew.cast(lengths, I64), "size", least=1)
-    keeps_axis = keeps_axis or lengths is not None
+    keeps_axis = keeps_axis or each != 1 or has_list
     if not isinstance(count := ceil_div(whole, each), int) or count > _MOST_LISTED_PIECES:
         return Pieces(x, axis, each, keeps_axis)
     pieces = (slice_axis(x, axis, n * each, minimum(each, whole - n * each)) for n in range(count))

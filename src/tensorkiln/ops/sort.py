@@ -25,6 +25,8 @@ from tensorkiln.ops.stepwise import Stepwise
 
 _LONGEST_INSERTION = 32
 """If every key displaces all of these, inserting takes about as long as merging. Usually few keys displace any."""
+_ADDRESS_BITS = 60
+"""A product of dimensions has a higher bound than this, but a row that long would not fit in memory."""
 _NARROWEST_BLOCK = 4
 """Blocks of this many keys halve the number that are merged."""
 
@@ -92,7 +94,7 @@ class _Field(IntEnum):
 def _merge_levels(length: Size) -> Size:
     """The ceiling of the binary logarithm, which is the number of bits in the last position."""
     last = maximum(length - 1, 0)
-    return sum(minimum(last // 2**bit, 1) for bit in range(highest(last).bit_length()))
+    return sum(minimum(last // 2**bit, 1) for bit in range(min(highest(last).bit_length(), _ADDRESS_BITS)))
 
 
 def _by_merging(keys: Tensor, count: Size) -> Stage:

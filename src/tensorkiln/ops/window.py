@@ -71,9 +71,9 @@ class Window:
     def source(self, x: Tensor, fill: Operand) -> Stage:
         return padded(x, ((0, 0), *self.padding, (0, 0)), fill)
 
-    def under_taps(self, position: Sequence[Size]) -> Shape:
+    def under_taps(self, position: Sequence[Size], taps: Shape | None = None) -> Shape:
         """The batch and spatial index in the padded source, for a position in the result."""
-        moves = zip(position[1:-1], self.strides, self.taps, self.dilations, strict=True)
+        moves = zip(position[1:-1], self.strides, taps or self.taps, self.dilations, strict=True)
         return (position[0], *(at * stride + tap * dilation for at, stride, tap, dilation in moves))
 
     def shifted(self, dimensions: Dimensions, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:

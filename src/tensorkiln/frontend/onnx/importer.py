@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
@@ -134,6 +134,13 @@ class _Importer:
         self.refusals: dict[tuple[str, str], dict[str, None]] = {}
         """The names of what was refused, by its kind and the reason."""
         self._duplications = 0
+        self._declared_ranks = {
+            value.name: len(value.type.tensor_type.shape.dim)
+            for value in model.graph.output
+            if value.type.tensor_type.HasField("shape")
+        }
+        self._holds_to_ranks = False
+        """Declarations are often careless, so they count only once an output's rank has proved to depend on the run."""
         self._custom = operators
         self._tensors = TensorReader(files)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
@@ -270,13 +277,22 @@ class _Importer:
                 inner = scope.nested(
                     scope.names.new_child({name: reshape(graph.constant(outcome, BOOL), (1,) * condition.rank)})
                 )
-                return self.import_nodes(nodes, wanted, inner)
+                results = self.import_nodes(nodes, wanted, inner)
+            for output, x in zip(wanted, results, strict=True) if self._holds_to_ranks and not scope.caller else ():
+                if isinstance(x, Value) and self._declared_ranks.get(output, x.rank) != x.rank:
+                    raise ModelError(f"output {output!r} would not have its declared rank; fix the sizes with shapes=")
+            return results
 
         try:
             with self.graph.deriving_from([scope.caller or node_name(nodes[0])]):
                 if self._duplications > MOST_DUPLICATIONS:
                     raise UnsupportedError(f"more than {MOST_DUPLICATIONS} branches give results of different ranks")
-                return branch(condition, partial(assuming, True), partial(assuming, False))
+                sides = partial(assuming, True), partial(assuming, False)
+                if not self._holds_to_ranks:
+                    with suppress(RanksDiffer):
+                        return branch(condition, *sides)
+                self._holds_to_ranks = True
+                return branch(condition, *sides)
         except UnsupportedError as error:
             self.refusals.setdefault(("If", str(error)), {})[node_name(nodes[0])] = None
             raise _Refused from None

@@ -12,7 +12,7 @@ from tensorkiln.ops.sequence_flow import Carried
 
 SEE_THE_TYPES = frozenset(
     {
-        *("BitCast", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"),
+        *("BitCast", "Cast", "CastLike", "DequantizeLinear", "GatherBlockQuantized", "QuantizeLinear"),
         *("Bernoulli", "EyeLike", "MelWeightMatrix", "RandomNormalLike", "RandomUniformLike"),
         *("Identity", "If", "Loop", "Optional", "OptionalGetElement", "Scan", "Shape", "Size"),
         *("SequenceConstruct", "SequenceInsert", "SplitToSequence"),

@@ -7,7 +7,7 @@ missing.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.custom import REGISTERED_WITH_TORCH, CustomOperator, CustomOperators
 from tensorkiln.frontend.inputs import quoted
 from tensorkiln.frontend.torch import scalars
+from tensorkiln.frontend.torch.complex_numbers import Complex, translate_complex
 from tensorkiln.frontend.torch.operators import OPERATORS
 from tensorkiln.frontend.torch.registry import Narrow, Node, Operator
 from tensorkiln.frontend.torch.tensors import as_array, element_type
@@ -60,9 +61,6 @@ class Importer:
         self._weights: dict[object, Any] = {}
         self._refusals: dict[tuple[str, str], dict[object, None]] = {}
 
-    def refuse(self, kind: str, names: Iterable[object], reason: str) -> None:
-        self._refusals.setdefault((kind, reason), {}).update(dict.fromkeys(names))
-
     def import_module(
         self, graph: Graph, module: fx.GraphModule, inputs: Sequence[object], wanted: Sequence[Any]
     ) -> list[Value]:
@@ -92,7 +90,10 @@ class Importer:
                 else:
                     leaf = given[node] if node in given else operator.attrgetter(str(node.target))(module)
                     known[node] = self._leaf(graph, leaf)
-        return [_as_tensor(graph, result) for result in _read(wanted, known)]
+        results = _read(wanted, known)
+        if any(isinstance(result, Complex) for result in results):
+            raise UnsupportedError("a result cannot be complex; return torch.view_as_real of it")
+        return [_as_tensor(graph, result) for result in results]
 
     @contextmanager
     def _blaming(self, kind: str, name: str) -> Iterator[None]:
@@ -101,11 +102,15 @@ class Importer:
         except _Refused:
             pass
         except UnsupportedError as error:
-            self.refuse(kind, [name], str(error))
+            self._refusals.setdefault((kind, str(error)), {})[name] = None
         except ModelError as error:
             raise type(error)(f"{kind} {name!r}: {error}") from error.__cause__
 
     def _leaf(self, graph: Graph, leaf: object) -> object:
+        if isinstance(leaf, Complex):
+            return Complex(graph.adopt(leaf.real), graph.adopt(leaf.imag))
+        if isinstance(leaf, torch.Tensor) and leaf.is_complex():
+            return Complex.of_pairs(graph.constant(as_array(torch.view_as_real(leaf.resolve_conj()))))
         if isinstance(leaf, torch.Tensor):
             # Large constants are equal only if they are one array, and tied weights come under two names.
             array = as_array(leaf)
@@ -118,7 +123,10 @@ class Importer:
         if isinstance(target, OpOverload):
             if custom := self._custom.get(target._schema.name):
                 return _call_custom(custom, graph, target, _arguments(target, node, known))
-            if found := OPERATORS.get(operator_name(target)):
+            found = OPERATORS.get(operator_name(target))
+            if target.namespace == "aten" and any(Node(graph, x).gives_complex for x in (node, *node.all_input_nodes)):
+                return _translate_complex(found, Node(graph, node), target, _arguments(target, node, known))
+            if found:
                 return _translate(found, Node(graph, node), target, _arguments(target, node, known))
             hint = "" if target.namespace in ("aten", "prims") else "; see operators="
             raise UnsupportedError(f"this operator is not implemented{hint}")
@@ -220,10 +228,19 @@ def _translate(found: Operator, node: Node, target: OpOverload, arguments: dict[
     return _typed(found.translate(*positional, **keywords), node.source.meta.get("val"))
 
 
+def _translate_complex(found: Operator | None, node: Node, target: OpOverload, arguments: dict[str, Any]) -> object:
+    def on_reals(values: list[Any]) -> object:
+        assert found
+        return _translate(found, node, target, dict(zip(arguments, values, strict=True)))
+
+    name = target._schema.name.removeprefix("aten::")
+    return translate_complex(name, node, list(arguments.values()), on_reals if found else None)
+
+
 def _typed(result: Any, example: object) -> Any:
     """With the element types of PyTorch's example."""
     if isinstance(example, list | tuple):
         return list(map(_typed, result, example))
-    if not isinstance(example, torch.Tensor) or result.dtype == (dtype := element_type(example.dtype)):
+    if not isinstance(example, torch.Tensor) or result.dtype == (dtype := element_type(example.dtype.to_real())):
         return result
     return held_as(convert(result, dtype.wide), dtype)

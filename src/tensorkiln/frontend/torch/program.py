@@ -20,6 +20,9 @@ from tensorkiln.frontend.torch.operators import OPERATORS
 from tensorkiln.frontend.torch.reader import calling_torch
 from tensorkiln.graph.graph import Graph, Value
 
+_WEIGHT_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+"""A compiled model keeps nothing between runs, so a buffer that the program writes to becomes an input."""
+
 
 class Program:
     def __init__(self, exported: ExportedProgram, kept_whole: Iterable[str] = (), inputs: Sequence[str] = ()) -> None:
@@ -35,6 +38,9 @@ class Program:
         self._leaves = {node: stored.get(spec.target or "", node.meta.get("val")) for node, spec in specs.items()}
         users = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
         names = dict(zip(users, inputs or input_names(exported), strict=True))
+        changed = {spec.target for spec in functional.graph_signature.output_specs if spec.kind in _WEIGHT_CHANGES}
+        state = {node: spec.target for node, spec in specs.items() if spec.target and spec.target in changed}
+        names = dict(zip([*names, *state], distinct([*names.values(), *state.values()]), strict=True))
         self._inputs = {name: node for node, name in names.items() if isinstance(node.meta.get("val"), Example)}
         # A strict export's guards go by the inputs' positions.
         self._positions = {name: f"flat_args_{number}" for number, name in enumerate(names.values())}
@@ -46,12 +52,13 @@ class Program:
         self.updates: dict[str, str] = {}
         """For each input that the program writes to, the output that has its new value."""
         for spec, result in results:
-            if spec.kind is OutputKind.USER_INPUT_MUTATION:
-                name = next(name for node, name in names.items() if node.name == spec.target)
+            if spec.kind in (OutputKind.USER_INPUT_MUTATION, *_WEIGHT_CHANGES):
+                is_weight = spec.kind in _WEIGHT_CHANGES
+                name = next(
+                    names[node] for node in names if (state.get(node) if is_weight else node.name) == spec.target
+                )
                 self.updates[name] = distinct([*self._outputs, f"{name}_updated"])[-1]
                 self._outputs[self.updates[name]] = result
-        changes = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-        self._changed_weights = [spec.target for spec, _ in results if spec.kind in changes]
 
     @property
     def inputs(self) -> dict[str, Example]:
@@ -72,11 +79,7 @@ class Program:
         require_guards(graph, self._guards, {self._positions[name]: x for name, x in values.items()} | values)
         given: dict[str, Value | torch.Tensor] = {**values, **weights}
         leaves = self._leaves | {node: given[name] for name, node in self._inputs.items()}
-        importer = Importer(operators)
-        if self._changed_weights:
-            reason = "a compiled model cannot change it; call model.eval() first, or make it an input"
-            importer.refuse("buffer", self._changed_weights, reason)
-        results = importer.import_module(graph, self._module, [*leaves.values()], [*wanted.values()])
+        results = Importer(operators).import_module(graph, self._module, [*leaves.values()], [*wanted.values()])
         for name, value in zip(wanted, results, strict=True):
             graph.add_output(name, value)
         return graph

@@ -16,6 +16,7 @@ from typing import TypeAlias, TypeVar
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.symbolic import Size
@@ -41,9 +42,12 @@ class Node:
 
     @property
     def result_type(self) -> DType:
-        """That of the first result."""
-        example = self.source.meta["val"]
-        return element_type((example if isinstance(example, torch.Tensor) else example[0]).dtype)
+        """That of the first result, or of its parts if it is complex."""
+        return element_type(tree_leaves(self.source.meta["val"])[0].dtype.to_real())
+
+    @property
+    def gives_complex(self) -> bool:
+        return any(isinstance(x, torch.Tensor) and x.is_complex() for x in tree_leaves(self.source.meta.get("val")))
 
     def promoted(self, operand: Operand) -> Value:
         """In the type that the result is computed in."""
@@ -75,7 +79,7 @@ OPERATORS: dict[str, Operator] = {}
 
 def translates(*names: str, narrow: Narrow = Narrow.WIDENED) -> Callable[[_T], _T]:
     def decorate(translate: _T) -> _T:
-        OPERATORS.update({f"aten::{name}": Operator(translate, narrow) for name in names})
+        OPERATORS.update({name if "::" in name else f"aten::{name}": Operator(translate, narrow) for name in names})
         return translate
 
     return decorate

@@ -42,7 +42,7 @@ def as_value(graph: Graph, x: Operand, dtype: DType) -> Value:
     elif isinstance(x, Polynomial):
         x = graph.sizes(x)
     elif isinstance(x, complex):
-        raise UnsupportedError("complex numbers are not implemented")
+        raise UnsupportedError("a complex number is not implemented here")
     elif not isinstance(x, Value):
         x = graph.constant(np.asarray(x))
     return convert(x, dtype)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from tensorkiln.core.dtypes import F32, I32, DType
 from tensorkiln.core.errors import ModelError
-from tensorkiln.frontend.onnx.operators.layers import AutoPad, conv
+from tensorkiln.frontend.onnx.operators.layers import AutoPad, conv, gemm
 from tensorkiln.frontend.onnx.registry import Floats, Ints, extends
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
@@ -20,14 +20,32 @@ from tensorkiln.ops.reduce import reduce
 from tensorkiln.ops.reindex import move_axis
 from tensorkiln.ops.shaping import squeeze
 
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], int]] = {
+Activation = Literal[
+    "",
+    "Clip",
+    "Elu",
+    "HardSigmoid",
+    "HardSwish",
+    "LeakyRelu",
+    "Relu",
+    "Selu",
+    "Sigmoid",
+    "Softplus",
+    "Softsign",
+    "Tanh",
+]
+_ACTIVATIONS: dict[Activation, tuple[Callable[..., Value], int]] = {
     "": (lambda x: x, 0),
     "Clip": (activations.clip, 2),
+    "Elu": (activations.elu, 1),
     "HardSigmoid": (activations.hard_sigmoid, 2),
     "HardSwish": (ew.hard_swish, 0),
     "LeakyRelu": (activations.leaky_relu, 1),
     "Relu": (activations.relu, 0),
+    "Selu": (lambda x, alpha, gamma: ew.multiply(activations.elu(x, alpha), gamma), 2),
     "Sigmoid": (ew.sigmoid, 0),
+    "Softplus": (activations.softplus, 0),
+    "Softsign": (activations.softsign, 0),
     "Tanh": (ew.tanh, 0),
 }
 """Each with the number of its parameters."""
@@ -76,6 +94,32 @@ def fused_matmul(
     return y if alpha == 1 else ew.multiply(y, alpha)
 
 
+@extends("FusedGemm")
+def fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: Activation = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Value:
+    settings = [each for each in (activation_alpha, activation_beta, activation_gamma) if each is not None]
+    return _activated(gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB), activation, settings)
+
+
+def _activated(x: Value, activation: Activation, settings: Sequence[float]) -> Value:
+    activate, count = _ACTIVATIONS[activation]
+    if len(settings) < count:
+        raise ModelError(f"{activation} takes {count} parameters, not {len(settings)}")
+    return activate(x, *settings[:count])
+
+
 @extends("FusedConv")
 def fused_conv(
     x: Value,
@@ -83,7 +127,7 @@ def fused_conv(
     bias: Value | None = None,
     residual: Value | None = None,
     *,
-    activation: Literal["", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"] = "",
+    activation: Activation = "",
     activation_params: Floats = (),
     auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (),
@@ -92,9 +136,6 @@ def fused_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    activate, count = _ACTIVATIONS[activation]
-    if len(activation_params) < count:
-        raise ModelError(f"{activation} takes {count} activation_params, not {len(activation_params)}")
     y = conv(
         x,
         filters,
@@ -106,7 +147,7 @@ def fused_conv(
         pads=pads,
         strides=strides,
     )
-    return activate(plus(y, residual), *activation_params[:count])
+    return _activated(plus(y, residual), activation, activation_params)
 
 
 # ONNX Runtime puts this one in the standard's domain.

@@ -8,6 +8,7 @@ from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Size, maximum
 from tensorkiln.frontend.onnx.operators.fused import plus
+from tensorkiln.frontend.onnx.operators.fused_quantized import integer_matmul_to_float
 from tensorkiln.frontend.onnx.registry import Ints, extends
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import elementwise as ew
@@ -61,12 +62,49 @@ def attention(
     scale: float = 0.0,
     unidirectional: bool = False,
 ) -> Sequence[Value]:
-    widths = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    queries, keys, values = (split_heads(part, num_heads) for part in split(plus(matmul(x, weights), bias), 2, widths))
+    widths, projected = qkv_hidden_sizes or [weights.shape[1] // 3] * 3, plus(matmul(x, weights), bias)
+    parts = split(projected, 2, widths)
+    return _self_attention(parts, num_heads, past, mask, mask_filter_value, unidirectional, attention_bias, scale)
+
+
+@extends("QAttention", "As Attention.")
+def quantized_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+    *,
+    num_heads: int,
+    do_rotary: Literal[0] = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: Literal[0] = 0,
+    scale: float = 0.0,
+    unidirectional: bool = False,
+) -> Sequence[Value]:
+    projected = integer_matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    parts = split(projected, 2, [weights.shape[1] // 3] * 3)
+    return _self_attention(parts, num_heads, past, mask, mask_filter_value, unidirectional, None, scale)
+
+
+def _self_attention(
+    parts: Sequence[Value],
+    heads: int,
+    past: Value | None,
+    mask: Value | None,
+    penalty: float,
+    is_causal: bool,
+    bias: Value | None,
+    scale: float,
+) -> Sequence[Value]:
+    queries, keys, values = (split_heads(part, heads) for part in parts)
     if past is not None:
         keys, values = (concat(pair, 2) for pair in zip(_unstacked(past, 0, 2), (keys, values), strict=True))
-    biases = _biases(queries, keys, mask, mask_filter_value, unidirectional, attention_bias)
-    y = merge_heads(attend(queries, keys, values, biases, scale))
+    y = merge_heads(attend(queries, keys, values, _biases(queries, keys, mask, penalty, is_causal, bias), scale))
     return [y, concat([unsqueeze(keys, [0]), unsqueeze(values, [0])], 0)] if keys.shape == values.shape else [y]
 
 

@@ -1,25 +1,21 @@
 """The quantised operators that ONNX Runtime adds to the standard's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
-import numpy as np
-
-from tensorkiln.core.dtypes import F32, U8
+from tensorkiln.core.dtypes import F32
 from tensorkiln.core.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx.arguments import not_known
 from tensorkiln.frontend.onnx.operators import quantized
-from tensorkiln.frontend.onnx.operators.fused import plus
+from tensorkiln.frontend.onnx.operators.fused import embed_layer_norm, plus
 from tensorkiln.frontend.onnx.operators.layers import AutoPad, average_pool
 from tensorkiln.frontend.onnx.registry import Ints, extends
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import activations, quantization
 from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.matmul import matmul
 from tensorkiln.ops.movement import concat
 from tensorkiln.ops.primitive import normalize_axis
 from tensorkiln.ops.reduce import mean, softmax
-from tensorkiln.ops.reindex import reshape, transpose
+from tensorkiln.ops.reindex import transpose
 
 Zero = Value | None
 
@@ -156,42 +152,47 @@ def dynamic_matmul(a: Value, b: Value, b_scale: Value, b_zero: Zero = None, bias
     return integer_matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
 
 
-@extends("MatMulNBits", "Constant weights, and no g_idx. The products are in float32 at every accuracy_level.")
-def matmul_n_bits(
+@extends("QLinearWhere")
+def quantized_where(
+    condition: Value,
     a: Value,
+    a_scale: Value,
+    a_zero: Zero,
     b: Value,
-    scales: Value,
-    zeros: Zero = None,
-    g_idx: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: Literal[2, 4, 8] = 4,
-    accuracy_level: int = 0,
+    b_scale: Value,
+    b_zero: Zero,
+    scale: Value,
+    zero: Zero,
 ) -> Value:
-    if g_idx is not None:
-        raise UnsupportedError("g_idx is not implemented")
-    if min(K, N, block_size) < 1:
-        raise ModelError("K, N and block_size must be positive")
-    blocks = -(-K // block_size)
-    steps = _unpacked("b", b, bits, N, K)
-    scale = quantization.spread_over_blocks(reshape(scales, (N, blocks)), steps, 1, block_size)
-    if zeros is None:
-        weights = quantization.dequantize(steps, scale, a.graph.constant(1 << bits - 1, U8))
-    else:
-        each = _unpacked("zeros", zeros, bits, N, blocks) if zeros.dtype == U8 else reshape(zeros, (N, blocks))
-        zero = quantization.spread_over_blocks(each, steps, 1, block_size)
-        weights = quantization.dequantize(steps if zero.dtype == U8 else ew.cast(steps, zero.dtype), scale, zero)
-    return plus(matmul(a, transpose(weights, (1, 0))), bias)
+    other = quantized.dequantize(b, b_scale, b_zero)
+    return _around(lambda x: ew.where(condition, x, other), a, a_scale, a_zero, scale, zero)
 
 
-def _unpacked(name: str, value: Value, bits: int, rows: int, columns: int) -> Value:
-    """Each row starts on a byte, and a byte's lowest bits come first."""
-    if value.data is None:
-        raise not_known(name, value)
-    if value.dtype != U8 or value.data.size % rows or value.data.size // rows * 8 < columns * bits:
-        raise ModelError(f"{value.type} does not hold {rows} rows of {columns} integers of {bits} bits")
-    parts = (value.data.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)) & (1 << bits) - 1
-    return value.graph.constant(parts.reshape(rows, -1)[:, :columns])
+@extends("QEmbedLayerNormalization")
+def quantized_embedding(
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    places: Value,
+    segments: Value | None,
+    scale: Value,
+    shift: Value,
+    mask: Value | None,
+    word_scale: Value,
+    place_scale: Value,
+    segment_scale: Value | None,
+    scale_scale: Value,
+    shift_scale: Value,
+    word_zero: Zero = None,
+    place_zero: Zero = None,
+    segment_zero: Zero = None,
+    scale_zero: Zero = None,
+    shift_zero: Zero = None,
+    *,
+    epsilon: float = 1e-12,
+) -> Sequence[Value]:
+    decode = quantized.dequantize
+    words, places = decode(words, word_scale, word_zero), decode(places, place_scale, place_zero)
+    segments = segments and segment_scale and decode(segments, segment_scale, segment_zero)
+    scale, shift = decode(scale, scale_scale, scale_zero), decode(shift, shift_scale, shift_zero)
+    return embed_layer_norm(ids, segment_ids, words, places, segments, scale, shift, mask, epsilon=epsilon)[:2]

@@ -39,7 +39,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Floats]] = {
 
 @dataclass(frozen=True)
 class _Matrices:
-    """`[directions, inputs, gates * hidden]`. Quantised ones have a scale and a zero point, for each column or for all."""
+    """`[directions, inputs, gates * hidden]`. Quantised ones have a scale and a zero point, per column or for all."""
 
     elements: Value
     encoding: Sequence[Value] = ()

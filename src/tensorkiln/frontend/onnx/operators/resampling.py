@@ -32,7 +32,7 @@ def upsample(x: Value, scales: Floats, *, mode: Literal["nearest", "linear", "bi
     return x
 
 
-@translates("Resize", 11, "Only nearest for integers. Antialiasing and aspect-ratio policies need fixed sizes.")
+@translates("Resize", 11, "Only nearest for integers. Aspect-ratio policies need fixed sizes.")
 def resize_(
     x: Value,
     roi: Value | None = None,

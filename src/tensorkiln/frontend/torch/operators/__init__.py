@@ -3,6 +3,7 @@
 from tensorkiln.frontend.torch.operators import (
     arithmetic,
     attention,
+    counting,
     indexing,
     layers,
     movement,
@@ -17,6 +18,7 @@ __all__ = [
     "OPERATORS",
     "arithmetic",
     "attention",
+    "counting",
     "indexing",
     "layers",
     "movement",

@@ -66,7 +66,7 @@ def _with_sign_of(x: Value, sign: Value) -> Value:
     return ew.where(_is_negative(sign), ew.negate(ew.absolute(x)), ew.absolute(x))
 
 
-def _atan2(y: Value, x: Value) -> Value:
+def atan2(y: Value, x: Value) -> Value:
     rise, run = ew.absolute(y), ew.absolute(x)
     # Two zeros or two infinities have no quotient.
     slope = ew.where(ew.equal(rise, 0), ew.minimum(run, 0), ew.where(ew.equal(rise, run), 1, ew.divide(rise, run)))
@@ -98,7 +98,7 @@ _promoting(ew.cos, "cos")
 _promoting(ew.tanh, "tanh")
 for _name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"):
     _promoting(getattr(transcendental, _name), _name)
-_promoting(_atan2, "atan2")
+_promoting(atan2, "atan2")
 
 _promoting(activations.relu, "relu")
 _promoting(lambda x: activations.clip(x, 0, 6), "relu6")
@@ -139,6 +139,7 @@ _bitwise(ew.bit_xor, "bitwise_xor")
 _bitwise(arithmetic.shift_left, "__lshift__", "bitwise_left_shift")
 _bitwise(arithmetic.shift_right, "__rshift__", "bitwise_right_shift")
 translates("bitwise_not")(lambda x: ew.bit_not(x))
+translates("_neg_view")(lambda x: ew.negate(x))
 translates("signbit")(_is_negative)
 translates("isnan")(lambda x: ew.is_nan(x if x.dtype.is_float else ew.cast(x, F32)))
 translates("isinf")(lambda x: ew.equal(ew.absolute(x if x.dtype.is_float else ew.cast(x, F32)), math.inf))

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
+from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.symbolic import Shape, product
@@ -16,15 +18,19 @@ from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops import norms, pooling, unpooling, window
 from tensorkiln.ops.arithmetic import remainder
 from tensorkiln.ops.conv_transpose import conv_transpose
+from tensorkiln.ops.determinant import determinant
 from tensorkiln.ops.einsum import einsum
 from tensorkiln.ops.grids import full, positions
+from tensorkiln.ops.indexing import take
 from tensorkiln.ops.matmul import matmul
+from tensorkiln.ops.movement import concat
 from tensorkiln.ops.reduce import mean, reduce
 from tensorkiln.ops.reindex import move_axis
-from tensorkiln.ops.shaping import along_axis, squeeze, unsqueeze
+from tensorkiln.ops.shaping import along_axis, split, squeeze, unsqueeze
 from tensorkiln.ops.window import Window
 
 translates("matmul", "mm", "bmm", "mv", "dot")(matmul)
+translates("_linalg_det")(lambda x: [determinant(x)])
 translates("einsum")(lambda equation, operands, path=None: einsum(equation, operands))
 
 
@@ -42,6 +48,18 @@ def linear(x: Value, weight: Value, bias: Value | None) -> Value:
 def add_product(c: Value, a: Value, b: Value, *, beta: float, alpha: float) -> Value:
     y = scaled(matmul(a, b), alpha)
     return y if beta == 0 else ew.add(y, scaled(c, beta))
+
+
+@translates("_grouped_mm", "transformers::grouped_mm_fallback")
+def grouped_product(rows: Value, matrices: Value, ends: Value | None, bias: Value | None = None, *_: object) -> Value:
+    """The experts of a mixture: each matrix multiplies the rows up to its end. Any rows after the last give zeros."""
+    graph, count = rows.graph, matrices.shape[0]
+    if not ends or bias or (rows.rank, matrices.rank) != (2, 3) or not isinstance(count, int):
+        raise UnsupportedError("only groups of rows are implemented, with a fixed number of matrices and no bias")
+    stops = [graph.measure(take(ew.cast(ends, I64), graph.sizes(n), 0), "rows", rows.shape[0]) for n in range(count)]
+    *groups, rest = split(rows, 0, [stop - start for start, stop in pairwise([0, *stops, rows.shape[0]])])
+    products = [matmul(group, take(matrices, graph.sizes(n), 0)) for n, group in enumerate(groups)]
+    return concat([*products, full(graph.constant(0, rows.dtype), (rest.shape[0], matrices.shape[2]))], 0)
 
 
 def _each(sizes: Sizes, count: int) -> tuple[int, ...]:

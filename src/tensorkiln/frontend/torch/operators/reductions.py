@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tensorkiln.core.dtypes import BOOL
+from tensorkiln.core.dtypes import BOOL, U8
 from tensorkiln.core.symbolic import Size, product
 from tensorkiln.frontend.torch.registry import Ints, Node, axes_of, axis_of, translates
 from tensorkiln.frontend.torch.scalars import as_value
@@ -13,11 +13,12 @@ from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops import statistics
 from tensorkiln.ops.arithmetic import power
+from tensorkiln.ops.grids import positions
 from tensorkiln.ops.indexing import pick_along_axis
 from tensorkiln.ops.reduce import mean, reduce, softmax
-from tensorkiln.ops.reindex import reshape, with_rank
+from tensorkiln.ops.reindex import reshape, slice_axis, with_rank
 from tensorkiln.ops.scan import scan
-from tensorkiln.ops.shaping import squeeze
+from tensorkiln.ops.shaping import squeeze, unsqueeze
 from tensorkiln.ops.sort import sort_order
 
 
@@ -101,6 +102,12 @@ def vector_norm(x: Value, order: float, dims: Ints | None, keepdim: bool, *, nod
     return norm if keepdim else squeeze(norm, axes)
 
 
+@translates("_cdist_forward")
+def distances(a: Value, b: Value, order: float, method: int | None, *, node: Node) -> Value:
+    differences = ew.subtract(unsqueeze(a, [a.rank - 1]), unsqueeze(b, [b.rank - 2]))
+    return vector_norm(differences, order, [-1], False, node=node)
+
+
 @translates("topk")
 def top_k(x: Value, count: Size | None, dim: int, largest: bool, is_sorted: bool = True) -> Sequence[Value]:
     if not x.rank:
@@ -117,3 +124,42 @@ def sort(x: Value, dim: int, descending: bool) -> Sequence[Value]:
 @translates("sort.stable")
 def stable_sort(x: Value, *, stable: bool | None, dim: int, descending: bool) -> Sequence[Value]:
     return top_k(x, None, dim, descending)
+
+
+@translates("kthvalue")
+def kth_smallest(x: Value, rank: Size, dim: int, keepdim: bool) -> Sequence[Value]:
+    axis, rows = axis_of(x, dim), with_rank(x, 1)
+    x.graph.require(rank - 1, f"the rank of an element counts from 1, so it cannot be {rank}")
+    return _picked(x, slice_axis(sort_order(rows, axis, rank), axis, rank - 1, 1), dim, keepdim)
+
+
+@translates("median.dim")
+def median_and_position(x: Value, dim: int, keepdim: bool) -> Sequence[Value]:
+    """The lower of two middle elements, or the first NaN."""
+    axis, rows = axis_of(x, dim), with_rank(x, 1)
+    _, middle = kth_smallest(rows, (rows.shape[axis] + 1) // 2, axis, True)
+    if x.dtype.is_float:
+        has_nan = reduce(Reducer.MAX, ew.is_nan(rows), [axis])
+        middle = ew.where(has_nan, statistics.position_of(Reducer.MAX, ew.cast(ew.is_nan(rows), U8), axis), middle)
+    return _picked(x, middle, dim, keepdim)
+
+
+def _picked(x: Value, position: Value, dim: int, keepdim: bool) -> Sequence[Value]:
+    results = pick_along_axis(with_rank(x, 1), position, axis_of(x, dim)), position
+    return [result if keepdim and x.rank else squeeze(result, [axis_of(x, dim)]) for result in results]
+
+
+translates("median")(lambda x: median_and_position(reshape(x, (x.type.elements,)), 0, False)[0])
+
+
+def running_extreme(extreme: Reducer, x: Value, dim: int) -> Sequence[Value]:
+    """With the last position so far at which it stands."""
+    axis, rows = axis_of(x, dim), with_rank(x, 1)
+    extremes = scan(extreme, rows, axis)
+    is_record = ew.bit_or(ew.equal(rows, extremes), ew.bit_not(ew.equal(rows, rows)))
+    places = scan(Reducer.MAX, ew.where(is_record, positions(x.graph, rows.shape[axis], axis, rows.rank), 0), axis)
+    return reshape(extremes, x.shape), reshape(places, x.shape)
+
+
+translates("cummax")(partial(running_extreme, Reducer.MAX))
+translates("cummin")(partial(running_extreme, Reducer.MIN))
