@@ -99,6 +99,7 @@ def test_an_outside_c_function_runs_between_kernels(tmp_path):
     model = tk.compile(model_of("p = MatMul(x, w) y = my.Decay <rate = 0.5> (p)"), operators={"my::Decay": decay})
     expected = abs(X @ W) @ np.triu(np.exp(-0.5 * (np.arange(20) - np.arange(20)[:, None]))) + 1
     np.testing.assert_allclose(model(X), expected, rtol=1e-4)
+    np.testing.assert_array_equal(decay(W, rate=2), decay(W, rate=2.0))
     with pytest.raises(tk.UnsupportedError, match="the C function decay has no derivative"):
         decay.gradient("x")(X, X)
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tensorkiln.core.dtypes import F32, F64
 from tensorkiln.core.errors import InputError, ModelError
 from tensorkiln.core.target import Target
@@ -38,6 +40,14 @@ class Definition(ABC):
     def inputs(self) -> list[str]:
         return [name for name, each in self.signature.parameters.items() if each.kind == each.POSITIONAL_OR_KEYWORD]
 
+    @cached_property
+    def _float_attributes(self) -> list[str]:
+        return [
+            name
+            for name, each in self.signature.parameters.items()
+            if each.kind == each.KEYWORD_ONLY and (each.annotation in (float, "float") or type(each.default) is float)
+        ]
+
     def bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The inputs in order, with None for one that is left out, and the attributes."""
         try:
@@ -48,7 +58,12 @@ class Definition(ABC):
         for name, given in zip(self.inputs, bound.args, strict=False):
             if given is None and self.signature.parameters[name].default is not None:
                 raise InputError(f"{self.name}{self.signature}: {name} is not optional")
-        return list(bound.args), bound.kwargs
+        attributes = bound.kwargs
+        for name in self._float_attributes:
+            # `rate=2` must mean 2.0: an int would choose integer arithmetic, and reach a C function as another type.
+            if isinstance(attributes[name], int | np.integer):
+                attributes[name] = float(attributes[name])
+        return list(bound.args), attributes
 
     def input_name(self, number: int) -> str:
         return self.inputs[number] if number < len(self.inputs) else f"gradient{number - len(self.inputs)}"
