@@ -52,7 +52,6 @@ def test_bench_generates_inputs(tensorkiln):
         ("run net -i x=absent.npy", "cannot read absent.npy"),
         ("run net -i x=pickled.npy", "not an .npy file of numbers"),
         ("run net -i x=net/net.h", "not an .npy file"),
-        ("run net -i x=x.npy -o absent/out.npz", "cannot write"),
         ("run . -i x=x.npy", "cannot load the bundle"),
         ("bench net -i z=x.npy", "unknown input 'z'"),
         ("bench hf:org/repo", "hf:ORG/REPO/FILE"),

@@ -56,6 +56,12 @@ def test_verify_accepts_a_right_model_and_saves_chosen_values(tensorkiln, layers
     np.testing.assert_allclose(got, expected, atol=1e-4)
 
 
+def test_verify_allows_for_the_rounding_of_float16(tensorkiln, layers):
+    save("(float16[8] x) => (float16[8] y) { y = Neg(x) }")
+    reports = [tensorkiln(f"verify {model} --against interpreter --json").out for model in ("net.onnx", layers)]
+    assert [json.loads(report)["tolerance"] for report in reports] == [0.01, 0.001]
+
+
 def test_verify_names_a_mistranslated_node(tensorkiln, layers, monkeypatch):
     monkeypatch.setitem(OPERATORS, "Relu", OPERATORS["Abs"])
     status, out, _ = tensorkiln(f"verify {layers} --dump-tensors saved")

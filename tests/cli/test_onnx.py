@@ -62,9 +62,7 @@ def test_bench_agrees_with_its_peers(tensorkiln):
     assert differences["onnxruntime"] < 1e-4
 
 
-@pytest.mark.parametrize(
-    "arguments", ["absent.onnx", "inputs.npz", "small-net.onnx --target vax", "small-net.onnx --shape z=1"]
-)
+@pytest.mark.parametrize("arguments", ["absent.onnx", "inputs.npz", "small-net.onnx --shape z=1"])
 def test_a_failed_compile_leaves_nothing(tensorkiln, arguments):
     status, out, err = tensorkiln(f"compile {arguments} -o out")
     assert (status, out) == (1, "")

@@ -146,6 +146,8 @@ def test_a_classifier_lists_the_best_classes_of_any_size_of_picture(tmp_path, co
             {"file": "a.png", "top": [{"class": 1, "label": "green", "score": 200}, {**blue, "score": 90}]},
             {"file": "é/b.png", "top": [{"class": 0, "label": "red", "score": 250}, {**blue, "score": 40}]},
         ]
+    assert command("images colours.onnx in -o new/ --range 0:255")[0] == 0
+    assert (tmp_path / "new/results.jsonl").is_file()
     with pytest.raises(tk.InputError, match="3 classes, but there are 1 labels"):
         images.process("colours.onnx", "in", "top.jsonl", pixels=images.Pixels(range=(0, 255)), labels=["red"])
 

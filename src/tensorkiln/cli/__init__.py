@@ -1,6 +1,7 @@
 """The `tensorkiln` command. Each subcommand is a module with a `command` function, listed here."""
 
 import gc
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -37,14 +38,23 @@ def _root(
     """Compile neural networks into small native libraries."""
 
 
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0 on success, 1 if the job failed, and 2 on wrong usage."""
     # A compile makes millions of small objects that nearly all stay, and the default would scan them again and again.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Neither a name that the terminal's encoding lacks, nor a path that is not UTF-8, may lose a report.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="tensorkiln")
     except (TensorkilnError, OSError, MemoryError) as error:
-        print(f"error: {str(error) or type(error).__name__}", file=sys.stderr)
+        print(f"error: {_explain(error)}", file=sys.stderr)
         sys.exit(1)
     finally:
         if arguments is None:  # The process is about to end, and its last collection would scan them all once more.

@@ -9,7 +9,6 @@ import typer
 from tensorkiln.cli import options
 from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, printable, show_progress
 from tensorkiln.runtime.cpus import usable_cpus
-from tensorkiln.runtime.manifest import Tensor
 
 if TYPE_CHECKING:
     from tensorkiln.tools.bench import Measurement, Report
@@ -32,7 +31,7 @@ def command(
     """Measure latency, throughput, memory and load time. Inputs that are not given are generated."""
     from tensorkiln.frontend import hub
     from tensorkiln.tools.bench import bench, bench_via
-    from tensorkiln.tools.samples import complete_inputs
+    from tensorkiln.tools.samples import complete_inputs, tensors_of
 
     settings = options.compile_options(shape, constant, None, strict_math, records, target)
     given, wrapper = options.read_inputs(input), options.parse_via(via, target)
@@ -49,7 +48,7 @@ def command(
             threads, device = threads or usable_cpus(), None
             report = bench(bundle, inputs, threads, seconds, progress, onnx_file if peers else None, settings.constants)
 
-    tensors = [Tensor(name, array.dtype, array.shape) for name, array in inputs.items()]
+    tensors = tensors_of(inputs)
     if json:
         where = {"threads": threads, "device": device and device._asdict()}
         print_json({"model": source, **where, "inputs": [t.to_json() for t in tensors], **asdict(report)})

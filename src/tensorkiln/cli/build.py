@@ -44,6 +44,7 @@ def command(
         resources = Resources(None if memory is None else parse_memory(memory), jobs, scheduler)
     except InputError as error:
         raise typer.BadParameter(str(error), param_hint="--memory") from error
+    options.check_destination("--junit", junit, file, makes_folders=True)
     fleet = read_fleet(file)
     with show_build(len(fleet.jobs)) as observer:
         report = build_fleet(fleet, resources, observer)

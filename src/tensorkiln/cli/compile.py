@@ -15,6 +15,7 @@ from tensorkiln.cli.display import format_bytes, format_seconds, print_json, pri
 from tensorkiln.cli.timings import print_timings
 from tensorkiln.core.target import DEVICES, PLATFORMS
 from tensorkiln.runtime.bundle import Bundle
+from tensorkiln.runtime.manifest import NAME_PATTERN
 from tensorkiln.tools.dump import Dump
 from tensorkiln.tools.timings import Timings
 
@@ -51,7 +52,9 @@ def command(
     ] = None,
     strict_math: options.StrictMath = False,
     records: options.Records = None,
-    target: Annotated[str, typer.Option("--target", metavar="TARGET", help=_TARGETS)] = "host",
+    target: Annotated[
+        str, typer.Option("--target", metavar="TARGET", callback=options.checked_target, help=_TARGETS)
+    ] = "host",
     emit: Annotated[Emit, typer.Option(help="A shared library, an archive, or C files for CMake.")] = Emit.SHARED,
     embed_weights: Annotated[bool, typer.Option("--embed-weights", help="Put the weights in the library.")] = False,
     freestanding: Annotated[
@@ -77,8 +80,13 @@ def command(
     )
     settings = replace(settings, emit=emit.value, embed_weights=embed_weights, freestanding=freestanding)
     settings = replace(settings, pixels=pixels.parse(range, mean, std, bgr, resize, crop))
-    if trace and (trace.is_dir() or not trace.parent.is_dir()):
-        raise typer.BadParameter(f"{trace} must be a file in a folder that exists", param_hint="--trace")
+    options.check_destination("--trace", trace, source)
+    if dump and dump.resolve().is_relative_to(folder.resolve()):
+        raise typer.BadParameter(f"{dump} must be outside the bundle's folder, {folder}", param_hint="--dump")
+    if name and not NAME_PATTERN.fullmatch(name):
+        raise typer.BadParameter(
+            "use at most 200 ASCII letters, digits and _, with no digit first", param_hint="--name"
+        )
     with show_progress() as display, ExitStack() as stack:
         progress = Dump(dump, display) if dump else display
         recorded = stack.enter_context(Timings(progress)) if timings or trace else None

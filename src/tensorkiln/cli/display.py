@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import textwrap
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -61,10 +62,16 @@ def print_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
 def format_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> Iterator[str]:
     """Columns after the first `text_columns` hold numbers, and are aligned to the right."""
     rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        cells = [cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row)]
+        gaps = [" " * (width - _width(cell)) for width, cell in zip(widths, row, strict=True)]
+        cells = [cell + gaps[i] if i < text_columns else gaps[i] + cell for i, cell in enumerate(row)]
         yield "  ".join(cells).rstrip()
+
+
+def _width(text: str) -> int:
+    """In a terminal's columns."""
+    return sum(1 + (unicodedata.east_asian_width(c) in ("W", "F")) for c in text if not unicodedata.combining(c))
 
 
 def print_wrapped(text: str, prefix: str = "") -> None:

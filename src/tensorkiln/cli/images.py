@@ -19,7 +19,7 @@ def command(
     model: options.Source,
     source: Annotated[Path, typer.Argument(metavar="IN", help="A folder of pictures, or one picture.")],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="OUT", help="A folder, or a classifier's JSON Lines file.")
+        str, typer.Option("--output", "-o", metavar="OUT", help="A folder, or a classifier's JSON Lines file.")
     ],
     range: pixels.Range = None,
     mean: pixels.Mean = None,
@@ -79,13 +79,11 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _print_report(report: Report, output: Path) -> None:
+def _print_report(report: Report, output: str) -> None:
     *stages, (_, total) = report.seconds.items()
     others = {"Done earlier": report.resumed, "Failed": len(report.failures), "Not pictures": len(report.ignored)}
     rest = "".join(f" {label}: {count}." for label, count in others.items() if count)
-    print(
-        f"Processed {_counted(report.done, 'picture')} into {printable(str(output))} in {format_seconds(total)}.{rest}"
-    )
+    print(f"Processed {_counted(report.done, 'picture')} into {printable(output)} in {format_seconds(total)}.{rest}")
     for note in report.notes:
         print_wrapped(note)
     if report.done:

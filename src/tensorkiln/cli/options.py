@@ -1,6 +1,7 @@
 """The options that several commands share, and how their text is read."""
 
 import json
+import os
 import re
 import shlex
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ import typer
 from tensorkiln.cli.arrays import read_archive, read_array
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.dtypes import Array
-from tensorkiln.core.errors import ModelError
+from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.machine import this_platform
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target
@@ -22,7 +23,28 @@ from tensorkiln.runtime.model import MOST_THREADS
 if TYPE_CHECKING:
     from tensorkiln.compiler import Options
 
-Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX, .pt2 or TorchScript file, or hf:ORG/REPO/FILE.")]
+
+def _checked_source(source: str) -> str:
+    if Path(source).is_dir():
+        raise typer.BadParameter(f"{source} is a folder; this command needs a model's file, and cannot use a bundle")
+    return source
+
+
+def checked_target(name: str | None) -> str | None:
+    if name is not None and name != "host":
+        try:
+            find_target(name)
+        except UnsupportedError as error:
+            raise typer.BadParameter(str(error)) from error
+    return name
+
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", callback=_checked_source, help="An ONNX, .pt2 or TorchScript file, or hf:ORG/REPO/FILE."
+    ),
+]
 SourceOrBundle = Annotated[str, typer.Argument(metavar="MODEL|DIR", help="A model file, hf:ORG/REPO/FILE or a bundle.")]
 Shapes = Annotated[
     list[str] | None,
@@ -50,7 +72,10 @@ Threads = Annotated[
     int | None, typer.Option(min=1, max=MOST_THREADS, metavar="N", help="Default: the CPUs that this process may use.")
 ]
 Target = Annotated[
-    str | None, typer.Option("--target", metavar="TARGET", help="What to build a MODEL for. Default: host.")
+    str | None,
+    typer.Option(
+        "--target", metavar="TARGET", callback=checked_target, help="What to build a MODEL for. Default: host."
+    ),
 ]
 Via = Annotated[
     str | None,
@@ -104,10 +129,37 @@ def _parse_value(text: str) -> Any:
 
 
 def read_inputs(texts: list[str] | None) -> dict[str, Array]:
-    archives = [text for text in texts or () if text.endswith(".npz")]
-    files = _assignments([text for text in texts or () if text not in archives], "--input", "x=x.npy")
+    archives, files = _parse_inputs(texts)
     inputs = {name: array for archive in archives for name, array in read_archive(Path(archive)).items()}
     return inputs | {name: read_array(Path(file)) for name, file in files.items()}
+
+
+def input_files(texts: list[str] | None) -> list[str]:
+    archives, files = _parse_inputs(texts)
+    return [*archives, *files.values()]
+
+
+def _parse_inputs(texts: list[str] | None) -> tuple[list[str], dict[str, str]]:
+    archives = [text for text in texts or () if text.lower().endswith(".npz")]
+    for archive in archives:
+        if not os.path.exists(archive) and os.path.exists(file := archive.partition("=")[2]):
+            raise _misuse("--input", f"an .npz file names its own arrays, so give it alone, as in --input {file}")
+    return archives, _assignments([text for text in texts or () if text not in archives], "--input", "x=x.npy")
+
+
+def check_destination(option: str, file: Path | None, *inputs: str | Path, makes_folders: bool = False) -> None:
+    """Before the work is done: that it will be possible to write the file, and that no input is lost by it."""
+    if file is None:
+        return
+    if file.is_dir():
+        raise _misuse(option, f"{file} is a folder; name the file to write")
+    if file.is_file() and any(os.path.exists(other) and file.samefile(other) for other in inputs):
+        raise _misuse(option, f"{file} is an input of this command; write to another file")
+    folder = next(filter(Path.exists, file.parents)) if makes_folders else file.parent
+    if not folder.is_dir():
+        raise _misuse(option, f"cannot write {file}: there is no folder {folder}")
+    if not os.access(file if file.exists() else folder, os.W_OK):
+        raise _misuse(option, f"cannot write {file}: permission denied")
 
 
 def compile_options(

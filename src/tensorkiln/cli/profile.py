@@ -69,8 +69,7 @@ def command(
     sizes = _parse_batches(batch)
     given, threads = options.read_inputs(input), threads or usable_cpus()
     for option, file in (("--html", html), ("--trace", trace)):
-        if file and (file.is_dir() or not file.parent.is_dir()):
-            raise typer.BadParameter(f"{file} is not a file in an existing folder", param_hint=option)
+        options.check_destination(option, file, source, *options.input_files(input))
     with show_progress() as progress:
         compilation = compile_model(source, replace(settings, timed=True), progress)
         feed = complete_inputs(compilation.bundle.manifest, given)

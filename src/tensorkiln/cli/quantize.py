@@ -49,8 +49,7 @@ def command(
     """Quantise a model to int8, and report the error of each layer."""
     if max_error is not None and not math.isfinite(max_error):
         raise typer.BadParameter(f"expected a number such as 0.05, got {max_error}", param_hint="--max-error")
-    if output.is_dir():
-        raise typer.BadParameter(f"{output} is a folder; name the file to write", param_hint="--output")
+    options.check_destination("--output", output, makes_folders=True)
     shapes, preparation = options.parse_shapes(shape), pixels.parse(range, mean, std, bgr, resize, crop)
 
     from tensorkiln.cli.calibration import data_files
@@ -64,7 +63,9 @@ def command(
             model = read_float_model(source)
             inputs = input_tensors(model.frame.graph, shapes)
             files = data_files(data, inputs, preparation)
-            _refuse_to_overwrite([output, data_path(output)], [*model.files, *(file.path for file in files)])
+            read = [*model.files, *(file.path for file in files)]
+            for written in (output, data_path(output)):
+                options.check_destination("--output", written, *read, makes_folders=True)
             samples = Samples(inputs, files)
         result = quantize(source, model, samples, method.value, max_error, progress)
         size = save_model(result.model, output)
@@ -84,14 +85,6 @@ def command(
     else:
         _print_report(result)
         print_wrapped(f"Wrote {output} ({format_bytes(size)}).")
-
-
-def _refuse_to_overwrite(written: list[Path], read: list[Path]) -> None:
-    for path in filter(Path.exists, written):
-        if any(other.exists() and path.samefile(other) for other in read):
-            raise typer.BadParameter(
-                f"{path} is an input of this command; write to another file", param_hint="--output"
-            )
 
 
 def _print_report(result: "Quantization") -> None:

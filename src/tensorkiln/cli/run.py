@@ -10,8 +10,9 @@ from tensorkiln.cli import options
 from tensorkiln.cli.arrays import write_archive
 from tensorkiln.cli.display import print_json, print_table, show_progress
 from tensorkiln.core.dtypes import Array
-from tensorkiln.runtime.manifest import Tensor, describe
+from tensorkiln.runtime.manifest import describe
 from tensorkiln.runtime.model import Model
+from tensorkiln.tools.samples import tensors_of
 
 _ELEMENTS_SHOWN = 6
 
@@ -34,6 +35,7 @@ def command(
 ) -> None:
     """Run a model or a bundle once."""
     inputs, wrapper = options.read_inputs(input), options.parse_via(via, target)
+    options.check_destination("--output", file, source, *options.input_files(input))
     if Path(source).is_dir():
         bundle = options.read_bundle(source, shape, constant, keep, strict_math, records, target)
     else:
@@ -54,7 +56,7 @@ def command(
         write_archive(file, outputs)
 
     if json:
-        tensors = [Tensor(name, array.dtype, array.shape).to_json() for name, array in outputs.items()]
+        tensors = [tensor.to_json() for tensor in tensors_of(outputs)]
         print_json({"outputs": tensors, "file": str(file) if file else None})
     else:
         print_table([(name, describe(a.dtype, a.shape), _preview(a)) for name, a in outputs.items()], text_columns=3)

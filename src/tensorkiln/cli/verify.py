@@ -29,10 +29,11 @@ def command(
     strict_math: options.StrictMath = False,
     records: options.Records = None,
     threads: options.Threads = None,
-    against: Annotated[Reference | None, typer.Option(help="Default: onnxruntime, where it is installed.")] = None,
+    against: Annotated[Reference | None, typer.Option(help="Default: onnxruntime, where it can be used.")] = None,
     tolerance: Annotated[
-        float, typer.Option(min=0, max=1, metavar="T", help="The error allowed, as a share of a tensor's peak.")
-    ] = 1e-3,
+        float | None,
+        typer.Option(min=0, max=1, metavar="T", help="The error allowed, as a share of a peak. Float32's is 0.001."),
+    ] = None,
     folder: Annotated[
         Path | None, typer.Option("--dump-tensors", metavar="DIR", help="Save both sides of the compared values.")
     ] = None,
@@ -42,37 +43,40 @@ def command(
 ) -> None:
     """Compare with a reference, and name the first node that differs."""
     from tensorkiln.frontend import hub
+    from tensorkiln.frontend.torch import is_torch_source
     from tensorkiln.tools.engines import ONNXRUNTIME
     from tensorkiln.tools.verify import verify
 
     settings = options.compile_options(shape, constant, keep, strict_math, records, target)
     given, wrapper = options.read_inputs(input), options.parse_via(via, target)
-    against = against or (Reference.ONNXRUNTIME if ONNXRUNTIME.is_installed else Reference.INTERPRETER)
-    use_onnxruntime = against is Reference.ONNXRUNTIME
-    if use_onnxruntime and not ONNXRUNTIME.is_installed:
+    if against is Reference.ONNXRUNTIME and not ONNXRUNTIME.is_installed:
         raise typer.BadParameter("onnxruntime is not installed; the `compare` extra has it", param_hint="--against")
     path = hub.fetch(source) if source.startswith(hub.PREFIX) else Path(source)
+    if against is None:
+        can_run = ONNXRUNTIME.is_installed and not is_torch_source(path)
+        against = Reference.ONNXRUNTIME if can_run else Reference.INTERPRETER
+    use_onnxruntime = against is Reference.ONNXRUNTIME
     with show_progress() as progress:
         verification = verify(path, settings, given, threads, use_onnxruntime, tolerance, progress, wrapper)
 
     if folder:
         _dump_tensors(verification, folder)
     if json:
-        print_json({"reference": against, "tolerance": tolerance, **_to_json(verification)})
+        print_json({"reference": against, "tolerance": verification.tolerance, **_to_json(verification)})
     else:
-        print_verification(verification, against, tolerance)
+        print_verification(verification, against)
     if not verification.matches:
         raise typer.Exit(1)
 
 
-def print_verification(verification: "Verification", against: Reference, tolerance: float) -> None:
+def print_verification(verification: "Verification", against: Reference) -> None:
     rows = [
         (c.name, describe(c.got.dtype, c.got.shape), "ok" if c.matches else "DIFFERS", _amount(c))
         for c in verification.outputs
     ]
     print_table([("value", "type", "", "difference"), *rows], text_columns=3)
     outcome = "matches" if verification.matches else "does not match"
-    print_wrapped(f"The model {outcome} the reference ({against}) to {tolerance:g} of each value's peak.")
+    print_wrapped(f"The model {outcome} the reference ({against}) to {verification.tolerance:g} of each value's peak.")
     if culprit := verification.culprit:
         print_wrapped(
             f"The first node that differs is {culprit.operator} {culprit.node!r}. Its operands match, "

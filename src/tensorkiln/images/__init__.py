@@ -58,4 +58,4 @@ def process(
     from tensorkiln.images.job import run_job
 
     options = Options(shapes, constants, outputs, strict_math=strict_math, pixels=pixels)
-    return run_job(model, Path(source), Path(output), options, settings, Progress())
+    return run_job(model, Path(source), output, options, settings, Progress())

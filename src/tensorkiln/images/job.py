@@ -31,14 +31,21 @@ SCORES_FILE = "results.jsonl"
 
 
 def run_job(
-    model: Source, source: Path, output: Path, options: Options, settings: Settings, progress: Progress
+    model: Source,
+    source: Path,
+    destination: str | os.PathLike[str],
+    options: Options,
+    settings: Settings,
+    progress: Progress,
 ) -> Report:
-    start = time.perf_counter()
+    start, output = time.perf_counter(), Path(destination)
     if not source.exists():
         raise InputError(f"there is no file or folder {source}")
     if isinstance(model, str | os.PathLike) and output.resolve() == Path(model).resolve():
         raise InputError(f"{output} is the model, so the results cannot go there")
     network = Network(model, options, progress)
+    if os.fspath(destination).endswith(os.sep) and not output.exists():
+        output.mkdir(parents=True)
     job = Job(network, settings, progress)
     job.report.seconds["compile"] = time.perf_counter() - start
     (job.transform if network.makes_pictures else job.classify)(source, output)

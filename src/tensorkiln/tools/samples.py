@@ -1,5 +1,7 @@
 """Plausible inputs for a model, when the user has none at hand."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from tensorkiln.core.dtypes import Array, DType
@@ -17,6 +19,10 @@ def complete_inputs(manifest: Manifest, given: dict[str, Array]) -> dict[str, Ar
     sizes = bind_dimensions(manifest.dimensions, [tensors[name] for name in given], [a.shape for a in given.values()])
     random = np.random.default_rng(0)
     return {name: given[name] if name in given else _sample(tensor, sizes, random) for name, tensor in tensors.items()}
+
+
+def tensors_of(arrays: Mapping[str, Array]) -> tuple[Tensor, ...]:
+    return tuple(Tensor(name, array.dtype, array.shape) for name, array in arrays.items())
 
 
 def _sample(tensor: Tensor, sizes: dict[str, int], random: np.random.Generator) -> Array:

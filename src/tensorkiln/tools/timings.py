@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from tensorkiln.core.progress import Facts, Kind, Progress
+from tensorkiln.tools.trace import counter, span, trace
 
 _SAMPLE_SECONDS = 0.01
 _PHASES_WITH_CHILDREN = ("compile C", "link")
@@ -117,19 +118,11 @@ class Timings(Progress):
         }
 
     def to_trace(self) -> dict[str, object]:
-        """In the Trace Event format, which counts microseconds."""
         threads = {thread: n for n, thread in enumerate(dict.fromkeys(piece.thread for piece in self.pieces))}
-        names = [
-            {"ph": "M", "name": "thread_name", "tid": n, "args": {"name": f"C compiler {n}" if n else "tensorkiln"}}
-            for n in threads.values()
-        ]
-        spans = [
-            {"ph": "X", "name": x.name, "cat": x.kind, "tid": threads[x.thread], "args": x.to_json()}
-            | {"ts": x.start * 1e6, "dur": x.seconds * 1e6}
-            for x in self.pieces
-        ]
-        memory = [{"ph": "C", "name": "memory", "ts": at * 1e6, "args": {"MB": n / 1e6}} for at, n in self._samples]
-        return {"traceEvents": [{"pid": 1, **event} for event in (*names, *spans, *memory)]}
+        tracks = [f"C compiler {n}" if n else "tensorkiln" for n in threads.values()]
+        spans = [span(x.name, x.kind, threads[x.thread], x.start, x.seconds, x.to_json()) for x in self.pieces]
+        memory = [counter("memory", at, {"MB": size / 1e6}) for at, size in self._samples]
+        return trace("compile", tracks, [*spans, *memory])
 
 
 def _resident_bytes(with_children: bool) -> int:

@@ -2,14 +2,14 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from tensorkiln.compiler import Options, build
-from tensorkiln.core.dtypes import Array, dtype_of
+from tensorkiln.core.dtypes import Array, DType, dtype_of
 from tensorkiln.core.errors import RunError, UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_name, stored_tensors
@@ -31,6 +31,11 @@ from tensorkiln.tools.via.model import DeviceModel
 
 Evaluator = Callable[[Sequence[str]], Mapping[str, Array]]
 """Computes the named values of one model on one feed."""
+
+_TOLERANCE = 1e-3
+_TOLERANCE_BY_TYPE = {DType.F16: 0.01, DType.BF16: 0.05}
+"""Several steps of a type that a reference may round to after any layer."""
+_NARROW_TYPES: dict[int, DType] = {pb.TensorProto.FLOAT16: DType.F16, pb.TensorProto.BFLOAT16: DType.BF16}
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class Culprit:
 class Verification:
     outputs: list[Comparison]
     culprit: Culprit | None
+    tolerance: float
 
     @property
     def matches(self) -> bool:
@@ -69,7 +75,7 @@ def verify(
     given: dict[str, Array],
     threads: int | None,
     use_onnxruntime: bool,
-    tolerance: float,
+    tolerance: float | None,
     progress: Progress,
     via: Sequence[str] | None = None,
 ) -> Verification:
@@ -95,8 +101,17 @@ def verify(
     peer = partial(_run_onnxruntime, source, bundle.manifest, options, feed, threads or usable_cpus())
     reference = peer if use_onnxruntime else interpreted
     graph = None if is_torch else read_model(source)[0].graph
+    if tolerance is None:
+        ports = [DType(tensor.dtype.name) for tensor in (*bundle.manifest.inputs, *bundle.manifest.outputs)]
+        weights = [_NARROW_TYPES.get(tensor.data_type, DType.F32) for tensor in graph.initializer] if graph else []
+        tolerance = usual_tolerance([*ports, *weights])
     with Device(via, bundle.manifest.platform) if via else nullcontext() as device:
         return compare(graph, names, compiled, reference, tolerance, progress)
+
+
+def usual_tolerance(dtypes: Iterable[DType]) -> float:
+    """How far two right results may differ, as a share of their peak, in a model that has these types."""
+    return max((_TOLERANCE_BY_TYPE.get(dtype, _TOLERANCE) for dtype in dtypes), default=_TOLERANCE)
 
 
 def compare(
@@ -116,9 +131,9 @@ def compare(
     with progress.phase("compare"):
         outputs = check(names)
     if graph is None or not (wrong := [output for output in outputs if not output.matches]):
-        return Verification(outputs, None)
+        return Verification(outputs, None, tolerance)
     with progress.phase("find the first difference"):
-        return Verification(outputs, _bisect(graph, wrong, check))
+        return Verification(outputs, _bisect(graph, wrong, check), tolerance)
 
 
 def _compare_arrays(name: str, got: Array, expected: Array, tolerance: float) -> Comparison:

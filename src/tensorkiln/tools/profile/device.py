@@ -16,7 +16,9 @@ from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.tools.kernels import kernel_names
 from tensorkiln.tools.profile.measure import repeat, steps_by_group, work_of
 from tensorkiln.tools.profile.work import Work
+from tensorkiln.tools.samples import tensors_of
 from tensorkiln.tools.timeline import TimedModel, Timeline
+from tensorkiln.tools.trace import span, trace
 
 
 @dataclass(frozen=True)
@@ -64,16 +66,13 @@ class DeviceProfile:
         }
 
     def to_trace(self) -> dict[str, Any]:
-        """In the Trace Event format, whose times are microseconds."""
-        track, (starts,), (ends,) = {"pid": 1, "tid": 1}, self.timeline.starts * 1e6, self.timeline.ends * 1e6
-        names = {"process_name": self.model, "thread_name": self.device}
-        steps = {step: kernel for kernel in self.kernels for step in kernel.steps if not np.isnan(ends[step])}
+        (starts,), (ends,) = self.timeline.starts, self.timeline.ends
+        steps = {step: kernel for kernel in self.kernels for step in kernel.steps if self.timeline.calls[step]}
         spans = [
-            {"ph": "X", "name": kernel.name, "ts": starts[n], "dur": ends[n] - starts[n], "args": kernel.to_json()}
+            span(kernel.name, "kernel", 0, starts[n], ends[n] - starts[n], kernel.to_json())
             for n, kernel in sorted(steps.items())
         ]
-        labels = [{"ph": "M", "name": key, "args": {"name": name}} for key, name in names.items()]
-        return {"traceEvents": [event | track for event in (*labels, *spans)]}
+        return trace(self.model, [self.device], spans)
 
 
 def profile_on_device(
@@ -102,7 +101,7 @@ def profile_on_device(
     ]
     return DeviceProfile(
         model=compilation.bundle.manifest.name,
-        inputs=tuple(Tensor(name, array.dtype, array.shape) for name, array in feed.items()),
+        inputs=tensors_of(feed),
         device=device,
         run_seconds=median(took for _, took in runs),
         arena_bytes=planned.plan.sizes.evaluate([*model.dimensions.values()])[planned.plan.arena_bytes],

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorkiln.tools import trace
 from tensorkiln.tools.profile.batches import BatchTiming
 from tensorkiln.tools.profile.measure import KernelProfile, Profile
 
@@ -51,26 +52,11 @@ def _kernel_json(kernel: KernelProfile) -> dict[str, Any]:
 
 
 def as_trace(profile: Profile) -> dict[str, Any]:
-    """In the Trace Event format, whose times are microseconds."""
-    tracks = [
-        {"ph": "M", "name": "thread_name", "pid": 1, "tid": thread + 1, "args": {"name": f"thread {thread}"}}
-        for thread in range(profile.threads)
-    ]
     spans = [
-        {
-            "ph": "X",
-            "name": span.kernel.name,
-            "cat": span.kernel.verdict.bound,
-            "pid": 1,
-            "tid": span.thread + 1,
-            "ts": span.start * 1e6,
-            "dur": (span.end - span.start) * 1e6,
-            "args": _kernel_json(span.kernel),
-        }
-        for span in sorted(_spans(profile), key=lambda span: span.start)
+        trace.span(kernel.name, kernel.verdict.bound, thread, start, end - start, _kernel_json(kernel))
+        for kernel, thread, start, end in sorted(_spans(profile), key=lambda span: span.start)
     ]
-    process = {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": profile.model}}
-    return {"traceEvents": [process, *tracks, *spans]}
+    return trace.trace(profile.model, [f"thread {thread}" for thread in range(profile.threads)], spans)
 
 
 def as_page(profile: Profile, batches: Sequence[BatchTiming]) -> str:

@@ -20,6 +20,7 @@ from tensorkiln.tools.kernels import kernel_names
 from tensorkiln.tools.profile.ceilings import Ceilings
 from tensorkiln.tools.profile.verdict import Timing, Verdict, judge
 from tensorkiln.tools.profile.work import Work, count_work
+from tensorkiln.tools.samples import tensors_of
 from tensorkiln.tools.timeline import TimedModel, Timeline
 
 _T = TypeVar("_T")
@@ -151,7 +152,7 @@ def analyse(
         kernels.append(KernelProfile(names[group], group.origins, tuple(numbers), count, work, timing, verdict))
     return Profile(
         model=compilation.bundle.manifest.name,
-        inputs=tuple(Tensor(name, array.dtype, array.shape) for name, array in feed.items()),
+        inputs=tensors_of(feed),
         threads=threads,
         runs=len(timelines),
         ceilings=ceilings,

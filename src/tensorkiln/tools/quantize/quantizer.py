@@ -102,7 +102,10 @@ class _Job:
         self._steps = find_steps(source)
         self.layers = [step for step in self._steps if step.layer]
         if not self.layers:
-            raise ModelError("the model has nothing to quantise: no Conv, Gemm or MatMul with constant float32 weights")
+            wanted = "no Conv, Gemm or MatMul with constant float32 weights, outside any branch or loop"
+            has_halves = any(array.dtype == np.float16 for array in source.constants.values())
+            advice = "; its weights are float16, so start from the float32 model" * has_halves
+            raise ModelError(f"the model has nothing to quantise: {wanted}{advice}")
         # With fewer integer layers, no other value is ever in 8 bits.
         fullest = place(self._steps, source.outputs)
         integer = [step for step in self._steps if step in fullest.integer]

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from tensorkiln.compiler import Compilation, Options, compile_optimized, optimize
-from tensorkiln.core.dtypes import Array
+from tensorkiln.core.dtypes import Array, dtype_of
 from tensorkiln.core.progress import Progress
 from tensorkiln.lower.groups import candidates
 from tensorkiln.lower.operands import Operands
@@ -18,10 +18,10 @@ from tensorkiln.tools.profile.measure import repeat
 from tensorkiln.tools.samples import complete_inputs
 from tensorkiln.tools.timeline import TimedModel
 from tensorkiln.tools.tune.trials import Choices, Comparison, Ratio, TrialError, Tunable
+from tensorkiln.tools.verify import usual_tolerance
 from tensorkiln.tools.via.device import Device
 from tensorkiln.tools.via.timed import TimedOnDevice
 
-_TOLERANCE = 1e-3
 _PROFILE_SECONDS = 0.2
 _FEWEST_PAIRS, _MOST_PAIRS = 6, 1000
 _SHORT_RUN_SECONDS = 0.03
@@ -101,7 +101,7 @@ class Rig:
         return np.asarray(timeline.control_seconds + timeline.step_seconds)
 
     def _check(self, model: TimedModel | TimedOnDevice) -> None:
-        if (error := difference(model.outputs, self._expected)) > _TOLERANCE:
+        if (error := difference(model.outputs, self._expected)) > usual_tolerance(map(dtype_of, self._expected)):
             raise TrialError(f"its outputs differ from the default's by {error:.1e} of their peak")
 
 
