@@ -77,7 +77,9 @@ class Options:
 
     @property
     def techniques(self) -> frozenset[Technique]:
-        usable = frozenset(Technique) - (CPU_ONLY if find_target(self.target).device else frozenset())
+        target = find_target(self.target)
+        usable = frozenset(Technique) - (CPU_ONLY if target.device else frozenset())
+        usable -= frozenset() if target.has_spare_adders else {Technique.PAIRED_PRODUCTS}
         return usable - self.without - (CHANGE_ROUNDING if self.strict_math else frozenset())
 
 

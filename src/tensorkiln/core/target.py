@@ -40,6 +40,8 @@ class Target:
     by_lane: int = 0
     """If a multiply-add can take its scalar from any lane of a register: how many such scalars one load brings."""
     fma_units: float = 2
+    has_spare_adders: bool = False
+    """Vector additions have units of their own, and the core can issue to those while it keeps the others full."""
     fma_latency: int = 4
     loads_per_cycle: int = 2
     l1_bytes: int = 32 << 10
@@ -183,7 +185,8 @@ def host() -> Target:
 def best_target(platform: str, cpu: Cpu) -> Target:
     best = [target for target in PLATFORMS[platform] if can_run(cpu, target)][-1]
     if "avx512" in best.features and cpu.is_zen4:
-        best = replace(best, fma_units=1, loads_per_cycle=1)  # It works on a 512-bit vector in two halves.
+        # It works on a 512-bit vector in two halves, which leaves it the time to issue additions as well.
+        best = replace(best, fma_units=1, loads_per_cycle=1, has_spare_adders=True)
     l1, l2 = cpu.cache_bytes.get(1, best.l1_bytes), cpu.cache_bytes.get(2, best.l2_bytes)
     return replace(best, name="host", l1_bytes=l1, l2_bytes=l2)
 

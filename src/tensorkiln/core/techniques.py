@@ -5,6 +5,7 @@ from enum import Enum
 
 class Technique(Enum):
     WINOGRAD = "winograd"
+    PAIRED_PRODUCTS = "paired products"
     FOLDED_SCALES = "folded scales"
     MERGED_LAYERS = "merged layers"
     SUB_PIXEL = "sub-pixel convolution"
@@ -19,6 +20,7 @@ CPU_ONLY = frozenset({Technique.WINOGRAD, Technique.BAND_FUSION, Technique.INTEG
 CHANGE_ROUNDING = frozenset(
     {
         Technique.WINOGRAD,
+        Technique.PAIRED_PRODUCTS,
         Technique.FOLDED_SCALES,
         Technique.MERGED_LAYERS,
         Technique.SUB_PIXEL,

@@ -21,11 +21,13 @@ from tensorkiln.ops import integer_winograd
 from tensorkiln.ops.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.packed import Unpack
+from tensorkiln.ops.paired import PairedLayer, PairedStages
 from tensorkiln.ops.window import Conv, Window
 from tensorkiln.ops.winograd import POINT_COUNTS, Transform, winograd
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.contraction import Contraction, Halo
 from tensorkiln.schedules.costs import sized
+from tensorkiln.schedules.paired import Paired
 from tensorkiln.schedules.problem import Epilogue, Problem
 from tensorkiln.schedules.winograd import Winograd
 
@@ -49,6 +51,8 @@ def contractions(operands: Operands, target: Target, may_transform: bool) -> Ite
             # An empty image is never read, and Winograd's schedule is built around that read.
             if may_transform and 0 not in x.shape:
                 yield from _winograd_convolutions(target, epilogue, op.window, x, weights)
+        case PairedLayer():
+            yield _paired(target, epilogue, op.stages(x, weights, *others), weights, anchor.shape)
         case IntegerMatMul():
             words = Words(dot_product_for(target))
             left, right, after = words.activations(x), words.weights(weights, x), words.epilogue(epilogue, others[0])
@@ -79,6 +83,22 @@ def _matmul(
     position = (*outer, *unflatten(row, rows), column)
     return Contraction(
         target, epilogue, sums.regrouped(axes, (*outer, row, column)), position, left, is_view(left), right
+    )
+
+
+def _paired(target: Target, epilogue: Epilogue, stages: PairedStages, weights: Tensor, shape: Shape) -> Paired:
+    position = (*unflatten(stages.result.axes[-2], shape[:-1]), stages.result.axes[-1])
+    terms_are_view = len(stages.terms.axes) == 2 and is_view(stages.terms, contiguous=True)
+    return Paired(
+        target,
+        epilogue,
+        stages.sums,
+        position,
+        stages.left,
+        False,
+        weights,
+        stages=stages,
+        terms_are_view=terms_are_view,
     )
 
 

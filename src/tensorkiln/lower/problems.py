@@ -17,6 +17,7 @@ from tensorkiln.ops.attention import Attention
 from tensorkiln.ops.custom import Custom
 from tensorkiln.ops.integer import IntegerLayer
 from tensorkiln.ops.matmul import MatMul
+from tensorkiln.ops.paired import PairedLayer
 from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
 from tensorkiln.ops.state import Append
 from tensorkiln.ops.stepwise import Stepwise
@@ -40,7 +41,7 @@ def problems(operands: Operands, target: Target, techniques: Set[Technique]) -> 
         return
     x, *others = operands.of(anchor)
     match op := anchor.op:
-        case MatMul() | Conv() | IntegerLayer():
+        case MatMul() | Conv() | IntegerLayer() | PairedLayer():
             yield from contractions(operands, target, Technique.WINOGRAD in techniques)
         case Depthwise() | Pool():
             yield _channelwise(target, epilogue, op, x, *others)

@@ -9,7 +9,7 @@ from tensorkiln.core.errors import ModelError
 from tensorkiln.core.techniques import Technique
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.rewrite import NearMiss, Rule, rewrite
-from tensorkiln.passes import affine, layout, linear, quantized, recognize, reductions, requantize, tied
+from tensorkiln.passes import affine, layout, linear, pairing, quantized, recognize, reductions, requantize, tied
 from tensorkiln.passes.weights import weight_rules
 
 _WEIGHT_BITS = {"int8": 8, "int4": 4}
@@ -53,4 +53,7 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iter
     yield Pass("tied_weights", (tied.gather_from_tied_weights,))
     if weights in _WEIGHT_BITS:
         yield Pass("weights", weight_rules(_WEIGHT_BITS[weights]))
+    # The correction for each column would no longer match weights that are rounded afterwards.
+    if Technique.PAIRED_PRODUCTS in techniques and weights != "float16":
+        yield Pass("pairing", (pairing.pair_products,))
     yield Pass("reductions", (reductions.reduce_in_two_steps,))

@@ -85,8 +85,19 @@ class Contraction(Problem[Blocking]):
     @cached_property
     def _extents(self) -> tuple[int, int, Size, Size, int]:
         *batch, band, rows, columns = self.sums.shape
-        depth = math.prod(sized(extent_of(axis)) for axis in self.sums.reduced)
-        return math.prod(map(sized, batch)), sized(band), rows, columns, depth
+        return math.prod(map(sized, batch)), sized(band), rows, columns, self._depth
+
+    @property
+    def _depth(self) -> int:
+        return math.prod(sized(extent_of(axis)) for axis in self.sums.reduced)
+
+    @property
+    def _left_length(self) -> int:
+        """The elements at each position of the left operand."""
+        return sized(extent_of(self.sums.reduced[-1]))
+
+    def _tiles(self) -> Iterator[Tile]:
+        return tiles(self.target, self.lanes(self.sums.dtype), *self._extents[2:4])
 
     def _tile_cycles(self, tile: Tile) -> float:
         batch, band, rows, columns, depth = self._extents
@@ -94,7 +105,7 @@ class Contraction(Problem[Blocking]):
 
     def configs(self) -> Iterator[Blocking]:
         _, band, rows, columns, _ = self._extents
-        ranked = sorted(tiles(self.target, self.lanes(self.sums.dtype), rows, columns), key=self._tile_cycles)
+        ranked = sorted(self._tiles(), key=self._tile_cycles)
         stagings = [Staging.IN_PLACE] if self.left_is_view else [Staging.TASK, Staging.STEP]
         for tile in ranked[:_TILES_CONSIDERED]:
             row_tiles = list(even_blocks(blocks(sized(rows), tile.rows)))
@@ -110,7 +121,7 @@ class Contraction(Problem[Blocking]):
         block_rows, panels = min(config.row_tiles * tile.rows, rows), blocks(columns, tile.columns)
         row_blocks = batch * blocks(band, config.band) * blocks(rows, block_rows)
         row_tiles, column_blocks = batch * band * blocks(rows, tile.rows), blocks(panels, config.panels)
-        left = self.halo.positions(config.band, block_rows) * sized(extent_of(self.sums.reduced[-1])) * width
+        left = self.halo.positions(config.band, block_rows) * self._left_length * width
         panel, l1, l2 = depth * tile.columns * width, self.target.l1_bytes * 0.75, self.target.l2_bytes * 0.6
 
         # Consecutive tasks of a thread share their rows, so the left block stays in L2 if it fits.
@@ -133,15 +144,19 @@ class Contraction(Problem[Blocking]):
         cycles += batch * band * rows * blocks(columns * width, run) * 6 * (run < columns * width)
         if config.rows_outside:  # Nothing fetches the weights ahead of their first use.
             cycles += 0.7 * panels * panel / costs.MEMORY_BYTES_PER_CYCLE
-        if config.staging == Staging.TASK:
-            cycles += left * row_blocks * column_blocks / costs.L2_BYTES_PER_CYCLE
-        elif config.staging == Staging.STEP:
-            whole = batch * self.halo.positions(band, rows) * left / self.halo.positions(config.band, block_rows)
-            cycles += costs.STEP_CYCLES + 2 * whole / costs.SHARED_BYTES_PER_CYCLE
+        if config.staging != Staging.IN_PLACE:
+            cycles += self._staging_cycles(config.staging, left * row_blocks, column_blocks)
         return as_tasks(cycles, row_blocks * column_blocks)
 
+    def _staging_cycles(self, staging: Staging, bytes_in_blocks: int, column_blocks: int) -> float:
+        if staging == Staging.TASK:
+            return bytes_in_blocks * column_blocks / costs.L2_BYTES_PER_CYCLE
+        batch, band, rows, *_ = self._extents
+        whole = batch * self.halo.positions(band, sized(rows)) * self._left_length * self.sums.dtype.bytes
+        return costs.STEP_CYCLES + 2 * whole / costs.SHARED_BYTES_PER_CYCLE
+
     def schedule(self, config: Blocking) -> Schedule:
-        tile, out = config.tile, self.epilogue.after(self.sums, self.position)
+        tile, out = config.tile, self._output()
         s = Schedule(out)
         *batch, band, rows, columns = s.loops(out)
         bands, in_band = s.split(band, config.band)
@@ -153,10 +168,9 @@ class Contraction(Problem[Blocking]):
         s.reorder(*batch, bands, row_blocks, column_blocks, *within, row, vector, lane)
         s.parallel(*batch, bands, row_blocks, column_blocks)
 
-        passes, terms = accumulate(s, self.sums, within[-1], tile, most_terms=8 if self.right_is_packed else 4)
+        passes, terms = self._accumulate(s, within[-1], tile)
         if config.staging != Staging.IN_PLACE:
-            at = column_blocks if config.staging == Staging.TASK else None
-            stage_copy(s, self.left, at, tile.lanes, any_order=True)
+            self._stage_left(s, column_blocks if config.staging == Staging.TASK else None, tile.lanes)
         self._lay_out_right(s, tile)
         if self.right_is_packed and self._unpacks_panels(config):
             assert isinstance(self.right, Stage)
@@ -169,6 +183,15 @@ class Contraction(Problem[Blocking]):
             each_pass = terms * tile.columns * sized(fetched.shape[-2]) // sized(self.right.shape[-2])
             prefetch_next_panel(s, fetched, panel, passes, each_pass, config.band * config.row_tiles)
         return s
+
+    def _output(self) -> Stage:
+        return self.epilogue.after(self.sums, self.position)
+
+    def _accumulate(self, s: Schedule, at: Loop, tile: Tile) -> tuple[Loop, int]:
+        return accumulate(s, self.sums, at, tile, most_terms=8 if self.right_is_packed else 4)
+
+    def _stage_left(self, s: Schedule, at: Loop | None, lanes: int) -> None:
+        stage_copy(s, self.left, at, lanes, any_order=True)
 
     def _lay_out_right(self, s: Schedule, tile: Tile) -> None:
         for tensor in constants_behind(self.right) if self.right_is_packed else [self.right]:
@@ -187,18 +210,22 @@ class Contraction(Problem[Blocking]):
         A tile that is one row by several panels has four times as many of their cache lines on the way at once.
         """
         *_, rows, columns, depth = self._extents
-        is_plain = (
-            (self.right.is_constant or self.right_is_packed)
-            and len(self.right.shape) == 2
-            and config.staging == Staging.IN_PLACE
-        )
         is_large = depth * sized(columns) * self.sums.dtype.bytes >= self.target.l2_bytes
-        if not (is_plain and is_large) or isinstance(rows, int) or config.tile.rows == 1 or at_most(2, rows):
+        if (
+            not (is_large and self._is_plain_layer(config))
+            or isinstance(rows, int)
+            or config.tile.rows == 1
+            or at_most(2, rows)
+        ):
             return None
         wide = Tile(1, config.tile.vectors * max(_ONE_ROW_VECTORS // config.tile.vectors, 1), config.tile.lanes)
         s = self.schedule(replace(config, tile=wide, row_tiles=1, panels=1, rows_outside=True))
         self._lay_out_right(s, config.tile)
         return Shortcut(1 - rows, s)
+
+    def _is_plain_layer(self, config: Blocking) -> bool:
+        has_weights = (self.right.is_constant or self.right_is_packed) and len(self.right.shape) == 2
+        return has_weights and config.staging == Staging.IN_PLACE
 
 
 def constants_behind(tensor: Tensor) -> list[Tensor]:
