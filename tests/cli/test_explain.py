@@ -9,6 +9,7 @@ import pytest
 from onnx import parser
 
 from tensorkiln.cli.display import fit_names
+from tensorkiln.core.dtypes import DType
 from tensorkiln.frontend.onnx.registry import OPERATORS
 from tensorkiln.toolchain import zig
 
@@ -60,6 +61,14 @@ def test_verify_allows_for_the_rounding_of_float16(tensorkiln, layers):
     save("(float16[8] x) => (float16[8] y) { y = Neg(x) }")
     reports = [tensorkiln(f"verify {model} --against interpreter --json").out for model in ("net.onnx", layers)]
     assert [json.loads(report)["tolerance"] for report in reports] == [0.01, 0.001]
+
+
+def test_bfloat16_goes_through_numpys_files(tensorkiln):
+    save("(bfloat16[2] x) => (bfloat16[2] y) { y = Neg(x) }")
+    np.save("x.npy", np.array([1, -2], DType.BF16.numpy))
+    assert tensorkiln("run net.onnx -i x=x.npy -o y.npz").out.split()[2:] == ["-1", "2"]
+    assert np.load("y.npz")["y"].view(DType.BF16.numpy).tolist() == [-1, 2]
+    assert tensorkiln("verify net.onnx -i x=x.npy --against interpreter").status == 0
 
 
 def test_verify_names_a_mistranslated_node(tensorkiln, layers, monkeypatch):

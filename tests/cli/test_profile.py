@@ -12,6 +12,8 @@ import onnx
 import pytest
 from playwright.sync_api import sync_playwright
 
+from tensorkiln.runtime.manifest import Tensor
+from tensorkiln.tools.profile.batches import with_batch
 from tensorkiln.tools.profile.ceilings import Ceilings, Level
 
 QUICKLY = "--threads 2 --seconds 0.01"
@@ -79,6 +81,13 @@ def test_the_text_fits_eighty_columns(tensorkiln, layers, made_up_ceilings, monk
     assert status == 0
     assert "100 GFLOP/s" in out and "and 1 more" in out and "items/s" in out
     assert max(map(len, out.splitlines())) <= 80
+
+
+def test_the_batch_axis_is_found_by_its_name():
+    feed = {"x": np.arange(3).reshape(3, 1), "state": np.zeros((3, 1, 5))}
+    for name, expected in {"batch_size": [(3, 2), (3, 2, 5)], "n": [(2, 1), (2, 1, 5)]}.items():
+        tensors = [Tensor(key, x.dtype, (3, name, *x.shape[2:])) for key, x in feed.items()]
+        assert [x.shape for x in with_batch(tensors, feed, 2).values()] == expected
 
 
 @pytest.mark.parametrize("option", ["--batch 0", "--batch 1,two", "--html absent/page.html", "--trace ."])

@@ -7,6 +7,7 @@ from tensorkiln.compiler import Options, compile_model
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.tools.profile.batches import with_batch
 from tensorkiln.tools.profile.work import Work, count_work
+from tensorkiln.tools.samples import tensors_of
 
 
 def works(text, strict_math=False, **weights):
@@ -46,6 +47,6 @@ def test_winograd_trades_arithmetic_for_larger_weights():
 
 def test_a_batch_repeats_the_inputs_that_have_one():
     feed = {"rate": np.array(1), "x": np.array([[1, 2], [3, 4]]), "table": np.zeros(7)}
-    batched = with_batch(feed, 3)
+    batched = with_batch(tensors_of(feed), feed, 3)
     assert batched["x"].tolist() == [[1, 2], [3, 4], [1, 2]]
     assert (batched["rate"].shape, batched["table"].shape) == ((), (7,))

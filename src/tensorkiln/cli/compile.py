@@ -72,7 +72,7 @@ def command(
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the IR after each pass, and the C.")] = None,
     json: options.Json = False,
 ) -> None:
-    """Compile a model into a bundle: a library, its header, its weights and an example."""
+    """Compile a model into a bundle. That is a library, its header, its weights and an example."""
     start = time.perf_counter()
     common = options.compile_options(shape, constant, keep, strict_math, records)
     settings = replace(

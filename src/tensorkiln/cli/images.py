@@ -44,7 +44,7 @@ def command(
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
-    """Run a model on a folder of pictures, to make pictures or to classify them."""
+    """Run a model on a folder of pictures. It may make pictures or classify them."""
     wanted = pixels.parse(range, mean, std, bgr, resize, crop)
     names = None if labels is None else labels.read_text("utf-8-sig", "replace").rstrip().splitlines()
     try:

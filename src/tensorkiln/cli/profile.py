@@ -55,7 +55,7 @@ def command(
     """Show which kernels are slow, and what they are waiting for."""
     from tensorkiln.compiler import compile_model
     from tensorkiln.tools.profile import formats
-    from tensorkiln.tools.profile.batches import time_batch
+    from tensorkiln.tools.profile.batches import time_batch, with_batch
     from tensorkiln.tools.profile.ceilings import measure_ceilings
     from tensorkiln.tools.profile.device import DeviceProfile, profile_on_device
     from tensorkiln.tools.profile.measure import profile
@@ -81,7 +81,8 @@ def command(
         batches = []
         for size in sizes:
             with progress.phase(f"time a batch of {size}"):
-                batches.append(time_batch(source, settings, feed, size, threads, seconds))
+                inputs = with_batch(compilation.bundle.manifest.inputs, feed, size)
+                batches.append(time_batch(source, settings, inputs, size, threads, seconds))
 
     if isinstance(report, DeviceProfile):
         _show_device(report, batches, top, trace, json)

@@ -22,7 +22,7 @@ class Method(StrEnum):
 
 
 def command(
-    source: options.Source,
+    source: Annotated[str, typer.Argument(metavar="MODEL", help="A float32 ONNX file, or hf:ORG/REPO/FILE.")],
     data: Annotated[
         Path,
         typer.Option(

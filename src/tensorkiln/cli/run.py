@@ -12,7 +12,7 @@ from tensorkiln.cli.display import print_json, print_table, show_progress
 from tensorkiln.core.dtypes import Array
 from tensorkiln.runtime.manifest import describe
 from tensorkiln.runtime.model import Model
-from tensorkiln.tools.samples import tensors_of
+from tensorkiln.tools.samples import tensors_of, with_declared_types
 
 _ELEMENTS_SHOWN = 6
 
@@ -43,6 +43,7 @@ def command(
         shapes = {**{name: array.shape for name, array in inputs.items()}, **(settings.shapes or {})}
         with show_progress() as progress:
             bundle = options.compile_bundle(source, replace(settings, shapes=shapes), progress)
+    inputs = with_declared_types(bundle.manifest, inputs)
     if wrapper:
         from tensorkiln.tools.via.device import Device
         from tensorkiln.tools.via.model import DeviceModel

@@ -15,10 +15,19 @@ def complete_inputs(manifest: Manifest, given: dict[str, Array]) -> dict[str, Ar
     """`given`, checked, and a sample for each other input. Dimensions that `given` leaves open are typical."""
     tensors = {tensor.name: tensor for tensor in manifest.inputs}
     in_order(tensors, dict.fromkeys(tensors) | given)
-    given = {name: as_input(tensors[name], array) for name, array in given.items()}
+    given = {name: as_input(tensors[name], array) for name, array in with_declared_types(manifest, given).items()}
     sizes = bind_dimensions(manifest.dimensions, [tensors[name] for name in given], [a.shape for a in given.values()])
     random = np.random.default_rng(0)
     return {name: given[name] if name in given else _sample(tensor, sizes, random) for name, tensor in tensors.items()}
+
+
+def with_declared_types(manifest: Manifest, given: Mapping[str, Array]) -> dict[str, Array]:
+    """NumPy's files have no name for bfloat16 and its like, and hold them as raw bytes."""
+    declared = {tensor.name: tensor.dtype for tensor in manifest.inputs if tensor.dtype.isbuiltin != 1}
+    return {
+        name: array.view(declared[name]) if name in declared and array.dtype == f"V{declared[name].itemsize}" else array
+        for name, array in given.items()
+    }
 
 
 def tensors_of(arrays: Mapping[str, Array]) -> tuple[Tensor, ...]:

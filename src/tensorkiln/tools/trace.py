@@ -16,6 +16,6 @@ def counter(name: str, at: float, values: Mapping[str, float]) -> Event:
 
 
 def trace(title: str, tracks: Sequence[str], events: Iterable[Event]) -> dict[str, Any]:
-    process = {"ph": "M", "name": "process_name", "args": {"name": title}}
-    threads = [{"ph": "M", "name": "thread_name", "tid": n, "args": {"name": name}} for n, name in enumerate(tracks, 1)]
+    process: Event = {"ph": "M", "name": "process_name", "args": {"name": title}}
+    threads = [process | {"name": "thread_name", "tid": n, "args": {"name": name}} for n, name in enumerate(tracks, 1)]
     return {"traceEvents": [{"pid": 1, **event} for event in (process, *threads, *events)]}
