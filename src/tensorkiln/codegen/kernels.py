@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.codegen.values import Lanes, ValuePrinter, clamped
-from tensorkiln.core.symbolic import Symbol
+from tensorkiln.core.symbolic import Symbol, symbols_of
 from tensorkiln.kernel.statements import (
     WIDEST_VECTOR_BYTES,
     Allocate,
@@ -48,6 +48,7 @@ class FunctionPrinter:
         self._scopes = scopes
         self._values = ValuePrinter(self._scopes)
         self._cursors: ChainMap[Buffer, str] = ChainMap()
+        self._unrolled: set[Symbol] = set()
 
     def function(self, function: Function) -> list[str]:
         self._start(function)
@@ -83,7 +84,8 @@ class FunctionPrinter:
             case Store():
                 self._values.store(statement, None)
             case For(kind=LoopKind.VECTOR, body=(Store() as store,)):
-                self._values.store(store, Lanes(statement.variable, statement.extent, statement.width))
+                is_known = symbols_of(statement.extent) <= self._unrolled
+                self._values.store(store, Lanes(statement.variable, statement.extent, statement.width, is_known))
             case For():
                 with self._values.shared_loads.around(statement):
                     self._loop(statement)
@@ -105,7 +107,8 @@ class FunctionPrinter:
 
     def _loop(self, loop: For) -> None:
         name, extent = self._scopes.fresh(loop.variable.name), self._scopes.size(loop.extent)
-        is_unrolled = loop.kind.is_unrolled
+        if is_unrolled := loop.kind.is_unrolled:
+            self._unrolled.add(loop.variable)
         pragma, kind = [f"{self.UNROLL} {loop.width}"] * is_unrolled, self._scopes.type_of(loop.extent)
         # A constant trip count lets the C compiler unroll early, and so keep what the loop indexes in registers.
         stop = loop.width if is_unrolled else extent

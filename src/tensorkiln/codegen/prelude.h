@@ -133,22 +133,45 @@ TK_VECTORS(double, f64)
 /* No load moves across this. One that went early would need a register, and a full tile has none to spare. */
 #define TK_KEEP_ORDER __asm__ volatile("" ::: "memory")
 
-/* The first `count` lanes. With a constant count these become a few narrower moves; masked moves
-   would be shorter, but take over ten cycles each on AMD cores. */
+/* The first `count` lanes. FIRST is for a count that is known once the loops are unrolled, and becomes a few narrower
+   moves. SOME is for any other: unrolled, a tile's worth of those would take seconds to compile. */
 #define TK_EACH_LANE(T, count) _Pragma("GCC unroll 16") for (int lane = 0; lane < TK_LANES(T); lane++) if (lane < (count))
-#define TK_LOAD_FIRST(T, address, count)                     \
-  ({                                                         \
-    T part = {0};                                            \
-    if ((count) == TK_LANES(T)) part = TK_LOAD(T, address);  \
-    else TK_EACH_LANE(T, count) part[lane] = (address)[lane]; \
-    part;                                                    \
+#define TK_LANE_LOOP(T, count) for (int lane = 0; lane < (count); lane++)
+#define TK_LOAD_BY(LANES, T, address, count)                \
+  ({                                                        \
+    T part = {0};                                           \
+    if ((count) == TK_LANES(T)) part = TK_LOAD(T, address); \
+    else LANES(T, count) part[lane] = (address)[lane];      \
+    part;                                                   \
   })
-#define TK_STORE_FIRST(T, address, value, count)              \
-  do {                                                        \
-    const T part = (value);                                   \
-    if ((count) == TK_LANES(T)) TK_STORE(T, address, part);   \
-    else TK_EACH_LANE(T, count) (address)[lane] = part[lane]; \
+#define TK_STORE_BY(LANES, T, address, value, count)        \
+  do {                                                      \
+    const T part = (value);                                 \
+    if ((count) == TK_LANES(T)) TK_STORE(T, address, part); \
+    else LANES(T, count) (address)[lane] = part[lane];      \
   } while (0)
+#define TK_LOAD_FIRST(...) TK_LOAD_BY(TK_EACH_LANE, __VA_ARGS__)
+#define TK_STORE_FIRST(...) TK_STORE_BY(TK_EACH_LANE, __VA_ARGS__)
+/* AVX2 has masked moves too, but they take over ten cycles on AMD cores. */
+#if defined(__AVX512BW__) && defined(__clang__)
+#if __has_builtin(__builtin_masked_load)
+#define TK_HAS_MASKED_MOVES
+#endif
+#endif
+#ifdef TK_HAS_MASKED_MOVES
+#define TK_MASKED(T, count, move)                                                                     \
+  ({                                                                                                  \
+    typedef _Bool Mask __attribute__((ext_vector_type(TK_LANES(T))));                                 \
+    typedef __typeof__((T){0}[0]) Moved __attribute__((ext_vector_type(TK_LANES(T))));                \
+    const Mask mask = TK_BITS(Mask, uint64_t, (count) < 64 ? (1ull << tk_max(count, 0)) - 1 : ~0ull); \
+    move;                                                                                             \
+  })
+#define TK_LOAD_SOME(T, address, count) TK_MASKED(T, count, (T)__builtin_masked_load(mask, address, (Moved){0}))
+#define TK_STORE_SOME(T, address, value, count) TK_MASKED(T, count, __builtin_masked_store(mask, (Moved)(value), address))
+#else
+#define TK_LOAD_SOME(...) TK_LOAD_BY(TK_LANE_LOOP, __VA_ARGS__)
+#define TK_STORE_SOME(...) TK_STORE_BY(TK_LANE_LOOP, __VA_ARGS__)
+#endif
 /* For a thread's own padded buffers: writing a whole vector lets it stay in a register. */
 #define TK_BLEND_FIRST(T, address, value, count)                                        \
   do {                                                                                  \

@@ -60,6 +60,13 @@ class Lanes:
     variable: Symbol
     count: Size
     width: int
+    is_count_known: bool
+    """The C compiler will know it, once it has unrolled the loops around."""
+
+    @property
+    def part(self) -> str:
+        """The prelude's name for a move of the lanes that count."""
+        return "FIRST" if self.is_count_known else "SOME"
 
     def first(self, size: Size) -> Size:
         return Substitution({self.variable: 0})(size)
@@ -142,8 +149,9 @@ class ValuePrinter:
         if lanes.count == lanes.width or store.may_overrun:
             self._scopes.line(f"TK_STORE({kind}, {address}, {value});")
         else:
-            how = "BLEND" if store.buffer in self.private and lanes.fit_padding(store.buffer) else "STORE"
-            self._scopes.line(f"TK_{how}_FIRST({kind}, {address}, {value}, {self._scopes.size(lanes.count)});")
+            is_blended = store.buffer in self.private and lanes.fit_padding(store.buffer)
+            how = "BLEND_FIRST" if is_blended else f"STORE_{lanes.part}"
+            self._scopes.line(f"TK_{how}({kind}, {address}, {value}, {self._scopes.size(lanes.count)});")
 
     def _element(self, buffer: Buffer, offset: Size) -> str:
         return f"{self.buffer(buffer)}[{self._scopes.size(offset)}]"
@@ -254,7 +262,7 @@ class ValuePrinter:
         if lanes.count == lanes.width or lanes.fit_padding(load.buffer):
             text = f"TK_LOAD({kind}, {address})"
         else:
-            text = f"TK_LOAD_FIRST({kind}, {address}, {self._scopes.size(lanes.count)})"
+            text = f"TK_LOAD_{lanes.part}({kind}, {address}, {self._scopes.size(lanes.count)})"
         if load.dtype == BOOL:
             text = f"__builtin_convertvector({text} != 0, {self._vector_type(BOOL)})"
         return self._define(self._type(load), text)

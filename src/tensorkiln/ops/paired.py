@@ -34,8 +34,7 @@ _EXPONENT_BITS = 0x7F800000
 
 
 def third_of(depth: int) -> int:
-    """Even, so that the loop over it can take two steps a pass."""
-    return -(-depth // 6) * 2
+    return -(-depth // 3)
 
 
 def term_at(third: Size, step: Size, depth: int) -> Size:

@@ -70,7 +70,7 @@ class Paired(Contraction):
         return self.epilogue.after(self.stages.result, self.position)
 
     def _accumulate(self, s: Schedule, at: Loop, tile: Tile) -> tuple[Loop, int]:
-        passes, steps = accumulate(s, self.sums, at, tile, most_terms=2, cases=1)
+        passes, steps = accumulate(s, self.sums, at, tile, most_terms=1, cases=1)
         return passes, 3 * steps
 
     def _stage_left(self, s: Schedule, at: Loop | None, lanes: int) -> None:

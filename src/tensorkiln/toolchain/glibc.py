@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from functools import cache
-from io import BytesIO
 from typing import NamedTuple
 
 from tensorkiln.core.target import Target
@@ -49,10 +48,8 @@ def _read_list(triple: str) -> Iterator[Export]:
     An entry holds a mask of triples, a library and some versions. A name precedes the first of its entries, and the
     top bit of a byte marks its last library, or an entry's last version.
     """
-    stream = BytesIO(zig.resource("libc/glibc/abilists").read_bytes())
-
-    def byte() -> int:
-        return stream.read(1)[0]
+    stream = iter(zig.resource("libc/glibc/abilists").read_bytes())
+    byte = stream.__next__  # It is called 250,000 times in every first compile, so it must not be a Python function.
 
     def text() -> str:
         return bytes(iter(byte, 0)).decode()
@@ -64,11 +61,11 @@ def _read_list(triple: str) -> Iterator[Export]:
         return number | digit << shift
 
     libraries = [text() for _ in range(byte())]
-    versions = [tuple(stream.read(3)) for _ in range(byte())]
+    versions = [(byte(), byte(), byte()) for _ in range(byte())]
     wanted = 1 << [text() for _ in range(byte())].index(triple)
     for is_function in (True, False):
         name, library = "", _LAST
-        for _ in range(int.from_bytes(stream.read(2), "little")):
+        for _ in range(byte() | byte() << 8):
             name = text() if library & _LAST else name
             triples = leb128()
             if not is_function:
