@@ -63,6 +63,7 @@ def test_winograd_with_every_point_count(size, points):
         (sketches.depthwise, "slides=False"),
         (sketches.attention, "packs_values=True"),
         (sketches.attention, "packs_values=False"),
+        (sketches.attention, "attention mixed"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

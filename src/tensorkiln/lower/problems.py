@@ -52,7 +52,8 @@ def problems(operands: Operands, target: Target, techniques: Set[Technique]) -> 
             row = alias("row", x)
             yield Rows(target, epilogue, op.algorithm(row), row, is_view(row, contiguous=True))
         case Attention():
-            yield _attention(target, epilogue, op, x, *others)
+            yield (blocked := _attention(target, epilogue, op, x, *others))
+            yield blocked.single()
         case Append():
             yield _append(target, op, x, others[0])
         case Stepwise():
