@@ -81,7 +81,7 @@ def test_a_write_that_fails_keeps_the_earlier_result(folder, monkeypatch):
     save(folder / "out/0.png", scene(5, 5))
     monkeypatch.setattr(engine, "encode", fill_disk)
     report = images.process("double.onnx", "in", "out")
-    assert list(report.failures.values()) == ["No space left on device"] * 6
+    assert len(report.failures) == 6 and report.failures["0.png"] == "cannot write out/0.png: No space left on device"
     assert files_in(folder / "out") == ["0.png"]
     assert distance(read("out/0.png"), scene(5, 5)) == 0
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from tensorkiln.core.errors import InputError
+from tensorkiln.core.errors import InputError, RunError
 from tensorkiln.images.survey import Picture
 
 SUFFIX = ".tensorkiln-journal"
@@ -22,15 +22,17 @@ _FORMAT = {"format": "tensorkiln images journal", "version": 1}
 def replacing_file(path: Path) -> Iterator[IO[bytes]]:
     """The temporary name follows from the final one, so doing the work again removes what a killed job left."""
     partial = path.with_name(f".tensorkiln-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial.unlink(missing_ok=True)
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)
         with partial.open("xb") as file:
             yield file
         partial.replace(path)
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        raise
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 class Journal:

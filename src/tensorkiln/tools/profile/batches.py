@@ -53,7 +53,7 @@ def with_batch(tensors: Sequence[Tensor], feed: Mapping[str, Array], batch: int)
 
 
 def _batch_axes(tensors: Sequence[Tensor], feed: Mapping[str, Array]) -> list[tuple[str, int]]:
-    """Those named so. Or else the first axis of the first input that has axes, and of each that agrees with it there."""
+    """Those named so. Or else the first axis of the first input that has axes, and of each that agrees with it."""
     if named := [(t.name, axis) for t in tensors for axis, size in enumerate(t.shape) if "batch" in str(size).lower()]:
         return named
     lengths = [array.shape[:1] for array in feed.values() if array.ndim]
