@@ -118,3 +118,62 @@ def test_a_sort_over_a_product_of_many_dimensions(agrees):
         all=i64([-1]),
     )
     agrees(model, {"x": normal(2, 7, 9)})
+
+
+def test_the_bounds_of_a_slice_may_be_slices_of_a_table():
+    model = parse(
+        """(float[n] x, int64[k] offsets, int64[1] i) => (y) {
+            j = Add(i, one)
+            stop = Slice(offsets, i, j)
+            start = Sub(stop, one)
+            y = Slice(x, start, stop)
+        }""",
+        one=i64([1]),
+    )
+    assert_agrees(model, {"x": normal(7), "offsets": i64([0, 2, 5]), "i": i64([1])})
+
+
+def test_only_the_padded_axis_is_measured():
+    """PyTorch lists the amounts from the last axis, and exports their reordering."""
+    model = parse(
+        """(float[n,3,w] x, int64[2] amounts) => (y) {
+            all = Concat<axis=0>(amounts, zeros)
+            pairs = Reshape(all, rows)
+            flipped = Slice(pairs, back, start, first, back)
+            sides = Transpose(flipped)
+            pads = Reshape(sides, back)
+            y = Pad(x, pads)
+        }""",
+        zeros=i64([0] * 4),
+        rows=i64([-1, 2]),
+        back=i64([-1]),
+        start=i64([-99]),
+        first=i64([0]),
+    )
+    assert_agrees(model, {"x": normal(2, 3, 4), "amounts": i64([2, -1])})
+    assert [str(size) for size in import_model(model).outputs["y"].shape[:2]] == ["n", "3"]
+
+
+def test_a_same_padding_that_is_worked_out_in_floats_needs_no_measuring():
+    model = parse(
+        """(float[w] x) => (y) {
+            size = Shape(x)
+            real = Cast<to=1>(size)
+            ratio = Div(real, three)
+            steps = Ceil(ratio)
+            covered = Mul(steps, three)
+            spare = Sub(covered, real)
+            less = Sub(spare, one)
+            total = Max(less, zero)
+            half = Div(total, two)
+            before = Cast<to=7>(half)
+            again = Cast<to=1>(before)
+            rest = Sub(spare, again)
+            both = Concat<axis=0>(again, rest)
+            pads = Cast<to=7>(both)
+            y = Pad(x, pads)
+        }""",
+        **{name: f32(number) for number, name in enumerate(["zero", "one", "two", "three"])},
+    )
+    assert_agrees(model, *({"x": normal(width)} for width in range(1, 8)))
+    assert not import_model(model).unknowns

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
+
+import numpy as np
 
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
-from tensorkiln.core.symbolic import Shape, Size, product
+from tensorkiln.core.symbolic import Shape, Size, at_most, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.movement import Concat, Iota
-from tensorkiln.ops.reindex import reshape, slice_axis
+from tensorkiln.ops.reindex import Reindex, reindex, reshape
 
 _MOST_SIZES = 64
-_DEEPEST_FORMULA = 4
-"""Enough for the `where(shape == -1, 1, shape)` that PyTorch puts before an Expand, on a concatenation."""
+_DEEPEST_FORMULA = 6
+"""Enough for PyTorch's reordering of a Pad's amounts, and its `where(shape == -1, 1, shape)` before an Expand."""
 
 
 def elements_of(vector: Value) -> list[Size | Value]:
@@ -28,19 +31,28 @@ def elements_of(vector: Value) -> list[Size | Value]:
         raise UnsupportedError(
             f"a list of sizes must have a fixed length of at most {_MOST_SIZES}, unlike {vector.type}"
         )
-    elements = (ew.cast(_element(reshape(vector, (count,)), at, _DEEPEST_FORMULA), I64) for at in range(count))
+    places = np.ndindex(static_shape(vector.shape))
+    elements = (ew.cast(_element(vector, place, _DEEPEST_FORMULA), I64) for place in places)
     return [x if (known := x.known_sizes) is None else known.item() for x in elements]
 
 
-def _element(vector: Value, at: int, depth: int) -> Value:
+def _element(x: Value, place: Sequence[Size], depth: int) -> Value:
     """Worked out alone, since it may be known although its neighbours are not."""
-    if depth and isinstance(vector.op, Concat) and all(isinstance(x.shape[0], int) for x in vector.operands):
-        parts = [(part, n) for part in vector.operands for n in range(*static_shape(part.shape))]
-        return _element(*parts[at], depth - 1)
-    if depth and isinstance(vector.op, ew.Elementwise) and is_static([n for x in vector.operands for n in x.shape]):
-        operands = (_element(x, at if x.shape != (1,) else 0, depth - 1) if x.rank else x for x in vector.operands)
-        return vector.graph.add(vector.op, *operands)
-    return reshape(slice_axis(vector, 0, at, 1), ())
+    if depth and x.rank and is_static([*place, *(size for operand in x.operands for size in operand.shape)]):
+        if isinstance(x.op, Reindex):
+            return _element(x.operands[0], x.op.source_of(place), depth - 1)
+        if isinstance(x.op, Concat):
+            axis, at = x.op.axis, place[x.op.axis]
+            for part in x.operands:
+                if at_most(at + 1, part.shape[axis]):
+                    return _element(part, (*place[:axis], at, *place[axis + 1 :]), depth - 1)
+                at -= part.shape[axis]
+        if isinstance(x.op, ew.Elementwise):
+            places = (
+                [0 if size == 1 else at for at, size in zip(place, each.shape, strict=False)] for each in x.operands
+            )
+            return x.graph.add(x.op, *(_element(*pair, depth - 1) for pair in zip(x.operands, places, strict=True)))
+    return reindex(x, (), lambda: place)
 
 
 def measured_sizes(vector: Value, hint: str) -> Shape:

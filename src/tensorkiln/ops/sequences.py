@@ -98,7 +98,7 @@ class Listed(TensorSequence):
 
     def packed(self, item_type: ItemType) -> Packed:
         graph, flat = self.graph, [reshape(x, (x.type.elements,)) for x in self.items]
-        rows = [graph.sizes([[*x.shape, x.type.elements]]) for x in self.items]
+        rows = [unsqueeze(graph.sizes([*x.shape, x.type.elements]), [0]) for x in self.items]
         elements = concat([graph.constant([], item_type.dtype), *flat], 0)
         return Packed(
             elements, concat([graph.constant(np.empty((0, len(item_type.shape) + 1)), I64), *rows], 0), item_type

@@ -11,7 +11,7 @@ from tensorkiln.frontend.onnx.registry import Ints, Node, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import grids, indexing, movement, reindex, shaping
 from tensorkiln.ops.elementwise import cast, where
-from tensorkiln.ops.measured import measured_shape
+from tensorkiln.ops.measured import measured_shape, measured_sizes
 from tensorkiln.ops.primitive import normalize_axes, normalize_axis
 
 
@@ -92,6 +92,22 @@ def slice_(x: Value, starts: Shape, ends: Shape, axes: Ints | None = None, steps
     for axis, start, end, step in zip(chosen, starts, ends, steps, strict=True):
         x = shaping.clamped_slice(x, axis, start, end, step)
     return x
+
+
+@translates("Slice", 10)
+def slice_by_inputs(x: Value, starts: Value, ends: Value, axes: Ints | None = None, steps: Ints | None = None) -> Value:
+    # Bounds that were themselves sliced out in the run have no fixed length. The run checks the one that they get.
+    lengths = [*(len(given) for given in (axes, steps) if given), starts.type.elements, ends.type.elements]
+    count = next((length for length in lengths if isinstance(length, int)), 1)
+
+    def bounds(vector: Value) -> Shape:
+        if not vector.dtype.is_integer:
+            raise ModelError(f"starts and ends must hold integers, not {vector.type}")
+        return measured_sizes(
+            vector if isinstance(vector.type.elements, int) else reindex.reshape(vector, (count,)), "size"
+        )
+
+    return slice_(x, bounds(starts), bounds(ends), axes, steps)
 
 
 @translates("Pad")
