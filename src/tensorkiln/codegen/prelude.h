@@ -76,6 +76,8 @@ TK_VECTORS(double, f64)
 #define TK_EXTREME(name, a, b) __builtin_ia32_##name##ps256(a, b)
 #elif defined(__SSE2__)
 #define TK_EXTREME(name, a, b) __builtin_ia32_##name##ps(a, b)
+#elif defined(__wasm_simd128__)
+#define TK_EXTREME(name, a, b) __builtin_wasm_p##name##_f32x4(b, a)
 #endif
 
 #else /* gcc has no elementwise builtins: a whole register uses an intrinsic, and any other type goes lane by lane. */

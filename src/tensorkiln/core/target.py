@@ -39,6 +39,8 @@ class Target:
     has_fma: bool = True
     by_lane: int = 0
     """If a multiply-add can take its scalar from any lane of a register: how many such scalars one load brings."""
+    loads_first: bool = False
+    """The engine does all of a loop body's loads before its arithmetic, so that each needs a register to wait in."""
     fma_units: float = 2
     has_spare_adders: bool = False
     """Vector additions have units of their own, and the core can issue to those while it keeps the others full."""
@@ -107,8 +109,8 @@ NEON = replace(
 )
 DOTPROD = _above(NEON, "dotprod", "-march=armv8.2-a+dotprod")
 I8MM = _above(DOTPROD, "i8mm", "-march=armv8.2-a+dotprod+i8mm")
-# The engine assigns the registers. On x86, V8 keeps two of the sixteen for itself.
-SIMD128 = _base("wasm32", "simd128", "-msimd128", registers=14, has_fma=False)
+# The engine assigns the registers. On x86, V8 keeps one of the sixteen for itself.
+SIMD128 = replace(_base("wasm32", "simd128", "-msimd128", registers=15, has_fma=False), loads_first=True)
 
 _TIERS = {"x86_64": (SSE2, AVX2, AVXVNNI, AVX512, AVX512VNNI), "aarch64": (NEON, DOTPROD, I8MM), "wasm32": (SIMD128,)}
 _CPU_FLAGS = {

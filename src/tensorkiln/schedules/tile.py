@@ -30,6 +30,7 @@ class Tile:
     vectors: int
     lanes: int
     by_lane: int = 0
+    loads_first: bool = False
     slots: ClassVar[float] = 1
     """The multiply-adds that a product takes."""
 
@@ -71,11 +72,11 @@ def tiles(target: Target, lanes: int, rows: Size, columns: Size) -> Iterator[Til
     spare = target.registers - (1 if target.has_fma else 2)
     for vectors in range(1, min(blocks(sized(columns), lanes), 8) + 1):
         # With a single row, each column vector is used once and needs no register.
-        # By lane, each row holds its next scalars in a register of its own.
-        fitting = (spare + 1 - vectors) // (vectors + 1) if target.by_lane else (spare - vectors) // vectors
+        rows_hold_registers = target.by_lane or target.loads_first
+        fitting = (spare + 1 - vectors) // (vectors + 1) if rows_hold_registers else (spare - vectors) // vectors
         tallest = min(max(fitting, 1), _MOST_ROWS, sized(rows))
         for height in range(max(tallest - 2, 1), tallest + 1):
-            yield Tile(height, vectors, lanes, target.by_lane)
+            yield Tile(height, vectors, lanes, target.by_lane, target.loads_first)
 
 
 def split_rows(s: Schedule, loop: Loop, extent: Size, tile: Tile) -> tuple[Loop, Loop]:
@@ -112,7 +113,8 @@ def accumulate(
     s.round_up(row)
     depth = extent_of(sums.reduced[len(reduced) - 1])
     # Four terms a pass hide the loop's own instructions; more would only lengthen the compile.
-    unroll = next(n for n in (most_terms, 4, 3, 2, 1) if depth % n == 0) if isinstance(depth, int) else 1
+    may_unroll = isinstance(depth, int) and not tile.loads_first
+    unroll = next(n for n in (most_terms, 4, 3, 2, 1) if depth % n == 0) if may_unroll else 1
     passes, term = s.split(reduced[-1], unroll)
     (s.share_loads if unroll == tile.by_lane else s.sequence)(term)
     s.unroll(*choices, row)
