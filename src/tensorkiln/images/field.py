@@ -24,6 +24,7 @@ from tensorkiln.kernel.algorithm import axes_of
 from tensorkiln.ops.elementwise import Elementwise
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.movement import Concat, Gather, Pad
+from tensorkiln.ops.paired import PairedMatMul
 from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
 from tensorkiln.ops.reindex import Reindex
 from tensorkiln.ops.window import Windowed
@@ -135,6 +136,8 @@ class _Walk:
                 case Softmax() | Normalize() if track.axis < value.rank - 1:
                     return track
                 case MatMul() if track.axis < value.rank - 1 and others[0].rank == 2:
+                    return track
+                case PairedMatMul() if track.axis < value.rank - 1:
                     return track
         raise _refusal(value, "may combine pixels that are any distance apart")
 

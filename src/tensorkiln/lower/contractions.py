@@ -89,16 +89,9 @@ def _matmul(
 def _paired(target: Target, epilogue: Epilogue, stages: PairedStages, weights: Tensor, shape: Shape) -> Paired:
     position = (*unflatten(stages.result.axes[-2], shape[:-1]), stages.result.axes[-1])
     terms_are_view = len(stages.terms.axes) == 2 and is_view(stages.terms, contiguous=True)
+    own = {name: getattr(stages, name) for name in ("terms", "squares", "unit", "reciprocal", "excess", "result")}
     return Paired(
-        target,
-        epilogue,
-        stages.sums,
-        position,
-        stages.left,
-        False,
-        weights,
-        stages=stages,
-        terms_are_view=terms_are_view,
+        target, epilogue, stages.sums, position, stages.left, False, weights, terms_are_view=terms_are_view, **own
     )
 
 

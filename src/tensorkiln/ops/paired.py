@@ -75,6 +75,10 @@ class PairedLayer(Op):
     def evaluate_terms(self, dimensions: Dimensions, x: Array) -> Array:
         """`[*rows, terms]`."""
 
+    @property
+    def name(self) -> str:
+        return super().name.replace("paired", "paired_")
+
     def infer(self, *operands: TensorType) -> TensorType:
         return TensorType(F32, (*self.rows_and_terms(operands[0].shape)[0], operands[1].shape[-1]))
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from tensorkiln.kernel.algorithm import Stage
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule
-from tensorkiln.ops.paired import PairedStages
 from tensorkiln.schedules import costs
 from tensorkiln.schedules.contraction import Blocking, Contraction, Staging
 from tensorkiln.schedules.costs import blocks, sized
@@ -31,8 +30,13 @@ class Paired(Contraction):
     """`sums` is reduced over the steps of a third, and over the two halves of a step: the pair, and the lone term."""
 
     family = "paired"
-    stages: PairedStages
+    terms: Stage
     terms_are_view: bool
+    squares: Stage
+    unit: Stage
+    reciprocal: Stage
+    excess: Stage
+    result: Stage
 
     @property
     def _depth(self) -> int:
@@ -64,27 +68,27 @@ class Paired(Contraction):
         return once + 3 * costs.STEP_CYCLES + moved / costs.SHARED_BYTES_PER_CYCLE
 
     def _is_plain_layer(self, config: Blocking) -> bool:
-        return len(self.stages.terms.axes) == 2
+        return len(self.terms.axes) == 2
 
     def _output(self) -> Stage:
-        return self.epilogue.after(self.stages.result, self.position)
+        return self.epilogue.after(self.result, self.position)
 
     def _accumulate(self, s: Schedule, at: Loop, tile: Tile) -> tuple[Loop, int]:
         passes, steps = accumulate(s, self.sums, at, tile, most_terms=1, cases=1)
         return passes, 3 * steps
 
     def _stage_left(self, s: Schedule, at: Loop | None, lanes: int) -> None:
-        stages, steps = self.stages, sized(self.left.shape[-1])
+        steps = sized(self.left.shape[-1])
         if not self.terms_are_view:
-            stage_copy(s, stages.terms, at, lanes)
+            stage_copy(s, self.terms, at, lanes)
         s.vectorize(s.loops(self.left)[-1], lanes)
         # An odd number of cache lines from third to third, so that a tile's streams fall into different sets.
         gap = (blocks(steps, _CACHE_LINE_ELEMENTS) | 1) * _CACHE_LINE_ELEMENTS - steps
         s.store_as(self.left, Layout((0, 1, 2), skew=(1, gap)))
         for stage, inside, vectors in (
-            (stages.unit, stages.squares, 12),
-            (self.left, stages.reciprocal, 9),
-            (stages.excess, None, 2),
+            (self.unit, self.squares, 12),
+            (self.left, self.reciprocal, 9),
+            (self.excess, None, 2),
         ):
             row: Loop | None = s.loops(stage)[0]
             if at is None:
@@ -94,8 +98,8 @@ class Paired(Contraction):
                 s.compute_at(stage, at)
             if inside and row:
                 s.compute_at(inside, row)
-        vector_total(s, stages.squares, lanes // 2)
-        vector_total(s, stages.excess, lanes)
+        vector_total(s, self.squares, lanes // 2)
+        vector_total(s, self.excess, lanes)
 
     def _lay_out_right(self, s: Schedule, tile: Tile) -> None:
         s.store_as(self.right, Layout((2, 1, 0), 2, tile.columns))
