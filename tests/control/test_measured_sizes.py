@@ -177,3 +177,23 @@ def test_a_same_padding_that_is_worked_out_in_floats_needs_no_measuring():
     )
     assert_agrees(model, *({"x": normal(width)} for width in range(1, 8)))
     assert not import_model(model).unknowns
+
+
+def test_a_squeeze_without_axes_may_meet_any_number_of_hits(agrees):
+    model = parse(
+        """(float[n] x) => (y) {
+            positive = Greater(x, zero)
+            found = NonZero(positive)
+            places = Squeeze(found)
+            hits = Gather(x, places)
+            y = Reshape(hits, flat)
+        }""",
+        zero=f32(0),
+        flat=i64([-1]),
+    )
+    agrees(model, *({"x": f32(x)} for x in ([1, -1, 2], [-1, 3], [-1])))
+
+
+def test_a_number_of_classes_that_the_data_gives():
+    model = parse("(int64[n] x, int64 classes) => (y) { y = OneHot(x, classes, values) }", values=f32([0, 1]))
+    assert_agrees(model, {"x": i64([0, 3, 1]), "classes": i64(5)})

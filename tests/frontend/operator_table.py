@@ -30,7 +30,7 @@ Only the nodes that the outputs need are imported.
 | Broadcasting | Decided at run time where symbolic sizes leave it open. A size of 0 against a symbolic 1 is refused. |
 | Integer division by zero | Gives 0. |
 | Constant folding | A result over {FOLD_LIMIT_BYTES >> 20} MiB and over four times its operands is left to the run. |
-| Axes, steps, scales | Constants. |
+| Axes, steps | Constants. |
 | Indices | An index that is out of range fails the run with a `RunError`. |
 | Rank | Fixed at compile time, and at most {HIGHEST_RANK}. |
 | Sequences | Inside a model, but not as its inputs or outputs. Where only a run knows the length or a position, the \

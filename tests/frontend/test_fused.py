@@ -20,7 +20,7 @@ def i32(values):
     return np.array(values, np.int32)
 
 
-def case(name, *inputs, outputs=1, **attributes):
+def case(name, *inputs, outputs=1, version=17, **attributes):
     """None is an input that is left out. `outputs` is a count, or has a false entry for each that is left out."""
     feed = {f"x{n}": x for n, x in enumerate(inputs) if x is not None}
     declared = [
@@ -32,7 +32,7 @@ def case(name, *inputs, outputs=1, **attributes):
     ports = [f"x{n}" * (x is not None) for n, x in enumerate(inputs)]
     node = helper.make_node(name, ports, wanted, domain=domain, **attributes)
     results = [onnx.ValueInfoProto(name=port) for port in wanted if port]
-    model = with_graph(helper.make_graph([node], "main", declared, results), 17, {})
+    model = with_graph(helper.make_graph([node], "main", declared, results), version, {})
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     return pytest.param(model, feed, id=name)
 
@@ -83,6 +83,7 @@ CASES = [
     case("FusedConv", IMAGE, FILTERS, activation="Clip", activation_params=[-1.0, 2.0], pads=[1] * 4, strides=[2, 1]),
     case("FusedConv", IMAGE, FILTERS, activation="HardSigmoid", activation_params=[0.3, 0.4]),
     case("FusedConv", IMAGE, FILTERS, activation="LeakyRelu", activation_params=[0.3]),
+    case("LayerNormalization", X, A, B, version=12),
     case("SimplifiedLayerNormalization", X, A, epsilon=0.1, outputs=2),
     case("SkipLayerNormalization", X, Y, A, B, C, outputs=(1, 0, 0, 1), epsilon=0.1),
     case("SkipLayerNormalization", X, Y[0], A),
@@ -195,10 +196,6 @@ def test_weights_in_the_formats_of_bitsandbytes(kind):
 )
 def test_a_table_in_blocks(weights, attributes):
     assert_agrees(*with_weights("GatherBlockQuantized", i64([[5, 0, -2]]), 1, *weights, block_size=16, **attributes))
-
-
-def test_layer_normalization_in_an_opset_that_predates_it():
-    assert_agrees(*one_node("LayerNormalization", [X], [normal(WIDTH), normal(WIDTH)], opset=12))
 
 
 def test_every_extension_has_a_case():

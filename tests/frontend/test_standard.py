@@ -21,7 +21,8 @@ def tests_by_operator():
         tests = collect_testcases(None)
     found = defaultdict(list)
     for test in tests:
-        is_on_tensors = all(value.type.HasField("tensor_type") for value in test.model.graph.input)
+        ports = (*test.model.graph.input, *test.model.graph.output)
+        is_on_tensors = all(value.type.HasField("tensor_type") for value in ports)
         if len(test.model.graph.node) == 1 and is_on_tensors:
             operator, opset = test.model.graph.node[0].op_type, test.model.opset_import[0]
             # A test names the opset in which its operator last changed, so it holds in every later one.

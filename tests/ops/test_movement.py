@@ -116,3 +116,8 @@ def test_squeeze_without_axes_cannot_change_the_rank_at_run_time():
     assert_agrees(model, feed)
     with pytest.raises(InputError, match="not to be 1"):
         load(model)({"x0": normal(1, 1)})
+
+
+def test_what_onnx_runtime_lets_pass():
+    assert_agrees(*one_node("Slice", [normal(5)], [i64([3]), i64([2**63 - 1]), i64([0]), i64([-1])]))
+    assert_agrees(*one_node("Concat", [normal(2, 3)], [normal(0, 0)], symbolic={0}, axis=1))

@@ -93,3 +93,27 @@ def test_grid_sample(mode, border, align_corners):
 def test_antialiasing_from_any_size(sampler):
     model, feed = one_node("Resize", [IMAGE], [None, None, i64([1, 2, 3, 6])], symbolic={2, 3}, antialias=1, **sampler)
     assert_agrees(model, feed, *OTHER_IMAGES, {"x0": normal(1, 2, 40, 6)}, oracle=reference_outputs)
+
+
+@pytest.mark.parametrize(
+    ("call", "opset"), [("Resize(x, scales)", 10), ('Resize<mode="linear">(x, "", scales)', 13)], ids=["old", "new"]
+)
+def test_scales_that_follow_from_another_picture(call, opset):
+    """Before opset 11, PyTorch exports a resize to a given size like this."""
+    model = parse(
+        f"""(float[1,2,h,w] x, float[p,q] like) => (y) {{
+            shape = Shape(x)
+            old = Gather(shape, space)
+            new = Shape(like)
+            before = Cast<to=1>(old)
+            after = Cast<to=1>(new)
+            ratios = Div(after, before)
+            scales = Concat<axis=0>(ones, ratios)
+            y = {call}
+        }}""",
+        opset,
+        space=i64([2, 3]),
+        ones=f32([1, 1]),
+    )
+    assert import_model(model).outputs["y"].shape[:2] == (1, 2)
+    assert_agrees(model, *({"x": IMAGE, "like": normal(*size)} for size in ((10, 3), (7, 19))))

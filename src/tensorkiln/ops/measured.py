@@ -26,14 +26,17 @@ def elements_of(vector: Value) -> list[Size | Value]:
     """Each element as a size where it is known, else as an int64 scalar."""
     if (known := vector.known_sizes) is not None:
         return list(known.ravel())
+    elements = (ew.cast(x, I64) for x in scalars_of(vector))
+    return [x if (known := x.known_sizes) is None else known.item() for x in elements]
+
+
+def scalars_of(vector: Value) -> list[Value]:
     count = vector.type.elements
     if not isinstance(count, int) or count > _MOST_SIZES:
         raise UnsupportedError(
             f"a list of sizes must have a fixed length of at most {_MOST_SIZES}, unlike {vector.type}"
         )
-    places = np.ndindex(static_shape(vector.shape))
-    elements = (ew.cast(_element(vector, place, _DEEPEST_FORMULA), I64) for place in places)
-    return [x if (known := x.known_sizes) is None else known.item() for x in elements]
+    return [_element(vector, place, _DEEPEST_FORMULA) for place in np.ndindex(static_shape(vector.shape))]
 
 
 def _element(x: Value, place: Sequence[Size], depth: int) -> Value:

@@ -46,7 +46,8 @@ _WIDEST_FILTER = 1024
 class Sampling:
     interpolation: Interpolation
     alignment: Alignment
-    rounding: Rounding = "floor"
+    rounding: Rounding | None = "floor"
+    """None: up where the axis shrinks, and else down."""
     cubic_coefficient: float = -0.75
     antialias: bool = False
     exclude_outside: bool = False
@@ -59,14 +60,17 @@ class Sampling:
 class Stretch:
     axis: int
     length: Size
-    scale: float | None = None
-    """None: the ratio of the lengths."""
+    scale: Value | float | None = None
+    """A float32 scalar if only a run knows it. None: the ratio of the lengths."""
     region: tuple[float, float] = (0.0, 1.0)
 
 
-def scaled_length(x: Value, axis: int, scale: float) -> Size:
+def scaled_length(x: Value, axis: int, scale: Value | float) -> Size:
     """The floor of the length times the scale, multiplied in float32."""
     length = x.shape[axis]
+    if isinstance(scale, Value):
+        x.graph.add_check(less(0, scale), "a scale must be positive")
+        return x.graph.measure(cast(ew.minimum(multiply(_real(x.graph, length), scale), 2.0**32), I64), "size")
     if not 0 < scale < math.inf:
         raise ModelError(f"a scale must be positive, not {scale}")
     if scale % 1 == 0:
@@ -96,7 +100,7 @@ def resize(x: Value, stretches: Sequence[Stretch], sampling: Sampling) -> Value:
             continue
         at = _source_positions(graph, old, stretch, sampling.alignment)
         if sampling.interpolation == "nearest":
-            x = graph.add(Gather(axis), x, _nearest(at, sampling.rounding))
+            x = graph.add(Gather(axis), x, _nearest(at, sampling.rounding, _scale_of(graph, old, stretch)))
         else:
             x = _interpolate(x, at, stretch, sampling)
         if is_crop:
@@ -126,14 +130,21 @@ def _repeat_factor(graph: Graph, old: Size, stretch: Stretch, sampling: Sampling
     if sampling.interpolation != "nearest" or sampling.alignment in ("align_corners", "tf_crop_and_resize"):
         return None
     # The other alignments treat every element alike, so an axis of two shows what they do to any.
-    probe = _nearest(_source_positions(graph, 2, Stretch(0, 2 * factor), sampling.alignment), sampling.rounding).data
+    at = _source_positions(graph, 2, Stretch(0, 2 * factor), sampling.alignment)
+    probe = _nearest(at, sampling.rounding, graph.constant(factor, F32)).data
     return factor if probe is not None and (probe == np.arange(2 * factor) // factor).all() else None
+
+
+def _scale_of(graph: Graph, old: Size, stretch: Stretch) -> Value:
+    if stretch.scale is None:
+        return divide(_real(graph, stretch.length), _real(graph, old))
+    return stretch.scale if isinstance(stretch.scale, Value) else graph.constant(stretch.scale, F32)
 
 
 def _source_positions(graph: Graph, old: Size, stretch: Stretch, alignment: Alignment) -> Value:
     """Where each element of the result lies on the input's axis."""
     at, before, after = cast(positions(graph, stretch.length), F32), _real(graph, old), _real(graph, stretch.length)
-    scale = divide(after, before) if stretch.scale is None else graph.constant(stretch.scale, F32)
+    scale = _scale_of(graph, old, stretch)
     centered = subtract(divide(add(at, 0.5), scale), 0.5)
     span, steps, is_single = subtract(before, 1), subtract(after, 1), less(after, 2)
     match alignment:
@@ -156,8 +167,10 @@ def _source_positions(graph: Graph, old: Size, stretch: Stretch, alignment: Alig
             return where(is_single, multiply(span, (start + end) / 2), spread)
 
 
-def _nearest(at: Value, rounding: Rounding) -> Value:
+def _nearest(at: Value, rounding: Rounding | None, scale: Value) -> Value:
     match rounding:
+        case None:
+            whole = where(less(scale, 1), ew.ceil(at), ew.floor(at))
         case "floor":
             whole = ew.floor(at)
         case "ceil":
@@ -216,6 +229,8 @@ def _tap_weight(tap: Value, at: Value, old: Size, narrowing: Value | float, samp
 def _known_scale(old: Size, stretch: Stretch) -> float | None:
     if stretch.scale is None and isinstance(old, int) and isinstance(stretch.length, int):
         return stretch.length / old if stretch.length else 1
+    if isinstance(stretch.scale, Value):
+        raise UnsupportedError("antialiasing needs sizes, or scales that are known at compile time")
     return stretch.scale
 
 

@@ -16,6 +16,7 @@ from typing import TypeAlias
 
 from tensorkiln.core.dtypes import BOOL
 from tensorkiln.core.errors import DamagedModelError, ModelError, UnsupportedError
+from tensorkiln.core.symbolic import Size
 from tensorkiln.frontend.custom import CustomOperators
 from tensorkiln.frontend.inputs import DeclaredInput, InputOptions, quoted
 from tensorkiln.frontend.onnx import arguments
@@ -26,10 +27,11 @@ from tensorkiln.frontend.onnx.operators import find_operator
 from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_name, stored_tensors
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import DataFiles
-from tensorkiln.frontend.onnx.registry import EXTENSIONS, Node
+from tensorkiln.frontend.onnx.registry import EXTENSIONS, IsItOne, Node
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_input
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.control import RanksDiffer
+from tensorkiln.ops.elementwise import equal
 from tensorkiln.ops.reindex import reshape
 from tensorkiln.ops.sequence_flow import Carried, branch, tensors_only
 from tensorkiln.ops.sequences import TensorSequence
@@ -38,6 +40,8 @@ DEEPEST_NESTING = 32
 """Of functions and branches. It also ends a function that calls itself."""
 MOST_DUPLICATIONS = 64
 """Each If whose results differ in rank doubles what follows it."""
+_MOST_QUESTIONS = 8
+"""So does each `IsItOne`. Past this many, the answer is no, and a run with a size of 1 is refused."""
 HIGHEST_RANK = 16
 """NumPy, which folds constants, broadcasts up to 32 axes, and operators such as Tile double the rank on the way."""
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -64,6 +68,8 @@ class _Scope:
     caller: str | None = None
     """The name of the node that the function's nodes stand for."""
     depth: int = 0
+    assumed: Mapping[Size, bool] = field(default_factory=dict)
+    """Whether each of these sizes is 1."""
 
     def nested(self, names: ChainMap[str, Binding]) -> _Scope:
         if self.depth == DEEPEST_NESTING:
@@ -133,7 +139,7 @@ class _Importer:
         self.graph = Graph()
         self.refusals: dict[tuple[str, str], dict[str, None]] = {}
         """The names of what was refused, by its kind and the reason."""
-        self._duplications = 0
+        self._duplications = self._questions = 0
         self._declared_ranks = {
             value.name: len(value.type.tensor_type.shape.dim)
             for value in model.graph.output
@@ -182,6 +188,10 @@ class _Importer:
                 try:
                     values = self._translate(node, scope)
                 except RanksDiffer:
+                    import_rest = self._import_in_both_branches
+                    break
+                except IsItOne as question:
+                    import_rest = partial(self._import_for_both_answers, question.size)
                     break
                 if any(isinstance(value, Value) and value.rank > HIGHEST_RANK for value in values):
                     raise UnsupportedError(f"a tensor may have at most {HIGHEST_RANK} axes")
@@ -194,7 +204,7 @@ class _Importer:
             if len(found) < len(wanted):
                 raise ModelError("an output is an input that was left out")
             return found
-        return self._import_in_both_branches(needed[place:], wanted, scope)
+        return import_rest(needed[place:], wanted, scope)
 
     def _read(self, names: Sequence[str], scope: _Scope) -> list[Carried | None]:
         bindings = [self._look_up(name, scope) if name else None for name in names]
@@ -241,7 +251,9 @@ class _Importer:
         inputs = self._read(node.input, scope)
         if len(settings) < len(given):
             raise _Refused
-        call = partial(arguments.call, operator, Node(self.graph, scope.opset, len(node.output)), settings=settings)
+        call = partial(
+            arguments.call, operator, Node(self.graph, scope.opset, len(node.output), scope.assumed), settings=settings
+        )
         return translate_widened(node.op_type, inputs, call)
 
     @contextmanager
@@ -296,6 +308,33 @@ class _Importer:
         except UnsupportedError as error:
             self.refusals.setdefault(("If", str(error)), {})[node_name(nodes[0])] = None
             raise _Refused from None
+
+    def _import_for_both_answers(
+        self, size: Size, nodes: Sequence[pb.NodeProto], wanted: Sequence[str], scope: _Scope
+    ) -> list[Carried]:
+        """Where the two cannot be joined again, as when an output's rank would differ, the size must not be 1."""
+
+        def assuming(is_one: bool, graph: Graph) -> list[Carried]:
+            with self._building(graph):
+                inner = replace(scope, names=scope.names.new_child(), assumed={**scope.assumed, size: is_one})
+                return self.import_nodes(nodes, wanted, inner)
+
+        self._questions += 1
+        if self._questions <= _MOST_QUESTIONS:
+            earlier, self.refusals = self.refusals, {}
+            try:
+                with (
+                    suppress(UnsupportedError, _Refused),
+                    self.graph.deriving_from([scope.caller or node_name(nodes[0])]),
+                ):
+                    results = branch(
+                        equal(self.graph.sizes(size), 1), partial(assuming, True), partial(assuming, False)
+                    )
+                    if not self.refusals:
+                        return results
+            finally:
+                self.refusals = earlier
+        return assuming(False, self.graph)
 
     def _inline(
         self, function: pb.FunctionProto, node: pb.NodeProto, given: dict[str, pb.AttributeProto], scope: _Scope

@@ -14,7 +14,7 @@ SEE_THE_TYPES = frozenset(
     {
         *("BitCast", "Cast", "CastLike", "DequantizeLinear", "GatherBlockQuantized", "QuantizeLinear"),
         *("Bernoulli", "EyeLike", "MelWeightMatrix", "RandomNormalLike", "RandomUniformLike"),
-        *("Identity", "If", "Loop", "Optional", "OptionalGetElement", "Scan", "Shape", "Size"),
+        *("Identity", "If", "Loop", "OptionalGetElement", "Scan", "Shape", "Size"),
         *("SequenceConstruct", "SequenceInsert", "SplitToSequence"),
     }
 )

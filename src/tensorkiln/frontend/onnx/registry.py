@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias, TypeVar
 
+from tensorkiln.core.symbolic import Size
 from tensorkiln.graph.graph import Graph
 from tensorkiln.ops.sequence_flow import Carried
 
@@ -35,6 +36,15 @@ class Node:
     graph: Graph
     opset: int
     outputs: int
+    assumed: Mapping[Size, bool]
+    """For each size that has been asked about with `IsItOne`, the answer on this path."""
+
+
+class IsItOne(Exception):
+    """A rank depends on whether a symbolic size is 1. The importer translates the node again for each answer."""
+
+    def __init__(self, size: Size) -> None:
+        self.size = size
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from tensorkiln.core.dtypes import F32, I32, DType
 from tensorkiln.core.errors import ModelError
-from tensorkiln.frontend.onnx.operators.layers import AutoPad, conv, gemm
+from tensorkiln.frontend.onnx.operators.layers import AutoPad, conv, gemm, layer_norm
 from tensorkiln.frontend.onnx.registry import Floats, Ints, extends
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
@@ -150,7 +150,10 @@ def fused_conv(
     return _activated(plus(y, residual), activation, activation_params)
 
 
-# ONNX Runtime puts this one in the standard's domain.
+# ONNX Runtime puts these two in the standard's domain.
+extends("LayerNormalization", "In any opset.", domain="")(layer_norm)
+
+
 @extends("SimplifiedLayerNormalization", domain="")
 def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DType = F32

@@ -252,7 +252,7 @@ def group_norm(
     return norms.scale_channels(norms.group_norm(x, num_groups, epsilon), scale, bias)
 
 
-@translates("LayerNormalization", limits="The standard has it from opset 17, but ONNX Runtime writes it into any.")
+@translates("LayerNormalization", 17)
 def layer_norm(
     x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DType = F32
 ) -> Sequence[Value]:

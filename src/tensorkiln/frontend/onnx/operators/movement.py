@@ -5,14 +5,16 @@ from typing import Literal
 
 from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import ModelError
-from tensorkiln.core.symbolic import Shape, Size, ceil_div, maximum, minimum, product
-from tensorkiln.frontend.onnx.arguments import not_known
-from tensorkiln.frontend.onnx.registry import Ints, Node, translates
+from tensorkiln.core.symbolic import Shape, Size, at_most, ceil_div, maximum, minimum, product
+from tensorkiln.frontend.onnx.registry import Ints, IsItOne, Node, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import grids, indexing, movement, reindex, shaping
 from tensorkiln.ops.elementwise import cast, where
 from tensorkiln.ops.measured import measured_shape, measured_sizes
 from tensorkiln.ops.primitive import normalize_axes, normalize_axis
+
+_TO_THE_END = (2**31 - 1, 2**63 - 1)
+"""ONNX Runtime takes these for the far end of an axis even in a slice that goes backwards."""
 
 
 @translates("Reshape")
@@ -31,16 +33,19 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
     return reindex.reshape(x, (product(x.shape[:split]), product(x.shape[split:])))
 
 
-@translates("Squeeze")
-def squeeze(x: Value, axes: Ints | None = None) -> Value:
+@translates(
+    "Squeeze", limits="Without axes, what follows is compiled for a symbolic size being 1, and for it not being."
+)
+def squeeze(x: Value, axes: Ints | None = None, *, node: Node) -> Value:
     if axes is not None:
         return shaping.squeeze(x, normalize_axes(axes, x.rank))
     for size in x.shape:
-        if not isinstance(size, int):
-            # The rank is fixed at compile time, and a size of 1 would change it.
+        if size not in node.assumed and not (isinstance(size, int) or at_most(2, size)):
+            raise IsItOne(size)
+        if node.assumed.get(size) is False:
             message = f"without axes it needs {size} not to be 1; fix that dimension with shapes="
             x.graph.require(maximum(size - 2, -size), message)
-    return shaping.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
+    return shaping.squeeze(x, [axis for axis, size in enumerate(x.shape) if node.assumed.get(size, size == 1)])
 
 
 @translates("Unsqueeze")
@@ -66,7 +71,9 @@ def tile(x: Value, repeats: Shape) -> Value:
 
 @translates("Concat")
 def concat(*parts: Value, axis: int) -> Value:
-    return movement.concat(parts, normalize_axis(axis, parts[0].rank))
+    # Old exports start a list with an empty tensor of any shape, and ONNX Runtime passes over it.
+    filled = [part for part in parts if set(part.shape) != {0}] or parts
+    return movement.concat(filled, normalize_axis(axis, filled[0].rank))
 
 
 @translates("Split")
@@ -90,7 +97,7 @@ def slice_(x: Value, starts: Shape, ends: Shape, axes: Ints | None = None, steps
     if not len(starts) == len(ends) == len(chosen) == len(steps):
         raise ModelError("starts, ends, axes and steps must have the same length")
     for axis, start, end, step in zip(chosen, starts, ends, steps, strict=True):
-        x = shaping.clamped_slice(x, axis, start, end, step)
+        x = shaping.clamped_slice(x, axis, start, -(2**63) if step < 0 and end in _TO_THE_END else end, step)
     return x
 
 
@@ -174,9 +181,7 @@ def trilu(x: Value, k: Value | None = None, *, upper: bool = True) -> Value:
 
 @translates("OneHot", 9)
 def one_hot(indices: Value, depth: Value, values: Value, *, node: Node, axis: int = -1) -> Value:
-    classes = cast(depth, I64).known_sizes
-    if classes is None:
-        raise not_known("depth", depth)
+    classes = node.graph.measure(reindex.reshape(cast(depth, I64), ()), "classes")
     off, on = (reindex.reshape(part, ()) for part in shaping.split(values, 0, (1, 1)))
     axis = normalize_axis(axis, indices.rank + 1)
-    return where(indexing.one_hot(indices, classes.item(), axis, wrap=node.opset >= 11), on, off)
+    return where(indexing.one_hot(indices, classes, axis, wrap=node.opset >= 11), on, off)

@@ -1,42 +1,52 @@
 """Resize, Upsample, which it replaced, and GridSample."""
 
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
 
+from tensorkiln.core.dtypes import F32
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.symbolic import Shape
 from tensorkiln.frontend.onnx.arguments import not_known
 from tensorkiln.frontend.onnx.registry import Floats, Ints, translates
 from tensorkiln.graph.graph import Value
+from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.grid_sample import Border, grid_sample
+from tensorkiln.ops.measured import scalars_of
 from tensorkiln.ops.primitive import normalize_axes
 from tensorkiln.ops.reindex import move_axis
 from tensorkiln.ops.resize import Alignment, Interpolation, Rounding, Sampling, Stretch, resize, scaled_length
 
 AspectPolicy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
+Mode: TypeAlias = Literal["nearest", "linear", "bilinear"]
 
 
 @translates("Upsample")
+def upsample_by_attribute(x: Value, *, scales: Floats, mode: Mode = "nearest") -> Value:
+    return upsample(x, x.graph.constant(scales, F32), mode=mode)
+
+
+@translates("Upsample", 9)
 @translates("Resize", 10)
-def upsample(x: Value, scales: Floats, *, mode: Literal["nearest", "linear", "bilinear"] = "nearest") -> Value:
-    if len(scales) != x.rank:
-        raise ModelError(f"{x.type} needs {x.rank} scales, not {len(scales)}")
-    for axis, scale in enumerate(scales):
-        # These versions do not say how to round. This is what ONNX Runtime does.
-        sampling = Sampling(
-            "nearest" if mode == "nearest" else "linear", "asymmetric", "ceil" if scale < 1 else "floor"
-        )
-        x = resize(x, [Stretch(axis, scaled_length(x, axis, scale), scale)], sampling)
-    return x
+def upsample(x: Value, scales: Value, *, mode: Mode = "nearest") -> Value:
+    if len(factors := _factors(scales)) != x.rank:
+        raise ModelError(f"{x.type} needs {x.rank} scales, not {len(factors)}")
+    stretches = [Stretch(axis, scaled_length(x, axis, scale), scale) for axis, scale in enumerate(factors)]
+    # These versions do not say how to round. This is what ONNX Runtime does.
+    return resize(x, stretches, Sampling("nearest" if mode == "nearest" else "linear", "asymmetric", None))
+
+
+def _factors(scales: Value | None) -> list[Value | float]:
+    return [x if x.scalar is None else x.scalar for x in scalars_of(cast(scales, F32))] if scales else []
 
 
 @translates("Resize", 11, "Only nearest for integers. Aspect-ratio policies need fixed sizes.")
 def resize_(
     x: Value,
     roi: Value | None = None,
-    scales: Floats = (),
+    scales: Value | None = None,
     sizes: Shape = (),
     *,
     antialias: bool = False,
@@ -50,11 +60,12 @@ def resize_(
     nearest_mode: Rounding = "round_prefer_floor",
 ) -> Value:
     chosen = range(x.rank) if axes is None else normalize_axes(axes, x.rank)
-    if sorted((len(scales), len(sizes))) != [0, len(chosen)]:
+    given = _factors(scales)
+    if sorted((len(given), len(sizes))) != [0, len(chosen)]:
         raise ModelError(f"it needs either {len(chosen)} scales or {len(chosen)} sizes")
-    factors: tuple[float | None, ...] = scales or (None,) * len(chosen)
-    if scales:
-        sizes = tuple(scaled_length(x, axis, scale) for axis, scale in zip(chosen, scales, strict=True))
+    factors: Sequence[Value | float | None] = given or (None,) * len(chosen)
+    if given:
+        sizes = tuple(scaled_length(x, axis, scale) for axis, scale in zip(chosen, given, strict=True))
     elif keep_aspect_ratio_policy != "stretch":
         scale, sizes = _keeping_aspect(tuple(x.shape[axis] for axis in chosen), sizes, keep_aspect_ratio_policy)
         factors = (scale,) * len(chosen)

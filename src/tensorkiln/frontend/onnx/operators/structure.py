@@ -74,9 +74,8 @@ def optional_has_element(x: Carried | None = None, *, node: Node) -> Value:
     return node.graph.constant(x is not None, BOOL)
 
 
-@translates("Optional", 15, "Of a tensor or a sequence. An empty optional is refused.")
 @translates("OptionalGetElement", 15)
-def optional_element(x: Carried) -> Carried:
+def optional_get_element(x: Carried) -> Carried:
     return x
 
 
