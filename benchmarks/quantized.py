@@ -21,8 +21,9 @@ from turns import rounds_of
 from models import BY_NAME, Benchmark, Feed
 from tensorkiln.compiler import Options, build
 from tensorkiln.core.dtypes import Array
+from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.tools.bench import difference
-from tensorkiln.tools.engines import ONNXRUNTIME, PEERS, TENSORKILN
+from tensorkiln.tools.engines import EXACT_ONNXRUNTIME, ONNXRUNTIME, PEERS, TENSORKILN
 
 
 def one_by_one(benchmark: Benchmark, samples: Array) -> list[Feed]:
@@ -87,12 +88,8 @@ def speed(benchmark: Benchmark, arguments: argparse.Namespace, folder: Path) -> 
 
 
 def exact_scores(model: Path, feeds: list[Feed]) -> Array:
-    """From ONNX Runtime, with the setting that keeps its 8-bit products from saturating on some x86 CPUs."""
-    runtime = ONNXRUNTIME.import_package()
-    options = runtime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    return np.concatenate([session.run(None, feed)[0] for feed in feeds])
+    run = EXACT_ONNXRUNTIME.load(EXACT_ONNXRUNTIME.import_package(), str(model), usable_cpus())
+    return np.concatenate([run(feed)[0] for feed in feeds])
 
 
 def accuracy(benchmark: Benchmark, arguments: argparse.Namespace, folder: Path) -> None:

@@ -10,6 +10,8 @@ from tensorkiln.frontend.source import import_model
 from tensorkiln.graph.interpreter import interpret
 from tensorkiln.graph.verify import verify
 
+_BYTE_PRODUCTS = ("MatMulInteger", "QLinearMatMul", "QLinearConv", "QGemm", "DynamicQuantizeLSTM")
+
 
 def load(source, **options):
     """A function from inputs to outputs, both by name. It takes the options of `tensorkiln.compile`."""
@@ -51,9 +53,11 @@ def one_node(op_type, inputs, constants=(), opset=19, outputs=1, symbolic=(), **
 
 def onnxruntime_outputs(model, feed):
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    # Without this, its 8-bit products saturate on some x86 CPUs.
+    # Its 8-bit products saturate on x86 CPUs without VNNI, unless this entry has an extended rewrite change them.
+    levels = onnxruntime.GraphOptimizationLevel
+    has_products = any(node.op_type in _BYTE_PRODUCTS for node in model.graph.node)
+    options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED if has_products else levels.ORT_DISABLE_ALL
     options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
 

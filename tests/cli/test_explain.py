@@ -63,6 +63,13 @@ def test_verify_allows_for_the_rounding_of_float16(tensorkiln, layers):
     assert [json.loads(report)["tolerance"] for report in reports] == [0.01, 0.001]
 
 
+def test_verify_keeps_onnx_runtimes_products_of_bytes_from_saturating(tensorkiln):
+    weights = f"<int8[16,4] w = {{{', '.join(['127'] * 64)}}}>"
+    save(f"(uint8[4,16] x) => (int32[4,4] y) {weights} {{ y = MatMulInteger(x, w) }}")
+    np.save("x.npy", np.full((4, 16), 255, np.uint8))
+    assert tensorkiln("verify net.onnx -i x=x.npy --against onnxruntime").status == 0
+
+
 def test_bfloat16_goes_through_numpys_files(tensorkiln):
     save("(bfloat16[2] x) => (bfloat16[2] y) { y = Neg(x) }")
     np.save("x.npy", np.array([1, -2], DType.BF16.numpy))

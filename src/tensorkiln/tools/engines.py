@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 
 from tensorkiln.core.dtypes import Array
@@ -34,8 +35,10 @@ def _load_tensorkiln(tk: ModuleType, path: str, threads: int) -> Runner:
     return lambda inputs: list(model.run(inputs).values())
 
 
-def _load_onnxruntime(ort: ModuleType, path: str, threads: int) -> Runner:
+def _load_onnxruntime(ort: ModuleType, path: str, threads: int, exact: bool = False) -> Runner:
     options = ort.SessionOptions()
+    if exact:
+        options.add_session_config_entry("session.x64quantprecision", "1")
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # fatal only: its errors reach us as exceptions
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -50,4 +53,6 @@ def _load_openvino(ov: ModuleType, path: str, threads: int) -> Runner:
 
 TENSORKILN = Engine("tensorkiln", _load_tensorkiln)
 ONNXRUNTIME = Engine("onnxruntime", _load_onnxruntime)
+EXACT_ONNXRUNTIME = Engine("onnxruntime", partial(_load_onnxruntime, exact=True))
+"""As a reference. By default, its 8-bit products can saturate on x86 CPUs without VNNI."""
 PEERS = (ONNXRUNTIME, Engine("openvino", _load_openvino))

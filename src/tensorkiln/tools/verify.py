@@ -23,7 +23,7 @@ from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.model import Model
 from tensorkiln.tools.bench import difference
 from tensorkiln.tools.engine_process import EngineProcess
-from tensorkiln.tools.engines import ONNXRUNTIME
+from tensorkiln.tools.engines import EXACT_ONNXRUNTIME
 from tensorkiln.tools.peer_model import write_peer_model
 from tensorkiln.tools.samples import complete_inputs
 from tensorkiln.tools.via.device import Device
@@ -187,6 +187,6 @@ def _run_onnxruntime(
         path = Path(folder, "model.onnx")
         write_peer_model(source, manifest, options.constants or {}, path, wanted)
         try:
-            return dict(zip(wanted, process.start(ONNXRUNTIME, path, threads, feed).outputs, strict=True))
+            return dict(zip(wanted, process.start(EXACT_ONNXRUNTIME, path, threads, feed).outputs, strict=True))
         except RunError as error:
             raise RunError(f"ONNX Runtime cannot run the model, so try --against interpreter: {error}") from error
