@@ -1,6 +1,7 @@
 """What this machine has for the GPU tests. A test that lacks it is skipped, with the reason."""
 
 import ctypes
+import ctypes.util
 import importlib.util
 import os
 import subprocess
@@ -30,7 +31,8 @@ def has_nvidia_gpu():
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
-needs_opencl = pytest.mark.skipif(not any(Path("/etc/OpenCL/vendors").glob("*.icd")), reason="no OpenCL driver")
+has_opencl = ctypes.util.find_library("OpenCL") and any(Path("/etc/OpenCL/vendors").glob("*.icd"))
+needs_opencl = pytest.mark.skipif(not has_opencl, reason="no OpenCL driver")
 needs_oclgrind = pytest.mark.skipif(not OCLGRIND.exists(), reason="Oclgrind is not installed")
 needs_cuda_wheels = pytest.mark.skipif(not importlib.util.find_spec("nvidia"), reason="NVIDIA's wheels are missing")
 needs_nvidia_gpu = pytest.mark.skipif(not has_nvidia_gpu(), reason="no NVIDIA GPU, so CUDA is NOT executed")
