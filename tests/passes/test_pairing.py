@@ -1,15 +1,12 @@
 """Paired products, on any CPU: which layers get them, and that awkward data costs them no accuracy."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import tensorkiln as tk
 from models import assert_same, normal, onnxruntime_outputs, parse
-from passes.optimized import Optimized
+from passes.optimized import Optimized, set_spare_adders
 from tensorkiln.compiler import Options, compile_model
-from tensorkiln.core import target
 from tensorkiln.frontend.source import import_model
 from tensorkiln.ops.paired import term_at
 from tensorkiln.passes.pipeline import graph_passes
@@ -20,8 +17,7 @@ LAYER = f"(float[40,{DEPTH}] x) => (float[] y) {{ y = MatMul(x, w) }}"
 
 @pytest.fixture(autouse=True)
 def spare_adders(monkeypatch):
-    host = replace(target.host(), has_spare_adders=True)
-    monkeypatch.setattr(target, "host", lambda: host)
+    set_spare_adders(monkeypatch, True)
 
 
 def compiled(model, **options):
