@@ -5,72 +5,45 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from tensorkiln.c_files import CFiles, Packaging
 from tensorkiln.codegen.header import print_header
 from tensorkiln.codegen.tables import print_tables
-from tensorkiln.codegen.tiers import Tier, batches, combine
+from tensorkiln.codegen.tiers import Tier, combine
 from tensorkiln.core.dim import Dim
-from tensorkiln.core.errors import ModelError, UnsupportedError
-from tensorkiln.core.progress import Progress
-from tensorkiln.core.target import Target, find_target
+from tensorkiln.core.target import Target
 from tensorkiln.device_code import device_code
 from tensorkiln.plan.plan import Port
 from tensorkiln.runtime.bundle import Bundle
-from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.javascript import javascript_files
 from tensorkiln.runtime.library import load_library
-from tensorkiln.runtime.manifest import EMITS, NAME_PATTERN, Cache, Manifest, Tensor
+from tensorkiln.runtime.manifest import Cache, Manifest, Tensor
 from tensorkiln.runtime.sources import api_source, c_source, example_source
 from tensorkiln.runtime.weights_file import FINGERPRINT_BYTES, build_weights_file, content_id
-from tensorkiln.toolchain.build import Source, build_library
+from tensorkiln.toolchain.build import Compilers, Source, build_library
 from tensorkiln.toolchain.cache import key_of
 from tensorkiln.toolchain.cmake import print_project
 from tensorkiln.toolchain.link import archive, shared_library
 from tensorkiln.toolchain.outside import read_outside
 
 
-@dataclass(frozen=True)
-class Packaging:
-    """What to make of the code. compiler.py explains the options."""
-
-    name: str
-    target: str = "host"
-    emit: str = "shared"
-    embed_weights: bool = False
-    freestanding: bool = False
-    timed: bool = False
-    incremental: bool = False
-    outside_files: Sequence[Path] = ()
-
-    def __post_init__(self) -> None:
-        if not NAME_PATTERN.fullmatch(self.name):
-            rule = "at most 200 ASCII letters, digits and _, with no digit first"
-            raise ModelError(f"the name {self.name!r} must be {rule}")
-        if self.emit not in EMITS:
-            raise UnsupportedError(f"emit must be one of {', '.join(EMITS)}, got {self.emit!r}")
-        if self.freestanding and find_target(self.target).device:
-            raise UnsupportedError("a library for a GPU opens its driver, so it cannot be freestanding")
-
-
-def assemble(tiers: Sequence[Tier], prelude: str, packaging: Packaging, progress: Progress) -> Bundle:
-    """`tiers` start with the lowest, and `prelude` is what all their functions need above them."""
+def assemble(tiers: Sequence[Tier], files: CFiles) -> Bundle:
+    """`tiers` start with the lowest."""
+    prelude, packaging, progress = files.prelude, files.packaging, files.compilers.progress
     layout, name = _fingerprint(tiers, prelude), packaging.name
     if device := tiers[0].target.device:
         kernels: _Kernels = {tiers[0].target: {}}
         runtime, tables = device_code(tiers[0], prelude, name, layout, progress)
     else:
         tiers = combine(tiers, name)
-        kernels = {tier.target: _kernel_files(tier, prelude, packaging) for tier in tiers}
+        kernels = {tier.target: files.finish(tier) for tier in tiers}
         runtime, tables = c_source("library.c", name), c_source("plan.h", name) + print_tables(tiers, name, layout)
     plan, manifest = tiers[0].plan, _manifest(tiers, packaging)
-    others = {
-        f"{name}_runtime.c": Source.baseline(_switches(packaging) + runtime),
-        f"{name}_plan.c": Source.data(tables),
-    }
+    others = {f"{name}_runtime.c": files.runtime(runtime), f"{name}_plan.c": Source.data(tables)}
     with ThreadPoolExecutor(1) as background:
         packing = background.submit(build_weights_file, plan.weights.size, plan.weights.write_into, layout)
         if packaging.embed_weights:
@@ -79,7 +52,7 @@ def assemble(tiers: Sequence[Tier], prelude: str, packaging: Packaging, progress
         if packaging.emit == "source":
             library, extras = _project(kernels, others, packaging)
         else:
-            library, extras = _binary(kernels, others, packaging, manifest.files["library"], progress)
+            library, extras = _binary(kernels, others, packaging, manifest.files["library"], files.compilers)
         with progress.phase("pack weights"):
             weights = packing.result()
 
@@ -96,7 +69,8 @@ def load_kernels(source: str, target: Target, files: Sequence[Path] = ()) -> cty
     """Build C as kernels are built, and load it with all its functions exported: a way to call one with no plan."""
     exported = Source(source, (*Source.kernels(source, target).flags, "-fvisibility=default"))
     link = shared_library("libkernels.so", target, None)
-    return load_library(build_library([exported], link, target, read_outside(files, target))[0])
+    with Compilers(jobs=2) as compilers:
+        return load_library(build_library([exported], link, target, read_outside(files, target), compilers)[0])
 
 
 def _fingerprint(tiers: Sequence[Tier], prelude: str) -> bytes:
@@ -106,21 +80,6 @@ def _fingerprint(tiers: Sequence[Tier], prelude: str) -> bytes:
     return bytes.fromhex(key_of(prelude, *texts, *calls))[:FINGERPRINT_BYTES]
 
 
-def _kernel_files(tier: Tier, prelude: str, packaging: Packaging) -> dict[str, Source]:
-    texts = tier.functions.values() if packaging.incremental else batches(tier.functions)
-    stem = f"{packaging.name}_{tier.target.tier}"
-    return {f"{stem}_{n}.c": Source.kernels(f"{prelude}\n{text}", tier.target) for n, text in enumerate(texts)}
-
-
-def _switches(packaging: Packaging) -> str:
-    wanted = {
-        "TIMED": packaging.timed,
-        "FREESTANDING": packaging.freestanding,
-        "EMBEDS_WEIGHTS": packaging.embed_weights,
-    }
-    return "".join(f"#define TK_{switch}\n" for switch, is_on in wanted.items() if is_on)
-
-
 _Kernels = Mapping[Target, Mapping[str, Source]]
 """Each tier's files by name, from the lowest tier."""
 _Library = tuple[bytes, dict[str, bytes]]
@@ -128,7 +87,7 @@ _Library = tuple[bytes, dict[str, bytes]]
 
 
 def _binary(
-    kernels: _Kernels, others: Mapping[str, Source], packaging: Packaging, file: str, progress: Progress
+    kernels: _Kernels, others: Mapping[str, Source], packaging: Packaging, file: str, compilers: Compilers
 ) -> _Library:
     lowest, name = next(iter(kernels)), packaging.name
     exports = re.findall(r"\bNAME(_\w+)\(", api_source("NAME", lowest.device))
@@ -138,7 +97,7 @@ def _binary(
     link = archive(file, lowest) if is_static else shared_library(file, lowest, [name + each for each in exports])
     sources = [replace(source, name=file) for files in (*kernels.values(), others) for file, source in files.items()]
     outside = read_outside(packaging.outside_files, lowest)
-    library, *extras = build_library(sources, link, lowest, outside, usable_cpus(), progress)
+    library, *extras = build_library(sources, link, lowest, outside, compilers)
     return library, dict(zip(link.results[1:], extras, strict=True))
 
 

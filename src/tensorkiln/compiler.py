@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.assemble import Packaging, assemble
+from tensorkiln.assemble import assemble
+from tensorkiln.c_files import CFiles, Packaging
 from tensorkiln.codegen.text import device_prelude, prelude
 from tensorkiln.codegen.tiers import Tier
 from tensorkiln.core.dim import Dim
@@ -36,7 +37,9 @@ from tensorkiln.plan.storing import widening_group
 from tensorkiln.plan.weights import WeightPool
 from tensorkiln.records import recorded_choices
 from tensorkiln.runtime.bundle import Bundle
+from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.model import JustCompiled, Model
+from tensorkiln.toolchain.build import Compilers
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -167,41 +170,51 @@ def compile_optimized(
     forms = (options.emit, options.embed_weights, options.freestanding, options.timed, options.incremental)
     packaging = Packaging(name, options.target, *forms, outside_files(optimized.groups))
     lead = find_target(options.target)
-    halves = options.weights == "float16"
-    with progress.phase("schedule"):
-        needed = [*optimized.groups, widening_group()] if halves else optimized.groups
-        compiled = _schedule(needed, lead, options, recorded or {}, progress)
-    with progress.phase("plan"):
-        weights, in_place = WeightPool(), Technique.IN_PLACE in options.techniques
-        planned = {
-            target: make_plan(
-                optimized.graph, groups, in_place, optimized.state, weights, groups[-1] if halves else None
-            )
-            for target, groups in compiled.items()
-        }
-    tiers = [_tier(each, planned[each], compiled[each]) for each in options.tiers if each in planned]
-    return Compilation(lead, optimized, planned[lead], assemble(tiers, _prelude(lead), packaging, progress))
+    with Compilers(usable_cpus(), progress) as compilers:
+        files = CFiles(_prelude(lead), packaging, compilers)
+        files.start_runtime(options.tiers[0])
+        with progress.phase("schedule"):
+            needed = [*optimized.groups, widening_group()] if options.weights == "float16" else optimized.groups
+            compiled = _schedule(needed, options, recorded or {}, files)
+        with progress.phase("plan"):
+            planned = _plan(optimized, compiled, options)
+        tiers = [_tier(each, planned[each], compiled[each]) for each in options.tiers if each in planned]
+        return Compilation(lead, optimized, planned[lead], assemble(tiers, files))
 
 
 def _schedule(
-    groups: Sequence[Group],
-    lead: Target,
-    options: Options,
-    recorded: Mapping[str, Mapping[str, str]],
-    progress: Progress,
+    groups: Sequence[Group], options: Options, recorded: Mapping[str, Mapping[str, str]], files: CFiles
 ) -> dict[Target, list[CompiledGroup]]:
     """For the lead tier, and then for each other tier that would differ from those before it."""
-    kernels = KernelCompiler(lead, options.techniques, {**recorded.get(lead.tier, {}), **options.choices}, progress)
+    lead, progress = find_target(options.target), files.compilers.progress
+
+    def compiler_for(target: Target, choices: Mapping[str, str]) -> KernelCompiler:
+        return KernelCompiler(
+            target, options.techniques, choices, progress, lambda x: files.add(target, _functions([x]))
+        )
+
+    kernels = compiler_for(lead, {**recorded.get(lead.tier, {}), **options.choices})
     compiled = {lead: kernels.compile(groups)}
     progress.artifact("loops.txt", lambda: kernels.loop_nests(compiled[lead]))
     progress.artifact("kernels.c", lambda: "\n".join([_prelude(lead), *_functions(compiled[lead]).values()]))
     for target in (target for target in options.tiers if target != lead):
-        other = KernelCompiler(target, options.techniques, recorded.get(target.tier, {}), progress)
+        other = compiler_for(target, recorded.get(target.tier, {}))
         lower = next((compiled[each] for each in reversed(compiled) if target.extends(each)), None)
         own = other.compile_like(compiled[lead]) if lower is None else other.extend(lower)
         if lower is None or _functions(own) != _functions(lower):
             compiled[target] = own
     return compiled
+
+
+def _plan(
+    optimized: Optimized, compiled: Mapping[Target, Sequence[CompiledGroup]], options: Options
+) -> dict[Target, Planned]:
+    weights, in_place = WeightPool(), Technique.IN_PLACE in options.techniques
+    halves = options.weights == "float16"
+    return {
+        target: make_plan(optimized.graph, groups, in_place, optimized.state, weights, groups[-1] if halves else None)
+        for target, groups in compiled.items()
+    }
 
 
 def _prelude(target: Target) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -13,6 +13,7 @@ from tensorkiln.core.progress import Progress
 from tensorkiln.core.symbolic import typical
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
+from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.statements import Function
 from tensorkiln.ops.custom import External
@@ -31,10 +32,16 @@ class KernelCompiler:
     choices: Mapping[str, str]
     """A candidate's label by group key. Other groups get the candidate with the lowest estimate."""
     progress: Progress = field(default_factory=Progress)
+    announce: Callable[[CompiledGroup], None] = lambda _: None
+    """Hears of a kernel as soon as it is sure to be used, so that its C can compile while the rest are made."""
     _compiled: dict[str, CompiledKernel] = field(default_factory=dict, init=False)
 
     def compile(self, groups: Sequence[Group]) -> list[CompiledGroup]:
-        compiled = [self._compile(group, {}) for group in groups]
+        compiled = []
+        for group in groups:
+            compiled.append(self._compile(group, {}))
+            if not _large_plain_weights(compiled[-1]):
+                self.announce(compiled[-1])
         # So that a large weight is stored once, a kernel with no layout of its own for it reads it in another's.
         packed = {
             value: operand.layout
@@ -45,16 +52,18 @@ class KernelCompiler:
             and typical(operand.bytes) >= _WORTH_SHARING_BYTES
         }
         for place, each in enumerate(compiled):
-            plain = [
-                x for operand, x in each.arguments.items() if x in packed and operand.layout == Layout.row_major(x.rank)
-            ]
+            plain = [x for x in _large_plain_weights(each) if x in packed]
             if plain and not isinstance(each.group.output.op, External):
                 compiled[place] = self._compile(each.group, {each.group.inputs.index(x): packed[x] for x in plain})
         return compiled
 
     def compile_like(self, lead: Sequence[CompiledGroup]) -> list[CompiledGroup]:
         """The same groups for this tier, reading each weight as the lead's kernels do, so that it is stored once."""
-        return [self._compile(each.group, each.weight_layouts) for each in lead]
+        compiled = []
+        for each in lead:
+            compiled.append(self._compile(each.group, each.weight_layouts))
+            self.announce(compiled[-1])
+        return compiled
 
     def extend(self, lower: Sequence[CompiledGroup]) -> list[CompiledGroup]:
         """The same for a tier that adds only products of bytes to another, where most kernels stay as they are."""
@@ -104,6 +113,14 @@ class KernelCompiler:
         if isinstance(op := group.output.op, External):
             return external_kernel(group, op)
         return compile_kernel(group.key, schedule_group(group, self.target, self.techniques, label, layouts))
+
+
+def _large_plain_weights(compiled: CompiledGroup) -> list[Value]:
+    return [
+        value
+        for operand, value in compiled.arguments.items()
+        if operand.layout == Layout.row_major(value.rank) and typical(operand.bytes) >= _WORTH_SHARING_BYTES
+    ]
 
 
 def _has_bytes(group: Group) -> bool:

@@ -7,10 +7,10 @@ from functools import cache
 
 import numpy as np
 
-from tensorkiln.assemble import Packaging, assemble
+from runtime.plans import bundle_of
+from tensorkiln.c_files import Packaging
 from tensorkiln.codegen.tiers import Tier
 from tensorkiln.core.dtypes import F32
-from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target
 from tensorkiln.plan.plan import Action, Call, Dimension, Location, Plan, Port, Space, Verb
 from tensorkiln.plan.sizes import Opcode, SizeProgram
@@ -73,7 +73,7 @@ def plan():
 def build(name, prelude="", threads=THREADS, **forms):
     target = find_target(name)
     tier = Tier(target, plan(), FUNCTIONS, dict.fromkeys(FUNCTIONS, threads))
-    return assemble([tier], prelude or PRELUDES[target.device], Packaging("net", name, **forms), Progress())
+    return bundle_of([tier], prelude or PRELUDES[target.device], Packaging("net", name, **forms))
 
 
 def feed_of(n, seed=0):

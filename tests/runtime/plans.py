@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from tensorkiln.assemble import Packaging, assemble
+from tensorkiln.assemble import assemble
+from tensorkiln.c_files import CFiles, Packaging
 from tensorkiln.codegen.tiers import Tier
 from tensorkiln.core.dtypes import F32, I64
-from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import host
 from tensorkiln.plan.plan import Action, Call, Dimension, Location, Plan, Port, Requirement, Space, Verb
 from tensorkiln.plan.sizes import Opcode, SizeProgram
 from tensorkiln.plan.weights import WeightPool
+from tensorkiln.toolchain.build import Compilers
 
 PRELUDE = "#include <stdint.h>\n"
 WIDTH = 4
@@ -39,9 +40,14 @@ FUNCTIONS = {
 }
 
 
+def bundle_of(tiers, prelude, packaging):
+    with Compilers() as compilers:
+        return assemble(tiers, CFiles(prelude, packaging, compilers))
+
+
 def build(plan, name="net", target=None, functions=FUNCTIONS, **forms):
     target = target or host()
-    return assemble([Tier(target, plan, functions)], PRELUDE, Packaging(name, target.name, **forms), Progress())
+    return bundle_of([Tier(target, plan, functions)], PRELUDE, Packaging(name, target.name, **forms))
 
 
 def layers(weights=(1, 2, 3, 4), flips=5, input_name="x", message="x starts with NaN"):

@@ -33,9 +33,9 @@ def test_a_cold_compile_and_then_a_warm_one(compile_with, tmp_path):
     assert cold["cache"] == {"kernels": {"hits": 0, "misses": 1}, "files": {"hits": 0, "misses": 3}}
 
     spans = [event for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
-    (outer,), files = [x for x in spans if x["name"] == "compile C"], [x for x in spans if x["cat"] == "file"]
+    (link,), files = [x for x in spans if x["name"] == "link"], [x for x in spans if x["cat"] == "file"]
     assert len(files) == 3
-    assert all(outer["ts"] <= x["ts"] <= x["ts"] + x["dur"] <= outer["ts"] + outer["dur"] for x in files)
+    assert all(x["ts"] < x["ts"] + x["dur"] <= link["ts"] for x in files)
 
     library = (tmp_path / "out/libnet.so").read_bytes()
     assert "The cache had 1 of 1 kernels, and no C was compiled." in compile_with("--timings")

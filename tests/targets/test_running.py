@@ -11,11 +11,10 @@ from compiled.networks import network
 from models import normal, onnxruntime_outputs, parse
 from runtime import plans
 from targets.rigs import FEED, assert_agrees, launcher, layer, needs, network_for, shell
-from tensorkiln.assemble import Packaging, assemble
+from tensorkiln.c_files import Packaging
 from tensorkiln.codegen.tiers import Tier
 from tensorkiln.compiler import Options, build, compile_model
 from tensorkiln.core.machine import this_cpu
-from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import PLATFORMS, can_run, host
 
 only_on_x86 = pytest.mark.skipif(host().platform != "x86_64-linux", reason="needs x86-64 Linux")
@@ -103,7 +102,7 @@ def every_tier(platform):
     """A library that has them all, as only one with integer kernels otherwise would."""
     plan = plans.layers()
     tiers = [Tier(target, plan, plans.FUNCTIONS) for target in PLATFORMS[platform]]
-    return assemble(tiers, plans.PRELUDE, Packaging("net", platform), Progress())
+    return plans.bundle_of(tiers, plans.PRELUDE, Packaging("net", platform))
 
 
 def tier_chosen(bundle, folder, cpu):

@@ -10,7 +10,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.assemble import load_kernels
 from tensorkiln.core.target import SSE2, find_target, host
-from tensorkiln.toolchain.build import Source, build_library
+from tensorkiln.toolchain.build import Compilers, Source, build_library
 from tensorkiln.toolchain.link import shared_library
 from tensorkiln.toolchain.outside import read_outside
 
@@ -54,7 +54,8 @@ def link_for(platform, files):
     target = find_target(platform)
     link = shared_library("made.dll", target, ["call"])
     caller = Source(CALLER, ("-fvisibility=default",))
-    return build_library([caller], link, target, read_outside(files, target))[0]
+    with Compilers() as compilers:
+        return build_library([caller], link, target, read_outside(files, target), compilers)[0]
 
 
 @pytest.mark.parametrize("platform", ["aarch64-linux", "aarch64-android", "aarch64-macos", "x86_64-windows"])

@@ -20,7 +20,8 @@ def print_timings(timings: Timings) -> None:
             rest = made[_MOST_ROWS:]
             print(f"and {len(rest)} more, which took {format_seconds(sum(piece.seconds for piece in rest))}")
     kernels, files = ("{} of {}".format(*timings.cache_hits(kind)) for kind in ("kernel", "file"))
-    rest_of_it = f" and {files} C files" if timings.of("file") else ", and no C was compiled"
+    compiled_any = any(not piece.facts["cached"] for piece in timings.of("file"))
+    rest_of_it = f" and {files} C files" if compiled_any else ", and no C was compiled"
     print(f"\nThe cache had {kernels} kernels{rest_of_it}.")
     if diagnosis := diagnose(timings.pieces):
         print_wrapped(diagnosis)

@@ -1,17 +1,10 @@
-"""The kernels of several instruction tiers, as the C files of one library."""
+"""The kernels of several instruction tiers, under the symbols that they have in one library."""
 
-import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorkiln.core.target import Target
 from tensorkiln.plan.plan import Call, Plan
-
-# Starting clang costs about 30 ms, as much as compiling a few thousand characters of kernels.
-# The number of files does not depend on this machine's cores, because the library's bytes must not.
-_SHORTEST_FILE = 16_000
-_LONGEST_FILE = 250_000
-_USUAL_FILES = 8
 
 
 @dataclass(frozen=True)
@@ -37,12 +30,8 @@ def combine(tiers: Sequence[Tier], name: str) -> list[Tier]:
 def _renamed(tier: Tier, extended: Sequence[Tier], name: str) -> Tier:
     """`extended` ends with the tier itself."""
     owners = {old: next(each for each in extended if old in each.functions) for old in tier.functions}
-    symbols = {old: f"{name}_{owner.target.tier}_{old}" for old, owner in owners.items()}
-    functions = {
-        symbols[old]: text.replace(f" {old}(", f" {symbols[old]}(", 1)
-        for old, text in tier.functions.items()
-        if owners[old] is tier
-    }
+    symbols = {old: _symbol(old, name, owner.target) for old, owner in owners.items()}
+    functions = qualified({old: text for old, text in tier.functions.items() if owners[old] is tier}, name, tier.target)
 
     def calls(program: Sequence[Call]) -> tuple[Call, ...]:
         return tuple(replace(call, function=symbols[call.function]) for call in program)
@@ -50,14 +39,11 @@ def _renamed(tier: Tier, extended: Sequence[Tier], name: str) -> Tier:
     return Tier(tier.target, replace(tier.plan, setup=calls(tier.plan.setup), steps=calls(tier.plan.steps)), functions)
 
 
-def batches(functions: Mapping[str, str]) -> list[str]:
-    """The functions in files of about equal length: the longest first, each into the shortest file so far."""
-    total = sum(map(len, functions.values()))
-    count = max(1, min(total // _SHORTEST_FILE, _USUAL_FILES), total // _LONGEST_FILE)
-    files: list[list[str]] = [[] for _ in range(count)]
-    lengths = [(0, number) for number in range(count)]
-    for symbol in sorted(functions, key=lambda symbol: (-len(functions[symbol]), symbol)):
-        length, number = lengths[0]
-        files[number].append(functions[symbol])
-        heapq.heapreplace(lengths, (length + len(functions[symbol]), number))
-    return ["\n".join(batch) + "\n" for batch in files if batch]
+def qualified(functions: Mapping[str, str], name: str, target: Target) -> dict[str, str]:
+    """The definitions under the symbols that they have in this tier of the model with this name."""
+    symbols = {old: _symbol(old, name, target) for old in functions}
+    return {new: functions[old].replace(f" {old}(", f" {new}(", 1) for old, new in symbols.items()}
+
+
+def _symbol(plain: str, name: str, target: Target) -> str:
+    return f"{name}_{target.tier}_{plain}"

@@ -238,6 +238,10 @@ class Graph:
         with np.errstate(over="ignore"):
             return self.add(Constant(self._spill.hold(np.asarray(data, dtype and dtype.numpy))))
 
+    def weights(self, data: Array) -> Value:
+        """A constant that stays apart from equal ones, so that the code does not depend on which happen to be equal."""
+        return self.add(Constant(self._spill.hold(data), may_merge=False))
+
     def sizes(self, elements: Size | Sequence[Size] | Array, dtype: DType = I64) -> Value:
         """The integer tensor with these elements, symbolic or not."""
         array = np.array(elements, object)

@@ -29,9 +29,9 @@ class Input(Op):
 class Constant(Op):
     """Its array may be any view, and is never written to."""
 
-    def __init__(self, data: Array) -> None:
+    def __init__(self, data: Array, may_merge: bool = True) -> None:
         self.data = data
-        is_small = data.nbytes <= _COMPARED_BY_CONTENT_BYTES
+        is_small = may_merge and data.nbytes <= _COMPARED_BY_CONTENT_BYTES
         self._key = (data.dtype, data.shape, data.tobytes()) if is_small else id(data)
 
     def __eq__(self, other: object) -> bool:

@@ -35,7 +35,7 @@ def pair_products(value: Value) -> Value | Declined | None:
         return Declined("the weights are shared with an operator that needs them as they are")
     if (found := balanced(matrix.data)) is None:
         return Declined("the weights are too sparse or too extreme to pair their products accurately")
-    weights, gains, excess, scales = map(graph.constant, found)
+    weights, gains, excess, scales = map(graph.weights, found)
     for user, form in others.items():
         with graph.deriving_from(user.origins):
             if form:

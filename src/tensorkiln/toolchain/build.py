@@ -2,8 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Self
@@ -62,29 +62,53 @@ class Source:
         return cls(text, ("-O2", "-fhosted", "-undef", "-w", *target.flags))
 
 
+class Compilers:
+    """Compiles sources in the background, each once and in the order that they come, with up to `jobs` processes."""
+
+    def __init__(self, jobs: int = 1, progress: Progress | None = None) -> None:
+        self.progress = progress or Progress()
+        self._executor = ThreadPoolExecutor(jobs)
+        self._objects: dict[str, Future[bytes]] = {}
+        self._stubs: dict[tuple[Target, bool], Future[dict[str, bytes]]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._executor.shutdown(cancel_futures=True)
+
+    def start(self, source: Source, target: Target) -> Future[bytes]:
+        if (key := _key(source, target)) not in self._objects or source.files:
+            self._objects[key] = self._executor.submit(compile_source, source, target, self.progress)
+        return self._objects[key]
+
+    def start_stubs(self, target: Target, with_maths: bool) -> Future[dict[str, bytes]]:
+        """Those of the C library. A link finds them in the cache."""
+        if (target, with_maths) not in self._stubs:
+            self._stubs[target, with_maths] = self._executor.submit(libc.stubs_for, target, with_maths)
+        return self._stubs[target, with_maths]
+
+    def objects(self, sources: Sequence[Source], target: Target) -> list[bytes]:
+        futures = [self.start(source, target) for source in sources]
+        for done, future in enumerate(as_completed(futures), 1):
+            future.result()
+            self.progress.report("compile C", done, len(sources))
+        return [future.result() for future in futures]
+
+
 def build_library(
-    sources: Sequence[Source],
-    link: Link,
-    target: Target,
-    outside: Outside,
-    jobs: int = 1,
-    progress: Progress | None = None,
+    sources: Sequence[Source], link: Link, target: Target, outside: Outside, compilers: Compilers
 ) -> list[bytes]:
-    """The link's results. Compiles with up to `jobs` processes, starting them in the order given.
-
-    The user's files are built for `target`, so that must be the library's lowest tier.
-    """
-    progress, store = progress or Progress(), Cache.default()
+    """The link's results. The user's files are built for `target`, so that must be the library's lowest tier."""
+    progress, store = compilers.progress, Cache.default()
     sources = [*sources, *(Source.outside(text, target) for text in outside.sources)]
-
-    def fill_cache_for_link() -> None:
-        if link.needs_libc:
-            libc.stubs_for(target, with_maths=bool(outside))
 
     @cache
     def build() -> list[bytes]:
         with progress.phase("compile C"):
-            objects = _compile_all(sources, target, jobs, progress, fill_cache_for_link)
+            stubs = [compilers.start_stubs(target, bool(outside))] if link.needs_libc else []
+            objects = compilers.objects(sources, target)
+            wait(stubs)
         with progress.phase("link"):
             inputs = [*((".o", content) for content in objects), *outside.binaries]
             return _link(link, {f"{n}{suffix}": content for n, (suffix, content) in enumerate(inputs)}, target, outside)
@@ -105,21 +129,6 @@ def compile_source(source: Source, target: Target, progress: Progress | None = N
             return zig.compile_c(source.text, _flags(source, target), source.files)
 
         return make() if source.files else Cache.default().get_or_make(_key(source, target), make)
-
-
-def _compile_all(
-    sources: Sequence[Source], target: Target, jobs: int, progress: Progress, meanwhile: Callable[[], None]
-) -> list[bytes]:
-    executor = ThreadPoolExecutor(jobs)
-    try:
-        futures = [executor.submit(compile_source, source, target, progress) for source in sources]
-        meanwhile()
-        for done, future in enumerate(as_completed(futures), 1):
-            future.result()
-            progress.report("compile C", done, len(sources))
-        return [future.result() for future in futures]
-    finally:
-        executor.shutdown(cancel_futures=True)
 
 
 def _link(link: Link, objects: zig.Files, target: Target, outside: Outside) -> list[bytes]:

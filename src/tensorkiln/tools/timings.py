@@ -14,8 +14,6 @@ from tensorkiln.core.progress import Facts, Kind, Progress
 from tensorkiln.tools.trace import counter, span, trace
 
 _SAMPLE_SECONDS = 0.01
-_PHASES_WITH_CHILDREN = ("compile C", "link")
-"""Finding a process's children means listing all processes, so that is done only when there may be some."""
 _NOTICEABLE_SECONDS = 2.0
 _ADVICE = {
     "import": "Most of that is translating nodes and folding constants. --keep leaves out unwanted outputs.",
@@ -90,7 +88,7 @@ class Timings(Progress):
     def _keep_sampling(self) -> None:
         while not self._finished.wait(_SAMPLE_SECONDS):
             with self._lock:
-                has_children = any(x.kind == "phase" and x.name in _PHASES_WITH_CHILDREN for x in self._open)
+                has_children = any(map(_may_have_children, self._open))
             resident = _resident_bytes(has_children)
             self._samples.append((self._now(), resident))
             self._note(resident)
@@ -123,6 +121,11 @@ class Timings(Progress):
         spans = [span(x.name, x.kind, threads[x.thread], x.start, x.seconds, x.to_json()) for x in self.pieces]
         memory = [counter("memory", at, {"MB": size / 1e6}) for at, size in self._samples]
         return trace("compile", tracks, [*spans, *memory])
+
+
+def _may_have_children(piece: Piece) -> bool:
+    """Finding a process's children means listing all processes, so that is done only when there may be some."""
+    return piece.kind == "file" or (piece.kind == "phase" and piece.name in ("compile C", "link"))
 
 
 def _resident_bytes(with_children: bool) -> int:
