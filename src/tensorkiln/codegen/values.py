@@ -33,7 +33,7 @@ from tensorkiln.kernel.expr import (
     fma,
     walk,
 )
-from tensorkiln.kernel.instructions import Broadcast, Dot, InPlaceProduct, Word
+from tensorkiln.kernel.instructions import Broadcast, Dot, DotAddition, InPlaceProduct, Word
 from tensorkiln.kernel.statements import WIDEST_VECTOR_BYTES, Buffer, Store
 
 _INFIX = {
@@ -208,6 +208,8 @@ class ValuePrinter:
                 return self._define(kind, f"({kind}){{{ramp}}} + TK_SPLAT({kind}, {first})")
             case Dot():
                 return self._dot(node)
+            case DotAddition():
+                return self._onto(node.total, node.instruction.addition, products=self._vector(node.products))
             case Broadcast():
                 return self._value(node.element)
             case InPlaceProduct() if self._varies(node):
@@ -237,10 +239,15 @@ class ValuePrinter:
         """The instructions take whole registers, and a left operand that is the same in all lanes."""
         if not self._varies(dot.right) or self._varies(dot.left):
             return self._value(dot.instruction.meaning(*dot.children))
+        if dot.takes_two_steps:
+            return self._value(DotAddition(dot.instruction, dot.total, dot.products))
         operands = {"left": self._vector(dot.left), "word": self._value(dot.left), "right": self._vector(dot.right)}
-        before, total = self._vector(dot.total), self._scopes.fresh("v")
-        self._scopes.line(f"{self._type(dot)} {total} = {before};")
-        self._scopes.line(dot.instruction.spelling.format(total=total, **operands))
+        return self._onto(dot.total, dot.instruction.spelling, **operands)
+
+    def _onto(self, start: Expr, statement: str, **operands: str) -> str:
+        before, total = self._vector(start), self._scopes.fresh("v")
+        self._scopes.line(f"{self._vector_type(I32)} {total} = {before};")
+        self._scopes.line(statement.format(total=total, **operands))
         return total
 
     def _word(self, word: Word) -> str:

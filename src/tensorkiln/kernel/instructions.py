@@ -1,7 +1,7 @@
 """The integer dot products that C cannot express, as rows of data.
 
 Each works on 32-bit lanes that hold several narrow integers, multiplies those pair by pair, and adds all the products
-to the lane's total. None saturates: x86's `pmaddubsw` would, so it is not here.
+to the lane's total. None rounds or saturates: x86's `pmaddubsw` could, so it gets only weights that are too small to.
 """
 
 from __future__ import annotations
@@ -28,6 +28,10 @@ class DotProduct:
     """How long it keeps the multipliers busy, in fused multiply-adds."""
     temporaries: int = 0
     """The registers that it needs beside its operands."""
+    addition: str = ""
+    """If `spelling` only sets `{total}` to the products: the statement that adds `{products}` to `{total}`."""
+    needs_small_pairs: bool = False
+    """It adds pairs of products in 16 bits."""
 
     @property
     def depth(self) -> int:
@@ -58,6 +62,31 @@ class Dot(Accumulating):
     def onto(self, total: Expr) -> Expr:
         assert self.total is constant(I32, 0)
         return Dot(self.instruction, total, self.left, self.right)
+
+    @property
+    def products(self) -> Expr:
+        return self.instruction(self.left, self.right)
+
+    @property
+    def takes_two_steps(self) -> bool:
+        return bool(self.instruction.addition) and self is not self.products
+
+
+@dataclass(frozen=True, eq=False)
+class DotAddition(Expr):
+    """The second step of a dot product that takes two."""
+
+    instruction: DotProduct
+    total: Expr
+    products: Expr
+    dtype = I32
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.total, self.products
+
+    def rebuilt(self, children: Sequence[Expr], sizes: Sequence[Size]) -> Expr:
+        return DotAddition(self.instruction, *children)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,14 +174,25 @@ DOT_PRODUCTS = (
     DotProduct("vex vpdpbusd", "avxvnni", U8, I8, _x86("%{{vex%}} vpdpbusd", "x")),
     DotProduct("vex vpdpwssd", "avxvnni", I16, I16, _x86("%{{vex%}} vpdpwssd", "x")),
     DotProduct(
+        "vpmaddubsw",
+        "avx2",
+        U8,
+        I8,
+        '{{ __typeof__({total}) pairs; __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0" '
+        ': "+v"({total}), "=&v"(pairs) : "v"({left}), "v"({right}), "v"(TK_SPLAT(__typeof__(pairs), 0x10001))); }}',
+        slots=2,
+        temporaries=2,
+        needs_small_pairs=True,
+    ),
+    DotProduct(
         "vpmaddwd",
         "avx2",
         I16,
         I16,
-        '{{ __typeof__({total}) pairs; __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" '
-        ': "+v"({total}), "=&v"(pairs) : "v"({left}), "v"({right})); }}',
+        '__asm__("vpmaddwd %2, %1, %0" : "=v"({total}) : "v"({left}), "v"({right}));',
         slots=1.2,
         temporaries=1,
+        addition='__asm__("vpaddd %1, %0, %0" : "+v"({total}) : "v"({products}));',
     ),
     DotProduct(
         "pmaddwd",
@@ -190,6 +230,7 @@ DOT_PRODUCTS = (
 """The best come first."""
 
 
-def dot_product_for(target: Target, right: DType | None = None) -> DotProduct:
+def dot_product_for(target: Target, right: DType | None = None, has_small_pairs: bool = False) -> DotProduct:
     """The target's best, or its best on operands of one type. Every target has one on int16."""
-    return next(each for each in DOT_PRODUCTS if each.needs in target.features and right in (None, each.right))
+    exact = (each for each in DOT_PRODUCTS if has_small_pairs or not each.needs_small_pairs)
+    return next(each for each in exact if each.needs in target.features and right in (None, each.right))

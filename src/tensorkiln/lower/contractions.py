@@ -54,12 +54,12 @@ def contractions(operands: Operands, target: Target, may_transform: bool) -> Ite
         case PairedLayer():
             yield _paired(target, epilogue, op.stages(x, weights, *others), weights, anchor.shape)
         case IntegerMatMul():
-            words = Words(dot_product_for(target))
+            words = Words(dot_product_for(target, has_small_pairs=op.has_small_pairs))
             left, right, after = words.activations(x), words.weights(weights, x), words.epilogue(epilogue, others[0])
             yield words.rated(_matmul(target, after, left, right, anchor.shape, words.instruction))
         case IntegerConv():
             (groups,), (totals, fill) = static_shape(weights.shape[:1]), others
-            words = Words(dot_product_for(target), groups)
+            words = Words(dot_product_for(target, has_small_pairs=op.has_small_pairs), groups)
             factors = words.activations(x), words.weights(weights, x), words.instruction, words.fill(fill[()])
             direct = _direct_convolutions(target, words.epilogue(epilogue, totals), Conv(op.window), *factors)
             yield from map(words.rated, direct)

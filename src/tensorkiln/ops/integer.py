@@ -6,7 +6,7 @@ instructions take them; the last word is filled with zeros. The third operand is
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,7 +14,10 @@ from tensorkiln.core.dtypes import I32, Array
 from tensorkiln.graph.types import Dimensions, Op, TensorType
 from tensorkiln.ops.window import Conv, Windowed
 
-__all__ = ["IntegerConv", "IntegerLayer", "IntegerMatMul", "packed"]
+__all__ = ["LARGEST_SMALL_PAIR", "IntegerConv", "IntegerLayer", "IntegerMatMul", "packed", "pair_sums"]
+
+LARGEST_SMALL_PAIR = 128
+"""Up to this sum, two weights times any two activations fit in 16 bits."""
 
 
 def packed(integers: Array, bits: int) -> Array:
@@ -34,8 +37,18 @@ def unpacked(words: Array, bits: int, depth: int) -> Array:
     return np.asarray(parts.reshape(*words.shape[:-2], -1, words.shape[-1])[..., :depth, :])
 
 
+def pair_sums(weights: Array) -> Array:
+    """Of `[..., depth, outputs]`: the magnitudes of the sums of each two that are multiplied side by side."""
+    whole = weights.shape[-2] // 2 * 2
+    return np.asarray(np.abs(weights[..., 0:whole:2, :] + weights[..., 1:whole:2, :]))
+
+
+@dataclass(frozen=True)
 class IntegerLayer(Op):
     """It is lowered with the target's own instructions, so it has no single algorithm."""
+
+    has_small_pairs: bool = field(kw_only=True)
+    """None of its `pair_sums` is over `LARGEST_SMALL_PAIR`."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tensorkiln.graph.rewrite import Declined
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.integer import IntegerConv, IntegerMatMul, packed
+from tensorkiln.ops.integer import LARGEST_SMALL_PAIR, IntegerConv, IntegerMatMul, packed, pair_sums
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.packed import Unpack
 from tensorkiln.ops.quantization import CENTER, DEQUANTIZE, QUANTIZE, Decoding
@@ -118,10 +118,12 @@ def _contraction(layer: Value, x: Value, zero: Value, weights: Weights, zeros: A
     signed = centered if fits else weights.integers.astype(np.int16) - middle
     totals = graph.constant(signed.sum(depth, np.int32).ravel())
     operands = x, graph.constant(packed(signed, 8)), totals
+    are_small = bool(pair_sums(signed).max(initial=0) <= LARGEST_SMALL_PAIR)
     if isinstance(layer.op, Conv):
-        sums = graph.add(IntegerConv(layer.op.window, largest_sum.bit_length() + 1), *operands, zero)
+        op = IntegerConv(layer.op.window, largest_sum.bit_length() + 1, has_small_pairs=are_small)
+        sums = graph.add(op, *operands, zero)
     else:
-        sums = graph.add(IntegerMatMul(), *operands)
+        sums = graph.add(IntegerMatMul(has_small_pairs=are_small), *operands)
     if zero.scalar != 0:
         sums = ew.subtract(sums, ew.multiply(ew.cast(zero, I32), totals))
     if fits:
