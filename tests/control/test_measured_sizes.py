@@ -197,3 +197,17 @@ def test_a_squeeze_without_axes_may_meet_any_number_of_hits(agrees):
 def test_a_number_of_classes_that_the_data_gives():
     model = parse("(int64[n] x, int64 classes) => (y) { y = OneHot(x, classes, values) }", values=f32([0, 1]))
     assert_agrees(model, {"x": i64([0, 3, 1]), "classes": i64(5)})
+
+
+@pytest.mark.parametrize(("offset", "is_checked"), [(0, False), (1, True), (-1, True)])
+def test_computed_indices_are_checked_unless_they_must_be_in_range(agrees, offset, is_checked):
+    text = """(float[n,3] x) => (float[?] y) {
+        found = NonZero(x) rows = Gather(found, zero) columns = Gather(found, one) starts = Mul(rows, three)
+        places = Add(starts, columns) moved = Add(places, offset) flat = Reshape(x, shape) y = Gather(flat, moved)
+    }"""
+    model = parse(text, zero=i64(0), one=i64(1), three=i64(3), offset=i64(offset), shape=i64([-1]))
+    assert bool(import_model(model).checks) == is_checked
+    agrees(model, {"x": f32([[1, 0, 2], [0, 3, 0]])}, {"x": f32([[0, 0, 0]])})
+    if offset > 0:
+        with pytest.raises(tk.RunError, match="out of range"):
+            tk.compile(model)(f32([[0, 0, 1]]))

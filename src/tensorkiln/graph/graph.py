@@ -38,6 +38,8 @@ class Value:
         self.users: dict[Value, None] = {}
         self.origins: tuple[str, ...] = graph.origins
         """The names of the source model's nodes that this stands for."""
+        self.largest: Size | None = None
+        """If its maker knows that its elements are integers from 0 to this."""
         self.is_live = True
 
     @property

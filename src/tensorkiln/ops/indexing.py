@@ -12,6 +12,7 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.elementwise import add, bit_and, cast, equal, less, less_equal, multiply, subtract, where
 from tensorkiln.ops.grids import positions
+from tensorkiln.ops.limits import are_positions
 from tensorkiln.ops.movement import Gather
 from tensorkiln.ops.reduce import reduce
 from tensorkiln.ops.reindex import Reindex, broadcast_to, reindex, reshape
@@ -61,6 +62,8 @@ def _wrapped(indices: Value, length: Size) -> Value:
 
 def checked(indices: Value, length: Size) -> Value:
     """The indices counted from the start, with a check that all are on the axis."""
+    if indices.data is None and are_positions(indices, length):
+        return indices
     wrapped = _wrapped(cast(indices, I64), length)
     if indices.data is not None and indices.data.size:
         _require_inside(indices, int(indices.data.min()), int(indices.data.max()), length)

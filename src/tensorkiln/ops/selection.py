@@ -12,6 +12,7 @@ from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.arithmetic import remainder
 from tensorkiln.ops.grids import full, positions
 from tensorkiln.ops.indexing import pick, require_valid
+from tensorkiln.ops.limits import as_positions
 from tensorkiln.ops.movement import Gather, concat
 from tensorkiln.ops.reduce import reduce
 from tensorkiln.ops.reindex import move_axis, reindex, reshape, slice_axis
@@ -58,7 +59,8 @@ def coordinates_of(flat: Value, shape: Shape) -> list[Value]:
 def nonzero(x: Value) -> Value:
     """A row for each axis, and a column for each element that is not zero."""
     flat = unsqueeze(flat_nonzero(x, "nonzero"), [0])
-    return concat(coordinates_of(flat, x.shape), 0) if x.rank else slice_axis(flat, 0, 0, 0)
+    rows = list(map(as_positions, coordinates_of(flat, x.shape), x.shape))
+    return concat(rows, 0) if x.rank else slice_axis(flat, 0, 0, 0)
 
 
 def compress(x: Value, axis: int, condition: Value) -> Value:

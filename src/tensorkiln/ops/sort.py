@@ -17,6 +17,7 @@ from tensorkiln.kernel.updates import add_update
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.grids import positions
 from tensorkiln.ops.indexing import pick_along_axis
+from tensorkiln.ops.limits import as_positions
 from tensorkiln.ops.movement import pad
 from tensorkiln.ops.reduce import reduce
 from tensorkiln.ops.reindex import move_axis, reshape
@@ -146,7 +147,7 @@ def sort_order(x: Value, axis: int, count: Size | None = None, descending: bool 
     for margin in (count, x.shape[axis] - count):
         x.graph.require(margin, f"cannot take {count} elements from axis {axis} of {x.type}")
     keys = ew.bit_not(sort_keys(x)) if descending else sort_keys(x)
-    return move_axis(_lowest(move_axis(keys, axis, -1), count), -1, axis)
+    return move_axis(as_positions(_lowest(move_axis(keys, axis, -1), count), x.shape[axis]), -1, axis)
 
 
 def _lowest(keys: Value, count: Size) -> Value:
