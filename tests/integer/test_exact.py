@@ -53,6 +53,21 @@ def test_each_family_is_exact_at_extreme_values(target):
         assert_exact(tk.Model(bundle).run(feed), expected)
 
 
+@pytest.mark.parametrize("target", NATIVE)
+@pytest.mark.parametrize("largest", [128, 129])
+def test_pairs_of_weights_at_the_edge_of_16_bits(target, largest):
+    """255 * 128 fits in an int16, and 255 * 129 does not."""
+    random = np.random.default_rng(0)
+    weights = random.integers(2, 127, (68, 24))
+    weights[1::2] = largest - weights[::2]
+    weights = (weights[:-1] * (-1) ** np.arange(24)).astype(np.int8)
+    x = np.where(random.random((7, 67)) < 0.8, 255, 0).astype(np.uint8)
+    model, feed = one_node("MatMulInteger", [x], [weights])
+    (group,) = optimize(model, Options(), Progress()).groups
+    assert group.anchor.op.has_small_pairs == (largest == 128)
+    assert_exact(tk.compile(model, target=target).run(feed), {"y0": x.astype(np.int32) @ weights})
+
+
 @pytest.mark.parametrize(("inputs", "families"), [(112, 3), (116, 2)])
 def test_winograd_is_offered_only_while_its_sums_have_bits_to_spare(inputs, families):
     """255 * 128 * 9 * 114 is just under 2^25. The checkerboard gives the input transform its largest values."""

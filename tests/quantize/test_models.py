@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 import tensorkiln as tk
 from models import f32, i64, normal, onnxruntime_outputs, parse
+from tensorkiln.ops.integer import pair_sums
 from tensorkiln.tools.quantize import saving
 
 
@@ -85,7 +86,9 @@ def test_a_convolutional_network_stays_in_8_bits_from_its_input_to_its_last_laye
     for node in (node for node in model.graph.node if node.op_type in ("Conv", "Gemm")):
         x, weights, bias = ([stored.get(name) for name in producers[operand].input] for operand in node.input)
         assert (x[1].shape, x[2].dtype, weights[0].dtype, bias[0].dtype) == ((), np.uint8, np.int8, np.int32)
-        assert (np.abs(weights[0].astype(int)).reshape(len(weights[1]), -1).max(axis=1) == 127).all()
+        steps = np.moveaxis(weights[0].astype(int), (1, 0), (-2, -1))
+        largest = np.concatenate([np.abs(steps), pair_sums(steps)], -2).reshape(-1, len(weights[1])).max(axis=0)
+        assert (np.abs(largest - 127) <= 1).all()
         np.testing.assert_array_equal(bias[1], x[1] * weights[1])
 
 
