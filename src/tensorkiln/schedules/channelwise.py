@@ -21,6 +21,8 @@ from tensorkiln.schedules.problem import Problem
 from tensorkiln.schedules.tile import Tile, accumulate, split_columns, split_rows, tiles
 
 _LONGEST_UNROLLED_WINDOW = 11
+_CLAMPING_CYCLES = 16
+"""For a tile that may run past the end of its pixels: each of its rows has an address and a test of its own."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,8 @@ class Channelwise(Problem[Patch]):
         loads = taps * (1 + (pixels * self.halo.strides[1] / self._window_width + 1 if slides else pixels))
         products = taps * max(pixels / target.fma_units, target.fma_latency * (0.6 if slides else 1))
         finish = pixels * (1 + self.epilogue.operations / target.fma_units) + 8
+        if slides and pixels + 2 * self._window_width >= target.registers:
+            finish += 0.3 * taps * pixels  # The last inputs find no register, and are loaded again.
         return max(products, loads / target.loads_per_cycle) + 0.1 * loads + finish
 
     def cycles(self, config: Patch) -> float:
@@ -94,17 +98,18 @@ class Channelwise(Problem[Patch]):
         )
         l1, pixel_bytes = self.target.l1_bytes * 0.7, block_vectors * self.target.vector_bytes
         # Each input row is used under every row of the window, and should wait in L1 meanwhile.
-        row += width * 0.4 * self.halo.reach[0] * (self.halo.positions(1, block_width) * pixel_bytes > l1)
-        scattered_writes = rows * width * channel_blocks * 5 * (channel_blocks > 1)
+        row += width * 0.1 * self.halo.reach[0] * (self.halo.positions(1, block_width) * pixel_bytes > l1)
+        scattered_writes = rows * width * channel_blocks * 2 * (channel_blocks > 1)
         patch = self.halo.positions(config.band, block_width) * pixel_bytes
-        traffic = patch * (0 if patch < l1 else 1 / 48 if patch < self.target.l2_bytes / 2 else 1 / 8)
+        traffic = patch * (0 if patch < l1 else 1 / 32 if patch < self.target.l2_bytes / 2 else 1 / 8)
         each_task = traffic + self._fill_cycles(config, block_width, block_vectors)
+        each_task += (block_width < width) * self.halo.height(config.band) * costs.PART_ROW_CYCLES / 3
         return as_tasks(rows * vectors * row + scattered_writes + tasks * each_task, tasks)
 
     def _fill_cycles(self, config: Patch, width: int, vectors: int) -> float:
         """For one task's patch of the source."""
         is_part = vectors * self.lanes(self.totals.dtype) < sized(self.totals.shape[-1])
-        each = vectors * (1 + self.target.vector_bytes / costs.SHARED_BYTES_PER_CYCLE / 2) + 2 + 8 * is_part
+        each = vectors * (1 + self.target.vector_bytes / costs.SHARED_BYTES_PER_CYCLE / 2) + 1 + 3 * is_part
         return self.halo.positions(config.band, width) * each
 
     def schedule(self, config: Patch) -> Schedule:
@@ -166,15 +171,16 @@ class PointwiseThenChannelwise(Channelwise):
     def _fill_cycles(self, config: Patch, width: int, vectors: int) -> float:
         assert config.pointwise
         tile, (*_, height, whole_width, channels) = config.pointwise, (1, *self.sums.shape)
-        rows = (config.band - 1) * self.halo.strides[0] + self.halo.reach[0]
+        rows = self.halo.height(config.band)
         rows = min(rows, height) if isinstance(height, int) else rows
         pixels = (width - 1) * self.halo.strides[1] + self.halo.reach[1]
         pixels = sized(whole_width) if self._spans_rows(config) else blocks(pixels, tile.rows) * tile.rows
         depth, half_l2 = sized(extent_of(self.sums.reduced[0])) * self.sums.dtype.bytes, self.target.l2_bytes / 2
         read, weights = rows * pixels * depth, vectors * tile.lanes * depth
         far = read * (read > half_l2) + weights * (sized(channels) * depth > half_l2)
-        memory = 0.4 * far / costs.SHARED_BYTES_PER_CYCLE + 0.2 * read / costs.L2_BYTES_PER_CYCLE
-        return rows * self._product_cycles(tile, pixels, vectors * tile.lanes) + memory
+        memory = 0.25 * far / costs.SHARED_BYTES_PER_CYCLE + 0.1 * read / costs.L2_BYTES_PER_CYCLE
+        clamps = 0 if self._spans_rows(config) else pixels / tile.rows * vectors / tile.vectors * _CLAMPING_CYCLES
+        return rows * (self._product_cycles(tile, pixels, vectors * tile.lanes) + clamps) + memory
 
     def _spans_rows(self, config: Patch) -> bool:
         """Only then is the number of pixels constant, so that the last tile can have a size of its own."""

@@ -58,6 +58,10 @@ class Halo:
     row_length: int | None = None
     """If the rows run through a whole image, its width."""
 
+    def height(self, band: int) -> int:
+        """How many rows of the image a band reads."""
+        return (band - 1) * self.strides[0] + self.reach[0]
+
     def positions(self, band: int, rows: int) -> int:
         """How many positions of the left operand a block reads."""
         if self.row_length:
@@ -134,7 +138,7 @@ class Contraction(Problem[Blocking]):
             far = left * row_blocks * (panels if left + 2 * panel > l2 else 1)
             far += panels * panel * row_blocks * (panels * panel + left > l2)
         cycles = (
-            self._tile_cycles(tile) + 0.1 * near / costs.L2_BYTES_PER_CYCLE + 0.4 * far / costs.SHARED_BYTES_PER_CYCLE
+            self._tile_cycles(tile) + 0.03 * near / costs.L2_BYTES_PER_CYCLE + 0.25 * far / costs.SHARED_BYTES_PER_CYCLE
         )
         if self.right_is_packed:
             repeats = row_blocks if self._unpacks_panels(config) else row_tiles
@@ -143,17 +147,20 @@ class Contraction(Problem[Blocking]):
         run = tile.columns * (config.panels if config.rows_outside else 1) * width
         cycles += batch * band * rows * blocks(columns * width, run) * 6 * (run < columns * width)
         if config.rows_outside:  # Nothing fetches the weights ahead of their first use.
-            cycles += 0.7 * panels * panel / costs.MEMORY_BYTES_PER_CYCLE
+            cycles += 0.3 * panels * panel / costs.MEMORY_BYTES_PER_CYCLE
+        if config.staging == Staging.TASK and self.halo.reach[0] > 1 and not config.whole_image and block_rows < rows:
+            cycles += row_blocks * column_blocks * self.halo.height(config.band) * costs.PART_ROW_CYCLES
         if config.staging != Staging.IN_PLACE:
             cycles += self._staging_cycles(config.staging, left * row_blocks, column_blocks)
         return as_tasks(cycles, row_blocks * column_blocks)
 
     def _staging_cycles(self, staging: Staging, bytes_in_blocks: int, column_blocks: int) -> float:
         if staging == Staging.TASK:
-            return bytes_in_blocks * column_blocks / costs.L2_BYTES_PER_CYCLE
+            return 2 * bytes_in_blocks * column_blocks / costs.L2_BYTES_PER_CYCLE
         batch, band, rows, *_ = self._extents
         whole = batch * self.halo.positions(band, sized(rows)) * self._left_length * self.sums.dtype.bytes
-        return costs.STEP_CYCLES + 2 * whole / costs.SHARED_BYTES_PER_CYCLE
+        # Each core reads what the others wrote, and the next run takes those lines back.
+        return costs.STEP_CYCLES + 4 * whole / costs.SHARED_BYTES_PER_CYCLE
 
     def schedule(self, config: Blocking) -> Schedule:
         tile, out = config.tile, self._output()

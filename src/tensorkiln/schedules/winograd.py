@@ -21,8 +21,9 @@ from tensorkiln.schedules.problem import Problem
 from tensorkiln.schedules.tile import Tile, accumulate, split_columns, split_rows, tiles
 
 _CACHE_LINE_ELEMENTS = 16
-_CYCLES_PER_TRANSFORMED_VECTOR = 2.2
-"""For each axis: a load, two or three operations and a store."""
+_CYCLES_PER_TRANSFORMED_VECTOR = 2.6
+"""For each axis of six points: a load, two or three operations and a store."""
+_CYCLES_PER_FURTHER_POINT = 0.2
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,14 @@ class Winograd(Problem[WinogradBlocking]):
         block = min(config.row_tiles * tile.rows, count)
         row_blocks, panels = blocks(count, block), blocks(outputs, tile.columns)
         column_blocks = blocks(panels, config.panels)
-        per_vector = _CYCLES_PER_TRANSFORMED_VECTOR * (len(self.inputs) - 1)
+        per_axis = _CYCLES_PER_TRANSFORMED_VECTOR + _CYCLES_PER_FURTHER_POINT * (max(config.points) - 6)
+        per_vector = per_axis * (len(self.inputs) - 1)
         forward = count * points * blocks(inputs, tile.lanes) * per_vector
         pixels = math.prod(map(sized, self.outputs[-1].shape[:-1]))
         back = blocks(outputs, tile.lanes) * (
             count * points * per_vector * 0.7 + pixels * (1 + self.epilogue.operations)
         )
-        back += pixels * blocks(panels, config.panels_at_once) * 4 * (config.panels_at_once < panels)
+        back += pixels * blocks(panels, config.panels_at_once) * (config.panels_at_once < panels)
 
         products = self._tile_cycles(tile)
         weights, spectrum = points * inputs * panels * tile.columns * width, points * block * inputs * width
@@ -100,7 +102,7 @@ class Winograd(Problem[WinogradBlocking]):
         if config.staging == Staging.TASK:
             return as_tasks(cycles + forward * column_blocks + back, row_blocks * column_blocks)
         moved = spectrum * row_blocks * (1 + min(column_blocks, 2)) / costs.SHARED_BYTES_PER_CYCLE
-        return as_tasks(cycles + forward + back + 0.7 * moved, row_blocks * column_blocks) + costs.STEP_CYCLES
+        return as_tasks(cycles + forward + back + 1.5 * moved, row_blocks * column_blocks) + costs.STEP_CYCLES
 
     def schedule(self, config: WinogradBlocking) -> Schedule:
         tile, out = config.tile, self.epilogue.after(self.outputs[-1], self.position, self.margins)
