@@ -55,10 +55,10 @@ def test_the_inner_loop_spills_nothing_and_keeps_the_multipliers_busy(tmp_path, 
     (tmp_path / "k.o").write_bytes(
         compile_source(Source.kernels(prelude() + kernel.routines[-1].source, target), target)
     )
-    loop = busiest_loop(
-        subprocess.check_output(["llvm-objdump", "-d", "--no-show-raw-insn", tmp_path / "k.o"], text=True), fma
-    )
-    assert not [line for line in loop if re.search(r"zmm.*%rsp|%rsp.*zmm|\b[qdsv]\d+.*\[(sp|x29)", line)]
+    listing = subprocess.check_output(["llvm-objdump", "-d", "--no-show-raw-insn", tmp_path / "k.o"], text=True)
+    loop = busiest_loop(listing, fma)
+    stack = "sp|x29" if "x29, sp" in listing else "sp"  # With no frame pointer, x29 is a register like any other.
+    assert not [line for line in loop if re.search(rf"zmm.*%rsp|%rsp.*zmm|\b[qdsv]\d+.*\[({stack})", line)]
     share = cycles([line for line in loop if fma in line], architecture, cpu) / cycles(loop, architecture, cpu)
     print(f"{cpu} {kernel.label}: {share:.0%}")
     assert share >= 0.85
