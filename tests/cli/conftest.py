@@ -64,3 +64,19 @@ def layers(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "layers.onnx"
     onnx.save(model, path)
     return path
+
+
+@pytest.fixture(scope="session")
+def decoder(tmp_path_factory):
+    """A model file with a cache, and a matrix that is large enough for `--weights`."""
+    model = parse(
+        """(float[1, 128] x, float[before, 128] past) => (float[after, 128] present, float[1, 128] y) {
+            key = MatMul(x, w)
+            present = Concat<axis = 0>(past, key)
+            y = ReduceMax<axes = [0]>(present)
+        }""",
+        w=normal(128, 128),
+    )
+    path = tmp_path_factory.mktemp("models") / "decoder.onnx"
+    onnx.save(model, path)
+    return path

@@ -110,3 +110,11 @@ def test_names_are_cut_to_the_terminal(monkeypatch):
     assert fit_names(["a", "b"], 10) == "a, b"
     assert fit_names(["a" * 9] * 5, 10) == "aaaaaaaaa, aaaaaaaaa +3 more"
     assert fit_names(["a" * 50 + "end"], 10) == "..." + "a" * 24 + "end"
+
+
+@pytest.mark.parametrize(("weights", "tolerance", "status"), [("float16", 0.01, 0), ("int4", 0.001, 1)])
+def test_verify_shows_what_smaller_weights_cost(tensorkiln, decoder, weights, tolerance, status):
+    outcome = tensorkiln(f"verify {decoder} --weights {weights} --against interpreter --json")
+    report = json.loads(outcome.out)
+    assert (outcome.status, report["tolerance"]) == (status, tolerance)
+    assert all(1e-5 < output["difference"] < 0.3 for output in report["outputs"])

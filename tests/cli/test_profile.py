@@ -124,3 +124,12 @@ def test_the_page_works_offline_and_keeps_names_as_text(written, layers):
         assert markup in page.locator("#kernels tr.chosen").inner_text()
         assert (page.title(), page.locator("img").count()) == ("layers: tensorkiln profile", 0)
     assert (requests, errors) == ([address], [])
+
+
+def test_a_decoder_is_profiled_with_its_packed_weights_and_its_cache(tensorkiln, decoder, made_up_ceilings):
+    line = f"profile {decoder} {QUICKLY} --shape past=before:typical=100,128 --weights int4 --state past=present"
+    kernels = json.loads(tensorkiln(f"{line} --json").out)["kernels"]
+    moved = {kernel["name"].partition(":")[2]: kernel["bytes"] for kernel in kernels}
+    assert moved["matmul"] < 128 * 128 and moved["append"] == 2 * 4 * 128
+    status, _, err = tensorkiln(f"{line} --batch 2")
+    assert status == 2 and "--state" in err

@@ -1,6 +1,7 @@
 """`tune` and its records with the real compiler. Nothing here depends on how long anything took."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -99,3 +100,18 @@ def test_the_rig_checks_a_trial_against_the_default(rig, monkeypatch):
     monkeypatch.setattr(rig, "_expected", [output * 1.01 for output in rig._expected])
     with pytest.raises(TrialError, match="outputs differ"):
         rig.compare({}, trial, 0)
+
+
+def test_a_decoder_is_tuned_with_the_kernels_that_it_ships_with(tensorkiln, decoder, monkeypatch):
+    tuned = []
+
+    def keep_the_rig(kind, *arguments):
+        tuned.append(kind(*arguments))
+        sys.exit()
+
+    monkeypatch.setattr("tensorkiln.tools.tune.model.Worker", keep_the_rig)
+    tensorkiln(f"tune {decoder} --weights int4 --state past=present --threads 1")
+    shipped = compile_model(decoder, Options(weights="int4", state={"past": "present"}))
+    [rig] = tuned
+    assert {kernel.key for kernel in rig.kernels()} == {group.key for group in shipped.optimized.groups}
+    assert rig.compare({}, {}, 0).model.median > 0

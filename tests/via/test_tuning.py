@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from models import parse
+from models import normal, parse
 from targets.rigs import ARM_ROOT, layer, needs
 from tensorkiln.compiler import Options, compile_model
 from tensorkiln.core.machine import this_platform
@@ -15,6 +15,7 @@ from tensorkiln.tools.tune.model import on_device
 from tensorkiln.tools.tune.rig import Rig
 from tensorkiln.tools.via.device import Device
 from tensorkiln.tools.via.link import LinkError
+from tensorkiln.tools.via.timed import TimedOnDevice
 
 A76 = f"qemu-aarch64 -L {ARM_ROOT} -cpu cortex-a76"
 ON_A76 = Scope("aarch64 0x41 0xd0b", "dotprod", False, "aarch64-linux")
@@ -65,3 +66,12 @@ def test_a_rig_starts_another_runner_after_a_crash(tmp_path):
         rig.compare({}, {}, 0)
     assert rig.compare({}, {}, 0).model.median > 0
     rig._device.link.close()
+
+
+def test_a_cache_is_compared_without_its_spare_room(tmp_path):
+    text = "(float[1, 8] x, float[before, 8] past) => (float[after, 8] present) { present = Concat<axis=0>(past, x) }"
+    compilation = compile_model(parse(text), Options(state={"past": "present"}, timed=True))
+    feed = {"x": normal(1, 8), "past": normal(3, 8)}
+    with Device(["env"], this_platform(), tmp_path) as device, TimedOnDevice(device, compilation, feed, 1) as model:
+        model.run()
+        assert model.outputs[0].tolist() == [*feed["past"].tolist(), *feed["x"].tolist()]

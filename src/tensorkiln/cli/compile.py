@@ -25,12 +25,6 @@ _TARGETS = (
 )
 
 
-class WeightType(StrEnum):
-    FLOAT16 = "float16"
-    INT8 = "int8"
-    INT4 = "int4"
-
-
 class Emit(StrEnum):
     SHARED = "shared"
     STATIC = "static"
@@ -46,10 +40,7 @@ def command(
     shape: options.Shapes = None,
     constant: options.Constants = None,
     keep: options.Keep = None,
-    state: Annotated[
-        list[str] | None,
-        typer.Option("--state", metavar="INPUT=OUTPUT", help="Keep this pair in one buffer. Repeatable."),
-    ] = None,
+    state: options.State = None,
     strict_math: options.StrictMath = False,
     records: options.Records = None,
     target: Annotated[
@@ -60,7 +51,7 @@ def command(
     freestanding: Annotated[
         bool, typer.Option("--freestanding", help="Use no threads, no malloc and no files.")
     ] = False,
-    weights: Annotated[WeightType | None, typer.Option(help="Store the large weights in this type.")] = None,
+    weights: options.Weights = None,
     range: pixels.Range = None,
     mean: pixels.Mean = None,
     std: pixels.Std = None,
@@ -74,11 +65,10 @@ def command(
 ) -> None:
     """Compile a model into a bundle. That is a library, its header, its weights and an example."""
     start = time.perf_counter()
-    common = options.compile_options(shape, constant, keep, strict_math, records)
+    common = options.compile_options(shape, constant, keep, strict_math, records, target, weights, state)
     settings = replace(
-        common, name=name or None, target=target, weights=weights and weights.value, state=options.parse_state(state)
+        common, name=name or None, emit=emit.value, embed_weights=embed_weights, freestanding=freestanding
     )
-    settings = replace(settings, emit=emit.value, embed_weights=embed_weights, freestanding=freestanding)
     settings = replace(settings, pixels=pixels.parse(range, mean, std, bgr, resize, crop))
     options.check_destination("--trace", trace, source)
     if dump and dump.resolve().is_relative_to(folder.resolve()):

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,6 +23,12 @@ from tensorkiln.runtime.model import MOST_THREADS
 
 if TYPE_CHECKING:
     from tensorkiln.compiler import Options
+
+
+class WeightType(StrEnum):
+    FLOAT16 = "float16"
+    INT8 = "int8"
+    INT4 = "int4"
 
 
 def _checked_source(source: str) -> str:
@@ -58,9 +65,13 @@ Keep = Annotated[
     list[str] | None,
     typer.Option("--keep", metavar="VALUE", help="Output this value instead of the model's outputs. Repeatable."),
 ]
+State = Annotated[
+    list[str] | None, typer.Option("--state", metavar="INPUT=OUTPUT", help="Keep this pair in one buffer. Repeatable.")
+]
 StrictMath = Annotated[
     bool, typer.Option("--strict-math", help="Leave out rewrites that change rounding, such as Winograd convolution.")
 ]
+Weights = Annotated[WeightType | None, typer.Option("--weights", help="Store the large weights in this type.")]
 Records = Annotated[
     Path | None, typer.Option("--records", metavar="FILE", help="Tuning records. Default: those in the cache's folder.")
 ]
@@ -106,10 +117,6 @@ def _parse_size(text: str) -> int | str | Dim:
         return Dim(match[1], **bounds) if bounds else match[1]
     except ModelError as error:
         raise _misuse("--shape", str(error)) from error
-
-
-def parse_state(texts: Iterable[str] | None) -> dict[str, str]:
-    return _assignments(texts, "--state", "past=present")
 
 
 def parse_constants(texts: Iterable[str] | None) -> dict[str, Any]:
@@ -169,12 +176,24 @@ def compile_options(
     strict_math: bool,
     records: Path | None = None,
     target: str | None = None,
+    weights: WeightType | None = None,
+    state: list[str] | None = None,
 ) -> "Options":
     shapes, constants = parse_shapes(shape), parse_constants(constant)
+    pairs = _assignments(state, "--state", "past=present")
     # The compiler is imported late, so that --help and running a bundle do not wait for it.
     from tensorkiln.compiler import Options
 
-    return Options(shapes, constants, keep or None, target=target or "host", strict_math=strict_math, records=records)
+    return Options(
+        shapes,
+        constants,
+        keep or None,
+        target=target or "host",
+        strict_math=strict_math,
+        records=records,
+        state=pairs,
+        weights=weights and weights.value,
+    )
 
 
 def parse_via(text: str | None, target: str | None) -> list[str] | None:

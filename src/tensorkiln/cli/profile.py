@@ -41,7 +41,9 @@ def command(
     shape: options.Shapes = None,
     constant: options.Constants = None,
     keep: options.Keep = None,
+    state: options.State = None,
     strict_math: options.StrictMath = False,
+    weights: options.Weights = None,
     records: options.Records = None,
     threads: options.Threads = None,
     target: Annotated[str, typer.Option("--target", metavar="TARGET", help="One of host, opencl, cuda.")] = "host",
@@ -65,7 +67,9 @@ def command(
         raise typer.BadParameter(f"expected one of host, {', '.join(DEVICES)}, got {target!r}", param_hint="--target")
     if html and target in DEVICES:
         raise typer.BadParameter("the page needs a CPU's ceilings; on a GPU, use --trace", param_hint="--html")
-    settings = options.compile_options(shape, constant, keep, strict_math, records, target)
+    if batch and state:
+        raise typer.BadParameter("it fixes every size, so it cannot be combined with --state", param_hint="--batch")
+    settings = options.compile_options(shape, constant, keep, strict_math, records, target, weights, state)
     sizes = _parse_batches(batch)
     given, threads = options.read_inputs(input), threads or usable_cpus()
     for option, file in (("--html", html), ("--trace", trace)):

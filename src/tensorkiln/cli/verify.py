@@ -27,6 +27,7 @@ def command(
     constant: options.Constants = None,
     keep: options.Keep = None,
     strict_math: options.StrictMath = False,
+    weights: options.Weights = None,
     records: options.Records = None,
     threads: options.Threads = None,
     against: Annotated[Reference | None, typer.Option(help="Default: onnxruntime, where it can be used.")] = None,
@@ -47,7 +48,7 @@ def command(
     from tensorkiln.tools.engines import ONNXRUNTIME
     from tensorkiln.tools.verify import verify
 
-    settings = options.compile_options(shape, constant, keep, strict_math, records, target)
+    settings = options.compile_options(shape, constant, keep, strict_math, records, target, weights)
     given, wrapper = options.read_inputs(input), options.parse_via(via, target)
     if against is Reference.ONNXRUNTIME and not ONNXRUNTIME.is_installed:
         raise typer.BadParameter("onnxruntime is not installed; the `compare` extra has it", param_hint="--against")

@@ -16,6 +16,7 @@ from tensorkiln.runtime.capacity import run_with_room
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.runtime.memory import allocate_pages
 from tensorkiln.runtime.native import OpenModel
+from tensorkiln.runtime.state import GrowingCaches
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,13 @@ class TimedModel:
         self._native = OpenModel(compilation.bundle, threads)
         self._context = self._native.new_context()
         self._room: dict[str, Array] = {}
-        self.outputs = run_with_room(self._context, manifest, self._inputs, self._new_output)
+        if manifest.caches:
+            # This swaps each cache among the inputs for its buffer, where every later run appends at the same place.
+            self.outputs = GrowingCaches(manifest).run(self._context, self._inputs, self._new_output)
+            self._room |= {manifest.outputs[cache.output].name: self._inputs[cache.input] for cache in manifest.caches}
+        else:
+            self.outputs = run_with_room(self._context, manifest, self._inputs, self._new_output)
+        self._destinations = [self._room[tensor.name] for tensor in manifest.outputs]
         symbols = compilation.planned.symbols
         sizes = self._native.sizes(self._context, len(symbols))
         self.dimensions = {symbol.name: size for symbol, size in zip(symbols, sizes, strict=True)}
@@ -89,7 +96,7 @@ class TimedModel:
 
     def run(self) -> Timeline:
         self._timers[:] = 0
-        self._context.run(self._inputs, list(self._room.values()))
+        self._context.run(self._inputs, self._destinations)
         return self._read(self._timers)
 
     def __enter__(self) -> Self:

@@ -104,6 +104,7 @@ def verify(
     if tolerance is None:
         ports = [DType(tensor.dtype.name) for tensor in (*bundle.manifest.inputs, *bundle.manifest.outputs)]
         weights = [_NARROW_TYPES.get(tensor.data_type, DType.F32) for tensor in graph.initializer] if graph else []
+        weights += [DType.F16] if options.weights == "float16" else []
         tolerance = usual_tolerance([*ports, *weights])
     with Device(via, bundle.manifest.platform) if via else nullcontext() as device:
         return compare(graph, names, compiled, reference, tolerance, progress)

@@ -7,6 +7,7 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.ops.flops import nominal_flops
 from tensorkiln.ops.group import Group, reduces
+from tensorkiln.ops.state import Append
 from tensorkiln.plan.kernels import CompiledGroup, Operand
 
 
@@ -49,15 +50,21 @@ def count_work(compiled: CompiledGroup, dimensions: Dimensions, in_place: bool) 
         executed_flops=sum(flops.values()) - saved,
         weight_bytes=_weight_bytes_per_run(compiled, weights, dimensions),
         read_bytes=sum(sizes.values()),
-        written_bytes=dimensions.size(group.output.type.bytes),
+        written_bytes=dimensions.size(_written(group).type.bytes),
         in_place=in_place,
     )
 
 
+def _written(group: Group) -> Value:
+    """Appending to a cache touches only the new part of its buffer."""
+    return group.output.operands[1] if isinstance(group.output.op, Append) else group.output
+
+
 def _touched_elements(group: Group, dimensions: Dimensions) -> Counter[Value]:
     """A node that does not reduce reads one element of an operand for each of its own, and skips the rest."""
-    touched = Counter({group.output: dimensions.size(group.output.type.elements)})
-    for member in reversed(group.members):
+    written = _written(group)
+    touched = Counter({written: dimensions.size(written.type.elements)})
+    for member in (member for member in reversed(group.members) if not isinstance(member.op, Append)):
         for operand in member.operands:
             whole = dimensions.size(operand.type.elements)
             touched[operand] = whole if reduces(member) else min(whole, touched[operand] + touched[member])

@@ -12,14 +12,18 @@ from tensorkiln.tools.via.model import DeviceModel
 class TimedOnDevice:
     def __init__(self, device: Device, compilation: Compilation, feed: Mapping[str, Array], threads: int) -> None:
         self._model = model = DeviceModel(device, compilation.bundle, threads)
-        model.run(feed)
+        first = [*model.run(feed).values()]
+        self._filled = {cache.output: first[cache.output].shape for cache in compilation.bundle.manifest.caches}
         self._zeros = new_timers(compilation, threads)
         model.library.call("context_record", model.context.handle, model.library.store("marks", self._zeros))
 
     @property
     def outputs(self) -> list[Array]:
-        """Of the last run."""
-        return self._model.context.read_outputs()
+        """Of the last run. A cache comes without its spare room, which holds anything."""
+        outputs = self._model.context.read_outputs()
+        for number, shape in self._filled.items():
+            outputs[number] = outputs[number][tuple(map(slice, shape))]
+        return outputs
 
     def run(self) -> Timeline:
         library, zeros = self._model.library, self._zeros
