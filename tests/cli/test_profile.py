@@ -100,7 +100,7 @@ def test_the_page_works_offline_and_keeps_names_as_text(written, layers):
     if not chromium:
         pytest.skip("Chromium is not installed")
     markup, address = onnx.load(layers).graph.node[0].name, (written / "page.html").as_uri()
-    requests, errors = [], []
+    requests, errors, warning = [], [], json.loads((written / "report.json").read_text())["warning"]
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.on("request", lambda request: requests.append(request.url))
@@ -108,6 +108,7 @@ def test_the_page_works_offline_and_keeps_names_as_text(written, layers):
         page.on("console", lambda message: errors.append(message.text))
         page.goto(address)
 
+        assert page.locator("#warning").is_visible() == bool(warning)
         assert page.locator("#roofline .mark").count() == 3
         assert page.locator("#timeline .mark").count() >= 3
         assert page.locator("#arena .mark").count() >= 1
@@ -133,3 +134,11 @@ def test_a_decoder_is_profiled_with_its_packed_weights_and_its_cache(tensorkiln,
     assert moved["matmul"] < 128 * 128 and moved["append"] == 2 * 4 * 128
     status, _, err = tensorkiln(f"{line} --batch 2")
     assert status == 2 and "--state" in err
+
+
+@pytest.mark.parametrize("waited", [0, 1000])
+def test_each_report_says_if_the_machine_was_busy(tensorkiln, layers, made_up_ceilings, monkeypatch, waited):
+    monkeypatch.setattr("tensorkiln.tools.profile.measure._seconds_queued", iter([0, waited]).__next__)
+    _, out, err = tensorkiln(f"profile {layers} {QUICKLY} --html page.html --json")
+    reports = (out, err, Path("page.html").read_text(encoding="utf-8"))
+    assert {"waited for a CPU" in report for report in reports} == {waited > 0}

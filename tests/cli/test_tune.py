@@ -115,3 +115,9 @@ def test_a_decoder_is_tuned_with_the_kernels_that_it_ships_with(tensorkiln, deco
     [rig] = tuned
     assert {kernel.key for kernel in rig.kernels()} == {group.key for group in shipped.optimized.groups}
     assert rig.compare({}, {}, 0).model.median > 0
+
+
+def test_a_budget_that_the_first_compile_uses_up_is_named(tensorkiln, convolution, monkeypatch):
+    monkeypatch.setattr("tensorkiln.tools.tune.budget.Tuner._spend", lambda *_: None)
+    status, _, err = tensorkiln(f"tune {convolution} --threads 1 --records found.jsonl")
+    assert status == 0 and "larger --budget" in err

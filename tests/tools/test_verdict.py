@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tensorkiln.tools.profile.ceilings import Ceilings, Level, cache_capacities
+from tensorkiln.tools.profile.ceilings import Ceilings, Level, as_levels, cache_capacities
 from tensorkiln.tools.profile.verdict import Timing, judge
 from tensorkiln.tools.profile.work import Work
 
@@ -72,3 +72,8 @@ def test_private_caches_add_up_and_shared_ones_do_not(tmp_path, monkeypatch):
                 (folder / name).write_text(f"{content}\n")
     assert cache_capacities(3, tmp_path) == {"L1": 96 << 10, "L2": 1 << 20}
     assert list(cache_capacities(3, tmp_path / "absent")) == ["L1", "L2"]
+
+
+def test_a_disturbed_probe_makes_no_cache_slower_than_what_lies_behind_it():
+    levels = as_levels({"L1": 1, "L2": 2}, [[1, 90, 80], [50, 5, 40], [10, 9, 8]])
+    assert levels == (Level("L1", 1, 50, 90, 80), Level("L2", 2, 50, 9, 40), Level("DRAM", None, 10, 9, 8))

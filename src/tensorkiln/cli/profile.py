@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from tensorkiln.tools.profile.device import DeviceProfile
     from tensorkiln.tools.profile.measure import KernelProfile, Profile
 
-_NOTABLE_STARVED_SHARE = 0.1
 _NOTABLE_CONTROL_SHARE = 0.01
 
 
@@ -91,9 +90,8 @@ def command(
     if isinstance(report, DeviceProfile):
         _show_device(report, batches, top, trace, json)
         return
-    if report.starved_share > _NOTABLE_STARVED_SHARE:
-        print(f"warning: the threads waited for a CPU {report.starved_share:.0%} of the time.", file=sys.stderr)
-        print("The verdicts need an idle machine, or fewer --threads.", file=sys.stderr)
+    if report.warning:
+        print(f"warning: {report.warning}", file=sys.stderr)
     if html:
         html.write_text(formats.as_page(report, batches), encoding="utf-8")
     if trace:

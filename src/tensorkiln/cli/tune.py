@@ -63,6 +63,8 @@ def command(
     with show_progress() as progress, setting_up as place:
         outcome = tune(place, file, budget - (time.monotonic() - start), progress)
 
+    if not (outcome.tried or outcome.interrupted) and any(len(kernel.cycles) > 1 for kernel in outcome.kernels):
+        print("warning: the first compile left no time to search. Give a larger --budget.", file=sys.stderr)
     where = {"cpu": place.scope.cpu, "tier": place.scope.tier, "threads": place.threads}
     report = {"model": source, **where, "seconds": time.monotonic() - start, **_to_json(outcome, file)}
     if json:

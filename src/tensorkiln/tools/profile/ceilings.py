@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import CFUNCTYPE, c_int64, c_void_p
 from dataclasses import dataclass
@@ -109,9 +109,13 @@ def measure_ceilings(threads: int, progress: Progress, seconds: float = 2.0) -> 
             rounds += 1
     unload_library(library)
     rates = [[max(probe.best_rate for probe in patterns) for patterns in probes] for probes in memory]
-    places = zip([*capacities.items(), ("DRAM", None)], rates, strict=True)
-    levels = (Level(name, capacity, *best) for (name, capacity), best in places)
-    return Ceilings(arithmetic.best_rate, tuple(levels))
+    return Ceilings(arithmetic.best_rate, as_levels(capacities, rates))
+
+
+def as_levels(capacities: Mapping[str, int], rates: Sequence[Sequence[float]]) -> tuple[Level, ...]:
+    """Data passes through the nearer levels, so one that measured slower than a farther one was disturbed."""
+    places = enumerate([*capacities.items(), ("DRAM", None)])
+    return tuple(Level(name, capacity, *map(max, zip(*rates[n:], strict=True))) for n, (name, capacity) in places)
 
 
 def cache_capacities(threads: int, cpus_folder: Path = Path("/sys/devices/system/cpu")) -> dict[str, int]:

@@ -28,6 +28,7 @@ def as_json(profile: Profile, batches: Sequence[BatchTiming]) -> dict[str, Any]:
         "model": profile.model,
         "inputs": [tensor.to_json() for tensor in profile.inputs],
         "threads": profile.threads,
+        "warning": profile.warning,
         "seconds": profile.seconds,
         "control_seconds": profile.control_seconds,
         "arena_bytes": profile.arena_bytes,

@@ -25,6 +25,7 @@ from tensorkiln.tools.timeline import TimedModel, Timeline
 
 _T = TypeVar("_T")
 _FEWEST_RUNS, _MOST_RUNS = 5, 2000
+_NOTABLE_STARVED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,14 @@ class Profile:
     @property
     def seconds(self) -> float:
         return self.control_seconds + sum(kernel.timing.seconds for kernel in self.kernels)
+
+    @property
+    def warning(self) -> str | None:
+        """Why the figures should not be trusted. It goes into each report, since those are read later and elsewhere."""
+        if self.starved_share <= _NOTABLE_STARVED_SHARE:
+            return None
+        advice = "The verdicts need an idle machine, or fewer --threads."
+        return f"the threads waited for a CPU {self.starved_share:.0%} of the time. {advice}"
 
     @property
     def arena_bytes(self) -> int:

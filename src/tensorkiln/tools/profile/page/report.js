@@ -61,6 +61,10 @@ function drawSummary() {
   const inputs = profile.inputs.map(({ name, dtype, shape }) => `${name}: ${dtype}[${shape.join(", ")}]`);
   const threads = `${profile.threads} thread${profile.threads > 1 ? "s" : ""}`;
   byId("setting").append([...inputs, threads, `medians of ${profile.runs} runs`].join(" · "));
+  if (profile.warning) {
+    byId("warning").append(`Warning: ${profile.warning}`);
+    byId("warning").hidden = false;
+  }
   const totals = {
     "One run": duration(profile.seconds),
     "At the ceilings": duration(profile.seconds - sum(kernels, (kernel) => kernel.saving)),
