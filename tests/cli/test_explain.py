@@ -116,5 +116,12 @@ def test_names_are_cut_to_the_terminal(monkeypatch):
 def test_verify_shows_what_smaller_weights_cost(tensorkiln, decoder, weights, tolerance, status):
     outcome = tensorkiln(f"verify {decoder} --weights {weights} --against interpreter --json")
     report = json.loads(outcome.out)
-    assert (outcome.status, report["tolerance"]) == (status, tolerance)
+    assert (outcome.status, report["tolerance"], report["first_difference"]) == (status, tolerance, None)
     assert all(1e-5 < output["difference"] < 0.3 for output in report["outputs"])
+
+
+@pytest.mark.parametrize("folder", [".", "reference.npz"])
+def test_verify_saves_no_tensors_over_its_input(tensorkiln, layers, folder):
+    np.savez("reference.npz", x=np.zeros((1, 32), np.float32))
+    status, _, err = tensorkiln(f"verify {layers} --input reference.npz --dump-tensors {folder}")
+    assert status == 2 and "--dump-tensors" in err

@@ -14,6 +14,8 @@ from tensorkiln.runtime.manifest import describe
 if TYPE_CHECKING:
     from tensorkiln.tools.verify import Comparison, Verification
 
+_DUMPS = _OURS, _THEIRS = "tensorkiln.npz", "reference.npz"
+
 
 class Reference(StrEnum):
     ONNXRUNTIME = "onnxruntime"
@@ -50,6 +52,9 @@ def command(
 
     settings = options.compile_options(shape, constant, keep, strict_math, records, target, weights)
     given, wrapper = options.read_inputs(input), options.parse_via(via, target)
+    for name in _DUMPS:
+        file = folder and folder / name
+        options.check_destination("--dump-tensors", file, source, *options.input_files(input), makes_folders=True)
     if against is Reference.ONNXRUNTIME and not ONNXRUNTIME.is_installed:
         raise typer.BadParameter("onnxruntime is not installed; the `compare` extra has it", param_hint="--against")
     path = hub.fetch(source) if source.startswith(hub.PREFIX) else Path(source)
@@ -110,5 +115,5 @@ def _dump_tensors(verification: "Verification", folder: Path) -> None:
     culprit = verification.culprit
     compared = [*verification.outputs, *([*culprit.operands, culprit.result] if culprit else [])]
     folder.mkdir(parents=True, exist_ok=True)
-    write_archive(folder / "tensorkiln.npz", {c.name: c.got for c in compared})
-    write_archive(folder / "reference.npz", {c.name: c.expected for c in compared})
+    write_archive(folder / _OURS, {c.name: c.got for c in compared})
+    write_archive(folder / _THEIRS, {c.name: c.expected for c in compared})

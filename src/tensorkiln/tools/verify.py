@@ -106,8 +106,10 @@ def verify(
         weights = [_NARROW_TYPES.get(tensor.data_type, DType.F32) for tensor in graph.initializer] if graph else []
         weights += [DType.F16] if options.weights == "float16" else []
         tolerance = usual_tolerance([*ports, *weights])
+    # Smaller weights move every layer a little, so a search would blame whichever node first passes the tolerance.
+    searched = None if options.weights else graph
     with Device(via, bundle.manifest.platform) if via else nullcontext() as device:
-        return compare(graph, names, compiled, reference, tolerance, progress)
+        return compare(searched, names, compiled, reference, tolerance, progress)
 
 
 def usual_tolerance(dtypes: Iterable[DType]) -> float:
