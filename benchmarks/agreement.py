@@ -35,6 +35,9 @@ def export_detector(path: Path, feed: Feed) -> None:
     import torch
     import transformers
 
+    # It would list each of the backbone's weights as missing, although they are loaded below.
+    transformers.logging.set_verbosity_error()
+
     class Detector(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
