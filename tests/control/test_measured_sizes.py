@@ -133,6 +133,15 @@ def test_the_bounds_of_a_slice_may_be_slices_of_a_table():
     assert_agrees(model, {"x": normal(7), "offsets": i64([0, 2, 5]), "i": i64([1])})
 
 
+def test_a_backward_slice_ends_in_one_place_whether_its_end_is_constant_or_data(agrees):
+    text = "(float[n] x, int64[1] start{}) => (float[?] y) {{ y = Slice(x, start, stop, axes, back) }}"
+    constants, feed = {"axes": i64([0]), "back": i64([-1])}, {"x": normal(5), "start": i64([3])}
+    stops = [i64([stop]) for stop in (2**63 - 1, 2**31 - 1, 2**40, -(2**63), 1)]
+    agrees(parse(text.format(", int64[1] stop"), **constants), *({**feed, "stop": stop} for stop in stops))
+    for stop in stops:
+        assert_agrees(parse(text.format(""), stop=stop, **constants), feed)
+
+
 def test_only_the_padded_axis_is_measured():
     """PyTorch lists the amounts from the last axis, and exports their reordering."""
     model = parse(

@@ -59,13 +59,15 @@ def _element(x: Value, place: Sequence[Size], depth: int) -> Value:
 
 
 def measured_sizes(vector: Value, hint: str) -> Shape:
-    """They may be negative. Those beyond any dimension, which stand for "to the end", are cut down to the largest."""
+    return tuple(measured_size(element, hint) for element in elements_of(vector))
 
-    def measure(element: Value) -> Size:
-        held = ew.minimum(ew.maximum(element, -LARGEST_DIMENSION), LARGEST_DIMENSION)
-        return vector.graph.measure(held, hint, least=-LARGEST_DIMENSION)
 
-    return tuple(measure(x) if isinstance(x, Value) else x for x in elements_of(vector))
+def measured_size(element: Size | Value, hint: str) -> Size:
+    """It may be negative. One beyond any dimension, which stands for "to the end", is cut down to the largest."""
+    if not isinstance(element, Value):
+        return element
+    held = ew.minimum(ew.maximum(element, -LARGEST_DIMENSION), LARGEST_DIMENSION)
+    return element.graph.measure(held, hint, least=-LARGEST_DIMENSION)
 
 
 def measured_shape(x: Value, shape: Value, zero_copies: bool) -> Shape:

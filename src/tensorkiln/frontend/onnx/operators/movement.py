@@ -1,20 +1,18 @@
 """The operators that rearrange or pick elements."""
 
 from collections.abc import Sequence
+from itertools import chain, repeat
 from typing import Literal
 
-from tensorkiln.core.dtypes import I64
+from tensorkiln.core.dtypes import I32, I64
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.symbolic import Shape, Size, at_most, ceil_div, maximum, minimum, product
 from tensorkiln.frontend.onnx.registry import Ints, IsItOne, Node, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import grids, indexing, movement, reindex, shaping
-from tensorkiln.ops.elementwise import cast, where
-from tensorkiln.ops.measured import measured_shape, measured_sizes
+from tensorkiln.ops.elementwise import bit_or, cast, equal, where
+from tensorkiln.ops.measured import elements_of, measured_shape, measured_size
 from tensorkiln.ops.primitive import normalize_axes, normalize_axis
-
-_TO_THE_END = (2**31 - 1, 2**63 - 1)
-"""ONNX Runtime takes these for the far end of an axis even in a slice that goes backwards."""
 
 
 @translates("Reshape")
@@ -97,7 +95,7 @@ def slice_(x: Value, starts: Shape, ends: Shape, axes: Ints | None = None, steps
     if not len(starts) == len(ends) == len(chosen) == len(steps):
         raise ModelError("starts, ends, axes and steps must have the same length")
     for axis, start, end, step in zip(chosen, starts, ends, steps, strict=True):
-        x = shaping.clamped_slice(x, axis, start, -(2**63) if step < 0 and end in _TO_THE_END else end, step)
+        x = shaping.clamped_slice(x, axis, start, end, step)
     return x
 
 
@@ -107,14 +105,24 @@ def slice_by_inputs(x: Value, starts: Value, ends: Value, axes: Ints | None = No
     lengths = [*(len(given) for given in (axes, steps) if given), starts.type.elements, ends.type.elements]
     count = next((length for length in lengths if isinstance(length, int)), 1)
 
-    def bounds(vector: Value) -> Shape:
+    def bounds(vector: Value) -> list[Size | Value]:
         if not vector.dtype.is_integer:
             raise ModelError(f"starts and ends must hold integers, not {vector.type}")
-        return measured_sizes(
-            vector if isinstance(vector.type.elements, int) else reindex.reshape(vector, (count,)), "size"
-        )
+        return elements_of(vector if isinstance(vector.type.elements, int) else reindex.reshape(vector, (count,)))
 
-    return slice_(x, bounds(starts), bounds(ends), axes, steps)
+    stops = map(_stop_of_slice, bounds(ends), chain(steps or (), repeat(1)))
+    firsts, lasts = (tuple(measured_size(bound, "size") for bound in each) for each in (bounds(starts), stops))
+    return slice_(x, firsts, lasts, axes, steps)
+
+
+def _stop_of_slice(end: Size | Value, step: int) -> Size | Value:
+    """ONNX Runtime takes the largest int32 or int64 for the far end of an axis even in a slice that goes backwards."""
+    far_ends, before_start = (int(I32.limits[1]), int(I64.limits[1])), int(I64.limits[0])
+    if step > 0:
+        return end
+    if isinstance(end, Value):
+        return where(bit_or(*(equal(end, far) for far in far_ends)), before_start, end)
+    return before_start if end in far_ends else end
 
 
 @translates("Pad")
