@@ -103,6 +103,24 @@ def test_a_branch_in_a_loop_may_append_and_the_loop_reads_the_last_item(agrees):
     agrees(model, *({"x": normal(n), "trips": i64(trips)} for n, trips in [(3, 5), (2, 0), (1, 1)]))
 
 
+@pytest.mark.parametrize("limits", ["count, yes", "two, any"])
+def test_a_loop_over_an_empty_list_leaves_its_state(limits):
+    model = parse(
+        f"""(float[3] x) => (float[3] y) {{
+            none = SequenceEmpty()
+            count = SequenceLength(none)
+            any = Greater(count, zero)
+            y = Loop({limits}, x) <body = step (int64 i, bool go, float[3] sum) => (bool on, float[3] more) {{
+                on = Identity(go)
+                item = SequenceAt(none, i)
+                more = Add(sum, item)
+            }}>
+        }}""",
+        **NUMBERS,
+    )
+    assert_agrees(model, {"x": normal(3)})
+
+
 def test_a_list_that_keeps_its_length_may_hold_any_ranks():
     model = parse(
         """(float[3] a, float[2,3] b, bool flag) => (float[2,3] y) {

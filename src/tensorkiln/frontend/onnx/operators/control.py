@@ -23,6 +23,10 @@ def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Se
 def loop(
     trip_count: Value | None = None, condition: Value | None = None, *state: Carried, node: Node, body: Subgraph
 ) -> Sequence[Carried]:
+    limits = (x.scalar for x in (trip_count, condition) if x)
+    # The body of a loop over an empty list reads items that are not there. Only a collection needs it, for its type.
+    if node.outputs <= len(state) and any(limit is not None and limit <= 0 for limit in limits):
+        return state
     passage = Passage(node.graph)
 
     def one_pass(number: Value, before: Sequence[Value]) -> Pass:

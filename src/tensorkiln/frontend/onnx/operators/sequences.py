@@ -25,7 +25,7 @@ def construct(*items: Value) -> TensorSequence:
     return Listed(items[0].graph, items)
 
 
-@translates("SplitToSequence", 11, "As in ONNX Runtime, keepdims also counts with a scalar split of 1.")
+@translates("SplitToSequence", 11, "As in ONNX Runtime, keepdims also counts with a constant scalar split of 1.")
 def split(x: Value, lengths: Value | None = None, *, axis: int = 0, keepdims: bool = True) -> TensorSequence:
     if lengths and (lengths.rank > 1 or not lengths.dtype.is_integer):
         raise ModelError(f"the lengths must be an integer or a vector of integers, not {lengths.type}")
