@@ -62,7 +62,7 @@ def complex_numbers(x):
         [z * TURNS, z * x, 2j * z, z + x, 1 - z, z / TURNS, z / 3, x / z, z.conj() * z, z.exp(), z @ TURNS.mH, edited],
         [torch.cat([z, x], 1).sum(2), torch.where(x > 0, z, 0), torch.einsum("bij,ij->bj", z, TURNS), spectrum],
         [torch.view_as_complex(x.reshape(4, -1, 2)), torch.fft.rfft2(x, norm="ortho"), torch.fft.fft(x, 7, 1)],
-        [torch.fft.ifftn(z), torch.fft.fft(z, norm="forward")],
+        [torch.fft.ifftn(z), torch.fft.fft(z, norm="forward"), 2 / z],
     )
     reals = z.abs(), z.angle(), torch.fft.rfft(x, dim=1).angle(), z.conj().imag, torch.fft.irfft2(z, (6, 9))
     return [torch.view_as_real(y.resolve_conj()) for row in results for y in row], reals
@@ -77,6 +77,7 @@ def order_and_counts(x, n):
         [x.histc(5), n.float().histc(4, -2, 4), counts.bincount(), counts.bincount(n.flatten() / 2, 12)],
         [x.repeat_interleave(counts[:5], 2), (n // 3).unique(True, True, True), (n > 0).unique_consecutive(True, True)],
         [torch.cdist(x, x[:1, :2]), torch.cdist(x, x, 1), x[:, :3, :3].det()],
+        torch.searchsorted(torch.tensor([-1, 0, 1, 9, 9, math.nan]), holed),
     )
 
 

@@ -161,6 +161,8 @@ def translate_complex(name: str, node: Node, arguments: list[Any], on_reals: OnR
         return _OTHERS[name](*arguments)
     if name == "div" and len(arguments) == 2:
         return _quotient(node, *arguments)
+    if name == "reciprocal":
+        return _quotient(node, 1, *arguments)
     if on_reals and name in ("sym_size", "sym_numel"):
         return on_reals([arguments[0].real, *arguments[1:]])
     if on_reals and name in _LINEAR_IN and node.gives_complex:

@@ -53,6 +53,8 @@ def search(
     common = element_type(torch.result_type(first, second)).wide
     edges, x = ew.cast(unsqueeze(edges, [edges.rank - 1]), common), ew.cast(unsqueeze(x, [x.rank]), common)
     is_above = ew.less(x, edges) if right or side == "right" else ew.less_equal(x, edges)
+    if common.is_float:  # A sort puts NaNs last, so those among the edges lie above every number.
+        is_above = ew.bit_or(is_above, ew.bit_and(ew.is_nan(edges), ew.bit_not(ew.is_nan(x))))
     counts = reduce(Reducer.SUM, ew.cast(ew.bit_not(is_above), I64), [is_above.rank - 1])
     return reshape(counts, x.shape[:-1])
 
