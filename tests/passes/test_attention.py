@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from passes.optimized import Optimized
+import tensorkiln as tk
+from models import assert_same
+from passes.optimized import Optimized, random_feed
 
 PRODUCT = "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) "
 MIX = " p = Softmax(l) y = MatMul(p, v)"
@@ -39,7 +41,6 @@ def test_attention_is_one_kernel(body, description):
     [
         ({"outputs": "float[] y, float[] p"}, "used elsewhere"),
         ({"outputs": "float[] y, float[] s"}, "used elsewhere"),
-        ({"queries": "1"}, "fewer than 4 queries"),
         ({"batch": "1"}, "broadcast over the values"),
     ],
 )
@@ -47,6 +48,14 @@ def test_a_near_miss_says_why(options, reason):
     result = optimized(PRODUCT + "l = Mul(s, c)" + MIX, **options)
     assert "attention" not in result.ops
     assert result.declined(reason)
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_a_decoders_few_queries_are_fused_too(queries):
+    result = optimized(PRODUCT + "l = Add(s, mask)" + MIX, queries=queries)
+    assert result.ops["attention"] == 1
+    feed = random_feed(result.graph)
+    assert_same(tk.compile(result.model).run(feed), result.before)
 
 
 def test_a_softmax_over_the_queries_is_not_attention():

@@ -6,7 +6,6 @@ import itertools
 import math
 
 from tensorkiln.core.dtypes import F32
-from tensorkiln.core.symbolic import typical
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined
 from tensorkiln.kernel.algorithm import Reducer
@@ -18,8 +17,6 @@ from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
 from tensorkiln.passes.patterns import factors, is_close, is_only_used_once, operands_of, with_scalar
 
 _MOST_ADJUSTMENTS = 8
-_FEWEST_QUERIES = 4
-"""The attention kernel's vectors run along the queries. With fewer, most lanes would be empty."""
 
 
 def recognize_activation(value: Value) -> Value | None:
@@ -104,8 +101,6 @@ def recognize_attention(value: Value) -> Value | Declined | None:
         return None
     if len(softmax.users) > 1 + zeroes_nan or not all(map(is_only_used_once, (weights, *path))):
         return Declined("the scores or their softmax are used elsewhere too, so they have to be stored")
-    if typical(value.shape[-2]) < _FEWEST_QUERIES:
-        return Declined(f"there are fewer than {_FEWEST_QUERIES} queries")
     if softmax.shape[-1] == 0:
         return Declined("there are no keys")
     if value.shape[:-1] != softmax.shape[:-1]:
