@@ -55,7 +55,7 @@ def test_a_decoders_few_queries_are_fused_too(queries):
     result = optimized(PRODUCT + "l = Add(s, mask)" + MIX, queries=queries)
     assert result.ops["attention"] == 1
     feed = random_feed(result.graph)
-    assert_same(tk.compile(result.model).run(feed), result.before)
+    assert_same(tk.compile(result.model).run(feed), list(result.before.values()))
 
 
 def test_a_softmax_over_the_queries_is_not_attention():

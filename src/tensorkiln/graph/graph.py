@@ -187,7 +187,7 @@ class Graph:
         """A one-element int64 as a size. A run fails if it is below `least` or above `most`."""
         if (known := count.known_sizes) is not None:
             size: Size = known.item()
-            self.require(size - least, f"a size of {size} is negative")
+            self.require(size - least, f"a size of {size} is " + (f"below {least}" if least else "negative"))
             return size
         earlier = (
             role
