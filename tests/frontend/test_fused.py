@@ -228,6 +228,6 @@ def test_the_passes_find_the_attention_or_the_norm(model, feed):
     found = {value.op.name for value in optimize(model, Options(), Progress()).graph.order()}
     node = model.graph.node[0]
     if "Attention" in node.op_type:
-        assert ("attention" if feed["x0"].shape[1] == LENGTH else "softmax") in found
+        assert "attention" in found
     else:
         assert "normalize" in found
