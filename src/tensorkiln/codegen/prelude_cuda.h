@@ -24,3 +24,4 @@ template <class To, class From> static __device__ __forceinline__ To tk_bits(Fro
 #define TK_BITS(To, From, x) tk_bits<To, From>(x)
 #define TK_INFINITY __int_as_float(0x7f800000)
 #define TK_NAN __int_as_float(0x7fc00000)
+#define TK_FMA(a, b, c) fma(a, b, c)

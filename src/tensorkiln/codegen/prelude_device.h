@@ -8,4 +8,3 @@
 #define tk_floor_remainder(a, b) ((a) % (b) + ((a) % (b) < 0 ? (b) : 0))
 #define INT64_MIN (-9223372036854775807 - 1)
 #define TK_SQRT(x) sqrt(x)
-#define TK_FMA(a, b, c) fma(a, b, c)
