@@ -130,5 +130,5 @@ def _has_bytes(group: Group) -> bool:
 @cache
 def _compiler_identity() -> str:
     """A hash of the code that makes kernels, so that no other version's are ever reused."""
-    files = (file for folder in _KERNEL_MAKERS for file in sorted((Path(__file__).parent / folder).glob("*.py")))
+    files = (file for folder in _KERNEL_MAKERS for file in sorted((Path(__file__).parent / folder).rglob("*.py")))
     return key_of(*(file.read_text(encoding="utf-8") for file in files))
