@@ -17,6 +17,7 @@ from tensorkiln.codegen.tiers import Tier
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.pixels import Pixels
 from tensorkiln.core.progress import Progress
+from tensorkiln.core.symbolic import highest
 from tensorkiln.core.target import Target, find_target, find_tiers
 from tensorkiln.core.techniques import CHANGE_ROUNDING, CPU_ONLY, Technique
 from tensorkiln.frontend.custom import CustomOperators
@@ -222,8 +223,10 @@ def _prelude(target: Target) -> str:
 
 
 def _tier(target: Target, planned: Planned, compiled: Sequence[CompiledGroup]) -> Tier:
-    threads = {routine.symbol: routine.threads for each in compiled for routine in each.kernel.routines}
-    return Tier(target, planned.plan, _functions(compiled), threads)
+    launched = [routine for each in compiled for routine in each.kernel.routines if routine.threads]
+    threads = {routine.symbol: routine.threads for routine in launched}
+    shared_bytes = {routine.symbol: highest(routine.scratch_bytes) for routine in launched}
+    return Tier(target, planned.plan, _functions(compiled), threads, shared_bytes)
 
 
 def _functions(compiled: Sequence[CompiledGroup]) -> dict[str, str]:

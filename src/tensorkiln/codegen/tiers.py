@@ -16,7 +16,9 @@ class Tier:
     functions: Mapping[str, str]
     """The definitions to compile for it, by symbol."""
     threads: Mapping[str, int] = field(default_factory=dict)
-    """On a GPU, the size of each one's blocks."""
+    """On a GPU, the size of each one's blocks, ..."""
+    shared_bytes: Mapping[str, int] = field(default_factory=dict)
+    """... and the shared memory that a launch must give each block, if any."""
 
 
 def combine(tiers: Sequence[Tier], name: str) -> list[Tier]:

@@ -9,6 +9,7 @@ from functools import cache
 
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.errors import UnsupportedError
+from tensorkiln.core.gpu import PHONE, Gpu, common_to
 from tensorkiln.core.machine import Cpu, this_cpu, this_platform
 
 _TRIPLES = {
@@ -50,6 +51,8 @@ class Target:
     l2_bytes: int = 512 << 10
     device: str = ""
     """`opencl` or `cuda` if the kernels run on a GPU. The other fields then describe the host."""
+    architectures: tuple[int, ...] = ()
+    """For CUDA: those to make machine code for, such as 90 for sm_90."""
     panel_bytes: int = 0
     """If tiers share the weights: the widest vector among them, which must not straddle two panels."""
 
@@ -57,6 +60,10 @@ class Target:
     def features(self) -> frozenset[str]:
         # Not a field, because a set prints in another order in each process, and a target's repr is a cache key.
         return frozenset(self.lineage)
+
+    @property
+    def gpu(self) -> Gpu:
+        return common_to(self.architectures) if self.architectures else PHONE
 
     @property
     def triple(self) -> str:
@@ -137,8 +144,15 @@ DEVICES = {
     "cuda": ("x86_64-linux", "aarch64-linux", "x86_64-windows"),
 }
 """The platforms that have a driver for each."""
+_USUAL_ARCHITECTURES = {"opencl": (), "cuda": (75, 80, 90)}
 GPU_TARGETS = {
-    f"{platform}:{device}": replace(PLATFORMS[platform][0], name=f"{platform}:{device}", tier=device, device=device)
+    f"{platform}:{device}": replace(
+        PLATFORMS[platform][0],
+        name=f"{platform}:{device}",
+        tier=device,
+        device=device,
+        architectures=_USUAL_ARCHITECTURES[device],
+    )
     for device, platforms in DEVICES.items()
     for platform in platforms
 }
