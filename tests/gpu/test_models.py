@@ -97,10 +97,8 @@ def test_pytorch_tensors_stay_on_the_gpu():
 
 
 def test_what_has_no_schedule_is_refused_by_name():
-    source = parse("(float[9] x) => (float[] y, int64[] z) { y = CumSum(x, axis) z = NonZero(x) }", axis=np.int64(0))
-    with pytest.raises(
-        tk.UnsupportedError, match=r"no GPU schedule for a size that depends on data \('z'\); scan \('y'"
-    ):
+    source = parse("(float[9] x) => (int64[] z) { z = NonZero(x) }")
+    with pytest.raises(tk.UnsupportedError, match=r"no GPU schedule for a size that depends on data \('z'\)$"):
         tk.compile(source, target="opencl")
 
 

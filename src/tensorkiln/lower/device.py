@@ -7,13 +7,15 @@ from tensorkiln.core.indexing import flatten
 from tensorkiln.core.target import Target
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.kernel.algorithm import Stage, axes_of, tensors_behind
-from tensorkiln.lower.operands import Operands, alias
+from tensorkiln.lower.operands import Operands, alias, appending
 from tensorkiln.ops.custom import Custom, External
 from tensorkiln.ops.primitive import Primitive
 from tensorkiln.ops.state import Append
 from tensorkiln.ops.stepwise import Stepwise
+from tensorkiln.ops.suppression import Suppress
 from tensorkiln.ops.window import Conv
 from tensorkiln.schedules.device.blocks import Blocks
+from tensorkiln.schedules.device.steps import DeviceSteps
 
 _MOST_ELEMENTS = 2**31 - 1
 """A grid has no more blocks than this."""
@@ -35,16 +37,21 @@ def prepare_for_device(graph: Graph) -> None:
 
 def _without_schedule(value: Value) -> str | None:
     op = value.op
-    scatters = isinstance(op, Custom) and any(isinstance(x, Stage) and x.updates for x in tensors_behind(op.result))
-    return op.name if scatters or op.bodies or isinstance(op, Stepwise | External | Append) else None
+    return op.name if op.bodies or isinstance(op, Suppress | External) else None
 
 
-def device_problem(operands: Operands, target: Target) -> Blocks:
+def device_problem(operands: Operands, target: Target) -> Blocks | DeviceSteps:
     anchor, epilogue = operands.group.anchor, operands.epilogue
     if anchor is None:
         return Blocks(target, epilogue, alias("element", operands.tensors[operands.group.output]))
+    if isinstance(anchor.op, Append):
+        return Blocks(target, *appending(anchor.op, *operands.of(anchor)))
+    if isinstance(anchor.op, Stepwise):
+        return DeviceSteps(target, epilogue, anchor.op.parallel_algorithm(*operands.of(anchor)))
     assert isinstance(anchor.op, Primitive)
     core = anchor.op.algorithm(*operands.of(anchor))
+    if any(isinstance(x, Stage) and x.updates for x in tensors_behind(core)):
+        return DeviceSteps(target, epilogue, core)
     if isinstance(anchor.op, Conv):  # With an axis for the group, the image does not vary along the columns.
         groups, *_, outputs = anchor.operands[1].shape
         *pixel, group, output = axes = axes_of((*core.shape[:-1], groups, outputs))

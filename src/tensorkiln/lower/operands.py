@@ -12,6 +12,7 @@ from tensorkiln.ops.elementwise import Elementwise, read_broadcast
 from tensorkiln.ops.group import Group, epilogue_positions, is_literal
 from tensorkiln.ops.movement import sizes_algorithm
 from tensorkiln.ops.primitive import Primitive
+from tensorkiln.ops.state import Append
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.problem import Epilogue
 
@@ -57,6 +58,15 @@ def _input(value: Value) -> Tensor:
 def alias(name: str, tensor: Tensor) -> Stage:
     """A stage of the kernel's own with the tensor's elements, for a schedule to store or leave inlined."""
     return compute(name, tensor.shape, lambda *i: tensor[i])
+
+
+def appending(op: Append, buffer: Tensor, new: Tensor) -> tuple[Epilogue, Stage]:
+    """Where the elements go, and what they are. The result is the buffer itself, so only what is new is written."""
+
+    def place(position: Shape, element: Expr) -> tuple[Expr, Size]:
+        return element, flatten([at + op.start * (axis == op.axis) for axis, at in enumerate(position)], buffer.shape)
+
+    return Epilogue(place, 0), alias("appended", new)
 
 
 def is_view(stage: Stage, contiguous: bool = False) -> bool:

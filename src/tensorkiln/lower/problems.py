@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Set
 from typing import Any
 
-from tensorkiln.core.indexing import flatten
-from tensorkiln.core.symbolic import Shape, Size
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
-from tensorkiln.kernel.expr import Expr
 from tensorkiln.lower.contractions import contractions, halo_of, padded_source
-from tensorkiln.lower.operands import Operands, alias, is_view
+from tensorkiln.lower.operands import Operands, alias, appending, is_view
 from tensorkiln.ops.attention import Attention
 from tensorkiln.ops.custom import Custom
 from tensorkiln.ops.integer import IntegerLayer
@@ -55,20 +52,11 @@ def problems(operands: Operands, target: Target, techniques: Set[Technique]) -> 
             yield (blocked := _attention(target, epilogue, op, x, *others))
             yield blocked.single()
         case Append():
-            yield _append(target, op, x, others[0])
+            yield Map(target, *appending(op, x, others[0]))
         case Stepwise():
             yield Steps(target, epilogue, op.algorithm(x, *others))
         case _:
             raise AssertionError(f"{op} has no kernel family")
-
-
-def _append(target: Target, op: Append, buffer: Tensor, new: Tensor) -> Map:
-    """The result is the buffer itself, so only what is new is written."""
-
-    def place(position: Shape, element: Expr) -> tuple[Expr, Size]:
-        return element, flatten([at + op.start * (axis == op.axis) for axis, at in enumerate(position)], buffer.shape)
-
-    return Map(target, Epilogue(place, 0), alias("appended", new))
 
 
 def _channelwise(target: Target, epilogue: Epilogue, op: Depthwise | Pool, x: Tensor, *filters: Tensor) -> Channelwise:

@@ -10,6 +10,7 @@ from tensorkiln.graph.types import Dimensions, TensorType
 from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, axes_of, compute
 from tensorkiln.kernel.updates import add_update
 from tensorkiln.ops.movement import pad
+from tensorkiln.ops.parallel import running_totals
 from tensorkiln.ops.reduce import UFUNCS
 from tensorkiln.ops.reindex import slice_axis
 from tensorkiln.ops.stepwise import Stepwise
@@ -48,6 +49,9 @@ class Scan(Stepwise):
         following = [at + 1 if at is step else at for at in axes]
         add_update(totals, axes, following, lambda term: self.reducer.combine(totals[axes], term), set(axes) - {step})
         return totals
+
+    def parallel_algorithm(self, *operands: Tensor) -> Stage:
+        return running_totals(self.reducer, operands[0], self.axis)
 
 
 def scan(reducer: Reducer, x: Value, axis: int, exclusive: bool = False, reverse: bool = False) -> Value:

@@ -5,18 +5,19 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tensorkiln.core.dtypes import BOOL, F64, I64, Array
+from tensorkiln.core.dtypes import BOOL, F64, I32, I64, Array
 from tensorkiln.core.errors import ModelError, UnsupportedError
-from tensorkiln.core.symbolic import Shape, Size, product
+from tensorkiln.core.symbolic import Shape, Size, highest, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions, TensorType
-from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, axes_of, compute
-from tensorkiln.kernel.expr import Expr
+from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, axes_of, compute, greater, lesser
+from tensorkiln.kernel.expr import Expr, Index, constant, guard, lookup, not_equal
 from tensorkiln.kernel.updates import add_update
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.arithmetic import modulo
 from tensorkiln.ops.grids import full, positions
 from tensorkiln.ops.indexing import checked, require_valid
+from tensorkiln.ops.parallel import Field, replaced, running_totals, sorted_rows
 from tensorkiln.ops.reduce import UFUNCS
 from tensorkiln.ops.reindex import reshape, respell
 from tensorkiln.ops.shaping import along_axis, split
@@ -25,6 +26,8 @@ from tensorkiln.ops.stepwise import Stepwise
 Combination: TypeAlias = Literal["none", "add", "mul", "min", "max", "mean"]
 _REDUCERS = {"add": Reducer.SUM, "mul": Reducer.PRODUCT, "min": Reducer.MIN, "max": Reducer.MAX}
 _ON_BOOLEANS = {"add": "max", "mul": "min"}
+_MOST_IN_ORDER = 32
+"""A GPU's thread makes this many dependent writes in about the time that the launches of a sort would take."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,46 @@ class Scatter(Stepwise):
 
         add_update(result, axes, target, combined, independent=set(axes) - {axes[self.axis]})
         return result
+
+    def parallel_algorithm(self, *operands: Tensor) -> Stage:
+        """Sorts the updates by place. The last of those for one place then writes for all of them."""
+        x, places, updates = operands
+        axis, count = self.axis, updates.shape[self.axis]
+        if highest(count) <= _MOST_IN_ORDER:
+            return self.algorithm(*operands)
+        targets, origins = _sorted_places(places, axis, count, x.shape[axis])
+
+        def in_order(*i: Size) -> Expr:
+            return lookup("origin", ew.read_broadcast(origins, i), count, lambda at: updates[replaced(i, axis, at)])
+
+        terms = compute("ordered", updates.shape, in_order)
+        totals = running_totals(self.reducer, terms, axis, targets) if self.reducer else terms
+        result, axes = compute("scattered", x.shape, lambda *i: x[i]), axes_of(updates.shape)
+        place, following = (ew.read_broadcast(targets, replaced(axes, axis, axes[axis] + n)) for n in (0, 1))
+        is_last = guard([count - 2 - axes[axis]], not_equal(place, following), True)
+
+        def combined(present: Expr) -> Expr:
+            return self.reducer.combine(present, totals[axes]) if self.reducer else totals[axes]
+
+        add_update(result, axes, [*axes[:axis], place, *axes[axis + 1 :]], combined, axes, {axes[-1]: is_last})
+        return result
+
+
+def _sorted_places(places: Tensor, axis: int, count: Size, length: Size) -> tuple[Stage, Stage]:
+    """In ascending order along the axis: the places, moved into `length`, and the position that each came from."""
+    outer = (*places.shape[:axis], *places.shape[axis + 1 :])
+
+    def key(*i: Size) -> Expr:
+        place = ew.read_broadcast(places, (*i[:axis], i[-1], *i[axis:-1])).cast(I64)
+        return greater(lesser(place, Index(length - 1)), constant(I64, 0)).cast(I32)
+
+    entries = sorted_rows(compute("keys", (*outer, count), key), count)
+
+    def field(wanted: Field) -> Stage:
+        shape = (*outer[:axis], count, *outer[axis:])
+        return compute("places", shape, lambda *i: entries[*i[:axis], *i[axis + 1 :], wanted.value, i[axis]])
+
+    return field(Field.KEY), field(Field.ORIGIN)
 
 
 def put(x: Value, places: Value, updates: Value, axis: int, how: Combination = "none") -> Value:

@@ -19,6 +19,7 @@ from tensorkiln.ops.grids import positions
 from tensorkiln.ops.indexing import pick_along_axis
 from tensorkiln.ops.limits import as_positions
 from tensorkiln.ops.movement import pad
+from tensorkiln.ops.parallel import Field, sorted_rows
 from tensorkiln.ops.reduce import reduce
 from tensorkiln.ops.reindex import move_axis, reshape
 from tensorkiln.ops.shaping import unsqueeze
@@ -60,6 +61,10 @@ class SortOrder(Stepwise):
 
     def algorithm(self, *operands: Tensor) -> Stage:
         return (_by_insertion if self.inserts else _by_merging)(operands[0], self.count)
+
+    def parallel_algorithm(self, *operands: Tensor) -> Stage:
+        entries, shape = sorted_rows(operands[0], self.count), (*operands[0].shape[:-1], self.count)
+        return compute("order", shape, lambda *i: entries[*i[:-1], Field.ORIGIN.value, i[-1]].cast(I64))
 
 
 def _by_insertion(keys: Tensor, count: Size) -> Stage:

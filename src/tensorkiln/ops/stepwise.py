@@ -3,6 +3,7 @@
 from abc import abstractmethod
 
 from tensorkiln.core.symbolic import Shape, Size
+from tensorkiln.kernel.algorithm import Stage, Tensor
 from tensorkiln.ops.primitive import Primitive
 
 
@@ -10,3 +11,7 @@ class Stepwise(Primitive):
     @abstractmethod
     def operations(self, *shapes: Shape) -> Size:
         """How much arithmetic it nominally has, on operands of these shapes."""
+
+    def parallel_algorithm(self, *operands: Tensor) -> Stage:
+        """The result for a GPU: more work may be done, so that no thread has a long chain of steps."""
+        return self.algorithm(*operands)

@@ -1,0 +1,108 @@
+"""Scans, scatters and sorts on a GPU."""
+
+import math
+from functools import cache
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from gpu.machines import DEVICES, needs_oclgrind, python, succeed, under_oclgrind
+from lang.definitions import CASES, tensors
+from models import assert_same, i64, normal, onnxruntime_outputs, parse
+from tensorkiln.compiler import Options, optimize
+from tensorkiln.core.progress import Progress
+from tensorkiln.core.symbolic import highest
+from tensorkiln.core.target import find_target
+from tensorkiln.kernel.statements import For, LoopKind, statements_in
+from tensorkiln.lower.groups import schedule_group
+from tensorkiln.ops.stepwise import Stepwise
+
+STEPS = parse(
+    """(int64[2,n] x, float[2,n] scores, int32[m,3] table, int64[n,1] rows, int32[n,3] updates, int64[4,3] few)
+    => (int64[] totals, float[] best, int64[] where, int32[] sums, int32[] last, int32[] short) {
+        totals = CumSum(x, axis)
+        best, where = TopK(scores, k)
+        sums = ScatterND<reduction="add">(table, rows, updates)
+        last = ScatterND(table, rows, updates)
+        short = ScatterElements(table, few, distinct)
+    }""",
+    axis=i64(1),
+    k=i64([3]),
+    distinct=np.arange(12, dtype=np.int32).reshape(4, 3),
+)
+
+
+def feed_of(n, m):
+    """With many equal scores, and many updates for one place."""
+    rng = np.random.default_rng(n)
+    return {
+        "x": rng.integers(-(2**40), 2**40, (2, n)),
+        "scores": rng.integers(-50, 50, (2, n)).astype(np.float32),
+        "table": rng.integers(-99, 99, (m, 3), np.int32),
+        "rows": rng.integers(-m, m, (n, 1)),
+        "updates": rng.integers(-99, 99, (n, 3), np.int32),
+        "few": rng.integers(min(m, 2), size=(4, 3)),
+    }
+
+
+@cache
+def compiled(device):
+    n = tk.Dim("n", max=4096)
+    return tk.compile(STEPS, target=device, shapes={"x": (2, n), "scores": (2, n), "rows": (n, 1), "updates": (n, 3)})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_ties_and_repeated_places_keep_their_order_at_each_number_of_levels(device):
+    for sizes in [(3, 1), (33, 50), (256, 3), (258, 400), (1060, 5)]:
+        assert_same(compiled(device).run(feed := feed_of(*sizes)), onnxruntime_outputs(STEPS, feed), rtol=0, atol=0)
+
+
+@needs_oclgrind
+def test_oclgrind_finds_no_race_or_bounds_fault_in_them(tmp_path):
+    compiled("opencl").save(tmp_path / "net")
+    np.savez(tmp_path / "feed", **(feed := feed_of(35, 4)))
+    script = "import numpy as np, tensorkiln as tk; np.savez('out', **tk.load('net').run(dict(np.load('feed.npz'))))"
+    assert succeed(python(script), tmp_path, **under_oclgrind(tmp_path)).stderr == ""
+    assert_same(dict(np.load(tmp_path / "out.npz")), onnxruntime_outputs(STEPS, feed))
+
+
+@pytest.mark.parametrize("device", DEVICES[:1])
+def test_a_row_that_has_three_levels_is_sorted_stably(device):
+    source = parse("(int64[4200] x) => (int64[] y, int64[] order) { y, order = TopK<largest=0>(x, k) }", k=i64([4200]))
+    x = np.random.default_rng(0).integers(-99, 99, 4200) << 40
+    np.testing.assert_equal(tk.compile(source, target=device)(x), (np.sort(x), np.argsort(x, kind="stable")))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_gradient_that_is_scattered(device):
+    operator, meaning, shapes = CASES["strided"]
+    (x,) = tensors(shapes(5, 17))
+    slopes = normal(*(y := meaning(x.requires_grad_())).shape)
+    y.backward(y.new_tensor(slopes))
+    arrays = x.detach().numpy(), slopes
+    np.testing.assert_allclose(tk.compile(operator.gradient("x").bind(*arrays), target=device)(*arrays), x.grad, 1e-6)
+
+
+def longest_chain(block):
+    """The most iterations that one thread makes."""
+    loops = [each for each in statements_in(block) if isinstance(each, For) and each.kind != LoopKind.THREAD]
+    return math.prod(highest(loop.extent) for loop in loops)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[50000] x) => (float[] y) { y = CumSum(x, axis) }",
+        "(float[50000] x) => (float[] y, int64[] z) { y, z = TopK(x, few) }",
+        "(float[50000] x) => (float[] y, int64[] z) { y, z = TopK(x, all) }",
+        '(float[9,8] x, int64[5000,1] i, float[5000,8] u) => (float[] y) { y = ScatterND<reduction="add">(x, i, u) }',
+    ],
+    ids=["scan", "top", "sort", "scatter"],
+)
+def test_no_thread_walks_a_long_row(text):
+    source = parse(text, axis=i64(0), few=i64([5]), all=i64([50000]))
+    groups = optimize(source, Options(target="opencl"), Progress()).groups
+    (group,) = (each for each in groups if each.anchor and isinstance(each.anchor.op, Stepwise))
+    (scheduled,) = schedule_group(group, find_target("opencl"), frozenset(), None, {})
+    assert 1 < max(longest_chain(function.body) for function in scheduled.kernel.functions) <= 256
