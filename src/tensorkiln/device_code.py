@@ -24,8 +24,6 @@ def device_code(tier: Tier, prelude: str, name: str, layout: bytes, progress: Pr
 def _check_plan(plan: Plan) -> None:
     if plan.unknown_count or any(action.verb not in (Verb.RUN, Verb.CHECK, Verb.COPY) for action in plan.actions):
         raise UnsupportedError("a GPU cannot run branches, loops, or sizes that depend on the data")
-    if growing := [plan.inputs[state.input].name for state in plan.states if state.axis >= 0]:
-        raise UnsupportedError(f"on a GPU, the state {growing[0]!r} cannot grow in place: leave its pair undeclared")
 
 
 def _cuda_images(sources: list[str], progress: Progress) -> dict[int, list[bytes]]:

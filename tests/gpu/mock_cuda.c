@@ -173,6 +173,19 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstre
     return append(stream, "copy", (Work){.to = (char *)to, .from = (char *)from, .size = size});
 }
 
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *copy, CUstream stream) {
+    IN_CONTEXT;
+    bool is_upload = copy->srcMemoryType == CU_MEMORYTYPE_HOST;
+    char *from = (is_upload ? (char *)copy->srcHost : (char *)copy->srcDevice) + copy->srcXInBytes;
+    char *to = (is_upload ? (char *)copy->dstDevice : (char *)copy->dstHost) + copy->dstXInBytes;
+    note(is_upload ? "upload-rows" : "download-rows");
+    for (size_t row = 0; row < copy->Height; row++, from += copy->srcPitch, to += copy->dstPitch) {
+        assert(find(is_upload ? to : from, copy->WidthInBytes, false) >= 0);
+        append(stream, NULL, (Work){.to = to, .from = from, .size = copy->WidthInBytes});
+    }
+    return CUDA_SUCCESS;
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                         unsigned bz, unsigned shared, CUstream stream, void **parameters, void **extra) {
     IN_CONTEXT;

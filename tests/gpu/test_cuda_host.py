@@ -20,6 +20,9 @@ _AGREEMENT = """
 #define FUNCTION(name, symbol, parameters) \\
     _Static_assert(__builtin_types_compatible_p(__typeof__(name), unsigned parameters), #name); \\
     _Static_assert(__builtin_strcmp(SPELLED(name), #symbol) == 0, #name);
+#define FIELD(type, name) _Static_assert(offsetof(tk_cuda_copy, name) == offsetof(CUDA_MEMCPY2D, name), #name);
+TK_CUDA_COPY_FIELDS(FIELD)
+_Static_assert(sizeof(tk_cuda_copy) == sizeof(CUDA_MEMCPY2D), "");
 TK_CUDA_CONSTANTS(CONSTANT)
 TK_CUDA_FUNCTIONS(FUNCTION)
 _Static_assert(__builtin_types_compatible_p(__typeof__(cuEventElapsedTime), tk_cuda_elapsed_time), "");

@@ -42,9 +42,9 @@ class _OpenOptions(ctypes.Structure):
 
 
 class _Api:
-    def __init__(self, library: ctypes.CDLL, prefix: str, device: str) -> None:
+    def __init__(self, library: ctypes.CDLL, manifest: Manifest) -> None:
         def function(name: str, result: Any, *arguments: Any) -> Any:
-            return ctypes.CFUNCTYPE(result, *arguments)((f"{prefix}_{name}", library))
+            return ctypes.CFUNCTYPE(result, *arguments)((f"{manifest.name}_{name}", library))
 
         status, pointer = c_int32, c_void_p
         self.status_message = function("status_message", c_char_p, status)
@@ -64,10 +64,12 @@ class _Api:
         self.context_state_length = function("context_state_length", c_int64, pointer, c_int32)
         self.context_poll = function("context_poll", None, pointer, _ShouldStop, pointer)
         self.context_message = function("context_message", c_char_p, pointer)
-        if device:
+        if manifest.device:
             self.model_device_name = function("model_device_name", c_char_p, pointer)
             self.context_enqueue = function("context_enqueue", status, pointer, pointer, pointer, pointer)
             self.context_finish = function("context_finish", status, pointer)
+        if manifest.device and manifest.caches:  # Older libraries have no caches on a GPU, and lack this.
+            self.context_trust_states = function("context_trust_states", None, pointer, c_int32)
 
 
 def _address(array: Array) -> int:
@@ -130,6 +132,10 @@ class Context:
     def state_length(self, number: int) -> int:
         return int(self._api.context_state_length(self.handle, number))
 
+    def trust_states(self, is_trusted: bool) -> None:
+        """On a GPU: whether the caches are as this context's last run left them, so that they need not be sent."""
+        self._api.context_trust_states(self.handle, is_trusted)
+
     def needed_dimensions(self) -> dict[str, int]:
         needed = self._api.context_needed_dimensions(self.handle)
         return {name: needed[number] for number, name in enumerate(self.dimensions)}
@@ -174,7 +180,7 @@ class OpenModel:
             self._library = load_library(bundle.library)
         except OSError as error:
             raise BundleError(f"cannot load {bundle.manifest.files['library']}: {error}") from error
-        self._api = _Api(self._library, bundle.manifest.name, bundle.manifest.device)
+        self._api = _Api(self._library, bundle.manifest)
         self._pool, self._model = c_void_p(), c_void_p()
         self._contexts: list[c_void_p] = []
         self._blocks: list[Array] = []

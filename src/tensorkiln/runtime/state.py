@@ -3,62 +3,105 @@
 A run returns each cache as a view of a buffer with room to spare. Given that view back, the next
 run appends to the same buffer, which leaves every earlier view as it was. Any other array, such as
 an older view or a reordered beam, is first copied into a new buffer.
+
+A GPU keeps a copy of each buffer, and is not sent it again. Its views are read-only, so that the two stay equal.
 """
 
 import math
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import Array
+from tensorkiln.core.errors import InputError
 from tensorkiln.runtime.capacity import AnyContext, remembered_dimensions, run_prepared
 from tensorkiln.runtime.manifest import Manifest, Tensor
-from tensorkiln.runtime.native import Shape
+from tensorkiln.runtime.native import Context, Shape
 
 _LEAST_ROOM = 64
+
+
+class _Filled(NamedTuple):
+    length: int
+    writer: AnyContext
+
+
+class _Claim(NamedTuple):
+    buffer: Array
+    room: int
+    writer: AnyContext
 
 
 class GrowingCaches:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._filled: dict[int, int] = {}
-        """The length that each of our buffers has reached, by its id. A run that uses one takes its entry out."""
+        self._filled: dict[int, _Filled] = {}
+        """How far each of our buffers has got, by its id. A run that uses one takes its entry out."""
 
     def run(
         self, context: AnyContext, inputs: list[Array], new_output: Callable[[Tensor, Shape], Array]
     ) -> list[Array]:
-        manifest, shapes = self._manifest, [array.shape for array in inputs]
-        dimensions = remembered_dimensions(context, manifest, shapes)
-        most = self._most_room(inputs)
-        context.prepare(shapes, dimensions | {cache.room: most for cache in manifest.caches})
-        lengths = [context.state_length(cache.number) for cache in manifest.caches]
-        claimed = [self._claim(inputs[cache.input], cache.axis) for cache in manifest.caches]
-        for room in {cache.room for cache in manifest.caches}:
-            sharing = [n for n, cache in enumerate(manifest.caches) if cache.room == room]
-            needed = max(lengths[n] for n in sharing)
-            offered = (buffer.shape[manifest.caches[n].axis] for n in sharing if (buffer := claimed[n]) is not None)
-            doubled = min(max(2 * needed, _LEAST_ROOM), most)
-            dimensions[room] = next((size for size in offered if size >= needed), doubled)
+        manifest = self._manifest
+        dimensions = remembered_dimensions(context, manifest, [array.shape for array in inputs])
+        claims = [self._claim(inputs[cache.input], cache.axis) for cache in manifest.caches]
+        lengths = self._prepare(context, inputs, dimensions, claims)
 
-        buffers = {}
-        for cache, buffer in zip(manifest.caches, claimed, strict=True):
-            if buffer is None or buffer.shape[cache.axis] != dimensions[cache.room]:
-                buffer = self._copy(
-                    inputs[cache.input], manifest.inputs[cache.input], cache.axis, dimensions[cache.room]
-                )
+        buffers, is_unchanged = {}, True
+        for cache, claim in zip(manifest.caches, claims, strict=True):
+            if claim and claim.room == context.dimensions[cache.room]:
+                buffer = claim.buffer
+                is_unchanged &= claim.writer is context
+            else:
+                tensor, is_unchanged = manifest.inputs[cache.input], False
+                buffer = self._copy(inputs[cache.input], tensor, cache.axis, context.dimensions[cache.room])
             inputs[cache.input] = buffers[manifest.outputs[cache.output].name] = buffer
+        if manifest.device and isinstance(context, Context):
+            context.trust_states(is_unchanged)
 
         def output(tensor: Tensor, shape: Shape) -> Array:
             return buffers[tensor.name] if tensor.name in buffers else new_output(tensor, shape)
 
-        context.prepare(shapes, dimensions)
         outputs = run_prepared(context, manifest, inputs, output)
         for cache, length in zip(manifest.caches, lengths, strict=True):
-            self._filled[id(inputs[cache.input])] = length
-            outputs[cache.output] = _first(inputs[cache.input], cache.axis, length)
+            self._filled[id(inputs[cache.input])] = _Filled(length, context)
+            outputs[cache.output] = view = _first(inputs[cache.input], cache.axis, length)
+            if manifest.device:
+                view.flags.writeable = False
         return outputs
+
+    def _prepare(
+        self, context: AnyContext, inputs: list[Array], dimensions: dict[str, int], claims: list[_Claim | None]
+    ) -> list[int]:
+        """With a claimed buffer's room if that is enough, and else twice what is needed. Gives the new lengths."""
+        caches, shapes, most = self._manifest.caches, [array.shape for array in inputs], self._most_room(inputs)
+        offered = {cache.room: claim.room for cache, claim in zip(caches, claims, strict=True) if claim}
+
+        def doubled(length: int) -> int:
+            return min(max(2 * length, _LEAST_ROOM), most)
+
+        # Only a prepare that succeeds says what is needed. A GPU allocates the room then, so the guesses start low.
+        rooms = {cache.room: doubled(shapes[cache.input][cache.axis]) for cache in caches} | offered
+        while True:
+            try:
+                context.prepare(shapes, dimensions | rooms)
+                break
+            except InputError as error:
+                short = next((room for room in rooms if str(error).startswith(f"{room} must be at least")), None)
+                if short is None or rooms[short] >= most:
+                    raise
+                rooms[short] = doubled(rooms[short])
+        lengths = [context.state_length(cache.number) for cache in caches]
+        wanted = {
+            room: doubled(max(length for cache, length in zip(caches, lengths, strict=True) if cache.room == room))
+            for room in rooms
+            if rooms[room] != offered.get(room)
+        }
+        if rooms | wanted != rooms:
+            context.prepare(shapes, dimensions | rooms | wanted)
+        return lengths
 
     def _most_room(self, inputs: list[Array]) -> int:
         """Prepare refuses a buffer that the target could not address."""
@@ -68,13 +111,14 @@ class GrowingCaches:
         position_bytes = max(a.itemsize * math.prod(a.shape[:axis] + a.shape[axis + 1 :]) for a, axis in caches)
         return LARGEST_DIMENSION // max(position_bytes, 1)
 
-    def _claim(self, view: Array, axis: int) -> Array | None:
+    def _claim(self, view: Array, axis: int) -> _Claim | None:
         """The buffer, if the view is all that it holds."""
         buffer = view.base
-        if not isinstance(buffer, np.ndarray) or (length := self._filled.get(id(buffer))) is None:
+        if not isinstance(buffer, np.ndarray) or (filled := self._filled.get(id(buffer))) is None:
             return None
-        is_whole = buffer.ndim == view.ndim and _place(view) == _place(_first(buffer, axis, length))
-        return buffer if is_whole and self._filled.pop(id(buffer), None) == length else None
+        is_whole = buffer.ndim == view.ndim and _place(view) == _place(_first(buffer, axis, filled.length))
+        is_ours = is_whole and self._filled.pop(id(buffer), None) is filled
+        return _Claim(buffer, buffer.shape[axis], filled.writer) if is_ours else None
 
     def _copy(self, array: Array, tensor: Tensor, axis: int, room: int) -> Array:
         buffer = np.empty((*array.shape[:axis], room, *array.shape[axis + 1 :]), tensor.dtype)

@@ -130,6 +130,24 @@ static void tk_buffer_copy(tk_calls *calls, tk_stream stream, tk_place to, tk_pl
     TK_CALL(cuMemcpyDtoDAsync, tk_address_of(to.buffer) + to.offset, source, size, stream);
 }
 
+static void tk_buffer_write_rows(tk_calls *calls, tk_stream stream, tk_buffer buffer, const void *host, tk_rows rows) {
+    tk_cuda_copy copy = {
+        .srcXInBytes = rows.start, .srcMemoryType = TK_CU_MEMORYTYPE_HOST, .srcHost = host,
+        .dstXInBytes = rows.start, .dstMemoryType = TK_CU_MEMORYTYPE_DEVICE, .dstDevice = tk_address_of(buffer),
+        .srcPitch = rows.pitch, .dstPitch = rows.pitch, .WidthInBytes = rows.width, .Height = rows.count,
+    };
+    TK_CALL(cuMemcpy2DAsync, (const struct CUDA_MEMCPY2D_st *)&copy, stream);
+}
+
+static void tk_buffer_read_rows(tk_calls *calls, tk_stream stream, tk_buffer buffer, void *host, tk_rows rows) {
+    tk_cuda_copy copy = {
+        .srcXInBytes = rows.start, .srcMemoryType = TK_CU_MEMORYTYPE_DEVICE, .srcDevice = tk_address_of(buffer),
+        .dstXInBytes = rows.start, .dstMemoryType = TK_CU_MEMORYTYPE_HOST, .dstHost = host,
+        .srcPitch = rows.pitch, .dstPitch = rows.pitch, .WidthInBytes = rows.width, .Height = rows.count,
+    };
+    TK_CALL(cuMemcpy2DAsync, (const struct CUDA_MEMCPY2D_st *)&copy, stream);
+}
+
 static const char *tk_buffer_refusal(const tk_device *device, tk_buffer buffer, size_t size) {
     (void)device, (void)size;
     return tk_is_aligned(buffer, 16) ? NULL : "an input or output is not aligned to 16 bytes";

@@ -9,7 +9,18 @@ struct CUstream_st;
 struct CUevent_st;
 struct CUgraph_st;
 struct CUgraphExec_st;
+struct CUDA_MEMCPY2D_st;
 typedef unsigned long long tk_cuda_address;
+
+/* The fields of that last struct, each with its type. */
+#define TK_CUDA_COPY_FIELDS(X)                                                                                         \
+    X(size_t, srcXInBytes) X(size_t, srcY) X(unsigned, srcMemoryType) X(const void *, srcHost)                         \
+    X(tk_cuda_address, srcDevice) X(void *, srcArray) X(size_t, srcPitch)                                              \
+    X(size_t, dstXInBytes) X(size_t, dstY) X(unsigned, dstMemoryType) X(void *, dstHost)                               \
+    X(tk_cuda_address, dstDevice) X(void *, dstArray) X(size_t, dstPitch)                                              \
+    X(size_t, WidthInBytes) X(size_t, Height)
+#define TK_DECLARE_FIELD(type, name) type name;
+typedef struct { TK_CUDA_COPY_FIELDS(TK_DECLARE_FIELD) } tk_cuda_copy;
 
 #define TK_CUDA_CONSTANTS(X)                                                                                           \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                                                                     \
@@ -18,6 +29,8 @@ typedef unsigned long long tk_cuda_address;
     X(CUDA_ERROR_NO_BINARY_FOR_GPU, 209)                                                                               \
     X(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, 222)                                                                         \
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                                                                \
+    X(CU_MEMORYTYPE_HOST, 1)                                                                                           \
+    X(CU_MEMORYTYPE_DEVICE, 2)                                                                                         \
     X(CU_STREAM_NON_BLOCKING, 1)                                                                                       \
     X(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, 1)                                                                          \
     X(CU_EVENT_DEFAULT, 0)                                                                                             \
@@ -48,6 +61,7 @@ typedef unsigned long long tk_cuda_address;
     X(cuMemcpyHtoDAsync, cuMemcpyHtoDAsync_v2, (tk_cuda_address, const void *, size_t, struct CUstream_st *))          \
     X(cuMemcpyDtoHAsync, cuMemcpyDtoHAsync_v2, (void *, tk_cuda_address, size_t, struct CUstream_st *))                \
     X(cuMemcpyDtoDAsync, cuMemcpyDtoDAsync_v2, (tk_cuda_address, tk_cuda_address, size_t, struct CUstream_st *))       \
+    X(cuMemcpy2DAsync, cuMemcpy2DAsync_v2, (const struct CUDA_MEMCPY2D_st *, struct CUstream_st *))                    \
     X(cuStreamCreate, cuStreamCreate, (struct CUstream_st **, unsigned))                                               \
     X(cuStreamDestroy, cuStreamDestroy_v2, (struct CUstream_st *))                                                     \
     X(cuStreamSynchronize, cuStreamSynchronize, (struct CUstream_st *))                                                \

@@ -10,9 +10,14 @@ extern "C" {
 const char *NAME_model_device_name(const NAME_model *model);
 
 /* The context's own host memory for a tensor: pinned for CUDA, and mapped for OpenCL. Passing it to run as that tensor
- * saves a copy. Every prepare and run may move it, so ask again after each. NULL if the context is not prepared. */
+ * saves a copy. Every prepare and run may move it, so ask again after each. NULL if the context is not prepared, and
+ * for a state that grows. */
 void *NAME_context_input_buffer(NAME_context *context, int32_t index);
 void *NAME_context_output_buffer(NAME_context *context, int32_t index);
+
+/* A run sends the filled part of each growing state to the device, and fetches what it appends. While `is_trusted` is
+ * not 0, you promise that a buffer at the address of the last run's holds what that run left. It is then not sent. */
+void NAME_context_trust_states(NAME_context *context, int32_t is_trusted);
 
 /* Starts a run on tensors that are on the device, and does not wait for it. The run follows the work that is in
  * `stream`, and what is put there later follows the run. The rules on overlapping are those of NAME_context_run.

@@ -15,7 +15,7 @@ struct tk_job {
     int64_t *dimensions;
     bool is_bound, uses_ports;
     tk_graph graph;
-    bool has_unread_flags;
+    bool has_unread_flags, trusts_states;
     _Atomic bool cancelled;
     int64_t *timeline; /* in a timed build: [step][start, end] in nanoseconds, or NULL */
     char message[256];
@@ -27,6 +27,17 @@ static int32_t tk_port_count(const tk_plan *plan) {
 
 static size_t tk_port_size(const NAME_context *context, int32_t number) {
     return (size_t)(number < tk_tensor_count(context) ? tk_tensor_size(context, number) : context->plan->action_count);
+}
+
+/* The growing state that a tensor is the input or the output of, or NULL. Such a pair has only its input's port. */
+static const tensorkiln_state *tk_growing_state(const NAME_context *context, int32_t number) {
+    const tensorkiln_description *description = &context->plan->description;
+    for (int32_t i = 0; i < description->state_count; i++) {
+        const tensorkiln_state *state = description->states[i];
+        if (state->axis >= 0 && (number == state->input || number == description->input_count + state->output))
+            return state;
+    }
+    return NULL;
 }
 
 /* If this is true, tk_end_calls must follow. */
@@ -116,7 +127,30 @@ static void tk_runner_destroy(NAME_context *context) {
     tk_leave(calls.device);
 }
 
-/* Memory only grows, and is never empty, which drivers refuse. Before it moves, the enqueued runs must finish. */
+/* Never zero, which drivers refuse. A decoder needs a little more for each token, so it gets some to spare. */
+static size_t tk_room_for(const NAME_context *context, size_t size) {
+    enum { MOST_SPARE = 16 << 20 };
+    size_t spare = 0;
+    for (int32_t i = 0; i < context->plan->description.state_count; i++)
+        if (context->plan->description.states[i]->axis >= 0) spare = size < MOST_SPARE ? size : MOST_SPARE;
+    return size ? size + spare : 1;
+}
+
+static void tk_prepare_port(tk_calls *calls, NAME_context *context, int32_t number) {
+    tk_job *job = context->job;
+    tk_port *port = &job->ports[number];
+    const tensorkiln_state *state = tk_growing_state(context, number);
+    size_t size = tk_port_size(context, number);
+    if ((port->buffer && size <= port->room) || (state && number != state->input)) return;
+    tk_wait_for_device(calls, job);
+    tk_empty_port(calls->device, job, port);
+    port->room = state && size ? size : tk_room_for(context, size);
+    if (state) port->buffer = tk_buffer_create(calls, port->room);
+    else tk_port_create(calls, job->copies, port);
+    tk_stream_finish(calls, job->copies);
+}
+
+/* Memory only grows. Before it moves, the enqueued runs must finish. */
 static tensorkiln_status tk_runner_prepare(NAME_context *context) {
     tk_job *job = context->job;
     tk_calls calls;
@@ -129,17 +163,9 @@ static tensorkiln_status tk_runner_prepare(NAME_context *context) {
     if (!job->arena || size > job->arena_room) {
         tk_wait_for_device(&calls, job);
         tk_buffer_destroy(calls.device, job->arena);
-        job->arena = tk_buffer_create(&calls, job->arena_room = size ? size : 1);
+        job->arena = tk_buffer_create(&calls, job->arena_room = tk_room_for(context, size));
     }
-    for (int32_t i = 0; i < tk_port_count(context->plan); i++) {
-        tk_port *port = &job->ports[i];
-        if ((size = tk_port_size(context, i)) <= port->room && port->buffer) continue;
-        tk_wait_for_device(&calls, job);
-        tk_empty_port(calls.device, job, port);
-        port->room = size ? size : 1;
-        tk_port_create(&calls, job->copies, port);
-        tk_stream_finish(&calls, job->copies);
-    }
+    for (int32_t i = 0; i < tk_port_count(context->plan); i++) tk_prepare_port(&calls, context, i);
     tk_end_calls(context, &calls);
     return tk_report_calls(context, &calls);
 }

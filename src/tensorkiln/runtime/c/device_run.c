@@ -28,6 +28,7 @@ static void tk_duplicate(tk_calls *calls, const NAME_context *context, int32_t n
 static void tk_move_port(tk_calls *calls, const NAME_context *context, tk_command command) {
     tk_job *job = context->job;
     if (!job->uses_ports && command.number < tk_tensor_count(context)) return;
+    if (tk_growing_state(context, command.number)) return;
     tk_port *port = &job->ports[command.number];
     bool is_input = command.number < context->plan->description.input_count;
     size_t size = tk_port_size(context, command.number);
@@ -61,7 +62,8 @@ static bool tk_bind_tensors(tk_calls *calls, NAME_context *context, const tk_mem
     tk_job *job = context->job;
     bool is_same = job->is_bound && job->uses_ports == !callers;
     for (int32_t i = 0; i < tk_tensor_count(context); i++) {
-        tk_buffer buffer = callers ? tk_tensor_data(context, callers, i) : job->ports[i].buffer;
+        const tensorkiln_state *state = tk_growing_state(context, i);
+        tk_buffer buffer = callers ? tk_tensor_data(context, callers, i) : job->ports[state ? state->input : i].buffer;
         is_same &= job->tensors[i] == buffer;
         job->tensors[i] = buffer;
     }
@@ -109,8 +111,49 @@ static tensorkiln_status tk_conclude(NAME_context *context, const tk_calls *call
     return tk_report_calls(context, calls);
 }
 
+/* The positions from `first` up to `end` on the axis of a growing state. */
+static tk_rows tk_positions(const NAME_context *context, const tensorkiln_state *state, int64_t first, int64_t end) {
+    const tensorkiln_tensor *tensor = tk_tensor(context, state->input);
+    const int64_t *shape = tk_shape(context, state->input);
+    size_t count = 1, step = (size_t)tensor->element_size;
+    for (int32_t axis = 0; axis < state->axis; axis++) count *= (size_t)shape[axis];
+    for (int32_t axis = state->axis + 1; axis < tensor->rank; axis++) step *= (size_t)shape[axis];
+    return (tk_rows){(size_t)first * step, (size_t)(end - first) * step, (size_t)shape[state->axis] * step, count};
+}
+
+/* Sends what is filled, unless the device has that from the last run. */
+static void tk_send_states(tk_calls *calls, const NAME_context *context, const void *const *inputs) {
+    const tk_job *job = context->job;
+    for (int32_t i = 0; i < context->plan->description.state_count; i++) {
+        const tensorkiln_state *state = context->plan->description.states[i];
+        if (state->axis < 0) continue;
+        const tk_port *port = &job->ports[state->input];
+        tk_rows filled = tk_positions(context, state, 0, context->dimensions[state->length]), held = port->mirrored;
+        bool is_held = job->trusts_states && port->original == inputs[state->input] && held.pitch == filled.pitch &&
+                       held.count == filled.count && held.width >= filled.width;
+        if (!is_held && filled.width && filled.count)
+            tk_buffer_write_rows(calls, job->kernels, port->buffer, inputs[state->input], filled);
+    }
+}
+
+/* Fetches only what the run appends. */
+static void tk_fetch_states(tk_calls *calls, const NAME_context *context, void *const *outputs) {
+    const tk_job *job = context->job;
+    for (int32_t i = 0; i < context->plan->description.state_count; i++) {
+        const tensorkiln_state *state = context->plan->description.states[i];
+        if (state->axis < 0) continue;
+        tk_port *port = &job->ports[state->input];
+        int64_t end = NAME_context_state_length(context, i);
+        tk_rows appended = tk_positions(context, state, context->dimensions[state->length], end);
+        if (appended.width && appended.count)
+            tk_buffer_read_rows(calls, job->kernels, port->buffer, outputs[state->output], appended);
+        port->mirrored = tk_positions(context, state, 0, end), port->original = outputs[state->output];
+    }
+}
+
+/* One side is a port's host memory. A growing state has none. */
 static void tk_copy_unless_same(void *to, const void *from, size_t size) {
-    if (to != from && size) __builtin_memcpy(to, from, size);
+    if (to && from && to != from) __builtin_memcpy(to, from, size);
 }
 
 tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inputs, void *const *outputs,
@@ -130,7 +173,9 @@ tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inp
     for (int32_t i = 0; i < input_count; i++)
         tk_copy_unless_same(job->ports[i].host, inputs[i], tk_port_size(context, i));
     for (int32_t i = 0; i < output_count; i++) output_ports[i].is_result = outputs[i] == output_ports[i].host;
+    tk_send_states(&calls, context, inputs);
     tk_submit(&calls, context, NULL);
+    tk_fetch_states(&calls, context, outputs);
     tk_stream_finish(&calls, job->kernels);
     tk_read_timers(&calls, context);
     tk_end_calls(context, &calls);
@@ -179,7 +224,11 @@ tensorkiln_status NAME_context_finish(NAME_context *context) {
     return tk_conclude(context, &calls);
 }
 
-/* A device cannot be interrupted, so the run ends first. It then writes nothing to the caller's memory. */
+void NAME_context_trust_states(NAME_context *context, int32_t is_trusted) {
+    if (context) context->job->trusts_states = is_trusted;
+}
+
+/* A device cannot be interrupted, so the run ends first. It then writes only what it appends to growing states. */
 void NAME_context_cancel(NAME_context *context) {
     if (context) atomic_store(&context->job->cancelled, true);
 }

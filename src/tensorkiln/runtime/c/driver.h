@@ -53,6 +53,11 @@ static bool tk_fail(tk_calls *calls, tensorkiln_status status, const char *messa
     return true;
 }
 
+/* Part of a buffer: `count` rows of `width` bytes, which are `pitch` apart, and of which the first is at `start`. */
+typedef struct {
+    size_t start, width, pitch, count;
+} tk_rows;
+
 /* A tensor's way between the host and the device. While the device has it, the host may not touch it. */
 typedef struct {
     tk_buffer buffer;
@@ -60,6 +65,9 @@ typedef struct {
     size_t room;
     tk_event arrived;
     bool is_result; /* the caller will read this run's output from `host`, wherever that is by then */
+    /* A growing state has no `host`. The last run left these rows of `buffer` equal to those of the caller's memory. */
+    tk_rows mirrored;
+    const void *original;
 } tk_port;
 
 typedef struct {
@@ -99,6 +107,9 @@ static void tk_buffer_destroy(const tk_device *device, tk_buffer buffer);
 /* With zeros if `content` is NULL. Otherwise that must stay until the stream has finished. */
 static void tk_buffer_fill(tk_calls *calls, tk_stream stream, tk_buffer buffer, const void *content, size_t size);
 static void tk_buffer_copy(tk_calls *calls, tk_stream stream, tk_place to, tk_place from, size_t size);
+/* From or to the same rows of any host memory, which must stay until the stream has finished. They are not empty. */
+static void tk_buffer_write_rows(tk_calls *calls, tk_stream stream, tk_buffer buffer, const void *host, tk_rows rows);
+static void tk_buffer_read_rows(tk_calls *calls, tk_stream stream, tk_buffer buffer, void *host, tk_rows rows);
 /* Why a caller's buffer cannot hold a tensor of this size, or NULL. */
 static const char *tk_buffer_refusal(const tk_device *device, tk_buffer buffer, size_t size);
 

@@ -163,6 +163,18 @@ static void tk_buffer_copy(tk_calls *calls, tk_stream stream, tk_place to, tk_pl
     TK_CALL(clEnqueueCopyBuffer, stream, from.buffer, to.buffer, from.offset, to.offset, size, 0, NULL, NULL);
 }
 
+static void tk_buffer_write_rows(tk_calls *calls, tk_stream stream, tk_buffer buffer, const void *host, tk_rows rows) {
+    size_t origin[3] = {rows.start}, region[3] = {rows.width, rows.count, 1};
+    TK_CALL(clEnqueueWriteBufferRect, stream, buffer, false, origin, origin, region, rows.pitch, 0, rows.pitch, 0, host,
+            0, NULL, NULL);
+}
+
+static void tk_buffer_read_rows(tk_calls *calls, tk_stream stream, tk_buffer buffer, void *host, tk_rows rows) {
+    size_t origin[3] = {rows.start}, region[3] = {rows.width, rows.count, 1};
+    TK_CALL(clEnqueueReadBufferRect, stream, buffer, false, origin, origin, region, rows.pitch, 0, rows.pitch, 0, host,
+            0, NULL, NULL);
+}
+
 static const char *tk_buffer_refusal(const tk_device *device, tk_buffer buffer, size_t size) {
     size_t room = 0;
     device->clGetMemObjectInfo(buffer, TK_CL_MEM_SIZE, sizeof room, &room, NULL);

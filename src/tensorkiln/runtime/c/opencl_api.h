@@ -39,6 +39,8 @@ typedef struct _cl_event *tk_cl_event;
 /* The last parameters of a query, and of a command: the events to wait for, and its own. */
 #define TK_CL_QUERY uint32_t, size_t, void *, size_t *
 #define TK_CL_EVENTS uint32_t, const tk_cl_event *, tk_cl_event *
+/* Two origins and a region, and then the pitches of rows and of slices on each side. */
+#define TK_CL_RECTANGLE const size_t *, const size_t *, const size_t *, size_t, size_t, size_t, size_t
 
 #define TK_CL_FUNCTIONS(X)                                                                                             \
     X(int32_t, clGetPlatformIDs, (uint32_t, tk_cl_platform *, uint32_t *))                                             \
@@ -72,6 +74,9 @@ typedef struct _cl_event *tk_cl_event;
     X(int32_t, clEnqueueBarrierWithWaitList, (tk_cl_queue, TK_CL_EVENTS))                                              \
     X(int32_t, clEnqueueWriteBuffer,                                                                                   \
       (tk_cl_queue, tk_cl_buffer, uint32_t, size_t, size_t, const void *, TK_CL_EVENTS))                               \
+    X(int32_t, clEnqueueWriteBufferRect,                                                                               \
+      (tk_cl_queue, tk_cl_buffer, uint32_t, TK_CL_RECTANGLE, const void *, TK_CL_EVENTS))                              \
+    X(int32_t, clEnqueueReadBufferRect, (tk_cl_queue, tk_cl_buffer, uint32_t, TK_CL_RECTANGLE, void *, TK_CL_EVENTS))  \
     X(int32_t, clEnqueueFillBuffer, (tk_cl_queue, tk_cl_buffer, const void *, size_t, size_t, size_t, TK_CL_EVENTS))   \
     X(int32_t, clEnqueueCopyBuffer, (tk_cl_queue, tk_cl_buffer, tk_cl_buffer, size_t, size_t, size_t, TK_CL_EVENTS))   \
     X(void *, clEnqueueMapBuffer,                                                                                      \
