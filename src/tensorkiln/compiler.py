@@ -15,11 +15,12 @@ from tensorkiln.c_files import CFiles, Packaging
 from tensorkiln.codegen.text import device_prelude, prelude
 from tensorkiln.codegen.tiers import Tier
 from tensorkiln.core.dim import Dim
+from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.pixels import Pixels
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.symbolic import highest
 from tensorkiln.core.target import Target, find_target, find_tiers
-from tensorkiln.core.techniques import CHANGE_ROUNDING, CPU_ONLY, Technique
+from tensorkiln.core.techniques import CHANGE_ROUNDING, CPU_ONLY, GPU_ONLY, PRECISIONS, Technique
 from tensorkiln.frontend.custom import CustomOperators
 from tensorkiln.frontend.source import ModelPass, Source, default_name, import_model
 from tensorkiln.graph.graph import Graph
@@ -64,6 +65,7 @@ class Options:
     emit: str = "shared"
     embed_weights: bool = False
     freestanding: bool = False
+    precision: str = "float32"
     without: frozenset[Technique] = frozenset()
     timed: bool = False
     """Build the library with a timer around each step."""
@@ -71,6 +73,12 @@ class Options:
     """Give each function a file of its own: slower at first, but a later build compiles only what has changed."""
     choices: Mapping[str, str] = field(default_factory=dict)
     """The label of a candidate to use, by group key, in the lead tier. These overrule the records."""
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise ModelError(f"precision must be {' or '.join(PRECISIONS)}, not {self.precision!r}")
+        if self.precision == "half" and not find_target(self.target).device:
+            raise UnsupportedError(f"precision half needs a target for a GPU, such as cuda, and not {self.target}")
 
     @property
     def tiers(self) -> tuple[Target, ...]:
@@ -82,7 +90,8 @@ class Options:
     @property
     def techniques(self) -> frozenset[Technique]:
         target = find_target(self.target)
-        usable = frozenset(Technique) - (CPU_ONLY if target.device else frozenset())
+        usable = frozenset(Technique) - (CPU_ONLY if target.device else GPU_ONLY)
+        usable -= {Technique.INTEGER_LAYERS} if target.device and not target.gpu.has_warps else frozenset()
         usable -= frozenset() if target.has_spare_adders else {Technique.PAIRED_PRODUCTS}
         return usable - self.without - (CHANGE_ROUNDING if self.strict_math else frozenset())
 
@@ -120,7 +129,7 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
         progress.artifact("imported.txt", lambda: format_graph(graph))
     with progress.phase("optimise"):
         near_misses = []
-        for step in graph_passes(options.techniques, options.weights):
+        for step in graph_passes(options.techniques, options.weights, options.precision):
             with progress.piece("pass", step.name) as facts:
                 near_misses += step.run(graph)
                 facts["nodes"] = graph.node_count
@@ -262,6 +271,7 @@ def compile(
     emit: str = "shared",
     embed_weights: bool = False,
     freestanding: bool = False,
+    precision: str = "float32",
 ) -> Model:
     """Compile a model and open the result.
 
@@ -285,9 +295,10 @@ def compile(
         emit: `shared` for a library that Python can run, `static` for an archive, or `source` for a CMake project.
         embed_weights: Put the weights in the library, instead of a file beside it.
         freestanding: Make a library that starts no threads, allocates nothing and opens no files.
+        precision: `half` makes a GPU multiply float16 operands in its large products, and add them up in float32.
     """
     options = Options(
         shapes, constants, outputs, name, target, strict_math, records, state, operators, passes, weights, pixels
     )
-    options = replace(options, emit=emit, embed_weights=embed_weights, freestanding=freestanding)
+    options = replace(options, emit=emit, embed_weights=embed_weights, freestanding=freestanding, precision=precision)
     return JustCompiled(build(source, options), threads)

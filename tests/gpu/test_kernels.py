@@ -109,7 +109,7 @@ def test_a_stage_in_a_block_is_shared_behind_a_barrier():
     (image,) = tensors([(21, 70)])
     kernel, result = on_device(blur.with_schedule(tiles, "gpu"), [image.numpy()])
     np.testing.assert_allclose(result, CASES["blur"][1](image), rtol=1e-5, atol=1e-5)
-    assert "TK_SHARED(float, across_0, 160)" in kernel.source and kernel.printed[0].text.count("TK_BARRIER") == 1
+    assert "TK_SCRATCH(640)" in kernel.source and kernel.printed[0].text.count("TK_BARRIER") == 1
 
 
 @pytest.mark.parametrize(

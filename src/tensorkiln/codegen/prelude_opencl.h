@@ -16,7 +16,7 @@
 #define TK_KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
 #define TK_GLOBAL __global
 #define TK_LOCAL __local
-#define TK_SHARED(T, name, size) __local T name[size] __attribute__((aligned(16)))
+#define TK_WEIGHTS __global const char *restrict
 #define TK_SCRATCH(bytes)                                                                                              \
   __local char tk_scratch[(bytes) > 0 ? (bytes) : 1] __attribute__((aligned(16)));                                     \
   __local char *const scratch = tk_scratch
@@ -24,7 +24,6 @@
 #define TK_BLOCK ((int)get_group_id(0))
 #define TK_THREAD ((int)get_local_id(0))
 #define TK_BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
-#define TK_FLOAT4(x, y, z, w) ((float4)(x, y, z, w))
 #define TK_AS(To) as_##To
 #define TK_BITS(To, From, x) TK_AS(To)((From)(x))
 #define TK_INFINITY INFINITY

@@ -9,7 +9,7 @@ from dataclasses import replace
 from tensorkiln.codegen.device import device_function
 from tensorkiln.codegen.kernels import c_function
 from tensorkiln.core.symbolic import maximum, minimum
-from tensorkiln.kernel.statements import Buffer, Function, Store, loads_in, statements_in
+from tensorkiln.kernel.statements import Buffer, Function, Intrinsic, Store, loads_in, read_buffers, statements_in
 from tensorkiln.lower.groups import ScheduledKernel
 from tensorkiln.plan.kernels import CompiledKernel, Operand, Routine
 
@@ -37,7 +37,8 @@ def _routines(scheduled: ScheduledKernel, shared: dict[Hashable, Operand]) -> It
     writers = Counter(function.buffers[-1] for function in kernel.functions)
     for place, function in enumerate(kernel.functions):
         *read, written = function.buffers
-        is_static = not function.sizes and function.scratch_bytes == 0 and isinstance(written.size, int)
+        needs_workspace = function.scratch_bytes != 0 and not function.threads
+        is_static = not (function.sizes or needs_workspace) and isinstance(written.size, int)
         # A buffer with updates must start afresh in every run.
         if is_static and fixed.issuperset(read) and writers[written] == 1 and function is not kernel.functions[-1]:
             fixed.add(written)
@@ -66,4 +67,5 @@ def _read_only_where_written(function: Function) -> list[Buffer]:
     if any(load.buffer is written for load, _ in loads):
         return []  # An element that is accumulated in memory is written more than once.
     elsewhere = {load.buffer for load, store in loads if (store.buffer, store.offset) != (written, load.offset)}
+    elsewhere |= read_buffers(tuple(each for each in statements_in(function.body) if isinstance(each, Intrinsic)))
     return [buffer for buffer in read if buffer not in elsewhere and buffer.dtype.bytes == written.dtype.bytes]

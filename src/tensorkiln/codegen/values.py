@@ -17,7 +17,7 @@ import numpy as np
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.codegen.shared_loads import SharedLoads
 from tensorkiln.core.dtypes import BOOL, F32, I32, I64, DType
-from tensorkiln.core.indexing import stride_along
+from tensorkiln.core.indexing import coarse_margin, stride_along
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, symbols_of
 from tensorkiln.kernel.expr import (
     COMPARISONS,
@@ -111,9 +111,6 @@ class ValuePrinter:
     def forget(self) -> None:
         """Called wherever the names printed so far go out of scope or out of date."""
         self._known = ChainMap()
-
-    def remember(self, value: Expr, name: str) -> None:
-        self._known[value] = name
 
     def buffer(self, buffer: Buffer) -> str:
         return self._scopes.name(buffer, buffer.name)
@@ -251,8 +248,8 @@ class ValuePrinter:
         return total
 
     def _word(self, word: Word) -> str:
-        first, count, lanes = word.parts[0], len(word.parts), self._lanes
-        if isinstance(first, Load) and word.parts == tuple(first.rebuilt((), [first.offset + n]) for n in range(count)):
+        count, lanes = len(word.parts), self._lanes
+        if (first := word.first_load) is not None:
             if not self._varies(word):
                 address = "&" + self._element(first.buffer, first.offset)
                 return self._define(word.dtype.c_name, f"TK_UNALIGNED({word.dtype.c_name}, {address})")
@@ -276,10 +273,7 @@ class ValuePrinter:
 
     def _uniform_margin(self, margin: Size) -> Size | None:
         """A margin of the same sign that is equal in all lanes, if there is one."""
-        if self._lanes is None or self._lanes.variable not in symbols_of(margin):
-            return margin
-        coarse = margin // self._lanes.width
-        return None if self._lanes.variable in symbols_of(coarse) else coarse
+        return coarse_margin(margin, self._lanes.variable, self._lanes.width) if self._lanes else margin
 
     @contextmanager
     def _branch(self, *head: str) -> Iterator[None]:

@@ -63,6 +63,18 @@ def stride_along(size: Size, moving: Symbol) -> Size | None:
     return None if line is None or moving in symbols_of(line[0]) | symbols_of(line[1]) else line[0]
 
 
+def is_aligned_run(offset: Size, lane: Symbol, length: int, stride: int = 1) -> bool:
+    """Whether the lanes take consecutive places of `stride` elements, from a multiple of `length` places."""
+    return stride_along(offset, lane) == stride and (offset - stride * lane) % (stride * length) == 0
+
+
+def coarse_margin(margin: Size, lane: Symbol, width: int) -> Size | None:
+    """A margin of the same sign that is equal in all the lanes of a vector, if there is one."""
+    if lane not in symbols_of(margin):
+        return margin
+    return None if lane in symbols_of(margin // width) else margin // width
+
+
 def evaluate_over(size: Size, positions: Mapping[Symbol, Array]) -> Array:
     """The value of an index at many positions at once."""
 

@@ -12,10 +12,12 @@ class Technique(Enum):
     BAND_FUSION = "band fusion"
     FUSED_ATTENTION = "fused attention"
     INTEGER_LAYERS = "integer layers"
+    SIBLING_LAYERS = "sibling layers"
     IN_PLACE = "in-place updates"
 
 
-CPU_ONLY = frozenset({Technique.WINOGRAD, Technique.BAND_FUSION, Technique.INTEGER_LAYERS})
+CPU_ONLY = frozenset({Technique.WINOGRAD, Technique.BAND_FUSION})
+GPU_ONLY = frozenset({Technique.SIBLING_LAYERS})
 
 CHANGE_ROUNDING = frozenset(
     {
@@ -28,3 +30,6 @@ CHANGE_ROUNDING = frozenset(
     }
 )
 """These compute something that is equal only in exact arithmetic."""
+
+PRECISIONS = ("float32", "half")
+"""The arithmetic of large products."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from tensorkiln.core.dtypes import F32, I8, I16, I32, U8, DType
 from tensorkiln.core.symbolic import Size
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.expr import Accumulating, Expr, constant
+from tensorkiln.kernel.expr import Accumulating, Expr, Load, constant
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,14 @@ class Word(Expr):
 
     def rebuilt(self, children: Sequence[Expr], sizes: Sequence[Size]) -> Expr:
         return Word(self.dtype, tuple(children))
+
+    @property
+    def first_load(self) -> Load | None:
+        """If that is how they lie."""
+        first = self.parts[0]
+        if not isinstance(first, Load):
+            return None
+        return first if all(x is first.rebuilt((), [first.offset + n]) for n, x in enumerate(self.parts)) else None
 
     def meaning(self) -> Expr:
         word = self.parts[0].cast(self.dtype)

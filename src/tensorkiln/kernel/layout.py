@@ -23,8 +23,6 @@ class Layout:
     panel_width: int = 1
     skew: tuple[int, int] | None = None
     """An axis, and how many unused elements follow each position on it. They spread its stride over the cache sets."""
-    distributed: tuple[int, ...] = ()
-    """Axes that number a GPU's threads wherever the tensor is touched. Each thread keeps its part in registers."""
 
     @staticmethod
     def row_major(rank: int) -> "Layout":

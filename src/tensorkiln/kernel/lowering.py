@@ -25,6 +25,7 @@ from tensorkiln.core.symbolic import (
     symbols_of,
 )
 from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, extent_of
+from tensorkiln.kernel.block_program import Formulas
 from tensorkiln.kernel.expr import Case, Expr, Load, Read, substitute, transform, walk
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.nest import Nest
@@ -78,9 +79,27 @@ def lower(schedule: Schedule) -> Kernel:
     names = _unique_names([*schedule.tensors, *(stage for stage in roots if isinstance(stage, Update))])
     stored = dict.fromkeys((*inputs, *map(owner_of, roots)))
     storage = {tensor: Storage.whole(tensor, names[tensor], _layout(schedule, tensor)) for tensor in stored}
-    functions = tuple(_FunctionBuilder(schedule, placement, names).build(stage, storage) for stage in roots)
+
+    def build(stage: Stage) -> Function:
+        if stage not in schedule.programs:
+            return _FunctionBuilder(schedule, placement, names).build(stage, storage)
+        program = schedule.programs[stage](Formulas(placement.expand, storage))
+        function = _function(stage, storage, program.task, program.tasks, program.shared_bytes, program.body)
+        return replace(function, threads=program.threads)
+
     arguments = {storage[tensor].buffer: tensor for tensor in inputs}
-    return Kernel(functions, arguments, {storage[tensor].buffer: storage[tensor].layout for tensor in inputs})
+    layouts = {storage[tensor].buffer: storage[tensor].layout for tensor in inputs}
+    return Kernel(tuple(map(build, roots)), arguments, layouts)
+
+
+def _function(
+    stage: Stage, storage: Mapping[Tensor, Storage], task: Symbol, tasks: Size, scratch_bytes: Size, body: Block
+) -> Function:
+    output, loaded = storage[owner_of(stage)].buffer, read_buffers(body)
+    inputs = (each.buffer for each in storage.values() if each.buffer in loaded and each.buffer is not output)
+    sizes = sorted(free_symbols(body) - {task}, key=lambda symbol: symbol.rank)
+    tasks *= minimum(product(stage.shape), 1)
+    return Function((*inputs, output), tuple(sizes), task, tasks, scratch_bytes, body)
 
 
 def _layout(schedule: Schedule, tensor: Tensor) -> Layout:
@@ -140,14 +159,7 @@ class _FunctionBuilder:
             lets += [Let(variable, position)] if isinstance(variable, Symbol) else []
             point = replace(point, nest=point.nest.entering(loop, variable))
         body = (*lets, *self._inside(point, parallel, loops[len(parallel) :]))
-
-        output = storage[owner_of(stage)].buffer
-        inputs = [s.buffer for s in storage.values() if s.buffer is not output]
-        loaded = read_buffers(body)
-        sizes = sorted(free_symbols(body) - {task}, key=lambda symbol: symbol.rank)
-        tasks = product(extents) * minimum(product(stage.shape), 1)
-        buffers = (*(buffer for buffer in inputs if buffer in loaded), output)
-        return Function(buffers, tuple(sizes), task, tasks, largest(self._scratch_ends), body)
+        return _function(stage, storage, task, product(extents), largest(self._scratch_ends), body)
 
     def _nest(self, stage: Stage, region: Region) -> Nest:
         return Nest(dict(zip(stage.axes, region, strict=True)) | {a: Span.whole(extent_of(a)) for a in stage.reduced})

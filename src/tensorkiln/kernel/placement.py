@@ -53,7 +53,8 @@ class Placement:
         return transform(formula, inline)
 
     def roots(self) -> list[Stage]:
-        return [stage for stage in self.bodies if self._schedule.placements[stage] is None]
+        outside = (stage for stage in self.bodies if stage not in self._schedule.inside_programs)
+        return [stage for stage in outside if self._schedule.placements[stage] is None]
 
     def computed_at(self, loop: Loop) -> list[Stage]:
         return [stage for stage in self.bodies if self._schedule.placements[stage] is loop]

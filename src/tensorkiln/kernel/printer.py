@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import assert_never
 
+from tensorkiln.kernel.builtins import Builtin
 from tensorkiln.kernel.expr import Constant, Expr, Index, Load, Lookup, Opcode, Operation, walk
 from tensorkiln.kernel.statements import (
     Allocate,
@@ -14,6 +15,7 @@ from tensorkiln.kernel.statements import (
     For,
     Function,
     If,
+    Intrinsic,
     Let,
     LoopKind,
     Prefetch,
@@ -34,7 +36,6 @@ def format_function(function: Function, name: str) -> str:
     lines = [
         f"{name}({', '.join([*read, *map(str, function.sizes)])}) -> {written}:",
         f"  parallel {function.task} < {function.tasks}:",
-        *(f"    shared {_declaration(buffer)}" for buffer in function.shared),
         *(f"  {line}" for line in _indented(function.body)),
     ]
     return "\n".join(lines) + "\n"
@@ -75,6 +76,10 @@ def _lines(statement: Statement) -> Iterator[str]:
             yield f"prefetch {statement.buffer.name}, step {statement.step_bytes} bytes"
         case Barrier():
             yield "barrier"
+        case Intrinsic():
+            arguments = [*map(str, statement.numbers), *(f"&{_format_node(place, [])}" for place in statement.places)]
+            tests = " and ".join(f"{margin} >= 0" for margin in statement.margins or ())
+            yield f"{statement.name}({', '.join(arguments)}){f' if {tests}' if tests else ''}"
         case _:
             assert_never(statement)
 
@@ -100,6 +105,8 @@ def _format_node(node: Expr, children: list[str]) -> str:
             return str(node.size)
         case Load():
             return f"{node.buffer.name}[{node.offset}]"
+        case Builtin():
+            return f"{node.name}({', '.join(children)})"
         case Lookup():
             return f"(let {node.position} = {children[0]} in {children[1]})"
         case Operation():

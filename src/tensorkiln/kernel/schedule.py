@@ -6,7 +6,7 @@ changes the order in which its terms are rounded.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
@@ -15,6 +15,7 @@ from tensorkiln.core.errors import TensorkilnError
 from tensorkiln.core.symbolic import Symbol
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
+from tensorkiln.kernel.block_program import ProgramMaker
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.statements import LoopKind
 from tensorkiln.kernel.updates import Update
@@ -94,6 +95,8 @@ class Schedule:
         self.prefetches: list[PrefetchRule] = []
         self.specialized: set[Loop] = set()
         self.partitioned: set[Stage] = set()
+        self.programs: dict[Stage, ProgramMaker] = {}
+        self.inside_programs: set[Stage] = set()
         self._axis_loops = {
             stage: [Loop(stage, axis.name, _is_ordered(stage, axis), axis) for axis in stage.axes + stage.reduced]
             for stage in self.stages
@@ -211,6 +214,12 @@ class Schedule:
         if self.stages.index(loop.stage) <= self.stages.index(stage):
             raise ScheduleError(f"{stage.name} cannot be computed inside {loop.stage.name}, which does not use it")
         self.placements[stage] = loop
+
+    def compute_by(self, stage: Stage, program: ProgramMaker, inside: Collection[Stage]) -> None:
+        """On a GPU: a block program computes a root stage in place of its loops, and holds those `inside` itself."""
+        self.placements |= dict.fromkeys((stage, *inside))
+        self.programs[stage] = program
+        self.inside_programs.update(inside)
 
     def store_as(self, tensor: Tensor, layout: Layout) -> None:
         """Choose the layout of a constant or of an intermediate stage."""

@@ -23,8 +23,8 @@ class Buffer:
     """In elements."""
     is_padded: bool
     """A vector of up to `WIDEST_VECTOR_BYTES` may be read at any element, even the last."""
-    is_distributed: bool = False
-    """Each thread of a block has one of its own, although it is declared outside their loops."""
+    is_constant: bool = False
+    is_in_registers: bool = False
 
 
 class LoopKind(Enum):
@@ -94,7 +94,10 @@ class Fetch:
 
 @dataclass(frozen=True)
 class Allocate:
-    """Declares a buffer for the rest of the block: on the stack, or at a byte offset in the thread's scratch."""
+    """Declares a buffer for the rest of the block: on the stack, or at a byte offset in the task's scratch.
+
+    On a GPU those are registers and shared memory.
+    """
 
     buffer: Buffer
     scratch_offset: Size | None
@@ -121,7 +124,22 @@ class Barrier:
     """Each thread of a block waits here for all, and then sees what they wrote."""
 
 
-Statement: TypeAlias = Barrier | For | If | Store | Let | Fetch | Allocate | StartPrefetch | Prefetch
+@dataclass(frozen=True)
+class Intrinsic:
+    """An instruction of a GPU that works on addresses, or only waits. The prelude defines it."""
+
+    name: str
+    numbers: tuple[int, ...] = ()
+    places: tuple[Load, ...] = ()
+    """The first element that it writes, and then that of each operand."""
+    margins: tuple[Size, ...] | None = None
+    """If it takes a predicate: that holds where none of these is negative."""
+
+
+AWAIT_EARLIER_KERNELS = Intrinsic("await_earlier_kernels")
+"""A kernel may start before the one before it has ended. Until this, it may touch no memory but the weights."""
+
+Statement: TypeAlias = Barrier | Intrinsic | For | If | Store | Let | Fetch | Allocate | StartPrefetch | Prefetch
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -137,9 +155,7 @@ class Function:
     scratch_bytes: Size
     body: Block
     threads: int = 0
-    """On a GPU: how many run each task, ..."""
-    shared: tuple[Buffer, ...] = ()
-    """... and the buffers that they share."""
+    """On a GPU: how many run each task."""
 
 
 def statements_in(block: Block) -> Iterator[Statement]:
@@ -161,6 +177,7 @@ def read_buffers(block: Block) -> set[Buffer]:
     statements = list(statements_in(block))
     values = (statement.value for statement in statements if isinstance(statement, Store | Fetch))
     loaded = {node.buffer for node in walk(*values) if isinstance(node, Load)}
+    loaded |= {place.buffer for each in statements if isinstance(each, Intrinsic) for place in each.places[1:]}
     return loaded | {statement.buffer for statement in statements if isinstance(statement, StartPrefetch)}
 
 
@@ -184,4 +201,6 @@ def free_symbols(block: Block) -> set[Symbol]:
                 free |= symbols_of(statement.scratch_offset or 0)
             case StartPrefetch():
                 free |= symbols_of(statement.offset)
+            case Intrinsic():
+                free = free.union(*(x.symbols for x in statement.places), *map(symbols_of, statement.margins or ()))
     return free

@@ -26,25 +26,25 @@ class Storage:
 
     @staticmethod
     def whole(tensor: Tensor, name: str, layout: Layout) -> Storage:
-        buffer = Buffer(name, tensor.dtype, layout.size(tensor.shape), is_padded=tensor.is_constant)
+        buffer = Buffer(
+            name, tensor.dtype, layout.size(tensor.shape), tensor.is_constant, is_constant=tensor.is_constant
+        )
         return Storage(buffer, layout, (0,) * len(tensor.shape), tensor.shape)
 
     @staticmethod
     def local(tensor: Tensor, name: str, layout: Layout, region: Region, lanes: int) -> Storage:
         """Storage that one task owns."""
-        shape = [1 if axis in layout.distributed else span.most for axis, span in enumerate(region)]
+        shape = [span.most for span in region]
         innermost = layout.panel_axis if layout.panel_axis is not None else layout.order[-1] if shape else None
         if layout.panel_axis is not None and layout.panel_width % lanes:
             innermost = None
         elif innermost is not None:
             shape[innermost] = round_up(shape[innermost], lanes)
-        buffer = Buffer(name, tensor.dtype, layout.size(shape), is_padded=True, is_distributed=bool(layout.distributed))
+        buffer = Buffer(name, tensor.dtype, layout.size(shape), is_padded=True)
         return Storage(buffer, layout, tuple(span.start for span in region), tuple(shape), innermost)
 
     def offset(self, indices: Sequence[Size]) -> Size:
-        pairs = enumerate(zip(indices, self.origin, strict=True))
-        within = [0 if axis in self.layout.distributed else at - start for axis, (at, start) in pairs]
-        return self.layout.offset(within, self.shape)
+        return self.layout.offset([at - start for at, start in zip(indices, self.origin, strict=True)], self.shape)
 
     def load(self, indices: Sequence[Size]) -> Expr:
         return Load(self.buffer.dtype, self.buffer, self.offset(indices))

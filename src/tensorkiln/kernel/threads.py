@@ -7,10 +7,13 @@ declared outside every thread loop is shared, and a barrier must part the statem
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
-from tensorkiln.core.symbolic import highest, index
+from tensorkiln.core.symbolic import highest, index, round_up
+from tensorkiln.kernel.block_program import WIDEST_ACCESS_BYTES
 from tensorkiln.kernel.schedule import ScheduleError
 from tensorkiln.kernel.statements import (
+    AWAIT_EARLIER_KERNELS,
     Allocate,
     Barrier,
     Block,
@@ -48,6 +51,8 @@ class _Unsynchronised:
 
 
 def for_threads(function: Function) -> Function:
+    if function.threads:
+        return function  # A block program has placed its own barriers.
     for statement in statements_in(function.body):
         if isinstance(statement, Allocate) and not isinstance(statement.buffer.size, int):
             raise ScheduleError(f"on a GPU, the part of {statement.buffer.name} in a loop must have a fixed size")
@@ -56,11 +61,14 @@ def for_threads(function: Function) -> Function:
         raise ScheduleError(f"the thread loop {nested[0].variable.name} is inside another; fuse the two")
     shared: list[Buffer] = []
     body = _synchronised(function.body, {function.buffers[-1]}, shared, _Unsynchronised())
-    if (size := sum(highest(buffer.size) * buffer.dtype.bytes for buffer in shared)) > MOST_SHARED_BYTES:
+    sizes = (highest(round_up(buffer.size * buffer.dtype.bytes, WIDEST_ACCESS_BYTES)) for buffer in shared)
+    *offsets, size = accumulate(sizes, initial=0)
+    if size > MOST_SHARED_BYTES:
         names = ", ".join(buffer.name for buffer in shared)
         raise ScheduleError(f"{names} take {size} bytes of shared memory, and a block has {MOST_SHARED_BYTES}")
+    body = (*map(Allocate, shared, offsets), AWAIT_EARLIER_KERNELS, *body)
     threads = min(max((highest(loop.extent) for loop in loops), default=1), MOST_THREADS)
-    return replace(function, body=body, scratch_bytes=0, threads=max(threads, 1), shared=tuple(shared))
+    return replace(function, body=body, scratch_bytes=size, threads=max(threads, 1))
 
 
 def _thread_loops(block: Block) -> list[For]:
@@ -71,7 +79,7 @@ def _synchronised(block: Block, seen_by_all: set[Buffer], shared: list[Buffer], 
     result: list[Statement] = []
     for statement in block:
         is_threads = isinstance(statement, For) and statement.kind == LoopKind.THREAD
-        if isinstance(statement, Let) or (isinstance(statement, Allocate) and statement.buffer.is_distributed):
+        if isinstance(statement, Let):
             result.append(statement)
         elif isinstance(statement, Allocate):
             shared.append(statement.buffer)
@@ -82,7 +90,8 @@ def _synchronised(block: Block, seen_by_all: set[Buffer], shared: list[Buffer], 
             if written & (pending.read | pending.written) or read & pending.written:
                 result.append(_barrier(pending))
             pending.include(_Unsynchronised(read, written))
-            result.append(statement if is_threads else For(index("first", 1), 1, LoopKind.THREAD, 1, (statement,)))
+            own = _in_registers((statement,))
+            result += own if is_threads else [For(index("first", 1), 1, LoopKind.THREAD, 1, own)]
         elif isinstance(statement, For):
             inside = pending.copy()
             body = _synchronised(statement.body, seen_by_all, shared, inside)
@@ -96,6 +105,24 @@ def _synchronised(block: Block, seen_by_all: set[Buffer], shared: list[Buffer], 
             for state in states:
                 pending.include(state)
     return tuple(result)
+
+
+def _in_registers(block: Block) -> Block:
+    """The scratch is shared, so what one thread allocates must not go there, however large."""
+
+    def moved(statement: Statement) -> Statement:
+        match statement:
+            case Allocate():
+                return replace(statement, scratch_offset=None)
+            case For():
+                return replace(statement, body=_in_registers(statement.body))
+            case If():
+                return replace(
+                    statement, then=_in_registers(statement.then), otherwise=_in_registers(statement.otherwise)
+                )
+        return statement
+
+    return tuple(map(moved, block))
 
 
 def _barrier(pending: _Unsynchronised) -> Barrier:

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tensorkiln.core.errors import UnsupportedError
-from tensorkiln.core.indexing import flatten
+from tensorkiln.core.indexing import flatten, static_shape
 from tensorkiln.core.target import Target
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.kernel.algorithm import Stage, axes_of, tensors_behind
+from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, tensors_behind
+from tensorkiln.kernel.matrix_instructions import BYTE_PRODUCTS
+from tensorkiln.lower.integer import Words
 from tensorkiln.lower.operands import Operands, alias, appending
+from tensorkiln.ops.attention import Attention
 from tensorkiln.ops.custom import Custom, External
+from tensorkiln.ops.integer import IntegerConv, IntegerMatMul
+from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.primitive import Primitive
 from tensorkiln.ops.state import Append
 from tensorkiln.ops.stepwise import Stepwise
 from tensorkiln.ops.suppression import Suppress
 from tensorkiln.ops.window import Conv
-from tensorkiln.schedules.device.blocks import Blocks
+from tensorkiln.schedules.device.attention import FlashAttention
+from tensorkiln.schedules.device.blocks import Blocks, tiles_or_blocks
 from tensorkiln.schedules.device.steps import DeviceSteps
+from tensorkiln.schedules.problem import Epilogue, Problem
 
 _MOST_ELEMENTS = 2**31 - 1
 """A grid has no more blocks than this."""
@@ -40,21 +49,52 @@ def _without_schedule(value: Value) -> str | None:
     return op.name if op.bodies or isinstance(op, Suppress | External) else None
 
 
-def device_problem(operands: Operands, target: Target) -> Blocks | DeviceSteps:
+def device_problem(operands: Operands, target: Target) -> Problem[Any]:
     anchor, epilogue = operands.group.anchor, operands.epilogue
     if anchor is None:
         return Blocks(target, epilogue, alias("element", operands.tensors[operands.group.output]))
-    if isinstance(anchor.op, Append):
-        return Blocks(target, *appending(anchor.op, *operands.of(anchor)))
-    if isinstance(anchor.op, Stepwise):
-        return DeviceSteps(target, epilogue, anchor.op.parallel_algorithm(*operands.of(anchor)))
-    assert isinstance(anchor.op, Primitive)
-    core = anchor.op.algorithm(*operands.of(anchor))
+    tensors = operands.of(anchor)
+    match op := anchor.op:
+        case Append():
+            return Blocks(target, *appending(op, *tensors))
+        case Stepwise():
+            return DeviceSteps(target, epilogue, op.parallel_algorithm(*tensors))
+        case MatMul():
+            return tiles_or_blocks(Blocks(target, epilogue, op.algorithm(*tensors)))
+        case Conv():
+            return _convolution(target, epilogue, op.algorithm(*tensors), tensors[1])
+        case IntegerMatMul():
+            sums = MatMul().algorithm(Words(BYTE_PRODUCTS).activations(tensors[0]), tensors[1], times=BYTE_PRODUCTS)
+            return tiles_or_blocks(Blocks(target, epilogue, sums))
+        case IntegerConv():
+            x, filters, _, fill = tensors
+            words = Words(BYTE_PRODUCTS, *static_shape(filters.shape[:1]))
+            sums = Conv(op.window).algorithm(
+                words.activations(x), filters, times=BYTE_PRODUCTS, fill=words.fill(fill[()])
+            )
+            return _convolution(target, epilogue, sums, filters)
+        case Attention() if flash := _flash_attention(target, epilogue, op, tensors):
+            return flash
+    assert isinstance(op, Primitive)
+    core = op.algorithm(*tensors)
     if any(isinstance(x, Stage) and x.updates for x in tensors_behind(core)):
         return DeviceSteps(target, epilogue, core)
-    if isinstance(anchor.op, Conv):  # With an axis for the group, the image does not vary along the columns.
-        groups, *_, outputs = anchor.operands[1].shape
-        *pixel, group, output = axes = axes_of((*core.shape[:-1], groups, outputs))
-        position = (*pixel, flatten((group if groups != 1 else 0, output), (groups, outputs)))
-        return Blocks(target, epilogue, core.regrouped(axes, position), position)
-    return Blocks(target, epilogue, core, scheduler=anchor.op.scheduler if isinstance(anchor.op, Custom) else None)
+    return Blocks(target, epilogue, core, scheduler=op.scheduler if isinstance(op, Custom) else None)
+
+
+def _convolution(target: Target, epilogue: Epilogue, sums: Stage, filters: Tensor) -> Problem[Any]:
+    """With an axis for the group, the image does not vary along the columns."""
+    groups, *_, outputs = filters.shape
+    *pixel, group, output = axes = axes_of((*sums.shape[:-1], groups, outputs))
+    position = (*pixel, flatten((group if groups != 1 else 0, output), (groups, outputs)))
+    return tiles_or_blocks(Blocks(target, epilogue, sums.regrouped(axes, position), position))
+
+
+def _flash_attention(target: Target, epilogue: Epilogue, op: Attention, tensors: list[Tensor]) -> FlashAttention | None:
+    queries, keys, values = (alias(name, x) for name, x in zip(("queries", "keys", "values"), tensors, strict=False))
+    if not all(isinstance(x.shape[-1], int) and x.shape[-1] for x in (queries, values)):
+        return None
+    stages = op.stages(queries, keys, values, *tensors[3:])
+    own = (stages.scores, stages.logits, stages.scale, stages.mixed, stages.result)
+    flash = FlashAttention(target, epilogue, queries, keys, values, *own)
+    return flash if any(flash.configs()) else None

@@ -15,6 +15,7 @@ from tensorkiln.ops.control import Result
 from tensorkiln.ops.custom import External
 from tensorkiln.ops.elementwise import Elementwise, copy
 from tensorkiln.ops.group import Group, epilogue_positions, reduces
+from tensorkiln.ops.halves import Rounding, from_half
 from tensorkiln.ops.integer import IntegerLayer
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.movement import Concat, Gather, Iota, Pad
@@ -107,7 +108,7 @@ def _epilogue_of(anchor: Value, place: dict[Value, int], claimed: set[Value]) ->
         else:
             nesting = sum(x.op.nesting for x in (*chain, value) if isinstance(x.op, Reindex))
             fits = isinstance(value.op, Reindex) and value.op.inverse is not None and nesting <= DEEPEST_NESTING
-        if value in claimed or not fits:
+        if value in claimed or not fits or value.op is from_half:
             break
         chain.append(value)
         positions[value] = epilogue_positions(inside[0], [value], positions[inside[0]])[value]
@@ -190,8 +191,10 @@ def _band_pairs(chains: dict[Value, list[Value]], members: dict[Value, list[Valu
 def _can_inline(value: Value, readings: _Readings, members: dict[Value, list[Value]]) -> bool:
     if _must_be_stored(value):
         return False
-    if isinstance(value.op, Iota | Unpack):
+    if isinstance(value.op, Iota | Unpack) or value.op is from_half:
         return True
+    if isinstance(value.op, Rounding):
+        return not value.op.is_stored
     nesting = value.op.nesting if isinstance(value.op, Reindex) else 0
     if any(total + nesting > _MOST_INTRICATE for total in _intricacy_by_group(readings).values()):
         return False

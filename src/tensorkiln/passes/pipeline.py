@@ -9,7 +9,19 @@ from tensorkiln.core.errors import ModelError
 from tensorkiln.core.techniques import Technique
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.rewrite import NearMiss, Rule, rewrite
-from tensorkiln.passes import affine, layout, linear, pairing, quantized, recognize, reductions, requantize, tied
+from tensorkiln.passes import (
+    affine,
+    halves,
+    layout,
+    linear,
+    pairing,
+    quantized,
+    recognize,
+    reductions,
+    requantize,
+    siblings,
+    tied,
+)
 from tensorkiln.passes.weights import weight_rules
 
 _WEIGHT_BITS = {"int8": 8, "int4": 4}
@@ -25,7 +37,7 @@ class Pass:
         return [miss for each in graph.family() for miss in rewrite(each, self.rules, self.revisit)]
 
 
-def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iterator[Pass]:
+def graph_passes(techniques: Set[Technique], weights: str | None = None, precision: str = "float32") -> Iterator[Pass]:
     if weights not in (None, "float16", *_WEIGHT_BITS):
         raise ModelError(f"weights must be float16, int8 or int4, not {weights!r}")
     yield Pass("simplify", (affine.drop_unit_factor, quantized.decode_all_but_weights))
@@ -50,6 +62,8 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iter
         yield Pass("merge", (linear.merge_pointwise_layers, linear.merge_into_convolution, affine.merge_biases))
     if Technique.SUB_PIXEL in techniques:
         yield Pass("sub_pixel", (linear.convolve_before_enlarging,))
+    if Technique.SIBLING_LAYERS in techniques:
+        yield Pass("siblings", (siblings.merge_sibling_layers,))
     yield Pass("tied_weights", (tied.gather_from_tied_weights,))
     if weights in _WEIGHT_BITS:
         yield Pass("weights", weight_rules(_WEIGHT_BITS[weights]))
@@ -57,3 +71,6 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iter
     if Technique.PAIRED_PRODUCTS in techniques and weights != "float16":
         yield Pass("pairing", (pairing.pair_products,))
     yield Pass("reductions", (reductions.reduce_in_two_steps,))
+    if precision == "half":
+        yield Pass("half", (halves.multiply_in_half, halves.window_over_halves))
+        yield Pass("stored_halves", (halves.read_the_stored_halves,))

@@ -1,152 +1,146 @@
-"""Contractions on a GPU: a block stages tiles of both operands in shared memory, and each thread sums a few elements.
+"""Contractions on a GPU: a block stages tiles of both operands in shared memory, and each warp sums a part of them.
 
-Rows, columns and terms are each flattened into one axis and cut into whole tiles, with zeros past the edges. So a
-convolution is a matrix product whose left operand is gathered on the way into shared memory.
+Rows, columns and terms are each cut into whole tiles, with zeros past the edges. When the result has too few tiles
+to fill the GPU, the terms are shared out as well: among a block's warps (slices), and among blocks (split-K).
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
 
-from tensorkiln.core.indexing import flatten, stride_along, unflatten
-from tensorkiln.core.symbolic import Shape, Size, Symbol, ceil_div, minimum, product
-from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, axes_of, compute, define, extent_of, reads
-from tensorkiln.kernel.expr import Expr, Opcode, Operation, guard, substitute, transform
+from tensorkiln.core.gpu import Gpu
+from tensorkiln.core.symbolic import Shape, Size, ceil_div, index, round_up, symbols_of
+from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, define
+from tensorkiln.kernel.block_program import WIDEST_ACCESS_BYTES, BlockProgram, Formulas
+from tensorkiln.kernel.builtins import Builtin
+from tensorkiln.kernel.expr import Expr, Read, guard, substitute, transform
 from tensorkiln.kernel.layout import Layout
-from tensorkiln.kernel.schedule import Loop, Schedule, Tail
-from tensorkiln.schedules.access import Access
+from tensorkiln.kernel.matrix_instructions import LANES
+from tensorkiln.kernel.schedule import Schedule
+from tensorkiln.kernel.statements import LoopKind
 from tensorkiln.schedules.costs import sized
+from tensorkiln.schedules.device.epilogues import Corner, TileWriter
+from tensorkiln.schedules.device.fragments import Accumulators, Warp
+from tensorkiln.schedules.device.products import Contraction, as_operand, digits, inlined, runs_along_lines
+from tensorkiln.schedules.device.staging import Pipeline
+from tensorkiln.schedules.device.tilings import Tiling, Workload, best_tilings
 
-VECTOR = 4
-"""Floats in the widest load."""
-_SIDE = 16
-"""Threads along each side of a block, and terms in a tile. Both tiles then take at most 20 KiB."""
-_TALL = 2048
-"""From this many rows there are blocks enough for a thread to take eight, which halves its loads of the right tile."""
-
-Finish: TypeAlias = Callable[[Stage, Shape, Shape], Stage]
-"""Makes the kernel's output from a regrouped stage, its position in the result, and the margins where it counts."""
+_LONGEST_RUN = 8
 
 
-@dataclass(frozen=True)
-class Factors:
-    """A sum of products in which the right factor alone has the last axis."""
+@dataclass(frozen=True, eq=False)
+class Tiled:
+    """A contraction, with `host`, a stage that reads its total element for element."""
 
-    left: Expr
-    right: Expr
-    batch: Sequence[Symbol]
-    rows: Sequence[Symbol]
-    columns: Sequence[Symbol]
+    host: Stage
+    contraction: Contraction
+    gpu: Gpu
+    is_depth_major: tuple[bool, bool]
+    """The tile of each operand."""
+    layouts: Mapping[Tensor, Layout]
 
-
-def factors_of(total: Stage) -> Factors | None:
-    term, long = total.body, [axis for axis in total.axes if axis.high != 0]
-    if total.reducer != Reducer.SUM or not long or not (isinstance(term, Operation) and term.opcode == Opcode.MUL):
-        return None
-    left, right = sorted(term.operands, key=lambda factor: long[-1] in factor.symbols)
-    columns = [axis for axis in long if axis in right.symbols - left.symbols]
-    rows = [axis for axis in total.axes if axis not in right.symbols or axis.high == 0]
-    is_coalesced = any(read.indices and stride_along(read.indices[-1], long[-1]) == 1 for read in reads(right))
-    if long[-1] not in columns or not (is_coalesced or sized(product(map(extent_of, rows))) >= VECTOR):
-        return None
-    return Factors(left, right, [axis for axis in long if axis not in (*rows, *columns)], rows, columns)
-
-
-class TiledContraction:
-    """`result` stands for the host. Only if there is a `finish` is it the stage that is stored."""
-
-    def __init__(self, host: Stage, total: Stage, factors: Factors, finish: Finish | None) -> None:
-        height, width, depth = (
-            product(map(extent_of, axes)) for axes in (factors.rows, factors.columns, total.reduced)
+    @staticmethod
+    def of(host: Stage, product: Contraction, gpu: Gpu) -> Tiled:
+        """Tiles lie as their operands do in memory, except that `ldmatrix` transposes only elements of 16 bits."""
+        total, layouts = product.total, _weights_layouts(product)
+        can_transpose = not product.instruction.uses_tensor_cores or product.instruction.operand.bytes == 2
+        sides = (product.left, product.roles.rows), (product.right, product.roles.columns)
+        left, right = (
+            can_transpose and runs_along_lines(inlined(total, x), lines, total.reduced) for x, lines in sides
         )
-        down = min(_power_of_two(sized(height)), _SIDE)
-        across = min(_power_of_two(-(-sized(width) // VECTOR)), _SIDE * min(_SIDE // down, 4))
-        each = 2 * VECTOR if sized(height) >= _TALL else min(-(-sized(height) // down), VECTOR)
-        tall, wide = each * down, across * VECTOR
-        self._is_aligned = extent_of(factors.columns[-1]) % VECTOR == 0
+        return Tiled(host, product, gpu, (not left, not right or bool(layouts)), layouts)
 
-        def at(axes: Sequence[Symbol], flat: Size) -> dict[Symbol, Size]:
-            return dict(zip(axes, unflatten(flat, [extent_of(axis) for axis in axes]), strict=True))
+    def tilings(self) -> dict[Tiling, float]:
+        """Those that are worth trying, with their estimated cycles."""
+        batch, rows, columns, depth = map(sized, self.contraction.extents)
+        majors = self.is_depth_major
+        work = Workload(self.contraction.instruction, batch, rows, columns, depth, majors, self.host.dtype.bytes)
+        return best_tilings(replace(work, has_fixed_depth=isinstance(self.contraction.extents[-1], int)), self.gpu)
 
-        def left(*i: Size) -> Expr:
-            row, term = i[-4] * tall + i[-2], i[-3] * _SIDE + i[-1]
-            moved = dict(zip(factors.batch, i, strict=False)) | at(factors.rows, row) | at(total.reduced, term)
-            return guard([height - 1 - row, depth - 1 - term], substitute(factors.left, moved), 0)
+    def split(self, tiling: Tiling) -> tuple[Stage, Tiled]:
+        """What takes the host's place, and the contraction to tile. With split-K, that stores each part's sums."""
+        if tiling.splits == 1:
+            return self.host, self
+        whole, total, depth = self.contraction, self.contraction.total, self.contraction.extents[-1]
+        length = round_up(ceil_div(depth, tiling.splits), tiling.depth)
+        part, term = index("part", tiling.splits), index("term", length)
+        moved, margin = digits(total.reduced, part * length + term), depth - 1 - part * length - term
+        left, right = (guard([margin], substitute(factor, moved), 0) for factor in (whole.left, whole.right))
+        axes = (part, *total.axes)
+        sums = define("sums", axes, Reduction(Reducer.SUM, (term,), whole.instruction.times(left, right)))
+        parts = define("parts", axes, sums[axes])
+        added = reduce(operator.add, (parts[n, *self.host.axes] for n in range(tiling.splits)))
+        host = replace(self.host, body=transform(self.host.body, lambda x: added if x is total[self.host.axes] else x))
+        roles = replace(whole.roles, axes=axes, batch=(part, *whole.roles.batch))
+        return host, replace(self, host=parts, contraction=Contraction(sums, roles, left, right, whole.instruction))
 
-        def right(*i: Size) -> Expr:
-            column, term = i[-4] * wide + i[-1], i[-3] * _SIDE + i[-2]
-            moved = dict(zip(factors.batch, i, strict=False)) | at(factors.columns, column) | at(total.reduced, term)
-            return guard([width - 1 - column, depth - 1 - term], substitute(factors.right, moved), 0)
+    def schedule(self, s: Schedule, tiling: Tiling) -> None:
+        s.compute_by(self.host, lambda formulas: self._program(formulas, tiling), [self.contraction.total])
+        for tensor, layout in self.layouts.items():
+            s.store_as(tensor, layout)
 
-        batch, steps = [extent_of(axis) for axis in factors.batch], ceil_div(depth, _SIDE)
-        self._left = compute("left", (*batch, ceil_div(height, tall), steps, tall, _SIDE), left)
-        self._right = compute("right", (*batch, ceil_div(width, wide), steps, _SIDE, wide), right)
-        shape = (*batch, ceil_div(height, tall), each, down, ceil_div(width, wide), across, VECTOR)
-        *outer, band, row, y, panel, x, lane = axes = axes_of(shape, "t")
-        step, term = terms = axes_of((steps, _SIDE), "k")
-        products = (
-            self._left[*outer, band, step, row * down + y, term]
-            * self._right[*outer, panel, step, term, x * VECTOR + lane]
-        )
-        self._sums = define("sums", axes, Reduction(Reducer.SUM, terms, products))
+    def _program(self, formulas: Formulas, tiling: Tiling) -> BlockProgram:
+        product, roles, instruction = self.contraction, self.contraction.roles, self.contraction.instruction
+        batches, height, width, depth = product.extents
+        grid = {"batch": batches, "band": ceil_div(height, tiling.rows), "panel": ceil_div(width, tiling.columns)}
+        program = BlockProgram(LANES * tiling.warps, grid)
+        batch, band, panel = program.block
+        team = {"slice": tiling.slices, "down": tiling.warps_down, "across": tiling.warps_across, "lane": LANES}
+        part, down, across, lane = program.coordinates(program.thread, team)
+        warp, (warp_rows, warp_columns) = Warp(program, instruction, lane), tiling.warp_tile
+        sums = Accumulators(warp, "sums", warp_rows, warp_columns, self._run(warp_columns))
 
-        def regrouped(flat_row: Size, flat_column: Size) -> tuple[Stage, Shape]:
-            moved = (
-                dict(zip(factors.batch, outer, strict=True))
-                | at(factors.rows, flat_row)
-                | at(factors.columns, flat_column)
+        def operand(factor: Expr, position: Shape, margin: Size, step: Size, term: Size) -> Expr:
+            at = step * tiling.depth + term
+            moved = dict(zip(roles.axes, position, strict=True)) | digits(product.total.reduced, at)
+            return as_operand(
+                guard([margin, depth - 1 - at], formulas.resolve(substitute(factor, moved)), 0), instruction
             )
-            position = tuple(moved[axis] for axis in total.axes)
-            element = total[position]
-            return define(
-                host.name,
-                axes,
-                transform(host.at(position), lambda node: self._sums[axes] if node is element else node),
-            ), position
 
-        flat_row, flat_column = band * tall + row * down + y, panel * wide + x * VECTOR + lane
-        if finish:
-            last = width // VECTOR - 1 - flat_column // VECTOR if self._is_aligned else width - 1 - flat_column
-            self.result = self._stored = finish(*regrouped(flat_row, flat_column), (height - 1 - flat_row, last))
-            return
-        self._stored, _ = regrouped(minimum(flat_row, height - 1), minimum(flat_column, width - 1))
-        flat_row, flat_column = (flatten(some, [*map(extent_of, some)]) for some in (factors.rows, factors.columns))
-        place = (*unflatten(flat_row, shape[-6:-3]), *unflatten(flat_column, shape[-3:]))
-        self.result = define(host.name, total.axes, self._stored[*factors.batch, *place])
+        def left(step: Size, line: Size, term: Size) -> Expr:
+            row = band * tiling.rows + line
+            return operand(product.left, roles.position(batch, row, 0), height - 1 - row, step, term)
 
-    def schedule(self, s: Schedule) -> set[Stage]:
-        """Returns the stages that it has dealt with."""
-        *batch, band, row, y, panel, x, lane = s.loops(self._stored)
-        s.compute_root(self._stored)
-        s.reorder(*batch, band, panel, y, x, row, lane)
-        s.parallel(*batch, band, panel)
-        s.bind(s.fuse(y, x))
-        s.unroll(row, s.vectorize(lane, VECTOR)[0] if self._is_aligned else lane)
+        def right(step: Size, line: Size, term: Size) -> Expr:
+            column = panel * tiling.columns + sums.column_in(line)
+            return operand(product.right, roles.position(batch, 0, column), width - 1 - column, step, term)
 
-        *batch, band, row, y, own_panel, x, lane, step, term = s.loops(self._sums)
-        s.compute_at(self._sums, panel)
-        s.reorder(*batch, band, own_panel, step, y, x, term, row, lane)
-        s.bind(s.fuse(y, x))
-        s.unroll(term, row, s.vectorize(lane, VECTOR)[0])
-        rank = len(self._sums.axes)
-        s.store_as(self._sums, Layout(tuple(range(rank)), distributed=(rank - 4, rank - 2)))
-        for tile in (self._left, self._right):
-            _load_together(s, tile, step)
-        return {self._stored, self._sums, self._left, self._right}
+        step = index("step", ceil_div(depth, tiling.depth))
+        pipeline = Pipeline(program, self.gpu, step.high + 1, tiling.stages)
+        left_shape, right_shape = tiling.tile_shapes(instruction, self.is_depth_major)
+        lefts, rights = pipeline.tile("left", left_shape, left), pipeline.tile("right", right_shape, right)
+        corner = Corner(batch, band * tiling.rows + down * warp_rows, panel * tiling.columns + across * warp_columns)
+        writer = TileWriter(formulas, self.host, product.total, roles, sums, corner, tiling.slices)
+        pipeline.start()
+        writer.preload()
+        turn = index("turn", tiling.depth // (tiling.slices * instruction.depth))
+        kind = LoopKind.UNROLLED if instruction.uses_tensor_cores else LoopKind.SERIAL
+        with pipeline.loop(step), program.loop(turn, kind):
+            term = (turn * tiling.slices + part) * instruction.depth
+            sums.add_product(
+                warp.load_left(lefts, step, down * warp_rows, warp_rows, term),
+                warp.load_right(rights, step, across * warp_columns, warp_columns, term),
+            )
+        writer.write(pipeline)
+        return program
+
+    def _run(self, warp_columns: int) -> int | None:
+        """Enough for the widest store. Dealing out the columns is free only when each is a row of its tile."""
+        instruction = self.contraction.instruction
+        own = warp_columns // instruction.columns * instruction.adjacent_columns
+        wanted = min(WIDEST_ACCESS_BYTES // self.host.dtype.bytes, own, _LONGEST_RUN)
+        return max(wanted, instruction.adjacent_columns) if self.is_depth_major[1] else None
 
 
-def _load_together(s: Schedule, tile: Stage, at: Loop) -> None:
-    """Neighbouring threads read neighbouring vectors, along whichever axis memory runs."""
-    *_, slow, fast = s.loops(tile)
-    extent = tile.shape[-1]
-    if Access(tile).contiguous_axis() == len(tile.axes) - 2:
-        slow, fast, extent = fast, slow, tile.shape[-2]
-        s.reorder(slow, fast)
-    s.bind(s.fuse(slow, s.vectorize(fast, VECTOR, Tail.SHORTEN)[0] if extent % VECTOR == 0 else fast))
-    s.compute_at(tile, at)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def _weights_layouts(product: Contraction) -> dict[Tensor, Layout]:
+    """A right operand that is a constant is stored with each column's terms side by side, as its tiles are."""
+    read = inlined(product.total, product.right).body
+    read = read.operands[0] if isinstance(read, Builtin) else read
+    if not (isinstance(read, Read) and read.tensor.is_constant):
+        return {}
+    is_term = [not symbols_of(at).isdisjoint(product.total.reduced) for at in read.indices]
+    order = tuple(sorted(range(len(is_term)), key=is_term.__getitem__))
+    return {read.tensor: Layout(order, order[-1], 1)} if any(is_term) else {}

@@ -1,0 +1,164 @@
+"""Block programs: GPU kernels that are written from the view of one thread of a block.
+
+Threads that share tiles, fragments and running totals depend on each other in ways that no loop move describes.
+So a schedule may hand a stage, with the stages that are to live inside it, to a function that builds their loops
+with a `BlockProgram`. That function places its own barriers. The formulas still come from the algorithm.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorkiln.core.dtypes import DType
+from tensorkiln.core.indexing import flatten, unflatten
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, at_most, highest, index, product, round_up
+from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, extent_of
+from tensorkiln.kernel.expr import Expr, Load, Read, transform
+from tensorkiln.kernel.statements import (
+    Allocate,
+    Block,
+    Buffer,
+    For,
+    If,
+    Let,
+    LoopKind,
+    Statement,
+    Store,
+)
+from tensorkiln.kernel.storage import Storage
+
+WIDEST_ACCESS_BYTES = 16
+"""What one thread moves in one instruction. Every buffer starts on a multiple of it."""
+
+
+@dataclass(frozen=True)
+class Formulas:
+    """An algorithm as a block program sees it."""
+
+    expand: Callable[[Expr], Expr]
+    """Inlines the stages that are not stored."""
+    storage: Mapping[Tensor, Storage]
+
+    def resolve(self, formula: Expr) -> Expr:
+        """With loads for its reads. Those of the stages inside the program are left for it to replace."""
+
+        def load(node: Expr) -> Expr:
+            is_stored = isinstance(node, Read) and node.tensor in self.storage
+            return self.storage[node.tensor].load(node.indices) if isinstance(node, Read) and is_stored else node
+
+        return transform(self.expand(formula), load)
+
+    def destination(self, stage: Stage, position: Sequence[Size]) -> Load:
+        stored = self.storage[stage]
+        if stage.scatter is None:
+            return Load(stage.dtype, stored.buffer, stored.offset(position))
+        assert not stage.scatter.margins
+        moved = Substitution(dict(zip(stage.axes, position, strict=True)))
+        return Load(stage.dtype, stored.buffer, moved(stage.scatter.offset))
+
+
+def with_values(formula: Expr, values: Mapping[Tensor, Expr]) -> Expr:
+    """For stages of which the thread holds the one element that the formula reads."""
+    return transform(formula, lambda node: values.get(node.tensor, node) if isinstance(node, Read) else node)
+
+
+@dataclass(frozen=True)
+class Array:
+    """Registers of one thread, or shared memory. Indexing it gives a place to read or to store to."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+
+    @property
+    def axes(self) -> tuple[Symbol, ...]:
+        return axes_of(self.shape, self.buffer.name)
+
+    def __getitem__(self, indices: Size | Sequence[Size]) -> Load:
+        at = indices if isinstance(indices, Sequence) else (indices,)
+        return Load(self.buffer.dtype, self.buffer, flatten(at, self.shape))
+
+
+class BlockProgram:
+    def __init__(self, threads: int, grid: Mapping[str, Size]) -> None:
+        """`grid` has the extents of the blocks' coordinates. The last varies fastest."""
+        self.threads, self.tasks = threads, product(grid.values())
+        self.task, self.thread = index("task", self.tasks), index("thread", threads)
+        self.shared_bytes = self._shared_in_use = 0
+        self._blocks: list[list[Statement]] = [[]]
+        self.block = self.coordinates(self.task, grid)
+
+    @property
+    def body(self) -> Block:
+        return (For(self.thread, self.threads, LoopKind.THREAD, 1, tuple(self._blocks[0])),)
+
+    def emit(self, *statements: Statement) -> None:
+        self._blocks[-1] += statements
+
+    def coordinates(self, position: Size, extents: Mapping[str, Size]) -> list[Size]:
+        """The digits of a position, each under a name of its own, which keeps the index algebra small."""
+        digits: list[Size] = []
+        for (name, extent), digit in zip(extents.items(), unflatten(position, [*extents.values()]), strict=True):
+            digits.append(0 if extent == 1 else index(name, extent))
+            if isinstance(variable := digits[-1], Symbol):
+                self.emit(Let(variable, digit))
+        return digits
+
+    def registers(self, name: str, dtype: DType, *shape: int) -> Array:
+        """The C compiler keeps them in registers only if unrolling makes all their indices constant."""
+        buffer = Buffer(name, dtype, product(shape), is_padded=False, is_in_registers=True)
+        self.emit(Allocate(buffer, None))
+        return Array(buffer, shape)
+
+    def shared(self, name: str, dtype: DType, *shape: int) -> Array:
+        buffer = Buffer(name, dtype, product(shape), is_padded=False)
+        self.emit(Allocate(buffer, self._shared_in_use))
+        self._shared_in_use += highest(round_up(buffer.size * dtype.bytes, WIDEST_ACCESS_BYTES))
+        self.shared_bytes = max(self.shared_bytes, self._shared_in_use)
+        return Array(buffer, shape)
+
+    def free_shared(self) -> None:
+        """Later arrays take the memory of all the earlier ones, so a barrier must come between their uses."""
+        self._shared_in_use = 0
+
+    def store(self, place: Load, value: Expr, lane: Symbol | None = None) -> None:
+        """With a `lane`, one element for each of its values, as a vector."""
+        store = Store(place.buffer, place.offset, value)
+        self.emit(For(lane, extent_of(lane), LoopKind.VECTOR, lane.highest + 1, (store,)) if lane else store)
+
+    def assign(self, array: Array, value: Callable[..., Expr]) -> None:
+        """Set each element of some registers to `value(*its indices)`."""
+        with self.unrolled(*array.axes):
+            self.store(array[array.axes], value(*array.axes))
+
+    @contextmanager
+    def loop(self, variable: Symbol, kind: LoopKind = LoopKind.SERIAL) -> Iterator[None]:
+        with self._collecting() as body:
+            yield
+        self.emit(For(variable, extent_of(variable), kind, variable.highest + 1 if kind.is_unrolled else 1, (*body,)))
+
+    @contextmanager
+    def unrolled(self, *variables: Symbol) -> Iterator[None]:
+        with ExitStack() as loops:
+            for variable in variables:
+                loops.enter_context(self.loop(variable, LoopKind.UNROLLED))
+            yield
+
+    @contextmanager
+    def when(self, *margins: Size) -> Iterator[None]:
+        """Where no margin is negative."""
+        with self._collecting() as body:
+            yield
+        if not any(at_most(margin, -1) for margin in margins):
+            self.emit(If(tuple(margin for margin in margins if not at_most(0, margin)), (*body,)))
+
+    @contextmanager
+    def _collecting(self) -> Iterator[list[Statement]]:
+        self._blocks.append([])
+        yield self._blocks[-1]
+        self._blocks.pop()
+
+
+ProgramMaker: TypeAlias = Callable[[Formulas], BlockProgram]

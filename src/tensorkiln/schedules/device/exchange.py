@@ -1,0 +1,81 @@
+"""What block programs share beside tiles: totals across threads, and loads that start before their values are needed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from tensorkiln.core.gpu import Gpu
+from tensorkiln.core.symbolic import Symbol
+from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.kernel.block_program import Array, BlockProgram
+from tensorkiln.kernel.builtins import Builtin, shuffled
+from tensorkiln.kernel.expr import Expr, Load, Operation, Read, walk
+from tensorkiln.kernel.matrix_instructions import LANES
+from tensorkiln.kernel.statements import Barrier
+
+_WIDEST_FAN = 16
+
+
+def all_reduce(program: BlockProgram, gpu: Gpu, reducer: Reducer, totals: Array, count: int, stride: int = 1) -> None:
+    """Combine these registers over each group of `count` threads that are `stride` apart. All get the result.
+
+    Both numbers are powers of two, and every thread of the block must come here.
+    """
+    end = stride * count
+    while gpu.has_warps and stride < min(end, LANES):
+        program.assign(totals, lambda *i: reducer.combine(totals[i], shuffled(totals[i], stride)))  # noqa: B023
+        stride *= 2
+    while stride < end:
+        fan = min(end // stride, _WIDEST_FAN)
+        _through_shared_memory(program, reducer, totals, fan, stride)
+        stride *= fan
+
+
+def _through_shared_memory(program: BlockProgram, reducer: Reducer, totals: Array, fan: int, stride: int) -> None:
+    thread, own = program.thread, totals.axes
+    posted = program.shared(f"{totals.buffer.name}.posted", totals.buffer.dtype, *totals.shape, program.threads)
+    with program.unrolled(*own):
+        program.store(posted[*own, thread], totals[own])
+    program.emit(Barrier())
+    first = thread // (stride * fan) * (stride * fan) + thread % stride
+    terms: list[Expr] = [posted[*own, first + n * stride] for n in range(fan)]
+    program.assign(totals, lambda *_: reduce(reducer.combine, terms))
+
+
+def preloaded(
+    program: BlockProgram, formulas: Sequence[Expr], axes: Sequence[Symbol], only_weights: bool = False
+) -> list[Expr]:
+    """Evaluates now, into registers and at every value of the axes, the parts of these formulas that come from memory.
+
+    The C compiler moves no load above a barrier or a store, and one that waits its turn costs a trip to memory.
+    The last axis is the lane of a vector. Returns the formulas with those registers in place of the parts.
+    """
+    is_ready: dict[Expr, bool] = {}
+    reads_memory: dict[Expr, bool] = {}
+    for node in walk(*formulas):
+        is_memory = isinstance(node, Load) and not node.buffer.is_in_registers
+        must_wait = isinstance(node, Load) and is_memory and only_weights and not node.buffer.is_constant
+        is_ready[node] = not (isinstance(node, Read) or must_wait) and all(map(is_ready.__getitem__, node.children))
+        reads_memory[node] = is_memory or any(map(reads_memory.__getitem__, node.children))
+
+    held: dict[Expr, Expr] = {}
+    for node in walk(*formulas, enter=lambda node: isinstance(node, Operation | Builtin) and not is_ready[node]):
+        if is_ready[node] and reads_memory[node]:
+            own = [axis for axis in axes if axis in node.symbols]
+            registers = program.registers("preloaded", node.dtype, *(axis.highest + 1 for axis in own))
+            lane = own[-1] if own and own[-1] is axes[-1] else None
+            with program.unrolled(*(axis for axis in own if axis is not lane)):
+                program.store(registers[own], node, lane)
+            held[node] = registers[own]
+    return [_replaced(formula, held) for formula in formulas]
+
+
+def _replaced(formula: Expr, values: dict[Expr, Expr]) -> Expr:
+    """From the top down, since one of the parts may also occur inside another."""
+    done = dict(values)
+    for node in walk(formula, enter=lambda node: node not in values):
+        if node not in values:
+            children = [done[child] for child in node.children]
+            done[node] = node if tuple(children) == node.children else node.rebuilt(children, node.sizes)
+    return done[formula]
