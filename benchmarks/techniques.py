@@ -8,13 +8,15 @@ from turns import paired_ratio
 
 from models import Benchmark, chosen
 from tensorkiln.compiler import Options, build
-from tensorkiln.core.techniques import Technique
+from tensorkiln.core.techniques import GPU_ONLY, Technique
 from tensorkiln.runtime.model import Model
+
+TECHNIQUES = [technique for technique in Technique if technique not in GPU_ONLY]
 
 
 def row(benchmark: Benchmark, threads: int, seconds: float) -> list[str]:
     usual = Options(benchmark.shapes)
-    variants = [replace(usual, without=frozenset({technique})) for technique in Technique]
+    variants = [replace(usual, without=frozenset({technique})) for technique in TECHNIQUES]
     bundle, cells = build(benchmark.path, usual), []
     with Model(bundle, threads) as default:
         for options in (*variants, replace(usual, strict_math=True), Options()):
@@ -34,7 +36,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=2.5, help="for each cell")
     arguments = parser.parse_args()
-    print(f"| model | {' | '.join(technique.value for technique in Technique)} | strict math | symbolic sizes |")
+    print(f"| model | {' | '.join(technique.value for technique in TECHNIQUES)} | strict math | symbolic sizes |")
     for benchmark in chosen(arguments.names):
         print(f"| {benchmark.name} | {' | '.join(row(benchmark, arguments.threads, arguments.seconds))} |", flush=True)
 

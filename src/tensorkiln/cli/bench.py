@@ -20,6 +20,7 @@ def command(
     shape: options.Shapes = None,
     constant: options.Constants = None,
     strict_math: options.StrictMath = False,
+    precision: options.Precision = None,
     records: options.Records = None,
     threads: options.Threads = None,
     seconds: Annotated[float, typer.Option(min=0.001, max=86400, metavar="S", help="Time for each engine.")] = 2.0,
@@ -33,14 +34,14 @@ def command(
     from tensorkiln.tools.bench import bench, bench_via
     from tensorkiln.tools.samples import complete_inputs, tensors_of
 
-    settings = options.compile_options(shape, constant, None, strict_math, records, target)
+    settings = options.compile_options(shape, constant, None, strict_math, records, target, precision=precision)
     given, wrapper = options.read_inputs(input), options.parse_via(via, target)
     onnx_file = hub.fetch(source) if source.startswith(hub.PREFIX) else None if Path(source).is_dir() else Path(source)
     with show_progress() as progress:
         if onnx_file:
             bundle = options.compile_bundle(str(onnx_file), settings, progress)
         else:
-            bundle = options.read_bundle(source, shape, constant, strict_math, records, target)
+            bundle = options.read_bundle(source, shape, constant, strict_math, records, target, precision)
         inputs = complete_inputs(bundle.manifest, given)
         if wrapper:
             report, threads, device = bench_via(wrapper, bundle, inputs, threads, seconds, progress)

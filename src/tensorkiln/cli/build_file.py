@@ -19,6 +19,7 @@ from tensorkiln.core.dim import Dim
 from tensorkiln.core.errors import InputError, TensorkilnError
 from tensorkiln.core.pixels import Pixels
 from tensorkiln.core.target import DEVICES, GPU_TARGETS, PLATFORMS
+from tensorkiln.core.techniques import PRECISIONS
 from tensorkiln.frontend.hub import PREFIX as HUB_PREFIX
 from tensorkiln.runtime.manifest import EMITS
 from tensorkiln.tools.fleet.jobs import Fleet, Job
@@ -129,6 +130,7 @@ COMPILE_OPTIONS: Mapping[str, Reader] = {
     "strict_math": _flag,
     "records": _path,
     "weights": _one_of("float16", "int8", "int4"),
+    "precision": _one_of(*PRECISIONS),
     "emit": _one_of(*EMITS),
     "embed_weights": _flag,
     "freestanding": _flag,

@@ -42,6 +42,7 @@ def command(
     keep: options.Keep = None,
     state: options.State = None,
     strict_math: options.StrictMath = False,
+    precision: options.Precision = None,
     records: options.Records = None,
     target: Annotated[
         str, typer.Option("--target", metavar="TARGET", callback=options.checked_target, help=_TARGETS)
@@ -65,7 +66,9 @@ def command(
 ) -> None:
     """Compile a model into a bundle. That is a library, its header, its weights and an example."""
     start = time.perf_counter()
-    common = options.compile_options(shape, constant, keep, strict_math, records, target, weights, state)
+    common = options.compile_options(
+        shape, constant, keep, strict_math, records, target, weights, state, precision=precision
+    )
     settings = replace(
         common, name=name or None, emit=emit.value, embed_weights=embed_weights, freestanding=freestanding
     )

@@ -31,6 +31,11 @@ class WeightType(StrEnum):
     INT4 = "int4"
 
 
+class Arithmetic(StrEnum):
+    FLOAT32 = "float32"
+    HALF = "half"
+
+
 def _checked_source(source: str) -> str:
     if Path(source).is_dir():
         raise typer.BadParameter(f"{source} is a folder; this command needs a model's file, and cannot use a bundle")
@@ -72,6 +77,9 @@ StrictMath = Annotated[
     bool, typer.Option("--strict-math", help="Leave out rewrites that change rounding, such as Winograd convolution.")
 ]
 Weights = Annotated[WeightType | None, typer.Option("--weights", help="Store the large weights in this type.")]
+Precision = Annotated[
+    Arithmetic | None, typer.Option("--precision", help="The operands of large products on a GPU. Default: float32.")
+]
 Records = Annotated[
     Path | None, typer.Option("--records", metavar="FILE", help="Tuning records. Default: those in the cache's folder.")
 ]
@@ -178,6 +186,7 @@ def compile_options(
     target: str | None = None,
     weights: WeightType | None = None,
     state: list[str] | None = None,
+    precision: Arithmetic | None = None,
 ) -> "Options":
     shapes, constants = parse_shapes(shape), parse_constants(constant)
     pairs = _assignments(state, "--state", "past=present")
@@ -193,6 +202,7 @@ def compile_options(
         records=records,
         state=pairs,
         weights=weights and weights.value,
+        precision=(precision or Arithmetic.FLOAT32).value,
     )
 
 

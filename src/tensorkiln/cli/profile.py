@@ -42,6 +42,7 @@ def command(
     keep: options.Keep = None,
     state: options.State = None,
     strict_math: options.StrictMath = False,
+    precision: options.Precision = None,
     weights: options.Weights = None,
     records: options.Records = None,
     threads: options.Threads = None,
@@ -68,7 +69,9 @@ def command(
         raise typer.BadParameter("the page needs a CPU's ceilings; on a GPU, use --trace", param_hint="--html")
     if batch and state:
         raise typer.BadParameter("it fixes every size, so it cannot be combined with --state", param_hint="--batch")
-    settings = options.compile_options(shape, constant, keep, strict_math, records, target, weights, state)
+    settings = options.compile_options(
+        shape, constant, keep, strict_math, records, target, weights, state, precision=precision
+    )
     sizes = _parse_batches(batch)
     given, threads = options.read_inputs(input), threads or usable_cpus()
     for option, file in (("--html", html), ("--trace", trace)):

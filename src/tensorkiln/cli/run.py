@@ -27,6 +27,7 @@ def command(
     constant: options.Constants = None,
     keep: options.Keep = None,
     strict_math: options.StrictMath = False,
+    precision: options.Precision = None,
     records: options.Records = None,
     threads: options.Threads = None,
     target: options.Target = None,
@@ -37,9 +38,9 @@ def command(
     inputs, wrapper = options.read_inputs(input), options.parse_via(via, target)
     options.check_destination("--output", file, source, *options.input_files(input))
     if Path(source).is_dir():
-        bundle = options.read_bundle(source, shape, constant, keep, strict_math, records, target)
+        bundle = options.read_bundle(source, shape, constant, keep, strict_math, records, target, precision)
     else:
-        settings = options.compile_options(shape, constant, keep, strict_math, records, target)
+        settings = options.compile_options(shape, constant, keep, strict_math, records, target, precision=precision)
         shapes = {**{name: array.shape for name, array in inputs.items()}, **(settings.shapes or {})}
         with show_progress() as progress:
             bundle = options.compile_bundle(source, replace(settings, shapes=shapes), progress)

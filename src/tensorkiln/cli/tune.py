@@ -25,6 +25,7 @@ def command(
     keep: options.Keep = None,
     state: options.State = None,
     strict_math: options.StrictMath = False,
+    precision: options.Precision = None,
     weights: options.Weights = None,
     records: options.Records = None,
     threads: options.Threads = None,
@@ -51,7 +52,9 @@ def command(
     if target not in (None, "host") and not (wrapper or records):
         message = "a named target reads the default records only from --via, so give --records FILE too"
         raise typer.BadParameter(message, param_hint="--target")
-    settings = options.compile_options(shape, constant, keep, strict_math, target=target, weights=weights, state=state)
+    settings = options.compile_options(
+        shape, constant, keep, strict_math, target=target, weights=weights, state=state, precision=precision
+    )
     given, file = options.read_inputs(input), records or default_file()
     if wrapper:
         setting_up = on_device(wrapper, source, settings, given, threads)

@@ -29,6 +29,7 @@ def command(
     constant: options.Constants = None,
     keep: options.Keep = None,
     strict_math: options.StrictMath = False,
+    precision: options.Precision = None,
     weights: options.Weights = None,
     records: options.Records = None,
     threads: options.Threads = None,
@@ -50,7 +51,9 @@ def command(
     from tensorkiln.tools.engines import ONNXRUNTIME
     from tensorkiln.tools.verify import verify
 
-    settings = options.compile_options(shape, constant, keep, strict_math, records, target, weights)
+    settings = options.compile_options(
+        shape, constant, keep, strict_math, records, target, weights, precision=precision
+    )
     given, wrapper = options.read_inputs(input), options.parse_via(via, target)
     for name in _DUMPS:
         file = folder and folder / name

@@ -137,7 +137,11 @@ class BlockProgram:
     def loop(self, variable: Symbol, kind: LoopKind = LoopKind.SERIAL) -> Iterator[None]:
         with self._collecting() as body:
             yield
-        self.emit(For(variable, extent_of(variable), kind, variable.highest + 1 if kind.is_unrolled else 1, (*body,)))
+        width = variable.highest + 1 if kind.is_unrolled else 1
+        is_once = variable.high == 0
+        self.emit(
+            If((), (Let(variable, 0), *body)) if is_once else For(variable, extent_of(variable), kind, width, (*body,))
+        )
 
     @contextmanager
     def unrolled(self, *variables: Symbol) -> Iterator[None]:

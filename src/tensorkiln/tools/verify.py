@@ -104,10 +104,10 @@ def verify(
     if tolerance is None:
         ports = [DType(tensor.dtype.name) for tensor in (*bundle.manifest.inputs, *bundle.manifest.outputs)]
         weights = [_NARROW_TYPES.get(tensor.data_type, DType.F32) for tensor in graph.initializer] if graph else []
-        weights += [DType.F16] if options.weights == "float16" else []
+        weights += [DType.F16] if options.weights == "float16" or options.precision == "half" else []
         tolerance = usual_tolerance([*ports, *weights])
-    # Smaller weights move every layer a little, so a search would blame whichever node first passes the tolerance.
-    searched = None if options.weights else graph
+    # Narrow types move every layer a little, so a search would blame whichever node first passes the tolerance.
+    searched = None if options.weights or options.precision == "half" else graph
     with Device(via, bundle.manifest.platform) if via else nullcontext() as device:
         return compare(searched, names, compiled, reference, tolerance, progress)
 

@@ -1,4 +1,4 @@
-"""What block programs share beside tiles: totals across threads, and loads that start before their values are needed."""
+"""What block programs share beside tiles: totals across threads, and loads that start early."""
 
 from __future__ import annotations
 
