@@ -67,7 +67,8 @@ def assemble(tiers: Sequence[Tier], files: CFiles) -> Bundle:
 
 def load_kernels(source: str, target: Target, files: Sequence[Path] = ()) -> ctypes.CDLL:
     """Build C as kernels are built, and load it with all its functions exported: a way to call one with no plan."""
-    exported = Source(source, (*Source.kernels(source, target).flags, "-fvisibility=default"))
+    hidden = Source.kernels(source, target)
+    exported = replace(hidden, flags=(*hidden.flags, "-fvisibility=default"))
     link = shared_library("libkernels.so", target, None)
     with Compilers(jobs=2) as compilers:
         return load_library(build_library([exported], link, target, read_outside(files, target), compilers)[0])

@@ -18,9 +18,13 @@ from tensorkiln.plan.weights import WeightPool
 
 THREADS = 32
 PRELUDES = {
-    "opencl": "#define KERNEL __kernel\n#define G __global\n#define U64 ulong\n#define I get_global_id(0)\n",
+    "opencl": "#define KERNEL __kernel\n#define G __global\n#define U64 ulong\n#define I get_global_id(0)\n"
+    "#define WAIT\n",
     "cuda": '#define KERNEL extern "C" __global__\n#define G\n#define U64 unsigned long long\n'
-    "#define I (blockIdx.x * blockDim.x + threadIdx.x)\n",
+    "#define I (blockIdx.x * blockDim.x + threadIdx.x)\n"
+    "#if __CUDA_ARCH__ >= 900\n"
+    '#define WAIT asm volatile("griddepcontrol.launch_dependents;\\n\\tgriddepcontrol.wait;" ::: "memory");\n'
+    "#else\n#define WAIT\n#endif\n",
 }
 BODIES = {
     "add": "((G float *)(y + k))[I] = ((G float *)(a + i))[I] + ((G float *)(b + j))[I]",
@@ -28,7 +32,8 @@ BODIES = {
     "same": "(y + k)[0] = ((G float *)(a + i))[0] == ((G float *)(b + j))[0]",
 }
 FUNCTIONS = {
-    name: f"KERNEL void {name}(G char *a, U64 i, G char *b, U64 j, G char *y, U64 k, int n) {{ if (I < n) {body}; }}\n"
+    name: f"KERNEL void {name}(G char *a, U64 i, G char *b, U64 j, G char *y, U64 k, int n) "
+    f"{{ WAIT if (I < n) {body}; }}\n"
     for name, body in BODIES.items()
 }
 
@@ -70,9 +75,9 @@ def plan():
 
 
 @cache
-def build(name, prelude="", threads=THREADS, **forms):
+def build(name, prelude="", threads=THREADS, shared_bytes=0, **forms):
     target = find_target(name)
-    tier = Tier(target, plan(), FUNCTIONS, dict.fromkeys(FUNCTIONS, threads))
+    tier = Tier(target, plan(), FUNCTIONS, dict.fromkeys(FUNCTIONS, threads), {"scale": shared_bytes})
     return bundle_of([tier], prelude or PRELUDES[target.device], Packaging("net", name, **forms))
 
 

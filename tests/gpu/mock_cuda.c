@@ -11,7 +11,7 @@
 #include <string.h>
 
 /* For the tests to set and read. */
-int mock_devices = 1, mock_major = 8, mock_version = 12040, mock_refuses_cubins, mock_live, mock_calls_until_failure = -1;
+int mock_devices = 1, mock_major = 8, mock_minor, mock_version = 12040, mock_refuses_cubins, mock_live, mock_calls_until_failure = -1;
 char mock_log[1 << 16];
 
 typedef struct Work {
@@ -104,8 +104,9 @@ CUresult cuDeviceGetName(char *name, int room, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
-    assert(attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR && device < mock_devices);
-    return *value = mock_major, CUDA_SUCCESS;
+    assert(device < mock_devices);
+    if (attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) return *value = 99 << 10, CUDA_SUCCESS;
+    return *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? mock_major : mock_minor, CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
@@ -121,10 +122,13 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     IN_CONTEXT;
     const unsigned char *bytes = image;
     bool is_cubin = !memcmp(image, "\177ELF", 4);
-    assert((size_t)image % 8 == 0 && (is_cubin || strstr(image, ".target sm_80")));
+    assert((size_t)image % 8 == 0 && (is_cubin || strstr(image, ".target sm_")));
     if (is_cubin && mock_refuses_cubins) return CUDA_ERROR_NO_BINARY_FOR_GPU;
     /* The architecture is in a cubin's flags, whose layout depends on its ABI version. */
-    note(!is_cubin ? "ptx" : bytes[bytes[8] >= 8 ? 49 : 48] == 10 * mock_major ? "cubin" : "wrong-cubin");
+    char word[16];
+    if (is_cubin) sprintf(word, "cubin%d", bytes[bytes[8] >= 8 ? 49 : 48]);
+    else sprintf(word, "ptx%d", atoi(strstr(image, ".target sm_") + 11));
+    note(word);
     return *module = make(1), CUDA_SUCCESS;
 }
 
@@ -133,6 +137,13 @@ CUresult cuModuleUnload(CUmodule module) { return unmake(module); }
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     IN_CONTEXT;
     return assert(module), *function = (CUfunction)name, CUDA_SUCCESS;
+}
+
+static unsigned allowed_shared;
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    assert(function && attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+    return allowed_shared = value, CUDA_SUCCESS;
 }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
@@ -192,10 +203,19 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
     char *buffers[3];
     for (int i = 0; i < 3; i++) buffers[i] = *(char **)parameters[2 * i] + *(uint64_t *)parameters[2 * i + 1];
     unsigned n = (unsigned)*(int32_t *)parameters[6];
-    assert(gx == (n + 31) / 32 && gx > 0 && bx == 32 && gy * gz * by * bz == 1 && !shared && !extra);
+    assert(gx == (n + 31) / 32 && gx > 0 && bx == 32 && gy * gz * by * bz == 1 && !extra);
     const char *name = (const char *)function;
+    assert(shared == (strcmp(name, "scale") ? 0 : allowed_shared));
     Work work = {.kernel = name, .from = buffers[0], .other = buffers[1], .to = buffers[2], .size = n};
     return append(stream, name, work);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **parameters, void **extra) {
+    assert(c->numAttrs == 1 && c->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+    assert(c->attrs->value.programmaticStreamSerializationAllowed == 1 && c->hStream->last->kernel);
+    note("early");
+    return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ,
+                          c->sharedMemBytes, c->hStream, parameters, extra);
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
@@ -223,6 +243,10 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     IN_CONTEXT;
     append(stream, NULL, (Work){0});
     return event->last = resolve(stream)->last, CUDA_SUCCESS;
+}
+
+CUresult cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) {
+    return assert(flags == CU_EVENT_RECORD_EXTERNAL && stream->is_capturing), cuEventRecord(event, stream);
 }
 
 /* A stream joins a capture by waiting for an event in it. Nothing in a capture may wait for what is outside. */

@@ -38,7 +38,7 @@ class OnDevice:
 def copies_overlap_the_kernels_and_a_repeated_run_is_replayed(mock):
     run = "upload upload same same scale add download copy download copy download"
     with tk.Model(build("cuda")) as model:
-        assert mock.take_log() == "cubin cubin cubin allocate pageable-upload allocate zero add"
+        assert mock.take_log() == "cubin80 cubin80 cubin80 allocate pageable-upload allocate zero add"
         logs = []
         for seed, n in enumerate([100, 100, 100, 7, 7, 101]):
             assert_right(model, n, seed)
@@ -63,15 +63,51 @@ def preparing_the_same_sizes_again_keeps_the_graph(mock):
 
 
 def each_gpu_gets_its_own_code(mock):
-    for major, refuses, image in ((8, 0, "cubin"), (9, 0, "cubin"), (12, 0, "ptx"), (8, 1, "ptx")):
-        mock["major"].value, mock["refuses_cubins"].value = major, refuses
-        tk.Model(build("cuda")).close()
+    for target, gpu, refuses, image in (
+        ("cuda", 75, 0, "ptx75"),
+        ("cuda", 86, 0, "cubin80"),
+        ("cuda", 87, 1, "ptx80"),
+        ("cuda", 90, 0, "cubin90"),
+        ("cuda", 120, 0, "ptx90"),
+        ("cuda:sm_80,sm_89", 86, 0, "cubin80"),
+        ("cuda:sm_80,sm_89", 89, 0, "cubin89"),
+        ("cuda:sm_80,sm_89", 90, 0, "ptx89"),
+    ):
+        mock["major"].value, mock["minor"].value = divmod(gpu, 10)
+        mock["refuses_cubins"].value = refuses
+        tk.Model(build(target)).close()
         assert mock.take_log().split()[:3] == [image] * 3
+
+
+def kernels_overlap_only_if_they_wait_and_the_driver_can_capture_that(mock):
+    mock["major"].value = 9
+    plain, early = "same same scale add", "same early same early scale early add"
+    for target, version, timed, launches in (
+        ("cuda", 12030, False, early),
+        ("cuda", 12020, False, plain),
+        ("cuda", 12030, True, plain),
+        ("cuda:sm_80,sm_89", 12030, False, plain),
+    ):
+        mock["version"].value = version
+        with tk.Model(build(target, timed=timed)) as model:
+            assert "early" not in mock.take_log()
+            assert_right(model, 50)
+            assert "early" not in mock.take_log()  # Each kernel follows the wait for a tensor.
+            inputs = {name: OnDevice(array.copy()) for name, array in feed_of(50).items()}
+            model.run(inputs, out={name: OnDevice(np.zeros(50, "f")) for name in ("early", "late")})
+            assert mock.take_log().startswith(f"{launches} copy")
+
+
+def a_kernel_gets_its_shared_memory_or_the_gpu_is_refused(mock):
+    with tk.Model(build("cuda", shared_bytes=99 << 10)) as model:
+        assert_right(model, 50)
+    with pytest.raises(tk.BundleError, match="gives a block 101376 bytes of shared memory, and a kernel needs 102400"):
+        tk.Model(build("cuda", shared_bytes=100 << 10))
 
 
 def what_cannot_run_the_model_is_named(mock):
     for name, value, message in (
-        ("major", 7, "Mock 0 is too old: the kernels need sm_80"),
+        ("major", 7, "Mock 0 is too old: the kernels need sm_75, and it is sm_70"),
         ("version", 11080, "the driver is older than CUDA 12"),
         ("devices", 0, "cuInit failed with CUDA error 100"),
     ):
@@ -155,7 +191,9 @@ def a_timed_build_reads_events(mock):
     context.prepare([(3,)] * 2, {"n": 3})
     native.record(context, marks)
     for _ in range(3):
+        mock.take_log()
         context.run(arrays[:2], arrays[2:])
+    assert mock.take_log() == "replay"
     assert native.device_name == "Mock 0" and (marks // 10**6).tolist() == [[0, 1], [1, 2], [2, 3], [3, 4]]
     native.close()
 
@@ -164,6 +202,8 @@ SCENARIOS = [
     copies_overlap_the_kernels_and_a_repeated_run_is_replayed,
     preparing_the_same_sizes_again_keeps_the_graph,
     each_gpu_gets_its_own_code,
+    kernels_overlap_only_if_they_wait_and_the_driver_can_capture_that,
+    a_kernel_gets_its_shared_memory_or_the_gpu_is_refused,
     what_cannot_run_the_model_is_named,
     a_lack_of_memory_is_an_error_that_passes,
     any_call_may_fail_and_nothing_leaks,

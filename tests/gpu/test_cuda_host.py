@@ -26,6 +26,13 @@ _Static_assert(sizeof(tk_cuda_copy) == sizeof(CUDA_MEMCPY2D), "");
 TK_CUDA_CONSTANTS(CONSTANT)
 TK_CUDA_FUNCTIONS(FUNCTION)
 _Static_assert(__builtin_types_compatible_p(__typeof__(cuEventElapsedTime), tk_cuda_elapsed_time), "");
+_Static_assert(__builtin_types_compatible_p(__typeof__(cuLaunchKernelEx), tk_cuda_launch_with_attributes), "");
+#define SAME_SIZE(ours, theirs) _Static_assert(sizeof(ours) == sizeof(theirs), #ours);
+#define SAME_PLACE(ours, theirs, field) _Static_assert(offsetof(ours, field) == offsetof(theirs, field), #field);
+#define LAUNCH(field) SAME_PLACE(tk_cuda_launch, CUlaunchConfig, field)
+SAME_SIZE(tk_cuda_attribute, CUlaunchAttribute) SAME_PLACE(tk_cuda_attribute, CUlaunchAttribute, value)
+SAME_SIZE(tk_cuda_launch, CUlaunchConfig)
+LAUNCH(gridDimX) LAUNCH(blockDimX) LAUNCH(sharedMemBytes) LAUNCH(hStream) LAUNCH(attrs) LAUNCH(numAttrs)
 """
 
 

@@ -61,9 +61,10 @@ def test_oclgrind_finds_no_race_or_bounds_fault_in_it(tmp_path):
 @needs_cuda_wheels
 def test_its_cuda_kernels_compile_with_no_spills():
     routines = {routine for each in compiled("cuda").planned.step_groups for routine in each.kernel.routines}
-    kernels = nvrtc.compile_all([f"{device_prelude('cuda')}\n{routine.source}" for routine in routines])
+    sources = [f"{device_prelude('cuda')}\n{routine.source}" for routine in routines]
+    kernels = nvrtc.compile_all(sources, compiled("cuda").target)
     for kernel in kernels:
-        for architecture, each in zip((80, 90), kernel, strict=True):
+        for architecture, each in zip((80, 90), kernel[1:], strict=True):
             assert f"sm_{architecture}" in each.report and "0 bytes spill stores" in each.report
             assert each.spilled_bytes == 0
     assert len(kernels) >= 8

@@ -18,7 +18,7 @@ from tensorkiln.cli.options import parse_shapes
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.errors import InputError, TensorkilnError
 from tensorkiln.core.pixels import Pixels
-from tensorkiln.core.target import DEVICES, GPU_TARGETS, PLATFORMS
+from tensorkiln.core.target import DEVICES, GPU_TARGETS, PLATFORMS, split_architectures
 from tensorkiln.core.techniques import PRECISIONS
 from tensorkiln.frontend.hub import PREFIX as HUB_PREFIX
 from tensorkiln.runtime.manifest import EMITS
@@ -227,11 +227,13 @@ def _source(value: object, folder: Path) -> str:
 
 def _target(value: object, folder: Path) -> str:
     name = _expect(str, value)
-    platform = name.partition(":")[0]
+    plain, _ = split_architectures(name)
+    platform = plain.partition(":")[0]
     tiers = [
         target.name for target in (*PLATFORMS.get(platform, ()), *GPU_TARGETS.values()) if target.platform == platform
     ]
-    return _known("target", name, [platform, *tiers] if tiers else ["host", *PLATFORMS, *DEVICES])
+    _known("target", plain, [platform, *tiers] if tiers else ["host", *PLATFORMS, *DEVICES])
+    return name
 
 
 _MODEL_KEYS: Mapping[str, Reader] = {

@@ -23,7 +23,7 @@ from tensorkiln.cli.display import (
     printable,
     show_progress,
 )
-from tensorkiln.core.target import DEVICES
+from tensorkiln.core.target import DEVICES, split_architectures
 from tensorkiln.runtime.cpus import usable_cpus
 
 if TYPE_CHECKING:
@@ -63,9 +63,10 @@ def command(
     from tensorkiln.tools.profile.measure import profile
     from tensorkiln.tools.samples import complete_inputs
 
-    if target not in ("host", *DEVICES):
+    plain, _ = split_architectures(target)
+    if plain not in ("host", *DEVICES):
         raise typer.BadParameter(f"expected one of host, {', '.join(DEVICES)}, got {target!r}", param_hint="--target")
-    if html and target in DEVICES:
+    if html and plain in DEVICES:
         raise typer.BadParameter("the page needs a CPU's ceilings; on a GPU, use --trace", param_hint="--html")
     if batch and state:
         raise typer.BadParameter("it fixes every size, so it cannot be combined with --state", param_hint="--batch")
@@ -81,7 +82,7 @@ def command(
         feed = complete_inputs(compilation.bundle.manifest, given)
         report = (
             profile_on_device(compilation, feed, seconds, progress)
-            if target in DEVICES
+            if plain in DEVICES
             else profile(compilation, feed, threads, measure_ceilings(threads, progress, seconds), seconds, progress)
         )
         batches = []

@@ -1,6 +1,6 @@
 """What a GPU library holds beside its plan, as C data in the structs of runtime/c/device_plan.h."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -34,6 +34,15 @@ class Command(NamedTuple):
     number: int
 
 
+class Code(NamedTuple):
+    """The kernels in one form. device_plan.h explains the fields."""
+
+    images: Sequence[bytes]
+    architecture: int = 0
+    oldest_driver: int = 0
+    is_text: bool = True
+
+
 def order_commands(plan: Plan) -> list[Command]:
     """Only a port's first user waits for it, and it goes back after its last, so that copies overlap the kernels.
 
@@ -65,27 +74,26 @@ def _work(plan: Plan) -> Iterator[tuple[Command, list[int]]]:
             yield Command(Order.DUPLICATE, number), used
 
 
-def print_device_tables(tier: Tier, name: str, layout: bytes, images: Mapping[int, Sequence[bytes]]) -> str:
-    """The definitions of NAME_compiled_plans and NAME_device_plan.
-
-    `images` are by architecture, with 0 for text that the driver compiles. Each list has one image for each of the
-    tier's functions, or else one for all of them.
-    """
+def print_device_tables(tier: Tier, name: str, layout: bytes, codes: Sequence[Code]) -> str:
+    """The definitions of NAME_compiled_plans and NAME_device_plan. `codes` start with the most preferred."""
     plan, numbers = tier.plan, {symbol: number for number, symbol in enumerate(tier.functions)}
     commands = [f"{{TK_{order.name}, {number}}}" for order, number in order_commands(plan)]
-    labelled = {f"tk_image_{key}_{n}": image for key, each in images.items() for n, image in enumerate(each)}
-    codes = [
-        f"{{{key}, {_list('char *const', [f'tk_image_{key}_{n}' for n in range(len(each))])}}}"
-        for key, each in images.items()
+    images = [{f"tk_image_{c}_{n}": image for n, image in enumerate(code.images)} for c, code in enumerate(codes)]
+    labelled = {label: image for each in images for label, image in each.items()}
+    forms = [
+        f"{{{code.architecture}, {code.oldest_driver}, {code.is_text:d}, {_list('char *const', list(labels))}}}"
+        for code, labels in zip(codes, images, strict=True)
     ]
+    kernels = [f"{{{c_string(each)}, {tier.threads[each]}, {tier.shared_bytes.get(each, 0)}}}" for each in numbers]
     fields = {
         "kernel_count": len(numbers),
         "command_count": len(commands),
-        "kernels": _list("tk_device_kernel", [f"{{{c_string(each)}, {tier.threads[each]}}}" for each in numbers]),
+        "code_count": len(codes),
+        "kernels": _list("tk_device_kernel", kernels),
         "setup_kernels": _list("int32_t", [numbers[call.function] for call in plan.setup]),
         "step_kernels": _list("int32_t", [numbers[call.function] for call in plan.steps]),
         "commands": _list("tk_command", commands),
-        "codes": _list("tk_code", codes),
+        "codes": _list("tk_code", forms),
     }
     hostless = replace(plan, setup=_without_functions(plan.setup), steps=_without_functions(plan.steps))
     return "\n".join(

@@ -2,6 +2,7 @@
 
 A platform, such as `x86_64-linux`, has tiers of instructions. A `Target` is one tier on one platform.
 A GPU takes a tier's place: `aarch64-android:opencl` has its kernels on the device, and the rest in the lowest tier.
+CUDA's architectures may follow, as in `aarch64-linux:cuda:sm_87` or `cuda:sm_80,sm_89`.
 """
 
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from functools import cache
 
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.errors import UnsupportedError
-from tensorkiln.core.gpu import PHONE, Gpu, common_to
+from tensorkiln.core.gpu import NVIDIA, PHONE, Gpu, common_to
 from tensorkiln.core.machine import Cpu, this_cpu, this_platform
 
 _TRIPLES = {
@@ -52,7 +53,9 @@ class Target:
     device: str = ""
     """`opencl` or `cuda` if the kernels run on a GPU. The other fields then describe the host."""
     architectures: tuple[int, ...] = ()
-    """For CUDA: those to make machine code for, such as 90 for sm_90."""
+    """For CUDA: those to compile for, from the oldest, such as 90 for sm_90."""
+    ptx_only: tuple[int, ...] = ()
+    """Those of them that get no machine code, so that the driver compiles their PTX."""
     panel_bytes: int = 0
     """If tiers share the weights: the widest vector among them, which must not straddle two panels."""
 
@@ -144,18 +147,31 @@ DEVICES = {
     "cuda": ("x86_64-linux", "aarch64-linux", "x86_64-windows"),
 }
 """The platforms that have a driver for each."""
-_USUAL_ARCHITECTURES = {"opencl": (), "cuda": (75, 80, 90)}
+
+
+def _on_device(platform: str, device: str) -> Target:
+    target = replace(PLATFORMS[platform][0], name=f"{platform}:{device}", tier=device, device=device)
+    # The kernels' text differs at sm_80 and at sm_90, and each of these serves all later GPUs up to the next.
+    return replace(target, architectures=(75, 80, 90), ptx_only=(75,)) if device == "cuda" else target
+
+
 GPU_TARGETS = {
-    f"{platform}:{device}": replace(
-        PLATFORMS[platform][0],
-        name=f"{platform}:{device}",
-        tier=device,
-        device=device,
-        architectures=_USUAL_ARCHITECTURES[device],
-    )
+    f"{platform}:{device}": _on_device(platform, device)
     for device, platforms in DEVICES.items()
     for platform in platforms
 }
+
+
+def split_architectures(name: str) -> tuple[str, tuple[int, ...]]:
+    """`cuda:sm_89,sm_80` is `cuda` and (80, 89). A name that lists none stays whole."""
+    plain, _, listed = str(name).rpartition(":")
+    if plain.rpartition(":")[2] != "cuda":
+        return name, ()
+    known = {f"sm_{architecture}": architecture for architecture in NVIDIA}
+    for word in listed.split(","):
+        if word not in known:
+            raise UnsupportedError(f"unknown architecture {word!r} in {name!r}; CUDA's are {', '.join(known)}")
+    return plain, tuple(sorted({known[word] for word in listed.split(",")}))
 
 
 def find_tiers(name: str) -> tuple[Target, ...]:
@@ -164,6 +180,10 @@ def find_tiers(name: str) -> tuple[Target, ...]:
         return (host(),)
     if name in TARGETS:
         return (TARGETS[name],)
+    plain, architectures = split_architectures(name)
+    if architectures:
+        usual, listed = find_target(plain), ",".join(f"sm_{architecture}" for architecture in architectures)
+        return (replace(usual, name=f"{usual.name}:{listed}", architectures=architectures, ptx_only=()),)
     if name in DEVICES:
         return find_tiers(f"{this_platform()}:{name}")
     if name in GPU_TARGETS:

@@ -11,10 +11,11 @@ from typing import Self
 from tensorkiln.core.errors import ToolchainError
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import Target
-from tensorkiln.toolchain import libc, zig
+from tensorkiln.toolchain import cc, libc, zig
 from tensorkiln.toolchain.cache import Cache, key_of
 from tensorkiln.toolchain.link import Link
 from tensorkiln.toolchain.outside import Outside
+from tensorkiln.toolchain.process import Files
 
 _COMMON_FLAGS = ("-ffreestanding", "-fno-stack-protector", "-fvisibility=hidden")
 _ARCHITECTURE_FLAGS = {
@@ -29,7 +30,7 @@ RESULT_FLAGS = ("-fno-math-errno", "-ffp-contract=off", "-fwrapv", "-fno-strict-
 CLANG_FLAGS = ("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops", "-mllvm", "-enable-misched=false")
 GCC_FLAGS = ("-fno-tree-vectorize", "-fno-schedule-insns", "-Wno-psabi")
 
-_UNDEFINED = re.compile(r"undefined (?:hidden )?symbol: (\w+)")
+_UNDEFINED = re.compile(r"undefined (?:(?:hidden )?symbol: |reference to `)(\w+)")
 
 
 @dataclass(frozen=True)
@@ -38,22 +39,24 @@ class Source:
 
     text: str
     flags: tuple[str, ...]
-    files: zig.Files = field(default_factory=dict)
+    files: Files = field(default_factory=dict)
     """What it embeds. That would crowd everything else out of the cache, so such a source is never cached."""
     name: str = "source.c"
     """For reports only."""
+    is_scheduled: bool = False
+    """Its loops are vectorised, unrolled and ordered already."""
 
     @classmethod
     def kernels(cls, text: str, target: Target) -> Self:
-        return cls(text, ("-O2", *CLANG_FLAGS, *RESULT_FLAGS, *target.flags))
+        return cls(text, ("-O2", *RESULT_FLAGS, *target.flags), is_scheduled=True)
 
     @classmethod
     def baseline(cls, text: str) -> Self:
         """Code that must run on any CPU of the architecture, if only to report that the kernels cannot."""
-        return cls(text, ("-O2", "-fno-vectorize", "-fno-unroll-loops"))
+        return cls(text, ("-O2", "-fno-tree-vectorize", "-fno-unroll-loops"))
 
     @classmethod
-    def data(cls, text: str, files: zig.Files | None = None) -> Self:
+    def data(cls, text: str, files: Files | None = None) -> Self:
         return cls(text, ("-O0",), files or {})
 
     @classmethod
@@ -126,12 +129,12 @@ def compile_source(source: Source, target: Target, progress: Progress | None = N
 
         def make() -> bytes:
             facts["cached"] = False
-            return zig.compile_c(source.text, _flags(source, target), source.files)
+            return (cc.own_compiler(target) or zig).compile_c(source.text, _flags(source, target), source.files)
 
         return make() if source.files else Cache.default().get_or_make(_key(source, target), make)
 
 
-def _link(link: Link, objects: zig.Files, target: Target, outside: Outside) -> list[bytes]:
+def _link(link: Link, objects: Files, target: Target, outside: Outside) -> list[bytes]:
     try:
         return link.run(objects, target, with_maths=bool(outside))
     except ToolchainError as error:
@@ -144,8 +147,11 @@ def _link(link: Link, objects: zig.Files, target: Target, outside: Outside) -> l
 
 
 def _key(source: Source, target: Target) -> str:
-    return key_of(zig.identity(), *_flags(source, target), source.text)
+    return key_of(cc.identity(target), *_flags(source, target), source.text)
 
 
 def _flags(source: Source, target: Target) -> tuple[str, ...]:
-    return (f"--target={target.triple}", *_COMMON_FLAGS, *_ARCHITECTURE_FLAGS[target.architecture], *source.flags)
+    own = cc.own_compiler(target)
+    triple = () if own else (f"--target={target.triple}",)
+    as_written = (GCC_FLAGS if own and not own.is_clang else CLANG_FLAGS) * source.is_scheduled
+    return (*triple, *_COMMON_FLAGS, *_ARCHITECTURE_FLAGS[target.architecture], *as_written, *source.flags)

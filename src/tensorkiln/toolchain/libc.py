@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from tensorkiln.core.target import Target
-from tensorkiln.toolchain import glibc, zig
+from tensorkiln.toolchain import cc, glibc, zig
 from tensorkiln.toolchain.cache import Cache, key_of
 
 # Where no list of a C library comes with the toolchain, users' files get the part of standard C that computes.
@@ -52,7 +52,9 @@ _THREADS_IN_LIBC = (2, 34)
 
 
 def stubs_for(target: Target, with_maths: bool) -> dict[str, bytes]:
-    """Libraries to link against, by file name. The linker for macOS has its own, and WebAssembly has none."""
+    """Libraries to link against, by file name. CC and the linker for macOS have their own. WebAssembly has none."""
+    if cc.own_compiler(target):
+        return {}
     cache = Cache.default()
     stubs = {}
     for library in _libraries(target, with_maths):

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln.core.target import Target
-from tensorkiln.toolchain import zig
+from tensorkiln.toolchain import cc, zig
 from tensorkiln.toolchain.libc import stubs_for
+from tensorkiln.toolchain.process import Files
 
-_ELF_FLAGS = ("-shared", "-Bsymbolic", "--as-needed", "--eh-frame-hdr", "--hash-style=both", "-z", "defs", "-z", "now")
+_ELF_FLAGS = ("-Bsymbolic", "--as-needed", "--eh-frame-hdr", "--hash-style=both", "-z", "defs", "-z", "now")
 _WASM_STACK_BYTES = 1 << 20
 
 
@@ -21,10 +22,15 @@ class Link:
     script: str = ""
     """The content of a file that the arguments call `script`."""
     needs_libc: bool = True
+    elf_flags: tuple[str, ...] = ()
+    """For a shared library in ELF: those of the arguments that any linker takes."""
 
-    def run(self, objects: zig.Files, target: Target, with_maths: bool) -> list[bytes]:
+    def run(self, objects: Files, target: Target, with_maths: bool) -> list[bytes]:
+        script = {"script": self.script.encode()}
+        if self.elf_flags and (own := cc.own_compiler(target)):
+            return [own.link(self.elf_flags, [*objects, "-ldl", *["-lm"] * with_maths], {**objects, **script})]
         files = {**objects, **(stubs_for(target, with_maths) if self.needs_libc else {})}
-        return zig.run([*self.arguments, *files], {**files, "script": self.script.encode()}, self.results)
+        return zig.run([*self.arguments, *files], {**files, **script}, self.results)
 
 
 def shared_library(file: str, target: Target, exports: Sequence[str] | None) -> Link:
@@ -50,7 +56,7 @@ def _elf(file: str, target: Target, exports: Sequence[str] | None) -> Link:
     if target.system == "android":
         flags += ["-z", "max-page-size=16384", "--pack-dyn-relocs=none"]
     script = f"{{ global: {'; '.join(exports)}; local: *; }};" if exports else "{ global: *; };"
-    return Link(("ld.lld", *flags, "-o", file), (file,), script)
+    return Link(("ld.lld", "-shared", *flags, "-o", file), (file,), script, elf_flags=tuple(flags))
 
 
 def _mach_o(file: str) -> Link:

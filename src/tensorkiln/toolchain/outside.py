@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tensorkiln.core.errors import ToolchainError
 from tensorkiln.core.target import Target
-from tensorkiln.toolchain import glibc, zig
+from tensorkiln.toolchain import cc, glibc, zig
 
 _HEADERS = {
     "x86_64-linux": "x86-linux-gnu generic-glibc x86-linux-any any-linux-any",
@@ -33,14 +33,19 @@ class Outside:
 
 def read_outside(files: Sequence[Path], target: Target, portable: bool = False) -> Outside:
     """A `portable` source keeps its includes of the C library's headers, for another compiler to follow."""
-    flags = [f"--target={target.triple}", "-O2", *target.flags, *header_flags(target)]
-    if portable:
-        flags += ["-fkeep-system-includes", "-P"]
     try:
         binaries = tuple((file.suffix, file.read_bytes()) for file in files if file.suffix != ".c")
     except OSError as error:
         raise ToolchainError(f"cannot read {error.filename}: {error.strerror}") from error
-    return Outside(tuple(zig.preprocess(file, flags) for file in files if file.suffix == ".c"), binaries)
+    return Outside(tuple(_preprocess(file, target, portable) for file in files if file.suffix == ".c"), binaries)
+
+
+def _preprocess(file: Path, target: Target, portable: bool) -> str:
+    flags = ["-O2", *target.flags]
+    if not portable and (own := cc.own_compiler(target)):
+        return own.preprocess(file, flags)
+    flags += [f"--target={target.triple}", *header_flags(target)]
+    return zig.preprocess(file, [*flags, "-fkeep-system-includes", "-P"] if portable else flags)
 
 
 def header_flags(target: Target) -> list[str]:

@@ -1,27 +1,31 @@
 """The clang and the linkers inside the ziglang wheel."""
 
 import importlib.util
-import signal
-import subprocess
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import TypeAlias
 
 from tensorkiln.core.errors import ToolchainError
-
-Files: TypeAlias = Mapping[str, bytes | memoryview]
-"""Contents by file name."""
-
-_LINES_OF_DIAGNOSTICS = 20
+from tensorkiln.toolchain.process import Files, in_new_folder, output_of
 
 
 @cache
-def _binary() -> Path:
+def _find() -> Path | None:
     spec = importlib.util.find_spec("ziglang")
-    if spec is None or spec.origin is None or not (binary := Path(spec.origin).with_name("zig")).is_file():
-        raise ToolchainError("compiling needs the ziglang package: reinstall tensorkiln with its dependencies")
+    binary = Path(spec.origin).with_name("zig") if spec and spec.origin else None
+    return binary if binary and binary.is_file() else None
+
+
+def is_installed() -> bool:
+    return _find() is not None
+
+
+def _binary() -> Path:
+    if not (binary := _find()):
+        raise ToolchainError(
+            "this needs the ziglang package: reinstall tensorkiln with its dependencies. Without it, Linux can build "
+            "only shared libraries for its own platform, with the gcc or clang that the variable CC names"
+        )
     return binary
 
 
@@ -49,14 +53,7 @@ def preprocess(file: Path, flags: Sequence[str]) -> str:
 
 def run(arguments: Sequence[str], files: Files, results: Sequence[str]) -> list[bytes]:
     """Run a tool in a new folder that holds `files`, and return those of its files that `results` names."""
-    try:
-        with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
-            for name, content in files.items():
-                Path(folder, name).write_bytes(content)
-            _run(arguments, folder=folder)
-            return [Path(folder, name).read_bytes() for name in results]
-    except OSError as error:
-        raise ToolchainError(f"cannot write the toolchain's temporary files: {error}") from error
+    return in_new_folder(lambda folder: _run(arguments, folder=folder), files, results)
 
 
 def _clang() -> list[str]:
@@ -66,13 +63,4 @@ def _clang() -> list[str]:
 def _run(arguments: Sequence[str], stdin: bytes = b"", folder: str | None = None) -> bytes:
     # With no other environment, variables such as CPATH cannot change the result behind the cache's back.
     settings = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), f"{folder}/cache") if folder else {}
-    try:
-        done = subprocess.run([_binary(), *arguments], input=stdin, capture_output=True, cwd=folder, env=settings)
-    except OSError as error:
-        raise ToolchainError(f"cannot start {_binary()}: {error.strerror}") from error
-    if done.returncode != 0:
-        diagnostics = done.stderr.decode(errors="replace").splitlines()[:_LINES_OF_DIAGNOSTICS]
-        code = done.returncode
-        outcome = f"failed with status {code}" if code > 0 else f"was killed: {signal.strsignal(-code)}"
-        raise ToolchainError("\n".join([f"{arguments[0]} {outcome}", *diagnostics]))
-    return done.stdout
+    return output_of(arguments[0], [str(_binary()), *arguments], settings, stdin, folder)

@@ -8,13 +8,13 @@ from pathlib import Path
 import tensorkiln
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.target import host
-from tensorkiln.toolchain import zig
+from tensorkiln.toolchain import cc
 
 
 @cache
 def compiler_identity() -> str:
     """The release, and a hash of its files, which tells one checkout from another."""
-    package, digest = Path(tensorkiln.__file__).parent, hashlib.sha256(zig.identity().encode())
+    package, digest = Path(tensorkiln.__file__).parent, hashlib.sha256(cc.identity().encode())
     for file in sorted(package.rglob("*")):
         if file.suffix not in ("", ".pyc") and file.parent.name != "__pycache__" and not file.name.startswith("."):
             digest.update(f"{file.relative_to(package).as_posix()}\0".encode() + file.read_bytes())

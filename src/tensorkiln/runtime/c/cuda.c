@@ -10,15 +10,17 @@
 #define TK_FIND(name, symbol, parameters) tk_find_function(calls, library, #symbol, &device->name);
 
 enum { TK_CUDA_CONSTANTS(TK_CONSTANT_OF) };
-/* The kernels are made by NVRTC 12. */
-enum { TK_OLDEST_DRIVER = 12000 };
+/* Programmatic dependent launch starts a kernel while the one before it still runs. Only kernels that are compiled
+ * for sm_90 or later wait for that one's results, and drivers capture such launches in graphs from CUDA 12.3. */
+enum { TK_FIRST_OVERLAPPING_ARCHITECTURE = 90, TK_FIRST_OVERLAPPING_DRIVER = 12030 };
 
 struct tk_device {
     TK_CUDA_FUNCTIONS(TK_FIELD_OF)
     tk_cuda_elapsed_time *cuEventElapsedTime;
+    tk_cuda_launch_with_attributes *cuLaunchKernelEx; /* NULL unless kernels may overlap */
     struct CUctx_st *context;
     bool holds_primary_context;
-    int number;
+    int number, driver_version;
     char name[256];
     struct CUmod_st *modules[]; /* one for each kernel */
 };
@@ -41,10 +43,12 @@ static void tk_check(tk_calls *calls, const char *function, unsigned error) {
 static tk_cuda_address tk_address_of(tk_buffer buffer) { return (uintptr_t)buffer; }
 
 static void tk_choose_context(tk_calls *calls, tk_device *device, const tensorkiln_open_options *options) {
-    int version = 0, count = 0;
+    int count = 0, oldest = NAME_device_plan.codes->oldest_driver;
     TK_CALL(cuInit, 0);
-    TK_CALL(cuDriverGetVersion, &version);
-    if (version < TK_OLDEST_DRIVER) tk_fail(calls, TENSORKILN_NO_DRIVER, "the driver is older than CUDA 12");
+    TK_CALL(cuDriverGetVersion, &device->driver_version);
+    bool is_too_old = device->driver_version < 1000 * oldest;
+    if (is_too_old && tk_fail(calls, TENSORKILN_NO_DRIVER, "the driver is older than CUDA "))
+        tk_say_number(calls, oldest), tk_say(calls, ", whose NVRTC compiled the kernels");
     if (calls->status == TENSORKILN_OK && (device->context = options->device_context)) return;
     TK_CALL(cuDeviceGetCount, &count);
     if (options->device < 0 || options->device >= count) tk_refuse_device_number(calls, "CUDA", options->device, count);
@@ -54,24 +58,52 @@ static void tk_choose_context(tk_calls *calls, tk_device *device, const tensorki
     device->holds_primary_context = calls->status == TENSORKILN_OK;
 }
 
-static void tk_load_kernels(tk_calls *calls, tk_device *device) {
-    int major = 0;
+static int tk_attribute(tk_calls *calls, unsigned attribute) {
+    int value = 0;
+    TK_CALL(cuDeviceGetAttribute, &value, attribute, calls->device->number);
+    return value;
+}
+
+/* The first from `code` on that the GPU can run, or NULL. Machine code serves only its own major number. */
+static const tk_code *tk_find_code(const tk_code *code, int architecture) {
+    for (; code < NAME_device_plan.codes + NAME_device_plan.code_count; code++)
+        if (code->architecture <= architecture && (code->is_text || code->architecture / 10 == architecture / 10))
+            return code;
+    return NULL;
+}
+
+static void tk_check_device(tk_calls *calls, int architecture) {
+    const char *name = calls->device->name;
+    if (!tk_find_code(NAME_device_plan.codes, architecture) && tk_fail(calls, TENSORKILN_NO_DEVICE, name)) {
+        tk_say(calls, " is too old: the kernels need sm_");
+        tk_say_number(calls, NAME_device_plan.codes[NAME_device_plan.code_count - 1].architecture);
+        tk_say(calls, ", and it is sm_"), tk_say_number(calls, architecture);
+    }
+    int offered = tk_attribute(calls, TK_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+    for (int32_t i = 0; i < NAME_device_plan.kernel_count; i++) {
+        int32_t needed = NAME_device_plan.kernels[i].shared_bytes;
+        if (needed <= offered || !tk_fail(calls, TENSORKILN_NO_DEVICE, name)) continue;
+        tk_say(calls, " gives a block "), tk_say_number(calls, offered);
+        tk_say(calls, " bytes of shared memory, and a kernel needs "), tk_say_number(calls, needed);
+        tk_say(calls, ": compile for cuda, or for cuda:sm_"), tk_say_number(calls, architecture);
+    }
+}
+
+/* Gives the architecture that they were compiled for. */
+static int tk_load_kernels(tk_calls *calls, tk_device *device) {
     TK_CALL(cuCtxGetDevice, &device->number);
     TK_CALL(cuDeviceGetName, device->name, sizeof device->name - 1, device->number);
-    TK_CALL(cuDeviceGetAttribute, &major, TK_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device->number);
-    const tk_code *code = NAME_device_plan.codes;
-    if (10 * major < code->architecture && tk_fail(calls, TENSORKILN_NO_DEVICE, device->name))
-        tk_say(calls, " is too old: the kernels need sm_"), tk_say_number(calls, code->architecture);
-    for (int32_t i = 0; i < NAME_device_plan.kernel_count && calls->status == TENSORKILN_OK; i++) {
-        /* An embedded GPU may refuse the machine code of its own generation. The PTX at the end serves all. */
-        unsigned error;
-        for (;; code++) {
-            if (code->architecture && code->architecture != 10 * major) continue;
-            error = device->cuModuleLoadData(&device->modules[i], code->images[i]);
-            if (error != TK_CUDA_ERROR_NO_BINARY_FOR_GPU || !code->architecture) break;
-        }
-        tk_check(calls, "cuModuleLoadData", error);
+    int architecture = 10 * tk_attribute(calls, TK_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+    architecture += tk_attribute(calls, TK_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    tk_check_device(calls, architecture);
+    const tk_code *code = tk_find_code(NAME_device_plan.codes, architecture);
+    for (int32_t i = 0; i < NAME_device_plan.kernel_count && calls->status == TENSORKILN_OK;) {
+        unsigned error = device->cuModuleLoadData(&device->modules[i], code->images[i]);
+        /* An embedded GPU may refuse the machine code of its own generation. That code's PTX comes later. */
+        if (error == TK_CUDA_ERROR_NO_BINARY_FOR_GPU && !code->is_text) code = tk_find_code(code + 1, architecture);
+        else tk_check(calls, "cuModuleLoadData", error), i++;
     }
+    return calls->status == TENSORKILN_OK ? code->architecture : 0;
 }
 
 static tk_device *tk_device_open(tk_calls *calls, const tensorkiln_open_options *options) {
@@ -87,7 +119,9 @@ static tk_device *tk_device_open(tk_calls *calls, const tensorkiln_open_options 
     tk_find_function(calls, library, "cuEventElapsedTime", &device->cuEventElapsedTime);
     tk_choose_context(calls, device, options);
     if (!tk_enter(calls)) return device;
-    tk_load_kernels(calls, device);
+    bool kernels_wait = tk_load_kernels(calls, device) >= TK_FIRST_OVERLAPPING_ARCHITECTURE;
+    if (kernels_wait && device->driver_version >= TK_FIRST_OVERLAPPING_DRIVER && !TK_IS_TIMED)
+        tk_find_function(calls, library, "cuLaunchKernelEx", &device->cuLaunchKernelEx);
     tk_leave(device);
     return device;
 }
@@ -209,7 +243,10 @@ static void tk_event_destroy(const tk_device *device, tk_event event) {
 
 static tk_function tk_function_create(tk_calls *calls, int32_t kernel) {
     struct CUfunc_st *function = NULL;
-    TK_CALL(cuModuleGetFunction, &function, calls->device->modules[kernel], NAME_device_plan.kernels[kernel].symbol);
+    const tk_device_kernel *facts = &NAME_device_plan.kernels[kernel];
+    TK_CALL(cuModuleGetFunction, &function, calls->device->modules[kernel], facts->symbol);
+    if (facts->shared_bytes) /* A block gets more than 48 KiB only by asking. */
+        TK_CALL(cuFuncSetAttribute, function, TK_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, facts->shared_bytes);
     return function;
 }
 
@@ -221,11 +258,24 @@ static void tk_function_bind(tk_calls *calls, const tk_launch *launch) {
     for (int32_t i = 0; i < launch->argument_count; i++) launch->addresses[i] = &launch->arguments[i];
 }
 
+/* A capture takes an ordinary record for a mere dependency, which has no time. */
+static void tk_record_time(tk_calls *calls, tk_stream stream, tk_event event) {
+    if (calls->is_capturing) TK_CALL(cuEventRecordWithFlags, event, stream, TK_CU_EVENT_RECORD_EXTERNAL);
+    else TK_CALL(cuEventRecord, event, stream);
+}
+
 static void tk_function_launch(tk_calls *calls, tk_stream stream, tk_launch *launch) {
-    if (TK_IS_TIMED) tk_event_record(calls, stream, &launch->start);
     unsigned blocks = (unsigned)launch->blocks, threads = (unsigned)launch->threads;
-    TK_CALL(cuLaunchKernel, launch->function, blocks, 1, 1, threads, 1, 1, 0, stream, launch->addresses, NULL);
-    if (TK_IS_TIMED) tk_event_record(calls, stream, &launch->end);
+    unsigned shared = (unsigned)launch->shared_bytes;
+    if (TK_IS_TIMED) tk_record_time(calls, stream, launch->start);
+    if (launch->follows_kernel && calls->device->cuLaunchKernelEx) {
+        tk_cuda_attribute overlaps = {TK_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+        tk_cuda_launch config = {blocks, 1, 1, threads, 1, 1, shared, stream, &overlaps, 1};
+        TK_CALL(cuLaunchKernelEx, (const struct CUlaunchConfig_st *)&config, launch->function, launch->addresses, NULL);
+    } else {
+        TK_CALL(cuLaunchKernel, launch->function, blocks, 1, 1, threads, 1, 1, shared, stream, launch->addresses, NULL);
+    }
+    if (TK_IS_TIMED) tk_record_time(calls, stream, launch->end);
 }
 
 static void tk_function_times(tk_calls *calls, const tk_launch *earlier, const tk_launch *launch, int64_t times[2]) {
@@ -239,12 +289,13 @@ static void tk_function_times(tk_calls *calls, const tk_launch *earlier, const t
 static bool tk_graph_begin(tk_calls *calls, tk_stream stream) {
     /* In the global mode, another thread's allocation would spoil the capture. */
     TK_CALL(cuStreamBeginCapture, stream, TK_CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
-    return calls->status == TENSORKILN_OK;
+    return calls->is_capturing = calls->status == TENSORKILN_OK;
 }
 
 static tk_graph tk_graph_end(tk_calls *calls, tk_stream stream) {
     struct CUgraph_st *captured = NULL;
     struct CUgraphExec_st *graph = NULL;
+    calls->is_capturing = false;
     TK_CALL_ANYWAY(cuStreamEndCapture, stream, &captured);
     TK_CALL(cuGraphInstantiate, &graph, captured, 0);
     if (captured) calls->device->cuGraphDestroy(captured);

@@ -9,6 +9,7 @@ struct CUstream_st;
 struct CUevent_st;
 struct CUgraph_st;
 struct CUgraphExec_st;
+struct CUlaunchConfig_st;
 struct CUDA_MEMCPY2D_st;
 typedef unsigned long long tk_cuda_address;
 
@@ -22,6 +23,19 @@ typedef unsigned long long tk_cuda_address;
 #define TK_DECLARE_FIELD(type, name) type name;
 typedef struct { TK_CUDA_COPY_FIELDS(TK_DECLARE_FIELD) } tk_cuda_copy;
 
+/* CUlaunchAttribute, whose value is a union of 64 bytes, and CUlaunchConfig. */
+typedef struct {
+    unsigned id;
+    _Alignas(8) int value[16];
+} tk_cuda_attribute;
+
+typedef struct {
+    unsigned gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes;
+    struct CUstream_st *hStream;
+    tk_cuda_attribute *attrs;
+    unsigned numAttrs;
+} tk_cuda_launch;
+
 #define TK_CUDA_CONSTANTS(X)                                                                                           \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                                                                     \
     X(CUDA_ERROR_STUB_LIBRARY, 34)                                                                                     \
@@ -31,8 +45,13 @@ typedef struct { TK_CUDA_COPY_FIELDS(TK_DECLARE_FIELD) } tk_cuda_copy;
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                                                                \
     X(CU_MEMORYTYPE_HOST, 1)                                                                                           \
     X(CU_MEMORYTYPE_DEVICE, 2)                                                                                         \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                                                                \
+    X(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)                                                       \
+    X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                                                              \
+    X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                                                        \
     X(CU_STREAM_NON_BLOCKING, 1)                                                                                       \
     X(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, 1)                                                                          \
+    X(CU_EVENT_RECORD_EXTERNAL, 1)                                                                                     \
     X(CU_EVENT_DEFAULT, 0)                                                                                             \
     X(CU_EVENT_DISABLE_TIMING, 2)
 
@@ -53,6 +72,7 @@ typedef struct { TK_CUDA_COPY_FIELDS(TK_DECLARE_FIELD) } tk_cuda_copy;
     X(cuModuleLoadData, cuModuleLoadData, (struct CUmod_st **, const void *))                                          \
     X(cuModuleUnload, cuModuleUnload, (struct CUmod_st *))                                                             \
     X(cuModuleGetFunction, cuModuleGetFunction, (struct CUfunc_st **, struct CUmod_st *, const char *))                \
+    X(cuFuncSetAttribute, cuFuncSetAttribute, (struct CUfunc_st *, unsigned, int))                                     \
     X(cuMemAlloc, cuMemAlloc_v2, (tk_cuda_address *, size_t))                                                          \
     X(cuMemFree, cuMemFree_v2, (tk_cuda_address))                                                                      \
     X(cuMemHostAlloc, cuMemHostAlloc, (void **, size_t, unsigned))                                                     \
@@ -69,6 +89,7 @@ typedef struct { TK_CUDA_COPY_FIELDS(TK_DECLARE_FIELD) } tk_cuda_copy;
     X(cuEventCreate, cuEventCreate, (struct CUevent_st **, unsigned))                                                  \
     X(cuEventDestroy, cuEventDestroy_v2, (struct CUevent_st *))                                                        \
     X(cuEventRecord, cuEventRecord, (struct CUevent_st *, struct CUstream_st *))                                       \
+    X(cuEventRecordWithFlags, cuEventRecordWithFlags, (struct CUevent_st *, struct CUstream_st *, unsigned))           \
     X(cuLaunchKernel, cuLaunchKernel,                                                                                  \
       (struct CUfunc_st *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, struct CUstream_st *, \
        void **, void **))                                                                                              \
@@ -80,5 +101,7 @@ typedef struct { TK_CUDA_COPY_FIELDS(TK_DECLARE_FIELD) } tk_cuda_copy;
     X(cuGraphExecDestroy, cuGraphExecDestroy, (struct CUgraphExec_st *))                                               \
     X(cuGraphDestroy, cuGraphDestroy, (struct CUgraph_st *))
 
+/* cuLaunchKernelEx, which is looked up only where it is wanted. */
+typedef unsigned tk_cuda_launch_with_attributes(const struct CUlaunchConfig_st *, struct CUfunc_st *, void **, void **);
 /* Recent headers make this name stand for cuEventElapsedTime_v2, which older drivers lack. All drivers have this. */
 typedef unsigned tk_cuda_elapsed_time(float *, struct CUevent_st *, struct CUevent_st *);

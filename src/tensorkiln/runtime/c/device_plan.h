@@ -4,7 +4,7 @@
 
 typedef struct {
     const char *symbol;
-    int32_t threads; /* in a block */
+    int32_t threads, shared_bytes; /* what a launch gives each block */
 } tk_device_kernel;
 
 typedef enum { TK_SEND, TK_AWAIT, TK_LAUNCH, TK_DUPLICATE, TK_FETCH } tk_order;
@@ -16,16 +16,17 @@ typedef struct {
 
 /* The kernels in one form. CUDA has an image for each kernel, and OpenCL one for all. */
 typedef struct {
-    int32_t architecture; /* such as 80, or 0 for text that the driver compiles */
+    int32_t architecture, oldest_driver; /* for CUDA: such as 80 for sm_80, and a major release such as 12 */
+    int32_t is_text;                     /* which the driver compiles */
     const char *const *images;
 } tk_code;
 
 typedef struct {
-    int32_t kernel_count, command_count;
+    int32_t kernel_count, command_count, code_count;
     const tk_device_kernel *kernels;
     const int32_t *setup_kernels, *step_kernels; /* the number of each call's kernel */
     const tk_command *commands;
-    const tk_code *codes; /* from the oldest architecture, and last the text */
+    const tk_code *codes; /* from the most preferred */
 } tk_device_plan;
 
 extern const tk_device_plan NAME_device_plan;

@@ -27,8 +27,6 @@ static void tk_duplicate(tk_calls *calls, const NAME_context *context, int32_t n
 
 static void tk_move_port(tk_calls *calls, const NAME_context *context, tk_command command) {
     tk_job *job = context->job;
-    if (!job->uses_ports && command.number < tk_tensor_count(context)) return;
-    if (tk_growing_state(context, command.number)) return;
     tk_port *port = &job->ports[command.number];
     bool is_input = command.number < context->plan->description.input_count;
     size_t size = tk_port_size(context, command.number);
@@ -43,16 +41,30 @@ static void tk_move_port(tk_calls *calls, const NAME_context *context, tk_comman
     }
 }
 
+/* A launch may have no blocks. The caller's own buffers need no ports, and growing states move apart from the run. */
+static bool tk_is_needless(const NAME_context *context, tk_command command) {
+    if (command.order == TK_LAUNCH) return context->job->launches[command.number].blocks <= 0;
+    if (command.order == TK_DUPLICATE || command.number == tk_tensor_count(context)) return false;
+    return !context->job->uses_ports || tk_growing_state(context, command.number);
+}
+
 /* The copies branch off from the kernels and join them again, so that the one stream stands for the whole run. */
 static void tk_issue_commands(tk_calls *calls, const NAME_context *context) {
     tk_job *job = context->job;
     tk_hand_over(calls, job, job->kernels, job->copies);
+    bool follows_kernel = false;
     for (int32_t i = 0; i < NAME_device_plan.command_count; i++) {
         tk_command command = NAME_device_plan.commands[i];
-        if (command.order == TK_DUPLICATE) tk_duplicate(calls, context, command.number);
-        else if (command.order != TK_LAUNCH) tk_move_port(calls, context, command);
-        else if (job->launches[command.number].blocks > 0)
+        if (tk_is_needless(context, command)) continue;
+        if (command.order == TK_LAUNCH) {
+            job->launches[command.number].follows_kernel = follows_kernel;
             tk_function_launch(calls, job->kernels, &job->launches[command.number]);
+        } else if (command.order == TK_DUPLICATE) {
+            tk_duplicate(calls, context, command.number);
+        } else {
+            tk_move_port(calls, context, command);
+        }
+        follows_kernel = command.order == TK_LAUNCH;
     }
     tk_hand_over(calls, job, job->copies, job->kernels);
 }
@@ -79,7 +91,7 @@ static bool tk_bind_tensors(tk_calls *calls, NAME_context *context, const tk_mem
 static void tk_submit(tk_calls *calls, NAME_context *context, const tk_memory *callers) {
     tk_job *job = context->job;
     bool repeats = !tk_bind_tensors(calls, context, callers);
-    if (repeats && !job->graph && !TK_IS_TIMED && tk_graph_begin(calls, job->kernels)) {
+    if (repeats && !job->graph && tk_graph_begin(calls, job->kernels)) {
         tk_issue_commands(calls, context);
         job->graph = tk_graph_end(calls, job->kernels);
     }

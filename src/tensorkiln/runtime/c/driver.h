@@ -32,6 +32,7 @@ typedef struct {
     tensorkiln_status status;
     char *message; /* why it failed, cut off to fit */
     size_t room;
+    bool is_capturing; /* between tk_graph_begin and tk_graph_end */
 } tk_calls;
 
 static void tk_say(tk_calls *calls, const char *text) {
@@ -87,10 +88,11 @@ typedef struct {
 
 typedef struct {
     tk_function function;
-    int64_t blocks, threads;
+    int64_t blocks, threads, shared_bytes;
     int32_t buffer_count, argument_count;
     tk_argument *arguments;
     void **addresses; /* room for that of each argument */
+    bool follows_kernel; /* directly, in its stream, so it may start while that one ends */
     tk_event start, end; /* in a timed build */
 } tk_launch;
 

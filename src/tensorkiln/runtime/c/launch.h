@@ -36,6 +36,7 @@ static void tk_launches_create(tk_calls *calls, tk_launch *launches, const tk_pr
         launches[i] = (tk_launch){
             .function = tk_function_create(calls, kernels[i]),
             .threads = NAME_device_plan.kernels[kernels[i]].threads,
+            .shared_bytes = NAME_device_plan.kernels[kernels[i]].shared_bytes,
             .buffer_count = next.first_buffer - call->first_buffer,
             .argument_count = 2 * next.first_buffer + next.first_size - first,
             .arguments = arguments + first,
