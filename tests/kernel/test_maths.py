@@ -10,7 +10,7 @@ from kernels import CompiledKernel
 from tensorkiln.core.dtypes import BOOL, F32, F64, NATIVE_TYPES, DType
 from tensorkiln.core.symbolic import symbol
 from tensorkiln.core.target import SSE2, host
-from tensorkiln.kernel import maths
+from tensorkiln.kernel import maths, single_maths
 from tensorkiln.kernel.algorithm import Tensor, compute
 from tensorkiln.kernel.schedule import Schedule
 
@@ -31,11 +31,14 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
+SINES = [maths.sin, maths.cos, single_maths.sin, single_maths.cos]
 ULP_BOUNDS = {
     maths.exp: (np.exp, 1.5),
     maths.log: (np.log, 1.5),
     maths.sin: (np.sin, 1),
     maths.cos: (np.cos, 1),
+    single_maths.sin: (np.sin, 1),
+    single_maths.cos: (np.cos, 1),
     maths.tanh: (np.tanh, 3),
     maths.erf: (erf, 2),
 }
@@ -46,7 +49,7 @@ DISTRIBUTIONS = {
 
 
 def name_of(function):
-    return function.__name__
+    return f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
 
 
 @cache
@@ -97,13 +100,13 @@ def test_error_bound(function, target):
 
 
 @on_each_target
-@pytest.mark.parametrize("function", [maths.tanh, maths.erf, maths.sin, maths.cos, maths.sigmoid], ids=name_of)
+@pytest.mark.parametrize("function", [maths.tanh, maths.erf, maths.sigmoid, *SINES], ids=name_of)
 def test_never_passes_one(function, target):
     assert np.nanmax(np.abs(run(function, target, arguments()))) == 1
 
 
 @on_each_target
-@pytest.mark.parametrize("function", [maths.sin, maths.cos], ids=name_of)
+@pytest.mark.parametrize("function", SINES, ids=name_of)
 def test_sines_keep_their_digits_next_to_a_zero(function, target):
     x = (np.arange(1, 1_000_000) * (math.pi / 2)).astype("f")
     exact, bound = ULP_BOUNDS[function]
@@ -138,16 +141,34 @@ def test_gelu(function, target):
     assert identical(got, np.array([0, -0.0, np.inf, np.nan, 0, 0], "f")).all()
 
 
-@on_each_target
-def test_power(target):
+def powers():
     random = np.random.default_rng(0)
     bases = np.concatenate([np.abs(arguments()), random.uniform(0.999, 1.001, 50_000).astype("f")])
     exponents = (random.uniform(-110, 95, len(bases)) / np.log(bases)).astype("f")
     small = np.arange(-12, 13, dtype="f")
     grids = [np.meshgrid(values, values) for values in (EDGES, small)]
     x, y = (np.concatenate([first, *(grid[n].ravel() for grid in grids)]) for n, first in enumerate((bases, exponents)))
-    exact = np.float_power(x.astype(float), y.astype(float))
-    assert_within(ulps(run(maths.power, target, x, y), exact), 0.51, x, y)
+    return x, y, np.float_power(x.astype(float), y.astype(float))
+
+
+@on_each_target
+@pytest.mark.parametrize("function", [maths.power, single_maths.power], ids=name_of)
+def test_power(function, target):
+    x, y, exact = powers()
+    assert_within(ulps(run(function, target, x, y), exact), 0.51, x, y)
+
+
+def pairs():
+    """Of any two magnitudes, of like ones, and of the edges."""
+    x, grids = arguments(), np.meshgrid(EDGES, EDGES)
+    others = np.random.default_rng(0).permutation(x)
+    return np.concatenate([x, grids[0].ravel()]), np.concatenate([others, grids[1].ravel()])
+
+
+@on_each_target
+def test_remainder_is_exact(target):
+    x, y = pairs()
+    assert identical(run(maths.remainder, target, x, y), np.fmod(x, y)).all()
 
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)

@@ -19,8 +19,11 @@ from tensorkiln.kernel.maths import (
     nearest_exponent,
     polynomial,
     power_from_magnitude,
+    remainder_from_magnitude,
     round_even,
     sign_bit,
+    times_two_to_the,
+    whole_and_exponent,
 )
 
 _LN2_HIGH = float.fromhex("0x1.62e42feep-1")
@@ -49,7 +52,7 @@ def _halves(x: Expr) -> tuple[Expr, Expr]:
     return high, x - high
 
 
-def _sum_and_error(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+def sum_and_error(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     total = a + b
     from_b = total - a
     return total, (a - (total - from_b)) + (b - from_b)
@@ -62,15 +65,10 @@ def _reduced_exp(x: Expr, correction: Expr | float = 0) -> tuple[Expr, Expr]:
     return n, fma(r * r, polynomial(r, _EXPM1_TAIL), r)
 
 
-def _times_two_to_the(x: Expr, n: Expr) -> Expr:
-    half, first = nearest_exponent(n, 0.5)  # 2 ** n may be out of range where its two halves are not.
-    return x * first * nearest_exponent(n - half, 1)[1]
-
-
 def exp(x: Expr) -> Expr:
     """Within 1.5 ulp."""
     n, p = _reduced_exp(clamped(x, -746, 710))
-    return _times_two_to_the(p + 1, n)
+    return times_two_to_the(p + 1, n)
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -102,8 +100,8 @@ def _long_log(x: Expr) -> tuple[Expr, Expr]:
     (s_high, _), (divisor_high, _) = _halves(s), _halves(f + 2)
     s_low = (f - s_high * divisor_high - s_high * (f - (divisor_high - 2))) / (f + 2)
     tail = fma(s * s * s, polynomial(s * s, _ATANH_TAIL), fma(exponent, _LN2_LOW, s_low * 2))
-    head, error = _sum_and_error(exponent * _LN2_HIGH, s_high * 2)
-    return _sum_and_error(head, error + tail)
+    head, error = sum_and_error(exponent * _LN2_HIGH, s_high * 2)
+    return sum_and_error(head, error + tail)
 
 
 def power(x: Expr, y: Expr) -> Expr:
@@ -111,11 +109,11 @@ def power(x: Expr, y: Expr) -> Expr:
     size = absolute(x)
     logarithm, error = _long_log(size)
     (log_high, log_low), (y_high, y_low) = _halves(logarithm), _halves(y)
-    product, correction = _sum_and_error(y_high * log_high, fma(y, log_low + error, y_low * log_high))
+    product, correction = sum_and_error(y_high * log_high, fma(y, log_low + error, y_low * log_high))
     rough = y * log_or_special(size, logarithm)
     is_in_range = absolute(rough) < 750
     n, p = _reduced_exp(select(is_in_range, product, clamped(rough, -750, 750)), select(is_in_range, correction, 0))
-    return power_from_magnitude(x, y, _times_two_to_the(p + 1, n))
+    return power_from_magnitude(x, y, times_two_to_the(p + 1, n))
 
 
 def erf(x: Expr) -> Expr:
@@ -153,6 +151,12 @@ def _arccotangent(n: int, one: int) -> int:
     return total
 
 
+def turns_per_radian(bits: int) -> int:
+    """`1 / (2 pi)` in fixed point, with this many bits of fraction."""
+    one = 1 << bits + 64
+    return (one << bits) // (32 * _arccotangent(5, one) - 8 * _arccotangent(239, one))  # Machin's formula.
+
+
 def _band_shift(band: int) -> int:
     """Every number in a band, if that is not the first, is a multiple of 2 to this power."""
     return max(band * _BAND_BITS - 52, 0)
@@ -162,9 +166,7 @@ def _band_shift(band: int) -> int:
 def _turns_per_step(band: int) -> list[float]:
     """The fraction of `2 ** shift / (2 pi)`, in pieces."""
     kept = _PIECES * _PIECE_BITS
-    one = 1 << _band_shift(band) + kept + 64
-    turn = 32 * _arccotangent(5, one) - 8 * _arccotangent(239, one)  # Machin's formula.
-    digits = (one << _band_shift(band) + kept) // turn
+    digits = turns_per_radian(_band_shift(band) + kept)
     places = range(kept - _PIECE_BITS, -1, -_PIECE_BITS)
     return [math.ldexp((digits >> place) % (1 << _PIECE_BITS), place - kept) for place in places]
 
@@ -183,7 +185,7 @@ def _fraction_of_a_turn(size: Expr) -> tuple[Expr, Expr]:
     error = total
     for pieces in zip(*map(_turns_per_step, range(_BANDS)), strict=True):
         for part in (half * by_band(list(pieces)) for half in halves):
-            total, lost = _sum_and_error(total - round_even(total), part - round_even(part))
+            total, lost = sum_and_error(total - round_even(total), part - round_even(part))
             error += lost
     return total, error
 
@@ -209,16 +211,9 @@ def cos(x: Expr) -> Expr:
     return _sine(absolute(x), 1)
 
 
-def _whole_and_exponent(x: Expr) -> tuple[Expr, Expr]:
-    """Integers with `|x| == whole * 2 ** (exponent - 1075)`."""
-    bits = absolute(x).bitcast(I64)
-    exponent = apply(Opcode.MAX, bits >> 52, 1)
-    return bits - (exponent - 1 << 52), exponent
-
-
 def remainder(a: Expr, b: Expr) -> Expr:
     """C's `fmod`, which is exact. The power of two between the operands is reduced by squaring, in 11 steps."""
-    (dividend, upper), (modulus, lower) = _whole_and_exponent(a), _whole_and_exponent(b)
+    (dividend, upper), (modulus, lower) = whole_and_exponent(a), whole_and_exponent(b)
 
     def product(x: Expr, y: Expr) -> Expr:
         # The quotient in floats is off by a few at most, so the difference is right though both its terms wrap.
@@ -229,6 +224,5 @@ def remainder(a: Expr, b: Expr) -> Expr:
     for bit in reversed(range(11)):
         scale = product(scale, scale << (upper - lower >> bit & 1))
     rest = product(dividend, scale)
-    magnitude = _times_two_to_the(select(rest < 0, rest + modulus, rest).cast(F64), (lower - 1075).cast(F64))
-    is_defined = (absolute(a) < math.inf) & (absolute(b) > 0)
-    return select(is_defined, select(absolute(a) < absolute(b), a, flipped(magnitude, sign_bit(a))), math.nan)
+    magnitude = times_two_to_the(select(rest < 0, rest + modulus, rest).cast(F64), (lower - 1075).cast(F64))
+    return remainder_from_magnitude(a, b, magnitude)

@@ -2,13 +2,13 @@
 
 The transcendental ones take float32; `double_maths` has those for float64. All follow C at NaN, infinities and
 signed zeros. Each bound covers the largest error measured, with and without fused multiply-add; an ulp is that of
-the exact result.
+the exact result. Three work in float64 inside, and GPUs get those of `single_maths` instead.
 """
 
 import math
 from collections.abc import Sequence
 
-from tensorkiln.core.dtypes import F32, F64, I32, I64, DType
+from tensorkiln.core.dtypes import F32, F64, I32, I64, U32, DType
 from tensorkiln.kernel.expr import Expr, Opcode, apply, equal, fma, not_equal, select
 
 # From scripts/fit_polynomials.py, lowest degree first, each with the error of the fit.
@@ -107,6 +107,11 @@ def nearest_exponent(x: Expr, scale: float) -> tuple[Expr, Expr]:
     return shifted - shifter, (_bits(shifted) << _FRACTION_BITS[x.dtype]).bitcast(x.dtype)
 
 
+def times_two_to_the(x: Expr, n: Expr) -> Expr:
+    half, first = nearest_exponent(n, 0.5)  # 2 ** n may be out of range where its two halves are not.
+    return x * first * nearest_exponent(n - half, 1)[1]
+
+
 def _plus_ln2_times(x: Expr, n: Expr, sign: int) -> Expr:
     return fma(n, sign * _LN2_LOW, fma(n, sign * _LN2_HIGH, x))
 
@@ -115,9 +120,7 @@ def exp(x: Expr) -> Expr:
     """Within 1.5 ulp, subnormal results included."""
     x = clamped(x, -105, 89)
     n, _ = nearest_exponent(x, 1 / _LN2)
-    half, first = nearest_exponent(n, 0.5)  # 2 ** n may be out of range where its two halves are not.
-    _, second = nearest_exponent(n - half, 1)
-    return polynomial(_plus_ln2_times(x, n, -1), _EXP) * first * second
+    return times_two_to_the(polynomial(_plus_ln2_times(x, n, -1), _EXP), n)
 
 
 def exp_nonpositive(x: Expr) -> Expr:
@@ -218,6 +221,42 @@ def power_from_magnitude(x: Expr, y: Expr, magnitude: Expr) -> Expr:
     is_odd = is_whole & not_equal(round_even(y * 0.5), y * 0.5)
     signed = flipped(magnitude, select(is_odd, sign_bit(x), 0))
     return select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
+
+
+def whole_and_exponent(x: Expr) -> tuple[Expr, Expr]:
+    """The significand as an integer, and the biased exponent that goes with it."""
+    bits, places = _bits(absolute(x)), _FRACTION_BITS[x.dtype]
+    exponent = apply(Opcode.MAX, bits >> places, 1)
+    return bits - (exponent - 1 << places), exponent
+
+
+def remainder(a: Expr, b: Expr) -> Expr:
+    """C's `fmod`, which is exact. The power of two between the operands is reduced by squaring, in 4 steps."""
+    (dividend, upper), (modulus, lower) = whole_and_exponent(a), whole_and_exponent(b)
+    reciprocal, distance = 1 / apply(Opcode.MAX, modulus, 1).cast(F32), apply(Opcode.MAX, upper - lower, 0)
+
+    def centered(x: Expr) -> Expr:
+        """Less the nearest multiple of the modulus."""
+        shifter = 1.5 * 2**23
+        return x - (fma(x.cast(F32), reciprocal, shifter) - shifter).cast(I32) * modulus
+
+    def product(x: Expr, y: Expr) -> Expr:
+        # The quotient in floats is off by a few at most, so the difference is right though both its terms wrap.
+        quotient = (x.cast(F32) * y.cast(F32) * reciprocal).cast(I32)
+        return centered(((x * y).bitcast(U32) - (quotient * modulus).bitcast(U32)).bitcast(I32))
+
+    scale = centered(apply(Opcode.SHL, 1, distance >> 4))
+    for bit in reversed(range(4)):
+        scale = product(scale, scale << (distance >> bit & 1))
+    rest = product(dividend, scale)
+    magnitude = select(rest < 0, rest + modulus, rest).cast(F32) * 2.0**-23 * (lower << 23).bitcast(F32)
+    return remainder_from_magnitude(a, b, magnitude)
+
+
+def remainder_from_magnitude(a: Expr, b: Expr, magnitude: Expr) -> Expr:
+    """C's `fmod`, given its magnitude where `|a|` is finite and at least `|b|`."""
+    is_defined = (absolute(a) < math.inf) & (absolute(b) > 0)
+    return select(is_defined, select(absolute(a) < absolute(b), a, flipped(magnitude, sign_bit(a))), math.nan)
 
 
 def atan2(y: Expr, x: Expr) -> Expr:

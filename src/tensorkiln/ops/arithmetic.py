@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorkiln.core.dtypes import F32, F64, I64
 from tensorkiln.graph.graph import Value
-from tensorkiln.kernel import double_maths
+from tensorkiln.kernel import double_maths, maths
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.grids import full
 from tensorkiln.ops.reindex import with_rank
@@ -16,7 +16,10 @@ _LARGEST_UNROLLED_EXPONENT = 16
 
 _shift_left = ew.Elementwise("shift_left", np.left_shift, operator.lshift, ew.INTEGERS)
 _shift_right = ew.Elementwise("shift_right", np.right_shift, operator.rshift, ew.INTEGERS)
-_double_remainder = ew.Elementwise("remainder", np.fmod, double_maths.remainder, frozenset({F64}))
+_FLOAT_REMAINDERS = {
+    dtype: ew.Elementwise("remainder", np.fmod, formula, frozenset({dtype}))
+    for dtype, formula in ((F32, maths.remainder), (F64, double_maths.remainder))
+}
 
 
 def sign(x: Value) -> Value:
@@ -72,20 +75,9 @@ def _integer_power(x: Value, exponent: Value) -> Value:
 
 def remainder(a: Value, b: Value) -> Value:
     """With the sign of `a`, as in C."""
-    if a.dtype == F64:
-        return _double_remainder(a, b)
-    return _float_remainder(a, b) if a.dtype == F32 else ew.subtract(a, ew.multiply(ew.divide(a, b), b))
-
-
-def _float_remainder(a: Value, b: Value) -> Value:
-    """Exact, by long division in float64: 28 bits of quotient times 24 of divisor fit, and no quotient has 280."""
-    rest, divisor = (ew.cast(ew.absolute(x), F64) for x in (a, b))
-    for shift in range(252, -1, -28):
-        step = ew.multiply(divisor, 2.0**shift)
-        rest = ew.where(
-            ew.less(rest, step), rest, ew.subtract(rest, ew.multiply(ew.floor(ew.divide(rest, step)), step))
-        )
-    return ew.multiply(ew.cast(rest, F32), sign(a))
+    if a.dtype in _FLOAT_REMAINDERS:
+        return _FLOAT_REMAINDERS[a.dtype](a, b)
+    return ew.subtract(a, ew.multiply(ew.divide(a, b), b))
 
 
 def modulo(a: Value, b: Value) -> Value:
