@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from tensorkiln.core.cache_folder import cache_folder
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.machine import this_cpu
 from tensorkiln.core.target import TARGETS, Target
-from tensorkiln.toolchain.cache import cache_folder
 
 VERSION = 1
 _FIELDS = {"cpu": str, "tier": str, "strict_math": bool, "kernel": str, "choice": str}

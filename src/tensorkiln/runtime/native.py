@@ -12,6 +12,7 @@ from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.library import load_library, unload_library
 from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.memory import allocate_pages
+from tensorkiln.runtime.program_cache import program_folder
 
 Shape = tuple[int, ...]
 
@@ -195,6 +196,10 @@ class OpenModel:
         manifest, weights = self._bundle.manifest, self._bundle.weights
         if status := self._api.pool_create(threads, byref(self._pool)):
             raise RunError(f"cannot start {threads} threads: {self._explain(status)}")
+        # A library from before the cache of programs lacks the function.
+        if manifest.device == "opencl" and (keep := getattr(self._library, f"{manifest.name}_set_cache_folder", None)):
+            self._program_folder = program_folder()  # The library keeps the pointer.
+            keep(self._program_folder)
         image, model = (weights.ctypes.data if weights.size else None, weights.size), byref(self._model)
         detail = ctypes.create_string_buffer(_MESSAGE_BYTES)
         if manifest.freestanding:

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVarTuple
 
+from tensorkiln.core.cache_folder import cache_folder, trim
+
 _Arguments = TypeVarTuple("_Arguments")
 
 _SHARDS = 64
 """Each keeps its own part of the limit, so that a write lists one small folder rather than the whole cache."""
 _CHECKSUM_BYTES = 32
-_DISK_BLOCK = 4096
 
 
 def key_of(*parts: str) -> str:
@@ -25,15 +26,6 @@ def key_of(*parts: str) -> str:
     for part in parts:
         digest.update(f"{len(part)}:{part}".encode(errors="surrogateescape"))
     return digest.hexdigest()
-
-
-def cache_folder() -> Path:
-    root = os.environ.get("TENSORKILN_CACHE_DIR")
-    if not root:
-        import platformdirs
-
-        root = platformdirs.user_cache_dir("tensorkiln")
-    return Path(root)
 
 
 @dataclass(frozen=True)
@@ -68,7 +60,7 @@ class Cache:
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
-            self._trim(path.parent)
+            trim(path.parent, self.limit_bytes // _SHARDS)
 
     def get_or_make(self, key: str, make: Callable[[*_Arguments], bytes], *arguments: *_Arguments) -> bytes:
         content = self.get(key)
@@ -79,18 +71,6 @@ class Cache:
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{int(key, 16) % _SHARDS:02x}" / key
-
-    def _trim(self, shard: Path) -> None:
-        """Remove what was least recently used. Partial files that a killed process left age out likewise."""
-        entries = []
-        for entry in os.scandir(shard):
-            with suppress(FileNotFoundError):
-                entries.append((entry.stat().st_mtime_ns, max(entry.stat().st_size, _DISK_BLOCK), entry.path))
-        room = self.limit_bytes // _SHARDS
-        for _, size, path in sorted(entries, reverse=True):
-            room -= size
-            if room < 0:
-                Path(path).unlink(missing_ok=True)
 
 
 def _checksum(key: str, content: bytes) -> bytes:

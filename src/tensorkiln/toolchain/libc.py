@@ -18,17 +18,18 @@ _STANDARD = (
     "abort abs bsearch calloc free labs llabs malloc memchr memcmp memcpy memmove memset qsort rand realloc srand "
     "strchr strcmp strcpy strlen strncmp strncpy strtod strtol"
 )
-# These are what runtime/c/posix.h, windows.h and driver.h call.
+# These are what runtime/c/posix.h, windows.h, driver.h and files.h call.
 _BIONIC = (
     "clock_gettime close getauxval getpid lseek madvise mmap munmap open posix_memalign read sched_getaffinity "
     "sched_setaffinity sched_yield pthread_cond_broadcast pthread_cond_destroy pthread_cond_init pthread_cond_wait "
-    "pthread_create pthread_join pthread_mutex_destroy pthread_mutex_init pthread_mutex_lock pthread_mutex_unlock"
+    "pthread_create pthread_join pthread_mutex_destroy pthread_mutex_init pthread_mutex_lock pthread_mutex_unlock "
+    "rename unlink write"
 )
 _KERNEL32 = (
     "AcquireSRWLockExclusive CloseHandle CreateFileMappingW CreateFileW CreateThread GetFileSizeEx MapViewOfFile "
     "MultiByteToWideChar QueryPerformanceCounter QueryPerformanceFrequency ReleaseSRWLockExclusive "
     "SleepConditionVariableSRW SwitchToThread UnmapViewOfFile VirtualAlloc VirtualFree WaitForSingleObject "
-    "WakeAllConditionVariable GetProcAddress LoadLibraryExA"
+    "WakeAllConditionVariable GetProcAddress LoadLibraryExA DeleteFileW MoveFileExW WriteFile"
 )
 _LISTED = {
     "android": {

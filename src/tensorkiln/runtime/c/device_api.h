@@ -6,6 +6,11 @@ extern "C" {
 
 /* ---- This library runs on a GPU. It uses no pool and no workspace: prepare gets the device's memory instead. ---- */
 
+/* Lets OpenCL keep the program that its driver builds in this folder, so that later openings skip the build. The folder
+ * must exist, and only those whom you trust to run code may write to it. The library keeps the pointer, and reads it
+ * whenever a model opens. NULL, the default, keeps nothing. CUDA ignores it, since its driver has a cache. */
+void NAME_set_cache_folder(const char *folder);
+
 /* As its driver gives it. Valid until the model is closed. */
 const char *NAME_model_device_name(const NAME_model *model);
 

@@ -64,4 +64,6 @@ static void tk_model_stop(NAME_model *model) {
     tk_release(model->device);
 }
 
+void NAME_set_cache_folder(const char *folder) { tk_cache_folder = folder; }
+
 const char *NAME_model_device_name(const NAME_model *model) { return model ? tk_device_name(model->device) : ""; }

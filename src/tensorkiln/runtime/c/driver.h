@@ -96,6 +96,9 @@ typedef struct {
     tk_event start, end; /* in a timed build */
 } tk_launch;
 
+/* What NAME_set_cache_folder was given. */
+static const char *tk_cache_folder;
+
 /* Also sets calls->device. Unless that is NULL, it must be closed and released, even after a failure. */
 static tk_device *tk_device_open(tk_calls *calls, const tensorkiln_open_options *options);
 static void tk_device_close(tk_device *device);
@@ -177,10 +180,13 @@ static void *tk_load_driver(tk_calls *calls, const char *title, const char *cons
     return NULL;
 }
 
-static void tk_find_function(tk_calls *calls, void *library, const char *symbol, void *pointer) {
-    void *address = tk_look_up(library, symbol);
+static void tk_set_function(tk_calls *calls, void *address, const char *symbol, void *pointer) {
     __builtin_memcpy(pointer, &address, sizeof address);
     if (!address && tk_fail(calls, TENSORKILN_NO_DRIVER, "the driver is too old: it has no ")) tk_say(calls, symbol);
+}
+
+static void tk_find_function(tk_calls *calls, void *library, const char *symbol, void *pointer) {
+    tk_set_function(calls, tk_look_up(library, symbol), symbol, pointer);
 }
 
 static void tk_refuse_device_number(tk_calls *calls, const char *title, int32_t wanted, int64_t count) {

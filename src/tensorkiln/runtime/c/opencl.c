@@ -4,10 +4,12 @@
 #endif
 #include "device_library.c"
 #include "opencl_api.h"
+#include "program_cache.h"
 
 #define TK_CONSTANT_OF(name, value) TK_##name = value,
 #define TK_FIELD_OF(result, name, parameters) result(*name) parameters;
-#define TK_FIND(result, name, parameters) tk_find_function(calls, library, #name, &device->name);
+#define TK_FIND(result, name, parameters)                                                                              \
+    tk_set_function(calls, load ? load(#name) : tk_look_up(library, #name), #name, &device->name);
 
 enum { TK_CL_CONSTANTS(TK_CONSTANT_OF) };
 enum { TK_MOST_DEVICES = 64 };
@@ -18,8 +20,8 @@ static const char *const tk_driver_files[] = {
 #elif defined(__APPLE__)
     "/System/Library/Frameworks/OpenCL.framework/OpenCL",
 #elif defined(__ANDROID__) /* An app may load only the bare name. A program in the shell needs the paths. */
-    "libOpenCL.so", "/vendor/lib64/libOpenCL.so", "/system/vendor/lib64/libOpenCL.so",
-    "/vendor/lib64/egl/libGLES_mali.so",
+    "libOpenCL.so", "libOpenCL-pixel.so", "/vendor/lib64/libOpenCL.so", "/system/vendor/lib64/libOpenCL.so",
+    "/vendor/lib64/libOpenCL-pixel.so", "/vendor/lib64/egl/libGLES_mali.so",
 #else
     "libOpenCL.so.1", "libOpenCL.so",
 #endif
@@ -51,6 +53,17 @@ static void tk_check(tk_calls *calls, const char *function, int32_t error) {
         made = calls->status == TENSORKILN_OK ? calls->device->function(__VA_ARGS__, &error) : NULL;                   \
         tk_check(calls, #function, error);                                                                             \
     } while (0)
+
+/* The driver of some Pixel phones must be switched on, and then hands out its functions itself. */
+static void tk_find_functions(tk_calls *calls, tk_device *device, void *library) {
+    void (*enable)(void) = NULL, *(*load)(const char *) = NULL;
+    if (tk_look_up(library, "loadOpenCLPointer")) {
+        tk_find_function(calls, library, "loadOpenCLPointer", &load);
+        tk_find_function(calls, library, "enableOpenCL", &enable);
+    }
+    if (enable) enable();
+    TK_CL_FUNCTIONS(TK_FIND)
+}
 
 /* Those of every platform, with the GPUs first. A platform that fails has none. */
 static size_t tk_list_devices(const tk_device *device, tk_cl_device *ids) {
@@ -96,20 +109,6 @@ static void tk_say_build_log(tk_calls *calls, const tk_device *device) {
     tk_release(log);
 }
 
-static void tk_build_kernels(tk_calls *calls, tk_device *device) {
-    uint64_t arithmetic = 0;
-    const char *source = NAME_device_plan.codes->images[0];
-    TK_CALL(clGetDeviceInfo, device->id, TK_CL_DEVICE_NAME, sizeof device->name - 1, device->name, NULL);
-    TK_CALL(clGetDeviceInfo, device->id, TK_CL_DEVICE_SINGLE_FP_CONFIG, sizeof arithmetic, &arithmetic, NULL);
-    TK_MAKE(device->program, clCreateProgramWithSource, device->context, 1, &source, NULL);
-    if (calls->status != TENSORKILN_OK) return;
-    const char *flags = arithmetic & TK_CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT
-                            ? "-cl-std=CL1.2 -w -cl-fp32-correctly-rounded-divide-sqrt"
-                            : "-cl-std=CL1.2 -w";
-    TK_CALL(clBuildProgram, device->program, 1, &device->id, flags, NULL, NULL);
-    if (calls->status != TENSORKILN_OK) tk_say_build_log(calls, device);
-}
-
 /* A small GPU allows a kernel fewer threads the more registers it needs. */
 static void tk_check_block_size(tk_calls *calls, const tk_device *device, int32_t number) {
     const tk_device_kernel *kernel = &NAME_device_plan.kernels[number];
@@ -122,14 +121,99 @@ static void tk_check_block_size(tk_calls *calls, const tk_device *device, int32_
     tk_say(calls, kernel->symbol), tk_say(calls, ", which needs "), tk_say_number(calls, kernel->threads);
 }
 
+/* Of a program that was made from source or from a binary. */
+static void tk_build_kernels(tk_calls *calls, tk_device *device, const char *flags) {
+    if (calls->status != TENSORKILN_OK) return;
+    TK_CALL(clBuildProgram, device->program, 1, &device->id, flags, NULL, NULL);
+    if (calls->status != TENSORKILN_OK) tk_say_build_log(calls, device);
+    for (int32_t i = 0; i < NAME_device_plan.kernel_count; i++) tk_check_block_size(calls, device, i);
+}
+
+/* Not for a CPU: PoCL has a cache of its own, and to hand out a binary it compiles every kernel once more. */
+static bool tk_is_worth_caching(tk_calls *calls, const tk_device *device) {
+    uint64_t type = 0;
+    TK_CALL(clGetDeviceInfo, device->id, TK_CL_DEVICE_TYPE, sizeof type, &type, NULL);
+    return calls->status == TENSORKILN_OK && !(type & TK_CL_DEVICE_TYPE_CPU);
+}
+
+/* A hash of all that a built program depends on. */
+static uint64_t tk_program_key(const tk_device *device, const char *source, const char *flags) {
+    static const uint32_t queries[] = {TK_CL_DEVICE_NAME, TK_CL_DEVICE_VERSION, TK_CL_DRIVER_VERSION};
+    uint64_t key = tk_hash(tk_hash(TK_EMPTY_HASH, source, tk_text_bytes(source)), flags, tk_text_bytes(flags));
+    for (size_t i = 0; i < sizeof queries / sizeof *queries; i++) {
+        char answer[1024] = "";
+        device->clGetDeviceInfo(device->id, queries[i], sizeof answer - 1, answer, NULL);
+        key = tk_hash(key, answer, tk_text_bytes(answer));
+    }
+    return key;
+}
+
+/* False, with no program and no failure to report, if the cache has none that the driver accepts. */
+static bool tk_restore_program(tk_device *device, uint64_t key, const char *flags) {
+    tk_mapping file = tk_cache_get(tk_cache_folder, key);
+    if (!file.address) return false;
+    tk_calls attempt = {.device = device}, *calls = &attempt;
+    const unsigned char *binary = ((const tk_cache_entry *)file.address)->program;
+    size_t size = file.size - sizeof(tk_cache_entry);
+    TK_MAKE(device->program, clCreateProgramWithBinary, device->context, 1, &device->id, &size, &binary, NULL);
+    tk_build_kernels(calls, device, flags);
+    tk_unmap_file(file);
+    if (calls->status == TENSORKILN_OK) return true;
+    if (device->program) device->clReleaseProgram(device->program);
+    device->program = NULL;
+    return false;
+}
+
+/* In a caller's context the program may have several devices, and a binary for each. */
+static void tk_store_program(const tk_device *device, uint64_t key) {
+    tk_calls attempt = {.device = device}, *calls = &attempt;
+    tk_cl_device ids[TK_MOST_DEVICES] = {0};
+    size_t sizes[TK_MOST_DEVICES] = {0}, bytes = 0, ours = 0;
+    unsigned char *binaries[TK_MOST_DEVICES] = {0};
+    TK_CALL(clGetProgramInfo, device->program, TK_CL_PROGRAM_DEVICES, sizeof ids, ids, &bytes);
+    size_t count = bytes / sizeof *ids;
+    TK_CALL(clGetProgramInfo, device->program, TK_CL_PROGRAM_BINARY_SIZES, count * sizeof *sizes, sizes, NULL);
+    if (calls->status != TENSORKILN_OK) return;
+    while (ours < count && ids[ours] != device->id) ours++;
+    tk_cache_entry *entry = ours < count && sizes[ours] ? tk_allocate(sizeof *entry + sizes[ours]) : NULL;
+    if (!entry) return;
+    binaries[ours] = entry->program;
+    TK_CALL(clGetProgramInfo, device->program, TK_CL_PROGRAM_BINARIES, count * sizeof *binaries, binaries, NULL);
+    if (calls->status == TENSORKILN_OK) tk_cache_put(tk_cache_folder, key, entry, sizes[ours]);
+    tk_release(entry);
+}
+
+/* prelude_ieee.h makes up for the arithmetic that the device lacks. */
+static void tk_choose_flags(tk_calls *calls, const tk_device *device, char *flags, size_t room) {
+    uint64_t arithmetic = 0;
+    TK_CALL(clGetDeviceInfo, device->id, TK_CL_DEVICE_SINGLE_FP_CONFIG, sizeof arithmetic, &arithmetic, NULL);
+    tk_calls text = {.message = flags, .room = room};
+    tk_say(&text, "-cl-std=CL1.2 -w");
+    if (arithmetic & TK_CL_FP_FMA) tk_say(&text, " -DTK_HAS_FMA");
+    if (arithmetic & TK_CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT)
+        tk_say(&text, " -DTK_HAS_EXACT_DIVISION -cl-fp32-correctly-rounded-divide-sqrt");
+}
+
+static void tk_make_program(tk_calls *calls, tk_device *device) {
+    const char *source = NAME_device_plan.codes->images[0];
+    char flags[128];
+    tk_choose_flags(calls, device, flags, sizeof flags);
+    bool is_cached = tk_cache_folder && *tk_cache_folder && tk_is_worth_caching(calls, device);
+    uint64_t key = is_cached ? tk_program_key(device, source, flags) : 0;
+    if (is_cached && tk_restore_program(device, key, flags)) return;
+    TK_MAKE(device->program, clCreateProgramWithSource, device->context, 1, &source, NULL);
+    tk_build_kernels(calls, device, flags);
+    if (is_cached && calls->status == TENSORKILN_OK) tk_store_program(device, key);
+}
+
 static tk_device *tk_device_open(tk_calls *calls, const tensorkiln_open_options *options) {
     void *library = tk_load_driver(calls, "OpenCL", tk_driver_files);
     tk_device *device = library ? tk_allocate(sizeof *device) : NULL;
     if (!(calls->device = device)) return NULL;
-    TK_CL_FUNCTIONS(TK_FIND)
+    tk_find_functions(calls, device, library);
     if (calls->status == TENSORKILN_OK) tk_choose_context(calls, device, options);
-    tk_build_kernels(calls, device);
-    for (int32_t i = 0; i < NAME_device_plan.kernel_count; i++) tk_check_block_size(calls, device, i);
+    TK_CALL(clGetDeviceInfo, device->id, TK_CL_DEVICE_NAME, sizeof device->name - 1, device->name, NULL);
+    tk_make_program(calls, device);
     return device;
 }
 

@@ -19,9 +19,13 @@ typedef struct _cl_event *tk_cl_event;
     X(CL_DEVICE_TYPE_CPU, 2)                                                                                           \
     X(CL_DEVICE_TYPE_GPU, 4)                                                                                           \
     X(CL_DEVICE_TYPE_ACCELERATOR, 8)                                                                                   \
+    X(CL_DEVICE_TYPE, 0x1000)                                                                                          \
     X(CL_DEVICE_SINGLE_FP_CONFIG, 0x101B)                                                                              \
     X(CL_DEVICE_NAME, 0x102B)                                                                                          \
+    X(CL_DRIVER_VERSION, 0x102D)                                                                                       \
+    X(CL_DEVICE_VERSION, 0x102F)                                                                                       \
     X(CL_DEVICE_PLATFORM, 0x1031)                                                                                      \
+    X(CL_FP_FMA, 32)                                                                                                   \
     X(CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, 128)                                                                        \
     X(CL_CONTEXT_DEVICES, 0x1081)                                                                                      \
     X(CL_CONTEXT_PLATFORM, 0x1084)                                                                                     \
@@ -31,6 +35,9 @@ typedef struct _cl_event *tk_cl_event;
     X(CL_MEM_SIZE, 0x1102)                                                                                             \
     X(CL_MAP_READ, 1)                                                                                                  \
     X(CL_MAP_WRITE, 2)                                                                                                 \
+    X(CL_PROGRAM_DEVICES, 0x1163)                                                                                      \
+    X(CL_PROGRAM_BINARY_SIZES, 0x1165)                                                                                 \
+    X(CL_PROGRAM_BINARIES, 0x1166)                                                                                     \
     X(CL_PROGRAM_BUILD_LOG, 0x1183)                                                                                    \
     X(CL_KERNEL_WORK_GROUP_SIZE, 0x11B0)                                                                               \
     X(CL_PROFILING_COMMAND_START, 0x1282)                                                                              \
@@ -53,8 +60,11 @@ typedef struct _cl_event *tk_cl_event;
     X(int32_t, clRetainContext, (tk_cl_context))                                                                       \
     X(int32_t, clReleaseContext, (tk_cl_context))                                                                      \
     X(tk_cl_program, clCreateProgramWithSource, (tk_cl_context, uint32_t, const char **, const size_t *, int32_t *))   \
+    X(tk_cl_program, clCreateProgramWithBinary,                                                                        \
+      (tk_cl_context, uint32_t, const tk_cl_device *, const size_t *, const unsigned char **, int32_t *, int32_t *))   \
     X(int32_t, clBuildProgram,                                                                                         \
       (tk_cl_program, uint32_t, const tk_cl_device *, const char *, void (*)(tk_cl_program, void *), void *))          \
+    X(int32_t, clGetProgramInfo, (tk_cl_program, TK_CL_QUERY))                                                         \
     X(int32_t, clGetProgramBuildInfo, (tk_cl_program, tk_cl_device, TK_CL_QUERY))                                      \
     X(int32_t, clReleaseProgram, (tk_cl_program))                                                                      \
     X(tk_cl_kernel, clCreateKernel, (tk_cl_program, const char *, int32_t *))                                          \

@@ -57,11 +57,17 @@ static tk_mapping tk_map_pages(size_t size) {
 
 static void tk_unmap_pages(tk_mapping pages) { VirtualFree(pages.address, 0, MEM_RELEASE); }
 
-static HANDLE tk_open_file(const char *utf8_path) {
+/* For the caller to release, or NULL. */
+static wchar_t *tk_wide_path(const char *utf8_path) {
     int length = MultiByteToWideChar(CP_UTF8, 0, utf8_path, -1, NULL, 0);
     wchar_t *path = length > 0 ? tk_acquire((size_t)length * sizeof *path) : NULL;
+    if (path) MultiByteToWideChar(CP_UTF8, 0, utf8_path, -1, path, length);
+    return path;
+}
+
+static HANDLE tk_open_file(const char *utf8_path) {
+    wchar_t *path = tk_wide_path(utf8_path);
     if (!path) return INVALID_HANDLE_VALUE;
-    MultiByteToWideChar(CP_UTF8, 0, utf8_path, -1, path, length);
     HANDLE file = CreateFileW(path, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING, 0, NULL);
     tk_release(path);
     return file;
