@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tensorkiln.codegen.device_arithmetic import DeviceArithmeticPrinter
 from tensorkiln.codegen.scopes import Scopes
-from tensorkiln.codegen.values import ValuePrinter
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.indexing import coarse_margin, is_aligned_run
 from tensorkiln.core.symbolic import Substitution, Symbol
@@ -17,7 +17,7 @@ _RAW_TYPES = {2: "uint16_t", 4: "uint32_t", 8: "uint2", 16: "uint4"}
 """By their bytes."""
 
 
-class DeviceValuePrinter(ValuePrinter):
+class DeviceValuePrinter(DeviceArithmeticPrinter):
     def __init__(self, scopes: Scopes) -> None:
         super().__init__(scopes)
         self.spaces: dict[Buffer, str] = {}

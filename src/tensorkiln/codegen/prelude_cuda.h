@@ -27,6 +27,9 @@ template <class To, class From> TK_INLINE To tk_bits(From from) {
 #define TK_INFINITY __int_as_float(0x7f800000)
 #define TK_NAN __int_as_float(0x7fc00000)
 #define TK_FMA(a, b, c) fma(a, b, c)
+#define TK_DIVIDE(a, b) ((a) / (b))
+#define TK_SQRT(x) sqrt(x)
+#define TK_F64(native, emulated) (native)
 #define TK_SHUFFLE(x, distance) __shfl_xor_sync(0xffffffff, x, distance)
 
 TK_INLINE float TK_FROM_HALF(uint16_t bits) {

@@ -7,6 +7,5 @@
 #define tk_floor_quotient(a, b) ((a) / (b) - ((a) % (b) < 0))
 #define tk_floor_remainder(a, b) ((a) % (b) + ((a) % (b) < 0 ? (b) : 0))
 #define INT64_MIN (-9223372036854775807 - 1)
-#define TK_SQRT(x) sqrt(x)
 /* Elements that are loaded or stored together, as `raw`. */
 #define TK_VECTOR(T, lanes, Raw) union { Raw raw; T at[lanes]; }

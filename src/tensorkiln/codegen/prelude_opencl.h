@@ -1,8 +1,5 @@
 /* The kernels' spelling in OpenCL C 1.2. */
 #pragma OPENCL FP_CONTRACT OFF
-#ifdef cl_khr_fp64
-#pragma OPENCL EXTENSION cl_khr_fp64 : enable
-#endif
 
 #define int8_t char
 #define int16_t short
@@ -28,7 +25,6 @@
 #define TK_BITS(To, From, x) TK_AS(To)((From)(x))
 #define TK_INFINITY INFINITY
 #define TK_NAN NAN
-#define TK_FMA(a, b, c) fma(a, b, c)
 
 /* A float16 is held as its bits. Every device can load and store one, but only some can hold one in a register. */
 #ifdef cl_khr_fp16

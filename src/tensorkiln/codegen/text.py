@@ -22,7 +22,8 @@ def c_comment_text(text: str) -> str:
 
 def device_prelude(device: str) -> str:
     """What goes above the kernels to make them OpenCL C or CUDA."""
-    return "".join((Path(__file__).parent / f"prelude_{name}.h").read_text() for name in (device, "device"))
+    names = (device, "ieee", "device") if device == "opencl" else (device, "device")
+    return "".join((Path(__file__).parent / f"prelude_{name}.h").read_text() for name in names)
 
 
 def prelude() -> str:
