@@ -25,14 +25,16 @@ from tensorkiln.frontend.custom import CustomOperators
 from tensorkiln.frontend.source import ModelPass, Source, default_name, import_model
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.printer import format_graph
-from tensorkiln.graph.rewrite import NearMiss
+from tensorkiln.graph.rewrite import NearMiss, rewrite
 from tensorkiln.kernels import KernelCompiler
 from tensorkiln.ops.custom import External
 from tensorkiln.ops.group import Group, format_groups
 from tensorkiln.ops.state import StatePair, declare_state
+from tensorkiln.passes.arguments import split_wide_groups
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.pipeline import graph_passes
 from tensorkiln.passes.sharing import share_kernels
+from tensorkiln.passes.single_precision import round_integers_directly
 from tensorkiln.plan.kernels import CompiledGroup
 from tensorkiln.plan.planner import Planned, make_plan
 from tensorkiln.plan.storing import widening_group
@@ -137,9 +139,12 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
         if find_target(options.target).device:
             from tensorkiln.lower.device import prepare_for_device  # A warm compile for a CPU needs no schedules.
 
+            rewrite(graph, [round_integers_directly])
             prepare_for_device(graph)
         with progress.piece("pass", "fusion") as facts:
             groups, unfused = fuse(graph, bands=Technique.BAND_FUSION in options.techniques)
+            if device := find_target(options.target).device:
+                groups = split_wide_groups(groups, device)
             groups = share_kernels(groups, graph.unknowns)
             facts.update(nodes=graph.node_count, groups=len(groups))
         progress.artifact("fusion.txt", lambda: format_groups(graph, groups))

@@ -18,6 +18,7 @@ from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.statements import Function
 from tensorkiln.ops.custom import External
 from tensorkiln.ops.group import Group
+from tensorkiln.passes.arguments import check_arguments
 from tensorkiln.plan.kernels import CompiledGroup, CompiledKernel
 from tensorkiln.toolchain.cache import Cache, key_of
 
@@ -101,6 +102,8 @@ class KernelCompiler:
                     Cache.default().put(key, pickle.dumps(kernel))
                 characters = sum(len(routine.source) for routine in kernel.routines)
                 facts.update(cached=bool(stored), tier=self.target.tier, schedule=kernel.label, characters=characters)
+            for routine in kernel.routines if self.target.device else ():
+                check_arguments(group, self.target.device, len(routine.reads) + 1, len(routine.sizes))
             self._compiled[key] = kernel
         return CompiledGroup(group, self._compiled[key].bound(group.bindings))
 

@@ -16,7 +16,7 @@ from tensorkiln.kernel.conversions import Rounding
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.elementwise import Elementwise
 
-__all__ = ["Rounding", "convert", "held_as", "is_held_wide", "widened"]
+__all__ = ["Rounding", "convert", "held_as", "is_held_wide", "rounded_to_odd", "widened"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,11 +53,11 @@ def convert(x: Value, dtype: DType, saturate: bool = False, rounding: Rounding =
             low, high = dtype.limits
             x = ew.where(ew.bit_and(ew.less(low - 1, x), ew.less(x, high + 1)), x, 0)
         return _narrowing(dtype, False)(ew.cast(x, dtype.wide))
-    single = ew.cast(x, F32) if x.dtype == F32 or x.dtype.bits < F32.bits else _rounded_to_odd(ew.cast(x, F64))
+    single = ew.cast(x, F32) if x.dtype == F32 or x.dtype.bits < F32.bits else rounded_to_odd(ew.cast(x, F64))
     return (_to_power_of_two(rounding, saturate) if dtype == DType.F8E8M0 else _narrowing(dtype, saturate))(single)
 
 
-def _rounded_to_odd(x: Value) -> Value:
+def rounded_to_odd(x: Value) -> Value:
     """A float64 as a float32 whose last bit records an inexact result, so that a second rounding is still right."""
     nearest = ew.cast(x, F32)
     back = ew.cast(nearest, F64)
