@@ -1,0 +1,1 @@
+from gpu.phones import phone_arithmetic  # noqa: F401 (a fixture)
