@@ -5,10 +5,11 @@ an ulp or two. Whatever the real device offers, the kernels' source is changed s
 """
 
 import re
+from dataclasses import replace
 
 import pytest
 
-from tensorkiln import device_code
+from tensorkiln import assemble
 
 _LIMITS = """
 #undef cl_khr_fp64
@@ -30,20 +31,20 @@ static inline float phone_root(float x) { return phone_moved(sqrt(x), 2); }
 _FLOAT_DIVISION = re.compile(r"(\bfloat \w+ = )([^\s,;]+) / ([^\s,;]+)")
 
 
-def as_on_a_phone(source):
-    source = source.replace("#define double ", "#undef double\n#define double ")
-    return _LIMITS + _FLOAT_DIVISION.sub(r"\1phone_quotient(\2, \3)", source)
+def _by_reciprocals(source):
+    return _FLOAT_DIVISION.sub(r"\1phone_quotient(\2, \3)", source)
 
 
 @pytest.fixture(autouse=True)
 def phone_arithmetic(request, monkeypatch):
     """Every OpenCL library that a test compiles in this process gets it, unless the test is marked `native_opencl`."""
-    print_tables = device_code.print_device_tables
+    device_code = assemble.device_code
 
-    def print_for_a_phone(tier, name, layout, images):
+    def code_for_a_phone(tier, prelude, *others):
         if tier.target.device == "opencl":
-            images = {key: [as_on_a_phone(image.decode()).encode() for image in each] for key, each in images.items()}
-        return print_tables(tier, name, layout, images)
+            tier = replace(tier, functions={name: _by_reciprocals(text) for name, text in tier.functions.items()})
+            prelude = _LIMITS + _by_reciprocals(prelude).replace("#define double ", "#undef double\n#define double ")
+        return device_code(tier, prelude, *others)
 
     if not request.node.get_closest_marker("native_opencl"):
-        monkeypatch.setattr(device_code, "print_device_tables", print_for_a_phone)
+        monkeypatch.setattr(assemble, "device_code", code_for_a_phone)

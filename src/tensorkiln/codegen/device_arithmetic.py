@@ -34,7 +34,7 @@ class DeviceArithmeticPrinter(ValuePrinter):
 def _emulation_of(node: Operation) -> str:
     source = node.operands[0].dtype
     if node.opcode != Opcode.CAST:
-        return node.opcode.value
+        return node.opcode.name.lower()
     if source == F64:
         return "to_float" if node.dtype.is_float else "to_integer"
     return "from_float" if source.is_float else "from_signed" if source.is_signed else "from_unsigned"
