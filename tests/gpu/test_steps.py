@@ -20,8 +20,9 @@ from tensorkiln.ops.stepwise import Stepwise
 
 STEPS = parse(
     """(int64[2,n] x, float[2,n] scores, int32[m,3] table, int64[n,1] rows, int32[n,3] updates, int64[4,3] few)
-    => (int64[] totals, float[] best, int64[] where, int32[] sums, int32[] last, int32[] short) {
+    => (int64[] totals, float[] best, int64[] where, int32[] sums, int32[] last, int32[] short, int64[] brief) {
         totals = CumSum(x, axis)
+        brief = CumSum(few, axis)
         best, where = TopK(scores, k)
         sums = ScatterND<reduction="add">(table, rows, updates)
         last = ScatterND(table, rows, updates)

@@ -29,7 +29,8 @@ class DeviceSteps(Steps):
         return iter((1.0,))
 
     def schedule(self, config: float) -> Schedule:
-        out, hosts = hosted(copied(self._output(), {}, wrap=lambda _, stage: _with_thread_axes(stage)))
+        out = self.epilogue.after(self.core) if self.core.reducer else self._output()  # A total needs a host.
+        out, hosts = hosted(copied(out, {}, wrap=lambda _, stage: _with_thread_axes(stage)))
         s = Schedule(out)
         for host in hosts.values():
             s.compute_root(host)
