@@ -1,5 +1,6 @@
 """What this machine has for the GPU tests. A test that lacks it is skipped, with the reason."""
 
+import _ctypes
 import ctypes
 import ctypes.util
 import importlib.util
@@ -11,32 +12,47 @@ from pathlib import Path
 
 import pytest
 
+from gpu import emulator
+from gpu.emulator.build import SONAME
+
 OCLGRIND = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
 STRICT = ["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
-
-
-def cuda_include_folders():
-    """That of NVIDIA's wheel, and the toolkit's, which may be of another release."""
-    spec = importlib.util.find_spec("nvidia")
-    wheels = [Path(folder, "cuda_runtime/include") for folder in (spec.submodule_search_locations if spec else ())]
-    return [folder for folder in (*wheels, Path("/usr/local/cuda/include")) if (folder / "cuda.h").exists()]
 
 
 @cache
 def has_nvidia_gpu():
     try:
-        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        driver, count = ctypes.CDLL(SONAME), ctypes.c_int()
     except OSError:
         return False
-    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+    if hasattr(driver, "emulator_settings"):
+        return False
+    if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0:
+        return True
+    _ctypes.dlclose(driver._handle)  # It would keep the name from the emulator.
+    return False
+
+
+def cuda_driver():
+    """NVIDIA's if there is a GPU. Otherwise the emulator, which it installs."""
+    if not has_nvidia_gpu():
+        if not importlib.util.find_spec("nvidia"):
+            pytest.skip("no NVIDIA GPU, and the emulator needs NVIDIA's wheels")
+        emulator.install()
+    return ctypes.CDLL(SONAME)
+
+
+def cuda_environment():
+    """That in which a child process finds the same driver."""
+    return {} if has_nvidia_gpu() else emulator.environment()
 
 
 has_opencl = ctypes.util.find_library("OpenCL") and any(Path("/etc/OpenCL/vendors").glob("*.icd"))
 needs_opencl = pytest.mark.skipif(not has_opencl, reason="no OpenCL driver")
 needs_oclgrind = pytest.mark.skipif(not OCLGRIND.exists(), reason="Oclgrind is not installed")
 needs_cuda_wheels = pytest.mark.skipif(not importlib.util.find_spec("nvidia"), reason="NVIDIA's wheels are missing")
-needs_nvidia_gpu = pytest.mark.skipif(not has_nvidia_gpu(), reason="no NVIDIA GPU, so CUDA is NOT executed")
-DEVICES = [pytest.param("opencl", marks=needs_opencl), pytest.param("cuda", marks=needs_nvidia_gpu)]
+needs_nvidia_gpu = pytest.mark.skipif(not has_nvidia_gpu(), reason="no NVIDIA GPU, and the emulator will not do")
+DEVICES = [pytest.param("opencl", marks=needs_opencl), pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def finished(command, folder=None, **environment):

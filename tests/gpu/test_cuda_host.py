@@ -1,13 +1,15 @@
 """The host side of CUDA with no GPU: against the real header, and against a mock of the driver."""
 
+import re
 from pathlib import Path
 
 import pytest
 
 import tensorkiln as tk
 from gpu import on_mock
+from gpu.emulator.build import cuda_include_folders
 from gpu.handmade import build
-from gpu.machines import STRICT, cuda_include_folders, has_nvidia_gpu, needs_cuda_wheels, python, succeed
+from gpu.machines import STRICT, finished, has_nvidia_gpu, needs_cuda_wheels, python, succeed
 from tensorkiln.runtime.sources import c_source
 from tensorkiln.toolchain import nvrtc
 
@@ -58,8 +60,8 @@ def test_on_a_mock_driver(on_the_mock, scenario):
 @pytest.mark.skipif(has_nvidia_gpu(), reason="there is a driver")
 def test_with_no_driver_loading_says_so(tmp_path):
     build("cuda").save(tmp_path)
-    with pytest.raises(tk.BundleError, match=r"no CUDA driver: cannot load libcuda\.so\.1|cuInit failed"):
-        tk.load(tmp_path)
+    error = finished(python("import tensorkiln; tensorkiln.load('.')"), tmp_path).stderr  # This one has the emulator.
+    assert re.search(r"BundleError: .*(no CUDA driver: cannot load libcuda\.so\.1|cuInit failed)", error)
 
 
 def test_nvrtc_shows_its_errors_and_counts_spills():
