@@ -1,73 +1,40 @@
-"""The GPU schedules against NumPy, on any OpenCL device. They are launched directly, without our runtime."""
+"""The GPU schedules against NumPy, in OpenCL and in CUDA. They are launched directly, without our runtime."""
 
 import os
+import re
 import subprocess
 import sys
 import zlib
 from dataclasses import replace
-from functools import cache
+from functools import partial
 
 import numpy as np
-import pyopencl as cl
 import pytest
 
 from core.expressions import seeds
-from kernels import CANARY
+from gpu import layers
+from gpu.launchers import CudaError, CudaKernel, OpenClKernel
+from gpu.machines import DEVICES, has_nvidia_gpu
 from lang.definitions import CASES, blur, matmul, tensors
 from schedules import sketches
 from schedules.trials import Sketch, Trial
 from targets.rigs import needs
 from tensorkiln import lang
-from tensorkiln.codegen.device import device_function
-from tensorkiln.codegen.text import device_prelude
 from tensorkiln.compiler import Options, optimize
 from tensorkiln.core.progress import Progress
-from tensorkiln.core.target import SSE2
-from tensorkiln.graph.types import Dimensions
-from tensorkiln.kernel.lowering import lower
-from tensorkiln.kernel.threads import for_threads
+from tensorkiln.core.target import find_target
 from tensorkiln.lower.device import device_problem
 from tensorkiln.lower.operands import Operands
+from tensorkiln.ops.matmul import matmul as multiply
+from tensorkiln.passes.halves import multiply_in_half
 
-# The sketches draw their sizes around the lanes, and 16 puts them at the edges of the tiles.
-GPU = replace(SSE2, device="opencl", vector_bytes=64)
-MARGIN = 64
-
-
-@cache
-def queue():
-    try:
-        return cl.CommandQueue(cl.Context(cl.get_platforms()[0].get_devices()[:1]))
-    except cl.Error:
-        pytest.skip("needs an OpenCL device, such as PoCL")
+KERNELS = {"opencl": OpenClKernel, "cuda": CudaKernel}
+on_the_emulator = pytest.mark.skipif(has_nvidia_gpu(), reason="only the emulator is sure to notice")
 
 
-class DeviceKernel:
-    def __init__(self, schedule):
-        self.kernel = lower(schedule)
-        self.functions = [for_threads(function) for function in self.kernel.functions]
-        self.printed = [device_function(function, "test") for function in self.functions]
-        self.source = device_prelude("opencl") + "".join({each.symbol: each.text for each in self.printed}.values())
-        program = cl.Program(queue().context, self.source).build()
-        self.entries = [cl.Kernel(program, each.symbol) for each in self.printed]
-
-    def __call__(self, arrays, sizes, shape):
-        dimensions, memory, flags = Dimensions(sizes), {}, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        shape, output = dimensions.shape(shape), self.functions[-1].buffers[-1]
-        for buffer in dict.fromkeys(buffer for function in self.functions for buffer in function.buffers):
-            count = int(np.prod(shape)) if buffer is output else dimensions.size(buffer.size)
-            raw = np.full(MARGIN + count * buffer.dtype.bytes, CANARY, np.uint8)
-            if tensor := self.kernel.arguments.get(buffer):
-                self.kernel.layouts[buffer].pack(np.asarray(arrays[tensor]), raw[MARGIN:].view(buffer.dtype.numpy))
-            memory[buffer] = raw, cl.Buffer(queue().context, flags, hostbuf=raw)
-        for function, entry in zip(self.functions, self.entries, strict=True):
-            places = [part for buffer in function.buffers for part in (memory[buffer][1], np.uint64(MARGIN))]
-            if blocks := dimensions.size(function.tasks):
-                numbers = map(np.int32, dimensions.shape(function.sizes))
-                entry(queue(), (blocks * function.threads,), (function.threads,), *places, *numbers)
-        cl.enqueue_copy(queue(), *memory[output])
-        assert (memory[output][0][:MARGIN] == CANARY).all()
-        return memory[output][0][MARGIN:].view(output.dtype.numpy).reshape(shape)
+def sketch_of(name, seed, device):
+    """The sketches draw their sizes around the lanes, and 16 puts them at the edges of the tiles."""
+    return Sketch(zlib.crc32(name.encode()) + seed, replace(find_target(device), vector_bytes=64))
 
 
 DRAWS = (
@@ -75,17 +42,66 @@ DRAWS = (
 )
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", DRAWS.split())
-def test_family(name):
+def test_family(name, device):
     for seed in seeds(1):
-        sketch = Sketch(zlib.crc32(name.encode()) + seed, GPU)
-        Trial(sketch, getattr(sketches, name)(sketch), kernel=DeviceKernel).check()
+        sketch = sketch_of(name, seed, device)
+        Trial(sketch, getattr(sketches, name)(sketch), kernel=KERNELS[device]).check()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["product", "free_depth", "convolution", "attention"])
+@pytest.mark.parametrize("rules", [(), (multiply_in_half,)], ids=["float32", "half"])
+def test_layers_of_several_tiles(name, rules, device):
+    for seed in seeds(3 if rules and device == "cuda" else 1):
+        sketch = sketch_of(name, seed, device)
+        wanted = sketch.pick("", "splits=1", "splits=2", "slices=2", "slices=4")
+        Trial(sketch, getattr(layers, name)(sketch), wanted, KERNELS[device], rules).check()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["integer_product", "integer_convolution"])
+def test_bytes_on_tensor_cores(name):
+    for seed in seeds(3):
+        sketch = sketch_of(name, seed, "cuda")
+        trial = Trial(sketch, getattr(layers, name)(sketch), kernel=CudaKernel)
+        trial.check()
+        assert b"mma.sync.aligned.m16n8k32" in trial.kernels[-1][1].ptx
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["convolution", "attention", "integer_convolution"])
+def test_turing_has_smaller_instructions_and_no_asynchronous_copies(name):
+    sketch = sketch_of(name, 10, "cuda")
+    trial = Trial(sketch, getattr(layers, name)(sketch), "", partial(CudaKernel, architecture=75), [multiply_in_half])
+    trial.check()
+    assert b"mma.sync" in trial.kernels[-1][1].ptx and b"cp.async" not in trial.kernels[-1][1].ptx
+
+
+@pytest.mark.cuda
+@on_the_emulator
+@pytest.mark.parametrize(
+    ("removed", "number", "depth"),
+    [("TK_BARRIER;", 0, 2048), ("TK_BARRIER;", 1, 64), ("TK_BARRIER;", 2, 64), (r"TK_AWAIT_COPIES\(\d\);", 0, 2048)],
+    ids=["in the loop", "before the tiles are reused", "before the slices are added", "the wait"],
+)
+def test_a_removed_barrier_or_wait_is_noticed(removed, number, depth):
+    def edit(source):
+        found = list(re.finditer(removed, source))[number : number + 1]
+        return "".join(source[: each.start()] + source[each.end() :] for each in found) or source
+
+    sketch = sketch_of("removed", 0, "cuda")
+    result = multiply(sketch.input(16, depth), sketch.weights(depth, 16))
+    trial = Trial(sketch, result, "slices=4", partial(CudaKernel, edit=edit), [multiply_in_half])
+    with pytest.raises(CudaError, match=r"race|cp\.async"):
+        trial.check()
 
 
 def on_device(operator, arrays):
     (group,) = optimize(operator.bind(*arrays), Options(), Progress()).groups
     operands = Operands(group)
-    kernel = DeviceKernel(device_problem(operands, GPU).schedule(1.0))
+    kernel = OpenClKernel(device_problem(operands, find_target("opencl")).schedule(1.0))
     by_name = dict(zip(operator._definition.inputs, arrays, strict=True))
     return kernel, kernel({operands.tensors[x]: by_name[x.op.port] for x in group.inputs}, {}, group.output.shape)
 
@@ -127,7 +143,7 @@ def test_an_illegal_schedule_is_refused(schedule, message):
 
 def test_oclgrind_finds_no_race_and_no_access_out_of_bounds(tmp_path):
     needs("oclgrind")
-    chosen = "direct or batched or rows or reduction or barrier"
+    chosen = "opencl and (direct or batched or rows or reduction or family-attention) or behind_a_barrier"
     checks = ["oclgrind", "--data-races", "--uniform-writes", "--log", tmp_path / "log"]
     command = [*checks, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYOPENCL_NO_CACHE": "1"})

@@ -24,7 +24,7 @@ def _columns(s):
     return s.edge(s.lanes, 2 * s.lanes, 3 * s.lanes)
 
 
-def _source(s, *shape, dtype=F32):
+def source(s, *shape, dtype=F32):
     """An operand as kernels meet it: in memory, behind a view, or with work inlined."""
     match s.pick("plain", "plain", "transposed", "negated", "joined"):
         case "transposed":
@@ -38,7 +38,7 @@ def _source(s, *shape, dtype=F32):
     return s.input(*shape, dtype=dtype)
 
 
-def _finished(s, x):
+def finished(s, x):
     """With one of the usual epilogues."""
     match s.pick("none", "bias", "residual", "transposed") if x.dtype != BOOL else "none":
         case "bias" if is_static(x.shape[-1:]):
@@ -53,24 +53,24 @@ def _finished(s, x):
 def dense(s, dtype=F32, rows=None):
     rows = rows or [*s.pick([], [s.free(2)]), s.free(*ROW_TILES)]
     depth = s.edge(4, 3, 16)
-    left = _source(s, *rows, depth, dtype=dtype)
-    return _finished(s, matmul(left, s.operand(depth, _columns(s), dtype=dtype)))
+    left = source(s, *rows, depth, dtype=dtype)
+    return finished(s, matmul(left, s.operand(depth, _columns(s), dtype=dtype)))
 
 
 def _paired(s, op, x, depth):
     weights, gains, excess, _ = balanced(s.data((depth, _columns(s)), F32))
-    return _finished(s, s.graph.add(op, x, *map(s.graph.constant, (weights, gains, excess))))
+    return finished(s, s.graph.add(op, x, *map(s.graph.constant, (weights, gains, excess))))
 
 
 def paired_dense(s):
     depth = 5 + s.edge(6, 48, 96)
-    return _paired(s, PairedMatMul(), _source(s, *s.pick([], [s.free(2)]), s.free(5, 7, 10), depth), depth)
+    return _paired(s, PairedMatMul(), source(s, *s.pick([], [s.free(2)]), s.free(5, 7, 10), depth), depth)
 
 
 def paired_convolution(s):
     size, channels = s.pick((3, 3), (2, 3), (3,), (2,)), 3 + s.edge(13, 16)
     window = Window(size, *([tuple(s.pick(1, 2) for _ in size)] * 2), tuple((s.pick(0, 1), s.pick(0, 2)) for _ in size))
-    x = _source(s, s.pick(1, 2), *(s.free(3, 7, least=5) for _ in size), channels)
+    x = source(s, s.pick(1, 2), *(s.free(3, 7, least=5) for _ in size), channels)
     return _paired(s, PairedConv(window), x, math.prod(size) * channels)
 
 
@@ -85,30 +85,30 @@ def other_dtypes(s):
 def batched(s):
     batch, depth = [s.free(2), s.edge(2)], s.free(4, 3)
     left, right = ([s.pick(size, size, 1) for size in batch] for _ in range(2))
-    a, b = _source(s, *left, s.free(*ROW_TILES), depth), _source(s, *right, depth, s.free(s.lanes, 2 * s.lanes))
-    return _finished(s, matmul(a, b))
+    a, b = source(s, *left, s.free(*ROW_TILES), depth), source(s, *right, depth, s.free(s.lanes, 2 * s.lanes))
+    return finished(s, matmul(a, b))
 
 
-def _window(s, rank, sizes=(1, 2, 3, 3, 5), steps=(1, 1, 2, 3)):
+def window_of(s, rank, sizes=(1, 2, 3, 3, 5), steps=(1, 1, 2, 3)):
     size = tuple(s.pick(*sizes) for _ in range(rank))
     strides, dilations = (tuple(s.pick(*options) for _ in size) for options in (steps, steps[:3]))
     padding = tuple(s.pick((0, 0), (n // 2, n // 2), (0, n - 1), (n, 1)) for n in size)
     return Window(size, strides, dilations, padding)
 
 
-def _image_shape(s, window):
+def image_shape(s, window):
     tiles = [(2, 3)] * (len(window.size) - 1) + [(4, 6, 12)]
     smallest = [max(reach - sum(pair), 0) for reach, pair in zip(window.reach, window.padding, strict=True)]
     return [s.pick(1, s.free(2)), *(s.free(*t, least=n) for t, n in zip(tiles, smallest, strict=True))]
 
 
 def _convolution(s, window, groups, inputs, outputs, filters=None):
-    x = _source(s, *_image_shape(s, window), groups * inputs)
-    return _finished(s, conv(x, (filters or s.operand)(groups * outputs, inputs, *window.size), window, groups))
+    x = source(s, *image_shape(s, window), groups * inputs)
+    return finished(s, conv(x, (filters or s.operand)(groups * outputs, inputs, *window.size), window, groups))
 
 
 def direct(s, rank=2):
-    return _convolution(s, _window(s, rank), 1, s.pick(1, 3, 4, 9), _columns(s))
+    return _convolution(s, window_of(s, rank), 1, s.pick(1, 3, 4, 9), _columns(s))
 
 
 def one_and_three_axes(s):
@@ -116,7 +116,7 @@ def one_and_three_axes(s):
 
 
 def grouped(s):
-    return _convolution(s, _window(s, s.pick(1, 2)), s.pick(2, 3), s.pick(2, 3, 8), s.edge(s.lanes))
+    return _convolution(s, window_of(s, s.pick(1, 2)), s.pick(2, 3), s.pick(2, 3, 8), s.edge(s.lanes))
 
 
 def winograd(s, size=None):
@@ -127,25 +127,25 @@ def winograd(s, size=None):
 
 
 def depthwise(s):
-    window = _window(s, s.pick(1, 2, 2, 3)) if s.random.random() < 0.8 else _window(s, 1, sizes=(7, 11, 13))
+    window = window_of(s, s.pick(1, 2, 2, 3)) if s.random.random() < 0.8 else window_of(s, 1, sizes=(7, 11, 13))
     return _convolution(s, window, max(_columns(s), 2), 1, s.pick(1, 1, 2))
 
 
 def pooling(s):
-    window, dtype = _window(s, s.pick(1, 2, 2, 3)), s.pick(F32, F32, F64, U8, I8)
-    x = _source(s, *_image_shape(s, window), s.free(s.lanes, 2 * s.lanes), dtype=dtype)
-    return _finished(s, pool(s.pick(Reducer.MAX, Reducer.SUM) if dtype.is_float else Reducer.MAX, x, window))
+    window, dtype = window_of(s, s.pick(1, 2, 2, 3)), s.pick(F32, F32, F64, U8, I8)
+    x = source(s, *image_shape(s, window), s.free(s.lanes, 2 * s.lanes), dtype=dtype)
+    return finished(s, pool(s.pick(Reducer.MAX, Reducer.SUM) if dtype.is_float else Reducer.MAX, x, window))
 
 
 def band(s):
-    window, depth, channels = _window(s, s.pick(1, 2, 2, 2, 3)), s.edge(4, 3), max(_columns(s), 2)
+    window, depth, channels = window_of(s, s.pick(1, 2, 2, 2, 3)), s.edge(4, 3), max(_columns(s), 2)
     dtype = s.pick(F32, F32, F32, F64, I32)
-    x = matmul(s.input(*_image_shape(s, window), depth, dtype=dtype), s.weights(depth, channels, dtype=dtype))
+    x = matmul(s.input(*image_shape(s, window), depth, dtype=dtype), s.weights(depth, channels, dtype=dtype))
     x = s.pick(x, ew.maximum(ew.add(x, s.weights(channels, dtype=dtype)), 0))
     x = ew.cast(x, s.pick(F32, U8) if dtype == I32 else s.pick(dtype, F32))
     if x.dtype == U8 or s.random.random() < 0.3:
-        return _finished(s, pool(Reducer.MAX, x, window))
-    return _finished(s, conv(x, s.weights(channels, 1, *window.size, dtype=x.dtype), window, channels))
+        return finished(s, pool(Reducer.MAX, x, window))
+    return finished(s, conv(x, s.weights(channels, 1, *window.size, dtype=x.dtype), window, channels))
 
 
 def _some_shape(s):
@@ -157,16 +157,16 @@ def reduction(s):
         *((reducer, F32) for reducer in (Reducer.SUM, Reducer.SUM, Reducer.MAX, Reducer.MIN, Reducer.MAX_NUMBER)),
         *((Reducer.SUM, F64), (Reducer.PRODUCT, I32), (Reducer.MAX, I8), (Reducer.SUM, I64), (Reducer.MIN, BOOL)),
     )
-    x = _source(s, s.free(4, least=2), *_some_shape(s), dtype=dtype)
+    x = source(s, s.free(4, least=2), *_some_shape(s), dtype=dtype)
     axes = [axis for axis in range(x.rank) if x.shape[axis] != 1 and s.random.random() < 0.5]
-    return _finished(s, reduce(reducer, x, axes or [0]))
+    return finished(s, reduce(reducer, x, axes or [0]))
 
 
 def rows(s):
     op, dtype = s.pick(
         (Softmax(), F32), (Softmax(), F32), (Normalize(True, 0.01), F32), (Normalize(False, 0.01), s.pick(F32, F64))
     )
-    return _finished(s, s.graph.add(op, _source(s, *_some_shape(s), dtype=dtype)))
+    return finished(s, s.graph.add(op, source(s, *_some_shape(s), dtype=dtype)))
 
 
 def _mask_first_row(allowed):
@@ -177,9 +177,9 @@ def attention(s):
     batch = s.pick([], [s.free(2)], [s.free(2), s.edge(2)])
     queries, keys, depth, features = s.free(s.lanes, 2 * s.lanes), s.free(*ROW_TILES) or 1, s.edge(4), _columns(s)
     shared = s.pick(batch, batch, [s.pick(size, 1) for size in batch], [])
-    operands = [_source(s, *batch, queries, depth), _source(s, *shared, depth, keys)]
+    operands = [source(s, *batch, queries, depth), source(s, *shared, depth, keys)]
     operands.append(
-        _source(s, *shared, keys, features) if s.random.random() < 0.8 else s.operand(*shared, keys, features)
+        source(s, *shared, keys, features) if s.random.random() < 0.8 else s.operand(*shared, keys, features)
     )
     operands.append(s.graph.constant(depth**-0.5, F32))
     adjustments = [Adjustment(ew.multiply, (None, 0))]
@@ -191,12 +191,12 @@ def attention(s):
         case "selected":
             operands += [s.input(*mask_shape, dtype=BOOL, edit=_mask_first_row), s.graph.constant(-np.inf, F32)]
             adjustments.append(Adjustment(ew.where, (1, None, 2)))
-    return _finished(s, s.graph.add(Attention(tuple(adjustments), s.pick(False, True)), *operands))
+    return finished(s, s.graph.add(Attention(tuple(adjustments), s.pick(False, True)), *operands))
 
 
 def movement(s):
     dtype = s.pick(F32, F32, F64, I64, U8, BOOL)
-    x = _source(s, *_some_shape(s), dtype=dtype)
+    x = source(s, *_some_shape(s), dtype=dtype)
     for _ in range(s.pick(1, 2, 3)):
         axis = int(s.random.integers(x.rank))
         size = x.shape[axis]
@@ -218,5 +218,5 @@ def movement(s):
             case "broadcast":
                 x = broadcast_to(x, (3, *x.shape))
             case "finish":
-                x = _finished(s, x)
+                x = finished(s, x)
     return ew.cast(x, s.pick(dtype, F32))

@@ -11,9 +11,11 @@ from tensorkiln.core.target import AVX2, AVX512, SSE2, host
 from tensorkiln.core.techniques import Technique
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.printer import format_graph
+from tensorkiln.graph.rewrite import rewrite
 from tensorkiln.graph.types import Dimensions, TensorType
 from tensorkiln.lower.groups import candidates
 from tensorkiln.lower.operands import Operands
+from tensorkiln.ops.halves import from_half
 from tensorkiln.passes.fusion import fuse
 
 TARGETS = {
@@ -28,6 +30,8 @@ if "avx512" in host().features:  # Then the host is the wide one, and it is AVX2
 # Each is a share of the largest result. Winograd's is the bound that its module states for its most points.
 _ERROR = {np.dtype(np.float32): 1e-5, np.dtype(np.float64): 1e-13}
 _WINOGRAD_ERROR = 1e-4
+_HALF_WEIGHTS_ERROR = 2**-10
+"""An attention on float16 operands rounds its softmax to float16 too, which its NumPy meaning does not."""
 
 
 class Sketch:
@@ -95,10 +99,12 @@ class Sketch:
 
 
 class Trial:
-    def __init__(self, sketch, result, wanted="", kernel=PendingKernel):
+    def __init__(self, sketch, result, wanted="", kernel=PendingKernel, rules=()):
         """Where some of a group's candidates have `wanted` in their label, one of those is taken."""
         sketch.graph.add_output("y", result)
         sketch.graph.prune()
+        if rules:
+            rewrite(sketch.graph, rules)
         self.sketch, self.kernels, self.labels = sketch, [], []
         for group in fuse(sketch.graph, bands=not sketch.target.device)[0]:
             operands = Operands(group)
@@ -116,6 +122,8 @@ class Trial:
                 result = kernel({operands.tensors[x]: arrays[x] for x in group.inputs}, sizes, group.output.shape)
                 expected = arrays[group.output]
                 error = _WINOGRAD_ERROR if label.startswith("winograd") else _ERROR.get(expected.dtype, 0)
+                if label.startswith("flash") and group.anchor.operands[0].op is from_half:
+                    error = _HALF_WEIGHTS_ERROR
                 context = f"{label} at {sizes} in\n{format_graph(self.sketch.graph)}"
                 if error:
                     largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
