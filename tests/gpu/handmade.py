@@ -1,7 +1,4 @@
-"""A plan and kernels, written by hand, that exercise the GPU runtime without the compiler.
-
-Each kernel has the same parameters, so that the mock of CUDA's driver can stand in for it.
-"""
+"""A plan and kernels, written by hand, that exercise the GPU runtime without the compiler."""
 
 from functools import cache
 

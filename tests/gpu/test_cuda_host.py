@@ -1,15 +1,14 @@
-"""The host side of CUDA with no GPU: against the real header, and against a mock of the driver."""
+"""The host side of CUDA with no GPU: against the real header, and against the emulator's driver."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 import tensorkiln as tk
-from gpu import on_mock
+from gpu import host_scenarios
 from gpu.emulator.build import cuda_include_folders
 from gpu.handmade import build
-from gpu.machines import STRICT, finished, has_nvidia_gpu, needs_cuda_wheels, python, succeed
+from gpu.machines import finished, has_nvidia_gpu, needs_cuda_wheels, python, succeed
 from tensorkiln.runtime.sources import c_source
 from tensorkiln.toolchain import nvrtc
 
@@ -45,23 +44,21 @@ def test_the_declarations_agree_with_cuda_h(headers, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def on_the_mock(tmp_path_factory):
-    mock, source = tmp_path_factory.mktemp("mock") / "libcuda.so.1", Path(__file__).with_name("mock_cuda.c")
-    flags = ["-shared", "-fPIC", f"-Wl,-soname,{mock.name}", "-isystem", cuda_include_folders()[0]]
-    succeed(["gcc", *STRICT, *flags, source, "-o", mock])
-    return succeed(python("from gpu.on_mock import main; main()", mock))
+def scenarios():
+    return succeed(python("from gpu.host_scenarios import main; main()"))
 
 
-@pytest.mark.parametrize("scenario", [each.__name__ for each in on_mock.SCENARIOS])
-def test_on_a_mock_driver(on_the_mock, scenario):
-    assert scenario in on_the_mock.stdout.split(), on_the_mock.stderr
+@pytest.mark.parametrize("scenario", [each.__name__ for each in host_scenarios.SCENARIOS])
+def test_on_the_emulated_driver(scenarios, scenario):
+    assert scenario in scenarios.stdout.split(), scenarios.stderr
 
 
 @pytest.mark.skipif(has_nvidia_gpu(), reason="there is a driver")
 def test_with_no_driver_loading_says_so(tmp_path):
     build("cuda").save(tmp_path)
-    error = finished(python("import tensorkiln; tensorkiln.load('.')"), tmp_path).stderr  # This one has the emulator.
-    assert re.search(r"BundleError: .*(no CUDA driver: cannot load libcuda\.so\.1|cuInit failed)", error)
+    # This process may have the emulator by now.
+    error = finished(python("import tensorkiln; tensorkiln.load('.')"), tmp_path).stderr
+    assert re.search(r"NotRunnableError: .*(no CUDA driver: cannot load libcuda\.so\.1|cuInit failed)", error)
 
 
 def test_nvrtc_shows_its_errors_and_counts_spills():

@@ -92,7 +92,7 @@ OTHERS = {
 def ptx():
     bodies = {name: body for name, (body, _) in FAULTS.items()} | OTHERS
     kernels = [f'extern "C" __global__ void {name}(float *x, int n) {{ {body} }}' for name, body in bodies.items()]
-    return nvrtc.compile_cuda("\n".join([_PRELUDE, *kernels]), 80).ptx
+    return nvrtc.compile_cuda("\n".join([_PRELUDE, *kernels]), 80, ptx_only=True).ptx
 
 
 def run(name, n=0, blocks=1, text=None, shared_bytes=SHARED_BYTES, **settings):
@@ -175,7 +175,9 @@ def test_shared_memory_is_limited_as_on_the_architecture(capability, kibibytes):
         run("words", capability=capability, shared_bytes=(kibibytes << 10) + 1)
 
 
-def test_ptx_for_a_newer_gpu_is_refused():
+def test_ptx_for_a_newer_gpu_or_driver_is_refused():
+    with pytest.raises(CudaError, match="CUDA error 222"):
+        run("words", text=re.sub(rb"\.version .*", b".version 8.8", ptx()), driver_version=12080)
     with pytest.raises(CudaError, match="is for sm_80, which is newer"):
         run("words", capability=75)
 
@@ -192,6 +194,6 @@ def test_ptx_for_a_newer_gpu_is_refused():
     ],
 )
 def test_what_is_unknown_is_refused_by_name(statement):
-    text = f".target sm_80\n.entry f() {{\n.reg .b32 %r<1>;\n{statement};\n}}"
-    with pytest.raises(CudaError, match=f"CUDA error 218: .* line 4: {re.escape(statement)}: "):
+    text = f".version 8.0\n.target sm_80\n.entry f() {{\n.reg .b32 %r<1>;\n{statement};\n}}"
+    with pytest.raises(CudaError, match=f"CUDA error 218: .* line 5: {re.escape(statement)}: "):
         run("f", text=text.encode())

@@ -102,12 +102,20 @@ static CUresult load_cubin(CUmodule *module, const unsigned char *bytes) {
     return *module = make(sizeof **module), CUDA_SUCCESS;
 }
 
+/* The first driver that reads this version, by the release notes of the PTX ISA. */
+static int first_driver_for(const char *version) {
+    int major = atoi(version), minor = atoi(strchr(version, '.') + 1);
+    return 1000 * (major + 4) + 10 * (major == 8 && minor >= 6 ? minor + 1 : minor);
+}
+
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     IN_CONTEXT; MAY_FAIL;
     REQUIRE((uintptr_t)image % 8 == 0);
     if (!strncmp(image, "\177ELF", 4)) return load_cubin(module, image);
-    const char *target = strstr(image, ".target sm_");
-    REQUIRE(target);
+    const char *target = strstr(image, ".target sm_"), *version = strstr(image, ".version ");
+    REQUIRE(target && version);
+    if (first_driver_for(version + strlen(".version ")) > emulator_settings.driver_version)
+        return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
     int architecture = atoi(target + strlen(".target sm_"));
     if (architecture > emulator_settings.capability)
         return explain(CUDA_ERROR_INVALID_PTX, "the PTX is for sm_%d, which is newer than the GPU", architecture);
