@@ -1,13 +1,16 @@
 """Caches that grow on a GPU, and tensors of 16-bit floats."""
 
 from functools import cache
+from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import tensorkiln as tk
+from gpu import emulator
 from gpu.llama import STATE, conversation, llama, reference
-from gpu.machines import DEVICES
+from gpu.machines import DEVICES, has_nvidia_gpu, needs_nvidia_gpu
 from models import assert_same, normal, onnxruntime_outputs, parse
 from tensorkiln.runtime.native import OpenModel
 
@@ -18,6 +21,14 @@ GROWING = parse(
         all = Abs(grown)
     }"""
 )
+NARROW = parse(
+    """(bfloat16[2,past,4] cache, bfloat16[2,n,4] x, float16[2,n,4] half) => (bfloat16[] grown, float16[] product) {
+        square = Mul(x, x)
+        grown = Concat<axis=1>(cache, square)
+        product = Mul(half, half)
+    }"""
+)
+on_the_emulator = pytest.mark.skipif(has_nvidia_gpu(), reason="only the emulator takes NumPy's memory for its own")
 
 
 @cache
@@ -89,3 +100,76 @@ def test_the_c_api_sends_a_cache_unless_it_is_trusted_and_the_same_buffer(device
     assert is_sent(buffers[0], 5), "the device has only three positions"
     assert is_sent(buffers[1], 5)
     native.close()
+
+
+@cache
+def narrow(device):
+    return tk.compile(NARROW, target=device, state={"cache": "grown"})
+
+
+def narrow_inputs(count):
+    return normal(2, count, 4, seed=count).astype(ml_dtypes.bfloat16), normal(2, count, 4).astype(np.float16)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_bfloat16_and_float16_go_in_and_out(device):
+    past = np.zeros((2, 0, 4), ml_dtypes.bfloat16)
+    for x, half in map(narrow_inputs, (3, 1)):
+        expected = np.concatenate([past, x * x], 1), half * half
+        past, product = narrow(device)(past, x, half)
+        assert [(a.dtype, a.tobytes()) for a in (past, product)] == [(a.dtype, a.tobytes()) for a in expected]
+
+
+def view_of(array):
+    return SimpleNamespace(__cuda_array_interface__=array.__array_interface__ | {"version": 3})
+
+
+@on_the_emulator
+@pytest.mark.cuda
+def test_a_cuda_array_with_room_to_spare_is_appended_to_in_place():
+    buffer, length, squares = emulator.DeviceArray(np.zeros((2, 6, 4), ml_dtypes.bfloat16)), 0, []
+    model = narrow("cuda")
+    assert buffer.__cuda_array_interface__["typestr"] == "<V2", "as PyTorch's has"
+    for count in (3, 1, 2):
+        x, half, product = map(emulator.DeviceArray, (*narrow_inputs(count), np.zeros((2, count, 4), np.float16)))
+        past, present = view_of(buffer.array[:, :length]), view_of(buffer.array[:, : length + count])
+        length += count
+        emulator.take_log()
+        model.run({"cache": past, "x": x, "half": half}, out={"grown": present, "product": product})
+        assert "load" not in emulator.take_log()
+        squares.append(x.array * x.array)
+        np.testing.assert_array_equal(product.array, half.array * half.array)
+    assert buffer.array.tobytes() == np.concatenate(squares, 1).tobytes()
+
+
+@on_the_emulator
+@pytest.mark.cuda
+def test_cuda_arrays_that_cannot_grow_in_place_are_refused():
+    buffer, other = np.zeros((2, 2, 6, 4), ml_dtypes.bfloat16)
+    x, half = narrow_inputs(1)
+    product = np.empty_like(half)
+    for past, present, new, message in (
+        (buffer[:, :2], other[:, :3], x, "must be a longer view of its memory"),
+        (buffer[:, :2], buffer[:, :4], x, r"must be bfloat16\[2, 3, 4\], got bfloat16\[2, 4, 4\]"),
+        (buffer, buffer, x, "room for past must be at least"),
+        (buffer[:, :4:2], buffer[:, ::2], x, "must be the start of axis 1 of a contiguous array"),
+        (buffer[:, :2], buffer[:, :3], buffer[0, :2, None], "overlap"),
+        (buffer[:, :2], buffer[:, :3], half, r"must be bfloat16\[2, n, 4\], got float16\[2, 1, 4\]"),
+    ):
+        feed = {"cache": view_of(past), "x": view_of(new), "half": view_of(half)}
+        with pytest.raises(tk.InputError, match=message):
+            narrow("cuda").run(feed, out={"grown": view_of(present), "product": view_of(product)})
+
+
+@needs_nvidia_gpu
+def test_a_bfloat16_tensor_of_pytorchs_is_appended_to_in_place():
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    x = torch.from_numpy(normal(2, 3, 4)).to("cuda", torch.bfloat16)
+    buffer, half = x.new_zeros(2, 8, 4), x.half()
+    for length in (0, 3):
+        out = {"grown": buffer[:, : length + 3], "product": torch.empty_like(half)}
+        narrow("cuda").run({"cache": buffer[:, :length], "x": x, "half": half}, out=out)
+    assert torch.equal(buffer[:, :6], (x * x).repeat(1, 2, 1))

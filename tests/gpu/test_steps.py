@@ -68,7 +68,7 @@ def test_oclgrind_finds_no_race_or_bounds_fault_in_them(tmp_path):
     assert_same(dict(np.load(tmp_path / "out.npz")), onnxruntime_outputs(STEPS, feed))
 
 
-@pytest.mark.parametrize("device", DEVICES[:1])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_row_that_has_three_levels_is_sorted_stably(device):
     source = parse("(int64[4200] x) => (int64[] y, int64[] order) { y, order = TopK<largest=0>(x, k) }", k=i64([4200]))
     x = np.random.default_rng(0).integers(-99, 99, 4200) << 40

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations, product
+from itertools import pairwise, product
 from typing import Any, Self
 
 import numpy as np
@@ -26,28 +26,51 @@ class _View:
     is_writable: bool
     stream: int | None
     """Where its producer has work pending. The interface's numbers for the default streams are the driver's too."""
+    room: int | None
+    """For a cache, the size on its axis of the array that it starts. None if its strides do not say."""
 
     @classmethod
-    def of(cls, title: str, tensor: Tensor, value: object) -> Self:
+    def of(cls, title: str, tensor: Tensor, value: object, growing_axis: int | None) -> Self:
         if (interface := _interface(value)) is None:
             raise InputError(f"{title} must be a CUDA array, as the others are, got {type(value).__name__}")
-        shape, dtype, (address, is_read_only) = (
-            (*interface["shape"],),
-            np.dtype(interface["typestr"]),
-            interface["data"],
-        )
-        if dtype.str != tensor.dtype.str:
-            raise InputError(f"{title} must be {tensor}, got {describe(dtype, shape)}")
-        dense = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
-        strides = zip(shape, interface.get("strides") or dense, dense, strict=True)
-        is_dense = all(size == 1 or stride == wanted for size, stride, wanted in strides) and not interface.get("mask")
-        size = math.prod(shape) * dtype.itemsize
-        if size and (not is_dense or address % _ALIGNMENT):
-            raise InputError(f"{title} must be contiguous, and start on a multiple of {_ALIGNMENT} bytes")
-        return cls(title, address, size, shape, not is_read_only, interface.get("stream"))
+        shape, (address, is_read_only), item = (*interface["shape"],), interface["data"], tensor.dtype.itemsize
+        if not _is_type(interface["typestr"], tensor.dtype) or len(shape) != len(tensor.shape):
+            raise InputError(f"{title} must be {tensor}, got {_name_of(interface['typestr'])}{list(shape)}")
+        if not math.prod(shape):
+            return cls(title, address, 0, shape, not is_read_only, interface.get("stream"), None)
 
-    def overlaps(self, other: Self) -> bool:
-        return max(self.address, other.address) < min(self.address + self.bytes, other.address + other.bytes)
+        dense = _dense_strides(shape, item)
+        strides, room = interface.get("strides") or dense, None
+        if growing_axis is not None and (outer := [n for n, size in enumerate(shape[:growing_axis]) if size > 1]):
+            room = max(strides[outer[-1]] // dense[growing_axis], shape[growing_axis])
+            dense = _dense_strides(_with_size(shape, growing_axis, room), item)
+        steps = [(size - 1, stride, wanted) for size, stride, wanted in zip(shape, strides, dense, strict=True)]
+        is_dense = all(not count or stride == wanted for count, stride, wanted in steps) and not interface.get("mask")
+        if not is_dense or address % _ALIGNMENT:
+            form = "contiguous" if growing_axis is None else f"the start of axis {growing_axis} of a contiguous array"
+            raise InputError(f"{title} must be {form}, and start on a multiple of {_ALIGNMENT} bytes")
+        size = item + sum(count * stride for count, stride, _ in steps)
+        return cls(title, address, size, shape, not is_read_only, interface.get("stream"), room)
+
+
+def _dense_strides(shape: Shape, item: int) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) * item for axis in range(len(shape))]
+
+
+def _with_size(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _is_type(typestr: str, dtype: np.dtype[Any]) -> bool:
+    """As text, because NumPy cannot read back that of a type from ml_dtypes, such as bfloat16's `<V2`."""
+    return typestr[1:] == dtype.str[1:] and (typestr[0] != ">" or dtype.itemsize == 1)
+
+
+def _name_of(typestr: str) -> str:
+    try:
+        return "bfloat16" if typestr == "<V2" else str(np.dtype(typestr))
+    except TypeError:
+        return typestr
 
 
 def _interface(value: object) -> Mapping[str, Any] | None:
@@ -64,24 +87,54 @@ def are_among(inputs: Sequence[object], out: object) -> bool:
 def run(context: Context, manifest: Manifest, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
     if not isinstance(out, Mapping) or out.keys() != {tensor.name for tensor in manifest.outputs}:
         raise InputError(f"with CUDA arrays, out must give one for each of {arguments.list_tensors(manifest.outputs)}")
-    inputs = [_View.of(f"input {t.name!r}", t, value) for t, value in zip(manifest.inputs, values, strict=True)]
-    outputs = [_View.of(f"out[{t.name!r}]", t, out[t.name]) for t in manifest.outputs]
-    if (shapes := [view.shape for view in inputs]) != context.input_shapes:
-        context.prepare(shapes, arguments.bind_dimensions(manifest.dimensions, manifest.inputs, shapes))
+    inputs_axes = {cache.input: cache.axis for cache in manifest.caches}
+    outputs_axes = {cache.output: cache.axis for cache in manifest.caches}
+    inputs = [_View.of(f"input {t.name!r}", t, values[n], inputs_axes.get(n)) for n, t in enumerate(manifest.inputs)]
+    outputs = [
+        _View.of(f"out[{t.name!r}]", t, out[t.name], outputs_axes.get(n)) for n, t in enumerate(manifest.outputs)
+    ]
+    shapes, rooms = [view.shape for view in inputs], _rooms(manifest, inputs, outputs)
+    if shapes != context.input_shapes or not rooms.items() <= context.dimensions.items():
+        context.prepare(shapes, arguments.bind_dimensions(manifest.dimensions, manifest.inputs, shapes) | rooms)
 
-    for tensor, view, shape in zip(manifest.outputs, outputs, context.output_shapes, strict=True):
+    filled = list(context.output_shapes)
+    for cache in manifest.caches:
+        filled[cache.output] = _with_size(filled[cache.output], cache.axis, context.state_length(cache.number))
+    for tensor, view, shape in zip(manifest.outputs, outputs, filled, strict=True):
         if view.shape != shape:
             wanted, got = describe(tensor.dtype, shape), describe(tensor.dtype, view.shape)
             raise InputError(f"{view.title} must be {wanted}, got {got}")
         if not view.is_writable:
             raise InputError(f"{view.title} must be writable")
-    for first, second in (*combinations(outputs, 2), *product(inputs, outputs)):
-        if first.overlaps(second):
-            raise InputError(f"{first.title} and {second.title} overlap")
+    _refuse_overlaps([view for n, view in enumerate(inputs) if n not in inputs_axes], outputs)
     streams = {view.stream for view in (*inputs, *outputs) if view.stream is not None}
     if len(streams) > 1:
         raise InputError("the CUDA arrays must all be of one stream")
-    context.run_on_device(
-        [view.address for view in inputs], [view.address for view in outputs], min(streams, default=0)
-    )
+    addresses = [view.address for view in inputs]
+    for cache in manifest.caches:
+        addresses[cache.input] = outputs[cache.output].address  # An empty tensor of PyTorch's has none.
+    context.run_on_device(addresses, [view.address for view in outputs], min(streams, default=0))
     return [out[tensor.name] for tensor in manifest.outputs]
+
+
+def _rooms(manifest: Manifest, inputs: Sequence[_View], outputs: Sequence[_View]) -> dict[str, int]:
+    """A cache is appended to in place. So its input and its output are views of one array, which has room to spare."""
+    rooms: dict[str, int] = {}
+    for cache in manifest.caches:
+        past, present = inputs[cache.input], outputs[cache.output]
+        if past.bytes and (past.address, past.room) != (present.address, present.room):
+            raise InputError(f"{past.title} grows in place, so {present.title} must be a longer view of its memory")
+        if present.room is not None and rooms.setdefault(cache.room, present.room) != present.room:
+            raise InputError(f"{present.title} must have room for {rooms[cache.room]} positions, as the others have")
+    longest: dict[str, int] = {}
+    for cache in manifest.caches:
+        longest[cache.room] = max(longest.get(cache.room, 0), outputs[cache.output].shape[cache.axis])
+    return longest | rooms
+
+
+def _refuse_overlaps(inputs: Sequence[_View], outputs: Sequence[_View]) -> None:
+    """Inputs may overlap each other. Sorting keeps this quick for a decoder, which has many outputs."""
+    written = sorted((view for view in outputs if view.bytes), key=lambda view: view.address)
+    for first, second in (*pairwise(written), *product(inputs, written)):
+        if max(first.address, second.address) < min(first.address + first.bytes, second.address + second.bytes):
+            raise InputError(f"{first.title} and {second.title} overlap")
