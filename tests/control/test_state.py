@@ -91,3 +91,18 @@ def test_caches_of_one_length_may_grow_by_different_amounts():
     )
     feed = {"a": normal(2), "b": normal(2, seed=1), "x": normal(1, seed=2), "z": normal(3, seed=3)}
     assert_same(tk.compile(model, state={"a": "c", "b": "d"}).run(feed), onnxruntime_outputs(model, feed))
+
+
+def test_a_float16_cache_grows_in_place_and_is_read_as_it_is_stored():
+    source = parse(
+        """(float16[p] past, float16[3] x) => (float16[?] present, float[?] seen) {
+            square = Mul(x, x)
+            present = Concat<axis=0>(past, square)
+            seen = Cast<to=1>(present)
+        }"""
+    )
+    model, x = tk.compile(source, state={"past": "present"}), normal(3).astype(np.float16)
+    first, _ = model(x, x)
+    second, seen = model(first, x)
+    assert np.shares_memory(first, second)
+    np.testing.assert_equal((second, seen), [np.concatenate([x, x * x, x * x])] * 2)

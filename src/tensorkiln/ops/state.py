@@ -11,6 +11,7 @@ from tensorkiln.core.errors import ModelError
 from tensorkiln.core.symbolic import Shape, Size, Symbol, symbol, symbols_of, typical
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.types import Dimensions, Op, TensorType
+from tensorkiln.ops.conversions import convert, is_held_wide, widened
 from tensorkiln.ops.movement import Concat, concat
 from tensorkiln.ops.reindex import Reindex, respell, slice_axis
 
@@ -67,6 +68,7 @@ def declare_state(graph: Graph, pairs: Mapping[str, str]) -> list[StatePair]:
 
 
 def _grow_in_place(graph: Graph, input_name: str, output_name: str, typical_room: int) -> Growth | None:
+    _join_in_narrow_type(graph, input_name, output_name)
     past, present = graph.inputs[input_name], graph.outputs[output_name]
     axis = present.op.axis if isinstance(present.op, Concat) else None
     if axis is None or not _is_respelling(present.operands[0], past):
@@ -92,6 +94,19 @@ def _grow_in_place(graph: Graph, input_name: str, output_name: str, typical_room
         graph.set_output(output_name, filled)
         graph.replace(present, respell(slice_axis(filled, axis, 0, after), present.shape))
     return Growth(axis, room, before, after)
+
+
+def _join_in_narrow_type(graph: Graph, input_name: str, output_name: str) -> None:
+    """Importers join 16-bit floats in float32, to put off the rounding. A cache rounds what is new as it stores it."""
+    past, present = graph.inputs[input_name], graph.outputs[output_name]
+    if not is_held_wide(present) or past.dtype != present.dtype:
+        return
+    (wide,) = present.operands
+    if isinstance(wide.op, Concat) and _is_respelling(wide.operands[0], widened(past)):
+        with graph.deriving_from(present.origins):
+            joined = concat([past, *(convert(new, past.dtype) for new in wide.operands[1:])], wide.op.axis)
+            graph.replace(wide, widened(respell(joined, wide.shape)))
+            graph.set_output(output_name, joined)
 
 
 def _is_respelling(value: Value, source: Value) -> bool:
