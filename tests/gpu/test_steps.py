@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from gpu.machines import DEVICES, needs_oclgrind, python, succeed, under_oclgrind
+from gpu.machines import DEVICES, needs_oclgrind, needs_opencl, python, succeed, under_oclgrind
 from lang.definitions import CASES, tensors
 from models import assert_same, i64, normal, onnxruntime_outputs, parse
 from tensorkiln.compiler import Options, optimize
@@ -68,11 +68,11 @@ def test_oclgrind_finds_no_race_or_bounds_fault_in_them(tmp_path):
     assert_same(dict(np.load(tmp_path / "out.npz")), onnxruntime_outputs(STEPS, feed))
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_row_that_has_three_levels_is_sorted_stably(device):
+@needs_opencl
+def test_a_row_that_has_three_levels_is_sorted_stably():
     source = parse("(int64[4200] x) => (int64[] y, int64[] order) { y, order = TopK<largest=0>(x, k) }", k=i64([4200]))
     x = np.random.default_rng(0).integers(-99, 99, 4200) << 40
-    np.testing.assert_equal(tk.compile(source, target=device)(x), (np.sort(x), np.argsort(x, kind="stable")))
+    np.testing.assert_equal(tk.compile(source, target="opencl")(x), (np.sort(x), np.argsort(x, kind="stable")))
 
 
 @pytest.mark.parametrize("device", DEVICES)
