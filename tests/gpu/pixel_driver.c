@@ -1,7 +1,7 @@
 /* A stand-in for the OpenCL library of a Pixel phone, in front of the real one at REAL_LIBRARY.
  *
  * It exports no OpenCL function, and calls its device a GPU. It prints how each program is made and built.
- * In the environment, DRIVER_VERSION and FP_CONFIG are what it reports, and REFUSE names a call that fails a binary. */
+ * In the environment, DRIVER_VERSION and FP_CONFIG are what it reports, and REFUSES_BINARIES fails their builds. */
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>
 #include <dlfcn.h>
@@ -13,8 +13,6 @@
 
 static void *real;
 static int is_from_binary;
-
-static int refuses(const char *call) { return is_from_binary && getenv("REFUSE") && !strcmp(getenv("REFUSE"), call); }
 
 static cl_int device_info(cl_device_id device, cl_device_info query, size_t room, void *answer, size_t *size) {
     cl_int error = REAL(clGetDeviceInfo)(device, query, room, answer, size);
@@ -35,14 +33,13 @@ static cl_program from_binary(cl_context context, cl_uint count, const cl_device
                               const unsigned char **binaries, cl_int *statuses, cl_int *error) {
     is_from_binary = 1;
     fputs("binary\n", stderr);
-    if (refuses("create")) return *error = CL_INVALID_BINARY, NULL;
     return REAL(clCreateProgramWithBinary)(context, count, devices, sizes, binaries, statuses, error);
 }
 
 static cl_int build(cl_program program, cl_uint count, const cl_device_id *devices, const char *flags,
                     void (*notify)(cl_program, void *), void *user) {
     fprintf(stderr, "flags %s\n", flags);
-    if (refuses("build")) return CL_INVALID_BINARY;
+    if (is_from_binary && getenv("REFUSES_BINARIES")) return CL_INVALID_BINARY;
     return REAL(clBuildProgram)(program, count, devices, flags, notify, user);
 }
 

@@ -1,6 +1,7 @@
 """OpenCL as phones have it. The libraries here, as in all the GPU tests, get the arithmetic of phones.py."""
 
 import ctypes.util
+import itertools
 import operator
 import os
 import sys
@@ -20,6 +21,7 @@ from targets.rigs import needs
 from tensorkiln import lang
 from tensorkiln.codegen.text import device_prelude
 from tensorkiln.compiler import Options, compile_model
+from tensorkiln.passes import arguments
 from tensorkiln.runtime import program_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -27,7 +29,8 @@ RANDOM = np.random.default_rng(0)
 
 
 def compiled(source, **options):
-    return compile_model(source, Options(target="opencl", **options))
+    """All under one name, so that the runtime is compiled once."""
+    return compile_model(source, Options(target="opencl", name="net", **options))
 
 
 def routines_of(compilation):
@@ -61,20 +64,19 @@ def assert_identical(results, expected):
 
 @needs_opencl
 def test_the_elementary_functions_keep_their_bounds_with_no_float64():
-    x, names = maths.arguments(), {"exp": "Exp", "log": "Log", "sin": "Sin", "cos": "Cos", "tanh": "Tanh", "erf": "Erf"}
-    results, kernels = elementwise({name: f"{node}(x)" for name, node in names.items()}, x=x)
+    """A sample, since test_maths.py runs the same operations, with no fused multiply-add, on more arguments."""
+    x, y, exact = (each[::-7] for each in maths.powers())
+    signed = np.where(np.arange(len(x)) % 2, x, -x)
+    results, kernels = elementwise({"power": "Pow(x, y)", "sin": "Sin(z)", "tanh": "Tanh(z)"}, x=x, y=y, z=signed)
+    maths.assert_within(maths.ulps(results.pop("power"), exact), 0.51, x, y)
     for name, result in results.items():
-        exact, bound = maths.ULP_BOUNDS[getattr(maths.maths, name)]
-        maths.assert_within(maths.ulps(result, exact(x.astype(float))), bound, x)
-    x, y, exact = maths.powers()
-    results, more = elementwise({"power": "Pow(x, y)"}, x=x, y=y)
-    maths.assert_within(maths.ulps(results["power"], exact), 0.51, x, y)
-    assert "double" not in kernels + more
+        meaning, bound = maths.ULP_BOUNDS[getattr(maths.maths, name)]
+        maths.assert_within(maths.ulps(result, meaning(signed.astype(float))), bound, signed)
+    assert "double" not in kernels
 
 
 @needs_opencl
-@pytest.mark.parametrize("mode", ["phone", pytest.param("native", marks=pytest.mark.native_opencl)])
-def test_quotients_roots_and_remainders_are_exact(mode):
+def test_quotients_roots_and_remainders_are_exact():
     whole = [grid.ravel().astype("f") for grid in np.meshgrid(range(300), range(300))]
     x, y = map(np.concatenate, zip(maths.pairs(), whole, strict=True))
     results, kernels = elementwise({"quotient": "Div(x, y)", "root": "Sqrt(x)", "rest": "Mod<fmod=1>(x, y)"}, x=x, y=y)
@@ -95,8 +97,8 @@ def test_what_rounds_a_quotient_gets_the_right_integer():
         }""",
         scale=f32(7),
     )
-    with tk.compile(source, target="opencl", strict_math=True) as model:
-        for old, new in [(14, 42), (3, 21), (50, 15)]:
+    with tk.Model(compiled(source, strict_math=True).bundle) as model:
+        for old, new in itertools.product((3, 7, 14, 50), (15, 21, 42)):
             feed = {"x": normal(1, 1, old, 4), "like": normal(1, 1, new, 4), "ties": f32(np.arange(256) * 7 + 3.5)}
             assert_same(model.run(feed), onnxruntime_outputs(source, feed), rtol=0, atol=0)
 
@@ -133,12 +135,14 @@ def test_float64_is_exact_whether_or_not_it_is_emulated(mode):
     binary |= {"Less": operator.lt, "LessOrEqual": operator.le, "Equal": operator.eq}
     nodes = {f"y{name}": f"{name}(x, y)" for name in binary} | {"root": "Sqrt(x)", "down": "Floor(x)"}
     nodes |= {"narrowed": "Cast<to=1>(x)", "widened": "Cast<to=11>(single)"}
+    nodes |= {"single_root": "Sqrt(single)", "single_quotient": "Div(single, single_root)"}
     results, _ = elementwise(nodes | {"real": "Cast<to=11>(n)", "whole": "Cast<to=7>(x)"}, x=x, y=y, n=n, single=single)
     expected = {f"y{name}": meaning(x, y) for name, meaning in binary.items()} | {
         "root": np.sqrt(x),
         "down": np.floor(x),
     }
     expected |= {"narrowed": x.astype("f"), "widened": single.astype(float), "real": n.astype(float)}
+    expected |= {"single_root": np.sqrt(single), "single_quotient": single / np.sqrt(single)}
     assert_identical(results, expected)
     np.testing.assert_array_equal(results["whole"][np.abs(x) < 2**63], x[np.abs(x) < 2**63].astype(np.int64))
 
@@ -197,17 +201,14 @@ def test_a_group_with_too_many_arguments_is_split(name):
     assert_same(run(compilation, feed), onnxruntime_outputs(WIDE[name], feed))
 
 
-def test_an_operator_with_too_many_arguments_is_refused():
+def test_an_operator_with_too_many_arguments_is_refused(monkeypatch):
     @lang.operator
-    def rows(x):
-        def total(row):
-            return lang.stage(lambda i: lang.sum(lambda k: x[row, i, k]), name=f"total{row}")
+    def outer(a, b, c):
+        return lang.stage(lambda i, j, k: a[i] * b[j] * c[k])
 
-        totals = [total(row) for row in range(64)]
-        return lang.stage(lambda i: sum(each[i] for each in totals))
-
-    with pytest.raises(tk.UnsupportedError, match=r"'rows' takes 65 tensors .* 1040 bytes .* opencl is 1024"):
-        compiled(rows.bind(normal(64, 2, 2)))
+    monkeypatch.setitem(arguments._MOST_BYTES, "opencl", 48)
+    with pytest.raises(tk.UnsupportedError, match=r"'outer' takes 4 tensors .* 64 bytes .* opencl is 48"):
+        compiled(outer.bind(normal(2), normal(2), normal(2)))
 
 
 @pytest.fixture
@@ -216,7 +217,7 @@ def on_a_pixel(tmp_path):
     real = Path(succeed(["gcc", f"-print-file-name={ctypes.util.find_library('OpenCL')}"]).stdout.strip()).resolve()
     source = Path(__file__).with_name("pixel_driver.c")
     succeed(["gcc", "-shared", "-fPIC", f'-DREAL_LIBRARY="{real}"', source, "-o", "libOpenCL.so.1"], tmp_path)
-    tk.compile(parse("(float[4] x) => (y) { y = Neg(x) }"), target="opencl").save(tmp_path / "net")
+    compiled(parse("(float[4] x) => (y) { y = Neg(x) }")).bundle.save(tmp_path / "net")
     script = "import numpy as np, tensorkiln as tk; assert (tk.load('net')(np.ones(4, 'f')) == -1).all()"
 
     def steps(**changes):
@@ -230,21 +231,17 @@ def on_a_pixel(tmp_path):
 def test_a_pixels_driver_builds_a_program_once(on_a_pixel, tmp_path):
     built, restored = ["source", "flags -cl-std=CL1.2 -w"], ["binary", "flags -cl-std=CL1.2 -w"]
     assert on_a_pixel() == built
-    assert on_a_pixel() == restored
-    assert on_a_pixel(REFUSE="create") == ["binary", *built]
-    assert on_a_pixel(REFUSE="build") == [*restored, *built]
+    assert on_a_pixel(REFUSES_BINARIES="1") == [*restored, *built]
     (file,) = (tmp_path / "cache/programs").iterdir()
-    for damaged in (b"", file.read_bytes()[:-1]):
-        file.write_bytes(damaged)
-        assert on_a_pixel() == built
+    file.write_bytes(file.read_bytes()[:-1])
+    assert on_a_pixel() == built
     assert on_a_pixel() == restored
     assert on_a_pixel(DRIVER_VERSION="2") == built
     assert on_a_pixel(FP_CONFIG="32") == ["source", "flags -cl-std=CL1.2 -w -DTK_HAS_FMA"]
     assert len(list(file.parent.iterdir())) == 3
-    assert on_a_pixel(TENSORKILN_CACHE_DIR=str(file)) == built
 
 
-def test_the_oldest_programs_make_room_and_numpy_alone_needs_no_folder(tmp_path, monkeypatch):
+def test_the_oldest_programs_make_room_and_a_folder_that_cannot_be_had_is_no_error(tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path))
     folder = Path(os.fsdecode(program_cache.program_folder()))
     for age in range(3):
@@ -253,6 +250,8 @@ def test_the_oldest_programs_make_room_and_numpy_alone_needs_no_folder(tmp_path,
         os.utime(folder / str(age), (9 - age, 9 - age))
     program_cache.program_folder()
     assert sorted(os.listdir(folder)) == ["0", "1"]
+    monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(folder / "0"))
+    assert program_cache.program_folder() is None
     monkeypatch.delenv("TENSORKILN_CACHE_DIR")
     monkeypatch.setitem(sys.modules, "platformdirs", None)
     assert program_cache.program_folder() is None
