@@ -14,7 +14,7 @@ import pytest
 import tensorkiln as tk
 from gpu.handmade import build
 from gpu.llama import llama
-from gpu.machines import needs_opencl, python, succeed
+from gpu.machines import needs_opencl, needs_ziglang, python, succeed
 from kernel import test_maths as maths
 from models import assert_same, f32, i64, normal, onnxruntime_outputs, parse
 from targets.rigs import needs
@@ -257,6 +257,7 @@ def test_the_oldest_programs_make_room_and_a_folder_that_cannot_be_had_is_no_err
     assert program_cache.program_folder() is None
 
 
+@needs_ziglang
 @pytest.mark.parametrize("platform", ["aarch64-android", "aarch64-macos", "x86_64-windows"])
 def test_each_platforms_library_links(platform):
     library = build(f"{platform}:opencl").library

@@ -18,6 +18,7 @@ from gpu.machines import (
     needs_cuda_wheels,
     needs_oclgrind,
     needs_opencl,
+    needs_ziglang,
     python,
     succeed,
     under_oclgrind,
@@ -104,6 +105,7 @@ def test_a_c_program_passes_its_own_context_buffers_and_queue(checked, tmp_path)
 
 
 @needs_opencl
+@needs_ziglang
 @pytest.mark.parametrize("forms", [{}, {"emit": "static", "embed_weights": True}, {"emit": "source"}], ids=str)
 def test_each_form_runs_its_example_or_says_that_there_is_no_device(forms, tmp_path):
     build("opencl", **forms).save(folder := tmp_path / "net")
@@ -143,6 +145,7 @@ def test_what_the_device_cannot_build_is_explained():
         pytest.param("x86_64-windows:cuda", marks=needs_cuda_wheels),
     ],
 )
+@needs_ziglang
 def test_a_library_links_nothing_but_the_c_library(target, tmp_path):
     bundle = build(target)
     (tmp_path / "library").write_bytes(bundle.library)
