@@ -1,4 +1,4 @@
-"""Tuning records: the candidate that measured fastest, for a kernel on a CPU. docs/formats.md has the format."""
+"""Tuning records: the candidate that measured fastest, for a kernel on a processor. docs/formats.md has the format."""
 
 import codecs
 import json
@@ -22,14 +22,19 @@ class Scope(NamedTuple):
     """Where a record holds."""
 
     cpu: str
+    """Or the GPU's name."""
     tier: str
+    """For a GPU, the target's name without its platform, such as `cuda:sm_90`."""
     strict_math: bool
     """The best of the strict candidates may be slower than the default of them all, so the two are kept apart."""
     platform: str = ""
-    """Set if it was measured on a device for a named target. Compiles for that then use it on any machine."""
+    """Set if it was measured on a GPU or another device, for a named target. That then uses it on any machine."""
 
     @classmethod
     def here(cls, target: Target, strict_math: bool) -> Self:
+        """A GPU's name is left empty, since only a model that is open on it can tell."""
+        if target.device:
+            return cls("", target.name.removeprefix(f"{target.platform}:"), strict_math, target.platform)
         return cls(this_cpu().name, target.tier, strict_math)
 
 
@@ -50,6 +55,7 @@ def recorded_choices(file: str | os.PathLike[str] | None, target: Target, strict
         return own
     # Most kernels of a tier that extends this one are this tier's own, so its records count here too.
     tiers = [each.tier for each in TARGETS.values() if each.platform == target.platform and each.extends(target)]
+    tiers = [here.tier] if target.device else tiers
     devices = {
         kernel: choice
         for tier in sorted(tiers, key=lambda tier: tier == target.tier)

@@ -5,7 +5,7 @@ from importlib import import_module
 
 import pytest
 
-from tensorkiln.tools.tune.trials import TrialError
+from tensorkiln.tools.tune.trials import DeviceFaultError, TrialError
 from tensorkiln.tools.tune.worker import Worker
 
 
@@ -21,6 +21,14 @@ def test_a_worker_that_hangs_is_replaced():
         with pytest.raises(TrialError, match="had not finished"):
             worker.call("pause", timeout=0.01)
         assert signal.SIGTERM in worker.call("valid_signals")
+
+
+def test_a_worker_whose_gpu_has_faulted_is_replaced():
+    with Worker(import_module, "builtins") as worker:
+        process = worker.call("eval", getpid := "__import__('os').getpid()")
+        with pytest.raises(DeviceFaultError):
+            worker.call("exec", "raise error", {"error": DeviceFaultError("an illegal address")})
+        assert worker.call("eval", getpid) != process
 
 
 def test_an_exception_does_not_cost_the_process():

@@ -44,12 +44,13 @@ def command(
 
     if math.isnan(budget):
         raise typer.BadParameter("expected a number of seconds", param_hint="--budget")
-    if target and find_target(target).device:
-        raise typer.BadParameter("kernels for a GPU cannot be tuned yet", param_hint="--target")
+    is_for_gpu = bool(target and find_target(target).device)
+    if is_for_gpu and scheduler:
+        raise typer.BadParameter("kernels for a GPU are tuned on this machine's own", param_hint="--scheduler")
     if scheduler and via is not None:
         raise typer.BadParameter("it cannot be combined with --scheduler", param_hint="--via")
     wrapper = None if scheduler else options.parse_via(via, target)
-    if target not in (None, "host") and not (wrapper or records):
+    if target not in (None, "host") and not (wrapper or records or is_for_gpu):
         message = "a named target reads the default records only from --via, so give --records FILE too"
         raise typer.BadParameter(message, param_hint="--target")
     settings = options.compile_options(
@@ -68,16 +69,17 @@ def command(
 
     if not (outcome.tried or outcome.interrupted) and any(len(kernel.cycles) > 1 for kernel in outcome.kernels):
         print("warning: the first compile left no time to search. Give a larger --budget.", file=sys.stderr)
-    where = {"cpu": place.scope.cpu, "tier": place.scope.tier, "threads": place.threads}
+    scope = outcome.scope
+    where = {"cpu": scope.cpu, "tier": scope.tier, "threads": place.threads}
     report = {"model": source, **where, "seconds": time.monotonic() - start, **_to_json(outcome, file)}
     if json:
         print_json(report)
     else:
         print_report(report)
-        if place.scope.platform:
-            print(f"It was measured on {printable(place.scope.cpu)}, for {place.scope.platform}:{place.scope.tier}.")
+        if scope.platform:
+            print(f"It was measured on {printable(scope.cpu)}, for {scope.platform}:{scope.tier}.")
         elif scheduler or wrapper:
-            print(f"It was measured on, and holds for, this CPU: {printable(place.scope.cpu)}")
+            print(f"It was measured on, and holds for, this CPU: {printable(scope.cpu)}")
 
 
 def _to_json(outcome: "Outcome", file: Path) -> dict[str, Any]:

@@ -21,6 +21,7 @@ _BRIEF_SECONDS = 1.5
 
 @dataclass(frozen=True)
 class Outcome:
+    scope: Scope
     kernels: Sequence[Tunable]
     confirmed: Confirmed
     tried: int
@@ -54,7 +55,7 @@ class Tuner:
         except KeyboardInterrupt:
             interrupted = True
             self._wind_up()
-        return Outcome(self._kernels, self._saved, self._search.tried, self._search.failures, interrupted)
+        return Outcome(self._scope, self._kernels, self._saved, self._search.tried, self._search.failures, interrupted)
 
     def _spend(self, seconds: float) -> None:
         if seconds <= 0:

@@ -85,8 +85,9 @@ def tune(place: Place, file: Path, budget: float, progress: Progress) -> Outcome
     update_choices(file, place.scope, {})  # so that a file that cannot be read or written fails now, and not at the end
     with progress.phase("profile the default"):
         kernels = place.rig.call("kernels")
+    scope = place.scope._replace(cpu=place.scope.cpu or place.rig.call("gpu_name"))
     elapsed = time.monotonic() - start
-    return Tuner(kernels, _Comparer(place.rig, elapsed), file, place.scope, progress).run(budget - elapsed)
+    return Tuner(kernels, _Comparer(place.rig, elapsed), file, scope, progress).run(budget - elapsed)
 
 
 class _Comparer:

@@ -8,7 +8,8 @@ from functools import lru_cache
 import numpy as np
 
 from tensorkiln.compiler import Compilation, Options, compile_optimized, optimize
-from tensorkiln.core.dtypes import Array, dtype_of
+from tensorkiln.core.dtypes import Array, DType, dtype_of
+from tensorkiln.core.errors import BundleError, RunError
 from tensorkiln.core.progress import Progress
 from tensorkiln.lower.groups import candidates
 from tensorkiln.lower.operands import Operands
@@ -16,8 +17,8 @@ from tensorkiln.tools.bench import difference
 from tensorkiln.tools.kernels import kernel_names
 from tensorkiln.tools.profile.measure import repeat
 from tensorkiln.tools.samples import complete_inputs
-from tensorkiln.tools.timeline import TimedModel
-from tensorkiln.tools.tune.trials import Choices, Comparison, Ratio, TrialError, Tunable
+from tensorkiln.tools.timeline import TimedModel, Timeline
+from tensorkiln.tools.tune.trials import Choices, Comparison, DeviceFaultError, Ratio, TrialError, Tunable
 from tensorkiln.tools.verify import usual_tolerance
 from tensorkiln.tools.via.device import Device
 from tensorkiln.tools.via.timed import TimedOnDevice
@@ -45,11 +46,20 @@ class Rig:
         self._optimized = optimize(source, options, Progress())
         self._build = lru_cache(maxsize=2)(self._compile)
         self._default = self._compile(frozenset())
+        self._is_on_gpu = bool(self._default.target.device)
         self._feed = complete_inputs(self._default.bundle.manifest, given)
         with self._open(self._default) as model:
             runs = repeat(model.run, _PROFILE_SECONDS)
-            self._step_seconds, self._calls = np.median([run.step_seconds for run in runs], axis=0), runs[0].calls
+            self._step_seconds, self._calls = np.median([*map(self._seconds_of, runs)], axis=0), runs[0].calls
             self._expected = [output.copy() for output in model.outputs]
+            self._gpu_name = model.device_name if self._is_on_gpu and isinstance(model, TimedModel) else ""
+        # Two tilings round a different few of their float16 values, so each may be as far off as the tolerance allows.
+        in_half = 2 * usual_tolerance([DType.F16]) if options.precision == "half" else 0
+        self._tolerance = max(usual_tolerance(map(dtype_of, self._expected)), in_half)
+
+    def gpu_name(self) -> str:
+        """Empty if the kernels run on a CPU."""
+        return self._gpu_name
 
     def kernels(self) -> list[Tunable]:
         """In the order in which they first run. One that these inputs never reach can be neither timed nor checked."""
@@ -66,16 +76,12 @@ class Rig:
 
     def compare(self, incumbent: Choices, trial: Choices, seconds: float) -> Comparison:
         old, new = (self._build(frozenset(each.items())) if each else self._default for each in (incumbent, trial))
-        with self._open(old) as old_model, self._open(new) as new_model:
-            old_model.run()
-            new_model.run()
-            self._check(new_model)
-            pairs: list[tuple[Array, Array]] = []
-            deadline = time.perf_counter() + seconds
-            while len(pairs) < _FEWEST_PAIRS or (len(pairs) < _MOST_PAIRS and time.perf_counter() < deadline):
-                pairs.append((self._take_turn(old_model), self._take_turn(new_model)))
-            # The first run had fresh memory, which hides a kernel that reads what it never wrote.
-            self._check(new_model)
+        try:
+            pairs = self._take_turns(old, new, seconds)
+        except (BundleError, RunError) as error:
+            if self._is_on_gpu and not isinstance(error, TrialError):
+                raise DeviceFaultError(str(error)) from error
+            raise
         old_times, new_times = map(np.array, zip(*pairs, strict=True))
         before, after = _kernel_seconds(old, old_times), _kernel_seconds(new, new_times)
         return Comparison(
@@ -93,15 +99,32 @@ class Rig:
             self._device = self._connect()
         return TimedOnDevice(self._device, compilation, self._feed, self._threads)
 
+    def _take_turns(self, old: Compilation, new: Compilation, seconds: float) -> list[tuple[Array, Array]]:
+        with self._open(old) as old_model, self._open(new) as new_model:
+            old_model.run()
+            new_model.run()
+            self._check(new_model)
+            pairs: list[tuple[Array, Array]] = []
+            deadline = time.perf_counter() + seconds
+            while len(pairs) < _FEWEST_PAIRS or (len(pairs) < _MOST_PAIRS and time.perf_counter() < deadline):
+                pairs.append((self._take_turn(old_model), self._take_turn(new_model)))
+            # The first run had fresh memory, which hides a kernel that reads what it never wrote.
+            self._check(new_model)
+        return pairs
+
     def _take_turn(self, model: TimedModel | TimedOnDevice) -> Array:
         if self._step_seconds.sum() < _SHORT_RUN_SECONDS:
             # Much of a short run would be the other build's leavings: cold caches, and threads that still spin.
             model.run()
         timeline = model.run()
-        return np.asarray(timeline.control_seconds + timeline.step_seconds)
+        return np.asarray(timeline.control_seconds + self._seconds_of(timeline))
+
+    def _seconds_of(self, timeline: Timeline) -> Array:
+        """For each step. On a GPU, the gap before a kernel is spent on copies and timers, which no choice changes."""
+        return timeline.busy_seconds if self._is_on_gpu else timeline.step_seconds
 
     def _check(self, model: TimedModel | TimedOnDevice) -> None:
-        if (error := difference(model.outputs, self._expected)) > usual_tolerance(map(dtype_of, self._expected)):
+        if (error := difference(model.outputs, self._expected)) > self._tolerance:
             raise TrialError(f"its outputs differ from the default's by {error:.1e} of their peak")
 
 

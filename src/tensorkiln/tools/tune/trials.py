@@ -21,6 +21,10 @@ class TrialError(RunError):
     """A build failed, crashed, hung or gave wrong results."""
 
 
+class DeviceFaultError(TrialError):
+    """After a kernel's fault, a GPU's driver refuses all further work from that process."""
+
+
 @dataclass(frozen=True)
 class Tunable:
     """A kernel, which stands for all the groups that have its key."""

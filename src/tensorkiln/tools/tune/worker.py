@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
 from tensorkiln.core.errors import TensorkilnError
-from tensorkiln.tools.tune.trials import TrialError
+from tensorkiln.tools.tune.trials import DeviceFaultError, TrialError
 
 
 class Worker:
@@ -27,6 +27,8 @@ class Worker:
             if isinstance(reply, TensorkilnError):
                 raise reply
             reply = self._exchange((method, arguments), timeout)
+            if isinstance(reply, DeviceFaultError):
+                raise reply
         except (EOFError, OSError) as error:
             raise TrialError(f"the measuring process {_describe_exit(self._stop())}") from error
         except BaseException:
