@@ -25,12 +25,13 @@ def compile_kernel(key: str, variants: Sequence[ScheduledKernel]) -> CompiledKer
 
 
 def _routines(scheduled: ScheduledKernel, shared: dict[Hashable, Operand]) -> Iterator[Routine]:
-    kernel = scheduled.kernel
+    kernel, is_chosen = scheduled.kernel, minimum(maximum(scheduled.margin + 1, 0), 1)
 
     def operand(buffer: Buffer) -> Operand:
         number, layout = scheduled.input_numbers.get(buffer), kernel.layouts.get(buffer)
         is_temporary = number is None and buffer is not kernel.functions[-1].buffers[-1]
-        made = Operand(buffer.size * buffer.dtype.bytes, number, layout)
+        room = buffer.size * is_chosen if is_temporary and not isinstance(buffer.size, int) else buffer.size
+        made = Operand(room * buffer.dtype.bytes, number, layout)
         return shared.setdefault(buffer if is_temporary else (number, layout), made)
 
     fixed = {buffer for buffer, tensor in kernel.arguments.items() if tensor.is_constant}
@@ -52,7 +53,7 @@ def _routines(scheduled: ScheduledKernel, shared: dict[Hashable, Operand]) -> It
             reads=tuple(map(operand, read)),
             writes=operand(written),
             sizes=function.sizes,
-            tasks=function.tasks * minimum(maximum(scheduled.margin + 1, 0), 1),
+            tasks=function.tasks * is_chosen,
             scratch_bytes=function.scratch_bytes,
             runs_once=written in fixed,
             may_overwrite=tuple(map(operand, spent)),

@@ -23,9 +23,9 @@ from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.device.products import contraction_of, extent
 from tensorkiln.schedules.device.rows import Rows
 from tensorkiln.schedules.device.tiles import Tiled
-from tensorkiln.schedules.device.tilings import Tiling
+from tensorkiln.schedules.device.tilings import Tiling, Workload, best_tilings, for_other_rows
 from tensorkiln.schedules.hosts import follow_host, hosted, runs_along_terms
-from tensorkiln.schedules.problem import Problem
+from tensorkiln.schedules.problem import Problem, Shortcut
 from tensorkiln.schedules.streaming import Streaming
 
 VECTOR = 4
@@ -72,7 +72,7 @@ class Blocks(Streaming):
             stage = self._finished(stage) if original is core else stage
             if original in totals and (contraction := contraction_of(copies[totals[original]], self.target.gpu)):
                 whole = Tiled.of(stage, contraction, self.target.gpu)
-                chosen = tiling or next(iter(whole.tilings()))
+                chosen = tiling or next(iter(best_tilings(whole.workload, self.target.gpu)))
                 stage, part = whole.split(chosen)
                 tiled[part] = chosen
                 del hosts[totals[original]]
@@ -162,21 +162,26 @@ class Tiles(Problem[Tiling]):
 
     family = "tiles"
     blocks: Blocks
-    estimates: Mapping[Tiling, float]
+    workload: Workload
+    rows: Size
 
     def configs(self) -> Iterator[Tiling]:
-        return iter(self.estimates)
+        return iter(best_tilings(self.workload, self.target.gpu))
 
     def cycles(self, config: Tiling) -> float:
-        return self.estimates[config]
+        return best_tilings(self.workload, self.target.gpu)[config]
 
     def schedule(self, config: Tiling) -> Schedule:
         return self.blocks.automatic(1.0, config)
+
+    def shortcut(self, config: Tiling) -> Shortcut | None:
+        found = for_other_rows(self.workload, config, self.rows, self.target.gpu)
+        return found and Shortcut(found[0], self.schedule(found[1]))
 
 
 def tiles_or_blocks(blocks: Blocks) -> Tiles | Blocks:
     core, gpu = blocks.core, blocks.target.gpu
     if (contraction := contraction_of(core, gpu)) is None:
         return blocks
-    estimates = Tiled.of(blocks.epilogue.after(core, blocks.position), contraction, gpu).tilings()
-    return Tiles(blocks.target, blocks.epilogue, blocks, estimates)
+    workload = Tiled.of(blocks.epilogue.after(core, blocks.position), contraction, gpu).workload
+    return Tiles(blocks.target, blocks.epilogue, blocks, workload, extent(contraction.roles.rows))

@@ -26,7 +26,7 @@ from tensorkiln.schedules.device.epilogues import Corner, TileWriter
 from tensorkiln.schedules.device.fragments import Accumulators, Warp
 from tensorkiln.schedules.device.products import Contraction, as_operand, digits, inlined, runs_along_lines
 from tensorkiln.schedules.device.staging import Pipeline
-from tensorkiln.schedules.device.tilings import Tiling, Workload, best_tilings
+from tensorkiln.schedules.device.tilings import Tiling, Workload
 
 _LONGEST_RUN = 8
 
@@ -53,12 +53,12 @@ class Tiled:
         )
         return Tiled(host, product, gpu, (not left, not right or bool(layouts)), layouts)
 
-    def tilings(self) -> dict[Tiling, float]:
-        """Those that are worth trying, with their estimated cycles."""
-        batch, rows, columns, depth = map(sized, self.contraction.extents)
-        majors = self.is_depth_major
-        work = Workload(self.contraction.instruction, batch, rows, columns, depth, majors, self.host.dtype.bytes)
-        return best_tilings(replace(work, has_fixed_depth=isinstance(self.contraction.extents[-1], int)), self.gpu)
+    @property
+    def workload(self) -> Workload:
+        extents, instruction = self.contraction.extents, self.contraction.instruction
+        batch, rows, columns, depth = map(sized, extents)
+        is_fixed = isinstance(extents[-1], int)
+        return Workload(instruction, batch, rows, columns, depth, self.is_depth_major, self.host.dtype.bytes, is_fixed)
 
     def split(self, tiling: Tiling) -> tuple[Stage, Tiled]:
         """What takes the host's place, and the contraction to tile. With split-K, that stores each part's sums."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tensorkiln.core.gpu import Gpu
+from tensorkiln.core.symbolic import Size, highest, lowest
 from tensorkiln.kernel.matrix_instructions import LANES, MatrixInstruction
 from tensorkiln.schedules.costs import blocks
 from tensorkiln.schedules.device import costs
@@ -17,6 +18,8 @@ _MOST_CANDIDATES = 48
 _LONGEST_SIDE = 256
 _TILE_DEPTH_BYTES = (64, 128, 256, 512)
 _FEWEST_SPLIT_TERMS = 128
+_FAR = 32
+_WORTH_A_KERNEL = 1.5
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,20 @@ def best_tilings(work: Workload, gpu: Gpu) -> dict[Tiling, float]:
         {each: (cycles(work, each, gpu), work.blocks(each)) for each in fitting}, gpu
     )
     return dict(sorted(estimates.items(), key=lambda item: item[1])[:_MOST_CANDIDATES])
+
+
+def for_other_rows(work: Workload, usual: Tiling, rows: Size, gpu: Gpu) -> tuple[Size, Tiling] | None:
+    """A second tiling, if symbolic rows can be far from their typical number, and a margin for where it is better."""
+    found = []
+    for far in {min(work.rows * _FAR, highest(rows)), max(work.rows // _FAR, lowest(rows), 1)} - {work.rows}:
+        other = next(iter(best_tilings(there := replace(work, rows=far), gpu)))
+        found.append((cycles(there, usual, gpu) / cycles(there, other, gpu), far, other))
+    gain, far, other = max(found, key=lambda each: each[:2], default=(0, 0, usual))
+    if gain < _WORTH_A_KERNEL:
+        return None
+    between = (replace(work, rows=round(work.rows * (far / work.rows) ** (n / 8))) for n in range(1, 9))
+    first = next(each.rows for each in between if cycles(each, other, gpu) < cycles(each, usual, gpu))
+    return (rows - max(first, work.rows + 1) if far > work.rows else min(first, work.rows - 1) - rows), other
 
 
 def all_tilings(work: Workload, gpu: Gpu) -> Iterator[Tiling]:

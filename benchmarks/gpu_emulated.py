@@ -1,0 +1,79 @@
+"""Whole models in CUDA on the tests' emulator: their error beside ONNX Runtime, and how they would use a GPU.
+
+It needs no GPU, says nothing of speed, and exits with 1 if a result is wrong. A model is a name from models.py.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import onnxruntime
+from models import BY_NAME, Benchmark
+
+from tensorkiln.codegen.text import device_prelude
+from tensorkiln.compiler import Compilation, Options, compile_model
+from tensorkiln.core.techniques import PRECISIONS
+from tensorkiln.runtime.model import Model
+from tensorkiln.toolchain import nvrtc
+from tensorkiln.tools.bench import difference
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from gpu import emulator
+
+TOLERANCES = {"float32": 1e-4, "half": 1e-2}
+"""Of an output's peak."""
+FULL_GRID = 108
+"""The multiprocessors of an A100."""
+
+
+def spilled_bytes(compilation: Compilation) -> int:
+    """In any of the target's architectures."""
+    sources = {routine.source for each in compilation.planned.step_groups for routine in each.kernel.routines}
+    architectures, prelude = compilation.target.architectures, device_prelude("cuda")
+    return sum(
+        nvrtc.compile_cuda(f"{prelude}\n{text}", each).spilled_bytes for text in sources for each in architectures
+    )
+
+
+def check(benchmark: Benchmark, target: str, precision: str, is_symbolic: bool) -> bool:
+    options = Options(None if is_symbolic else benchmark.shapes, target=target, precision=precision)
+    compilation = compile_model(benchmark.path, options)
+    with Model(compilation.bundle) as model, emulator.recording() as launches:
+        results = model.run(benchmark.feed)
+    error = difference([*results.values()], onnxruntime.InferenceSession(benchmark.path).run(None, benchmark.feed))
+    in_mma, in_fma = (sum(getattr(each, f"{unit}_products") for each in launches) for unit in ("mma", "fma"))
+    small = [each for each in launches if each.blocks < FULL_GRID]
+    cells = (
+        benchmark.name,
+        precision,
+        f"{error:.0e}",
+        f"{in_mma / (in_mma + in_fma):.1%}",
+        spilled_bytes(compilation),
+        sum(each.conflicts_in_loops for each in launches),
+        f"{len(small)} of {len(launches)}",
+        max((each.blocks * each.threads for each in small), default=""),
+    )
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    return error <= TOLERANCES[precision]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=["mobilenetv2", "resnet50", "upscale", "minilm"], metavar="MODEL")
+    parser.add_argument("--target", default="cuda")
+    parser.add_argument("--precision", choices=PRECISIONS, action="append")
+    parser.add_argument("--symbolic", action="store_true", help="leave the sizes as the model declares them")
+    arguments = parser.parse_args()
+    emulator.install()
+    columns = f"Error | In mma | Spills | Conflicts in loops | Under {FULL_GRID} blocks | Most threads in those"
+    print(f"| Model | Precision | {columns} |\n{'|---' * 8}|")
+    are_right = [
+        check(BY_NAME[name], arguments.target, precision, arguments.symbolic)
+        for name in arguments.names
+        for precision in arguments.precision or PRECISIONS
+    ]
+    return 0 if all(are_right) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
