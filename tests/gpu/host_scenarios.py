@@ -144,6 +144,22 @@ def arrays_on_the_device_are_used_in_place_after_their_stream(settings):
         assert_right(model, 50)
 
 
+def a_call_that_only_resembles_the_last_is_checked_afresh(settings):
+    feed = feed_of(48)
+    inputs = {name: DeviceArray(array) for name, array in feed.items()}
+    first, second = DeviceArray(np.zeros(48, "f")), DeviceArray(np.zeros(48, "f"))
+    with tk.Model(build("cuda")) as model:
+        for names, other_size in ((("early", "late"), 0), (("late", "early"), 7), (("late", "early"), 0)):
+            first.array[:] = second.array[:] = 0
+            results = model.run(inputs, out=dict(zip(names, (first, second), strict=True)))
+            np.testing.assert_equal({name: each.array for name, each in results.items()}, expected(feed))
+            if other_size:
+                assert_right(model, other_size)
+        first.__cuda_array_interface__["shape"] = (47,)
+        with pytest.raises(tk.InputError, match=r"must be float32\[48\], got float32\[47\]"):
+            model.run(inputs, out={"late": first, "early": second})
+
+
 def wrong_arrays_on_the_device_are_refused(settings):
     def array(size=8, dtype="f", **changes):
         return DeviceArray(np.zeros(size, dtype), **changes)
@@ -200,6 +216,7 @@ SCENARIOS = [
     a_lack_of_memory_is_an_error_that_passes,
     any_call_may_fail_and_nothing_leaks,
     arrays_on_the_device_are_used_in_place_after_their_stream,
+    a_call_that_only_resembles_the_last_is_checked_afresh,
     wrong_arrays_on_the_device_are_refused,
     a_timed_build_reads_events,
     a_fault_in_a_kernel_is_an_error_that_names_it,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tensorkiln.runtime.manifest import Manifest, Tensor, describe
 from tensorkiln.runtime.native import Context, Shape
 
 _ALIGNMENT = 16
+_Interface: TypeAlias = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,10 @@ class _View:
     """For a cache, the size on its axis of the array that it starts. None if its strides do not say."""
 
     @classmethod
-    def of(cls, title: str, tensor: Tensor, value: object, growing_axis: int | None) -> Self:
-        if (interface := _interface(value)) is None:
+    def of(
+        cls, title: str, tensor: Tensor, value: object, interface: _Interface | None, growing_axis: int | None
+    ) -> Self:
+        if interface is None:
             raise InputError(f"{title} must be a CUDA array, as the others are, got {type(value).__name__}")
         shape, (address, is_read_only), item = (*interface["shape"],), interface["data"], tensor.dtype.itemsize
         if not _is_type(interface["typestr"], tensor.dtype) or len(shape) != len(tensor.shape):
@@ -73,25 +76,73 @@ def _name_of(typestr: str) -> str:
         return typestr
 
 
-def _interface(value: object) -> Mapping[str, Any] | None:
+def _interface(value: object) -> _Interface | None:
     try:
         return getattr(value, "__cuda_array_interface__", None)
     except (RuntimeError, TypeError) as error:  # PyTorch's, for a tensor that needs a gradient
         raise InputError(f"cannot use a {type(value).__name__} on the GPU: {error}") from error
 
 
-def are_among(inputs: Sequence[object], out: object) -> bool:
-    return any(map(_interface, (*inputs, *(out.values() if isinstance(out, Mapping) else ()))))
+class Call(NamedTuple):
+    """The arguments of a run. PyTorch builds an interface anew each time that it is asked, so each is read once."""
+
+    inputs: Sequence[object]
+    out: Mapping[str, Array]
+    interfaces: list[_Interface | None]
+    """Those of the inputs, and then those of `out` in its own order."""
 
 
-def run(context: Context, manifest: Manifest, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
-    if not isinstance(out, Mapping) or out.keys() != {tensor.name for tensor in manifest.outputs}:
+def as_call(inputs: Sequence[object], out: object) -> Call | None:
+    """None if no array is on the GPU."""
+    outputs = out if type(out) is dict or isinstance(out, Mapping) else {}
+    interfaces = [*map(_interface, inputs), *map(_interface, outputs.values())]
+    return Call(inputs, outputs, interfaces) if any(interfaces) else None
+
+
+class _Checked(NamedTuple):
+    """A call that was found right, and its arguments for C."""
+
+    names: list[str]
+    interfaces: list[_Interface]
+    prepared: list[Shape] | None
+    """The context's own list of shapes, which any later prepare or failure replaces."""
+    inputs: list[int]
+    outputs: list[int]
+    stream: int
+
+    def holds_for(self, context: Context, call: Call) -> bool:
+        is_same = self.interfaces == call.interfaces and self.names == [*call.out]
+        return is_same and self.prepared is context.input_shapes
+
+
+class DeviceRunner:
+    """Checking a call takes as long as several kernels do, so one that repeats the last is not checked again."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._last: _Checked | None = None
+
+    def run(self, context: Context, call: Call) -> list[Array]:
+        last = self._last
+        if not (last and last.holds_for(context, call)):
+            last = self._last = _prepare(context, self._manifest, call)
+        context.run_on_device(last.inputs, last.outputs, last.stream)
+        return [call.out[tensor.name] for tensor in self._manifest.outputs]
+
+
+def _prepare(context: Context, manifest: Manifest, call: Call) -> _Checked:
+    if call.out.keys() != {tensor.name for tensor in manifest.outputs}:
         raise InputError(f"with CUDA arrays, out must give one for each of {arguments.list_tensors(manifest.outputs)}")
     inputs_axes = {cache.input: cache.axis for cache in manifest.caches}
     outputs_axes = {cache.output: cache.axis for cache in manifest.caches}
-    inputs = [_View.of(f"input {t.name!r}", t, values[n], inputs_axes.get(n)) for n, t in enumerate(manifest.inputs)]
+    out_interfaces = dict(zip(call.out, call.interfaces[len(call.inputs) :], strict=True))
+    inputs = [
+        _View.of(f"input {t.name!r}", t, call.inputs[n], call.interfaces[n], inputs_axes.get(n))
+        for n, t in enumerate(manifest.inputs)
+    ]
     outputs = [
-        _View.of(f"out[{t.name!r}]", t, out[t.name], outputs_axes.get(n)) for n, t in enumerate(manifest.outputs)
+        _View.of(f"out[{t.name!r}]", t, call.out[t.name], out_interfaces[t.name], outputs_axes.get(n))
+        for n, t in enumerate(manifest.outputs)
     ]
     shapes, rooms = [view.shape for view in inputs], _rooms(manifest, inputs, outputs)
     if shapes != context.input_shapes or not rooms.items() <= context.dimensions.items():
@@ -113,8 +164,9 @@ def run(context: Context, manifest: Manifest, values: Sequence[object], out: Map
     addresses = [view.address for view in inputs]
     for cache in manifest.caches:
         addresses[cache.input] = outputs[cache.output].address  # An empty tensor of PyTorch's has none.
-    context.run_on_device(addresses, [view.address for view in outputs], min(streams, default=0))
-    return [out[tensor.name] for tensor in manifest.outputs]
+    copies: list[_Interface] = [dict(each) for each in call.interfaces if each]  # A producer may change its own.
+    destinations, stream = [view.address for view in outputs], min(streams, default=0)
+    return _Checked([*call.out], copies, context.input_shapes, addresses, destinations, stream)
 
 
 def _rooms(manifest: Manifest, inputs: Sequence[_View], outputs: Sequence[_View]) -> dict[str, int]:

@@ -91,12 +91,12 @@ class Model:
         return resources
 
     def _call(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
-        on_device = self._is_for_cuda and cuda_arrays.are_among(values, out)
+        on_device = cuda_arrays.as_call(values, out) if self._is_for_cuda else None
         inputs = [] if on_device else [*map(arguments.as_input, self.inputs, values, self._is_cache)]
         # Announce the call before looking at `_open`. As close does the reverse, one of the two sees the other.
         self._calls.append(None)
         try:
-            return self._resources().run_on_device(values, out) if on_device else self._resources().run(inputs, out)
+            return self._resources().run_on_device(on_device) if on_device else self._resources().run(inputs, out)
         except MemoryError as error:
             raise RunError(f"not enough memory to run {self.name} at these sizes: {error}") from error
         finally:
@@ -123,7 +123,8 @@ class _Elsewhere:
     def run(self, inputs: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
         raise RunError(self.reason)
 
-    run_on_device = run
+    def run_on_device(self, call: cuda_arrays.Call) -> list[Array]:
+        raise RunError(self.reason)
 
     def close(self) -> None:
         """Nothing was opened."""
@@ -138,6 +139,7 @@ class _Resources:
         self._outputs = bundle.manifest.outputs
         self._recyclers = {tensor.name: Recycler() for tensor in self._outputs}
         self._caches = GrowingCaches(bundle.manifest) if bundle.manifest.caches else None
+        self._device_runner = cuda_arrays.DeviceRunner(bundle.manifest)
         self._idle: list[Context] = []
 
     def close(self) -> None:
@@ -160,10 +162,10 @@ class _Resources:
         finally:
             self._idle.append(context)
 
-    def run_on_device(self, inputs: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
+    def run_on_device(self, call: cuda_arrays.Call) -> list[Array]:
         context = self._take_context()
         try:
-            return cuda_arrays.run(context, self.bundle.manifest, inputs, out)
+            return self._device_runner.run(context, call)
         finally:
             self._idle.append(context)
 
