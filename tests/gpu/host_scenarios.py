@@ -13,6 +13,7 @@ from gpu import emulator
 from gpu.emulator import DeviceArray
 from gpu.handmade import PRELUDES, assert_right, build, expected, feed_of
 from tensorkiln.runtime.native import OpenModel
+from tensorkiln.toolchain import nvrtc
 
 
 def copies_overlap_the_kernels_and_a_repeated_run_is_replayed(settings):
@@ -61,13 +62,13 @@ def each_gpu_gets_its_own_code(settings):
 def kernels_overlap_only_if_they_wait_and_the_driver_can_capture_that(settings):
     settings.capability = 90
     plain, early = "same same scale add", "same early same early scale early add"
-    for target, version, timed, launches in (
-        ("cuda", 12030, False, early),
-        ("cuda", 12020, False, plain),
-        ("cuda", 12030, True, plain),
-        ("cuda:sm_80,sm_89", 12030, False, plain),
+    for target, minor, timed, launches in (
+        ("cuda", 3, False, early),
+        ("cuda", 2, False, plain if nvrtc.major_release() == 12 else early),
+        ("cuda", 3, True, plain),
+        ("cuda:sm_80,sm_89", 3, False, plain),
     ):
-        settings.driver_version = version
+        settings.driver_version = 1000 * nvrtc.major_release() + 10 * minor
         with tk.Model(build(target, timed=timed)) as model:
             assert "early" not in emulator.take_log()
             assert_right(model, 50)
@@ -90,7 +91,7 @@ def a_kernel_gets_its_shared_memory_or_the_gpu_is_refused(settings):
 def what_cannot_run_the_model_is_named(settings):
     for name, value, message in (
         ("capability", 70, "Emulator 0 is too old: the kernels need sm_75, and it is sm_70"),
-        ("driver_version", 11080, "the driver is older than CUDA 12"),
+        ("driver_version", 11080, f"the driver is older than CUDA {nvrtc.major_release()}"),
         ("devices", 0, "cuInit failed with CUDA error 100"),
     ):
         setattr(settings, name, value)
@@ -233,7 +234,7 @@ def main():
     for scenario in SCENARIOS:
         if not os.fork():
             try:
-                with emulator.settings(accepts_cubins=True, driver_version=12040):
+                with emulator.settings(accepts_cubins=True, driver_version=1000 * nvrtc.major_release() + 40):
                     scenario(emulator.current_settings())
                 assert emulator.take_misuse() == ""
                 assert emulator.live_objects() == emulator.driver().emulator_context_depth() == 0
