@@ -8,9 +8,9 @@ import pytest
 
 import tensorkiln as tk
 from gpu.machines import DEVICES, needs_oclgrind, needs_opencl, python, succeed, under_oclgrind
-from lang.definitions import CASES, tensors
 from models import assert_same, i64, normal, onnxruntime_outputs, parse
-from tensorkiln.compiler import Options, optimize
+from tensorkiln import lang
+from tensorkiln.compiler import Options, compile_model, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.symbolic import highest
 from tensorkiln.core.target import find_target
@@ -55,7 +55,8 @@ def compiled(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_ties_and_repeated_places_keep_their_order_at_each_number_of_levels(device):
-    for sizes in [(3, 1), (33, 50), (256, 3), (258, 400), (1060, 5)]:
+    too_slow_to_emulate = [(256, 3), (1060, 5)] if device == "opencl" else []
+    for sizes in [(3, 1), (33, 50), (258, 400), *too_slow_to_emulate]:
         assert_same(compiled(device).run(feed := feed_of(*sizes)), onnxruntime_outputs(STEPS, feed), rtol=0, atol=0)
 
 
@@ -75,14 +76,18 @@ def test_a_row_that_has_three_levels_is_sorted_stably():
     np.testing.assert_equal(tk.compile(source, target="opencl")(x), (np.sort(x), np.argsort(x, kind="stable")))
 
 
+@lang.operator
+def weighted_look_up(table, rows, weights):
+    return lang.stage(lambda n, c: lang.sum(lambda k: table[rows[n], c] * weights[n, k]))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_gradient_that_is_scattered(device):
-    operator, meaning, shapes = CASES["strided"]
-    (x,) = tensors(shapes(5, 17))
-    slopes = normal(*(y := meaning(x.requires_grad_())).shape)
-    y.backward(y.new_tensor(slopes))
-    arrays = x.detach().numpy(), slopes
-    np.testing.assert_allclose(tk.compile(operator.gradient("x").bind(*arrays), target=device)(*arrays), x.grad, 1e-6)
+    arrays = table, rows, weights, slopes = normal(4, 5), i64([2, 0, 2, 2, 3, 0]), normal(6, 3), normal(6, 5)
+    np.add.at(expected := np.zeros_like(table), rows, slopes * weights.sum(1, keepdims=True))
+    compilation = compile_model(weighted_look_up.gradient("table").bind(*arrays), Options(target=device))
+    assert compilation.planned.step_groups[-1].kernel.label.startswith("steps")
+    np.testing.assert_allclose(tk.Model(compilation.bundle)(*arrays), expected, 1e-5, 1e-6)
 
 
 def longest_chain(block):

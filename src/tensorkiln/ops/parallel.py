@@ -103,7 +103,7 @@ def sorted_rows(keys: Tensor, count: Size) -> Stage:
     levels = [_Runs(compute("unsorted", (*outer, len(Field), length), unsorted), 1, 1, length)]
     for ways in (*_MERGED_RUNS, None):
         if (span := levels[-1].span) < highest(length):
-            levels.append(_merged(levels[-1], ways or ceil_div(highest(length), span), length, max(highest(count), 1)))
+            levels.append(_merged(levels[-1], ways or -(-highest(length) // span), length, max(highest(count), 1)))
 
     def lowest(*i: Size) -> Expr:
         entry = levels[-1].entries[i]
