@@ -21,7 +21,8 @@ from tensorkiln.tools.timings import Timings
 
 _TARGETS = (
     f"One of host, {', '.join([*PLATFORMS, *DEVICES])}. "
-    "Add a tier or a GPU to a platform, as in x86_64-linux:avx2 or aarch64-android:opencl, to build only that."
+    "Add a tier or a GPU to a platform, as in x86_64-linux:avx2 or aarch64-android:opencl, to build only that. "
+    "CUDA's architectures may follow, as in cuda:sm_80,sm_90."
 )
 
 
