@@ -8,7 +8,8 @@ import pytest
 
 from gpu import emulator
 from gpu.cuda_kernel import CudaError, launch
-from gpu.machines import needs_cuda_wheels
+from gpu.handmade import PRELUDES, build
+from gpu.machines import needs_cuda_wheels, python, succeed
 from tensorkiln.toolchain import nvrtc
 
 pytestmark = needs_cuda_wheels
@@ -173,6 +174,18 @@ def test_shared_memory_is_limited_as_on_the_architecture(capability, kibibytes):
     run("words", capability=capability, shared_bytes=kibibytes << 10)
     with pytest.raises(CudaError, match=f"cuFuncSetAttribute .* a block can have {kibibytes << 10}"):
         run("words", capability=capability, shared_bytes=(kibibytes << 10) + 1)
+
+
+def test_a_launch_that_starts_early_must_wait_before_it_writes(tmp_path):
+    """In a child process, which finds the emulator and its settings in its environment."""
+    build("cuda:sm_90", PRELUDES["cuda"] + "#undef WAIT\n#define WAIT\n").save(tmp_path)
+    script = """
+import numpy as np, pytest, tensorkiln as tk
+from gpu.emulator import DeviceArray
+x, z, early, late = (DeviceArray(np.zeros(4, "f")) for _ in range(4))
+with pytest.raises(tk.RunError, match="same: a launch that may start early writes before griddepcontrol.wait"):
+    tk.load(".").run({"x": x, "z": z}, out={"early": early, "late": late})"""
+    succeed(python(script), tmp_path, **emulator.environment(capability=90))
 
 
 def test_ptx_for_a_newer_gpu_or_driver_is_refused():

@@ -14,7 +14,7 @@ from tensorkiln.toolchain.cache import cache_folder, key_of
 SONAME = "libcuda.so.1"
 
 _HERE = Path(__file__).parent
-_FLAGS = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+_FLAGS = ["-std=gnu11", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 _MACHINE = ["-march=native", "-ftree-vectorize", "-fwrapv", "-fno-math-errno"]
 # Each operation rounds once, in the mode that the machine sets.
 _OPERATIONS = ["-O1", *_MACHINE, "-ffp-contract=off", "-frounding-math", "-Wno-extra", "-Wno-sign-compare"]

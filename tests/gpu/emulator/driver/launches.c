@@ -4,15 +4,18 @@
 /* While it records, each launch that ends is appended. */
 EXPORTED struct { int64_t is_on, count; Statistics *launches; } emulator_recording;
 
-static CUresult launch_kernel(const CUlaunchConfig *config, CUfunction function, void **parameters, bool may_start_early) {
+static CUresult launch_kernel(const CUlaunchConfig *config, CUfunction function, void **parameters,
+                              bool may_start_early) {
     REQUIRE(function);
     const Kernel *kernel = function->kernel;
     uint64_t threads = (uint64_t)config->blockDimX * config->blockDimY * config->blockDimZ;
     if (!threads || threads > (uint64_t)kernel->most_threads || threads > 1024 || config->blockDimZ > 64)
-        return explain(CUDA_ERROR_INVALID_VALUE, "%s cannot have a block of %llu threads", kernel->name, (unsigned long long)threads);
+        return explain(CUDA_ERROR_INVALID_VALUE, "%s cannot have a block of %llu threads", kernel->name,
+                       (unsigned long long)threads);
     if ((int64_t)config->sharedMemBytes > function->most_dynamic_shared_bytes)
-        return explain(CUDA_ERROR_INVALID_VALUE, "%s is launched with %u bytes of dynamic shared memory, and is allowed %d",
-                       kernel->name, config->sharedMemBytes, function->most_dynamic_shared_bytes);
+        return explain(CUDA_ERROR_INVALID_VALUE,
+                       "%s is launched with %u bytes of dynamic shared memory, and is allowed %d", kernel->name,
+                       config->sharedMemBytes, function->most_dynamic_shared_bytes);
     REQUIRE(config->gridDimX && config->gridDimY && config->gridDimZ);
     REQUIRE(config->gridDimX <= INT32_MAX && config->gridDimY <= UINT16_MAX && config->gridDimZ <= UINT16_MAX);
 
@@ -32,7 +35,8 @@ static CUresult launch_kernel(const CUlaunchConfig *config, CUfunction function,
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **parameters, void **extra) {
+                        unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **parameters,
+                        void **extra) {
     IN_CONTEXT; MAY_FAIL;
     REQUIRE(!extra);
     CUlaunchConfig config = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream, NULL, 0};
@@ -41,7 +45,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
     IN_CONTEXT; MAY_FAIL;
-    REQUIRE(!extra && config->numAttrs == 1 && config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+    REQUIRE(!extra && config->numAttrs == 1 &&
+            config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
     REQUIRE(config->attrs->value.programmaticStreamSerializationAllowed == 1);
     REQUIRE(emulator_settings.capability >= 90 && ends_with_kernel(config->hStream));
     note("early");
@@ -74,10 +79,12 @@ CUresult perform_launch(const Launch *launch, int64_t *nanoseconds) {
     char message[MESSAGE_BYTES];
     Fault fault = run_launch(launch, is_next_backward((Kernel *)launch->kernel), &counts, message);
     if (fault) return explain(errors[fault], "%s", message);
-    counts.nanoseconds = emulator_settings.kernel_nanoseconds ? emulator_settings.kernel_nanoseconds : nanoseconds_of(&counts);
+    counts.nanoseconds =
+        emulator_settings.kernel_nanoseconds ? emulator_settings.kernel_nanoseconds : nanoseconds_of(&counts);
     *nanoseconds += counts.nanoseconds;
     if (emulator_recording.is_on) {
-        emulator_recording.launches = realloc(emulator_recording.launches, (emulator_recording.count + 1) * sizeof counts);
+        emulator_recording.launches =
+            realloc(emulator_recording.launches, (emulator_recording.count + 1) * sizeof counts);
         emulator_recording.launches[emulator_recording.count++] = counts;
     }
     return CUDA_SUCCESS;

@@ -141,7 +141,8 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     IN_CONTEXT; MAY_FAIL;
     REQUIRE(module);
     for (int index = 0; index < module->function_count; index++)
-        if (!strcmp(module->functions[index]->kernel->name, name)) return *function = module->functions[index], CUDA_SUCCESS;
+        if (!strcmp(module->functions[index]->kernel->name, name))
+            return *function = module->functions[index], CUDA_SUCCESS;
     /* No machine code is run: a cubin's kernel stands for the one of its name in the latest PTX that has one. */
     const Program *program = module->program;
     if (!program) for (program = programs; program && !find_kernel(program, name);) program = program->earlier;

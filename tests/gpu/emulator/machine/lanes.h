@@ -32,12 +32,17 @@ typedef double f64;
 
 #define BITS_AS(To, From, value) ((union { From from; To to; }){.from = (value)}.to)
 INLINE f32 as_f32(u32 cell) { return BITS_AS(f32, u32, cell); }
-INLINE u32 of_f32(f32 value) { return BITS_AS(u32, f32, value); }
 INLINE f64 as_f64(u64 cell) { return BITS_AS(f64, u64, cell); }
 INLINE u64 of_f64(f64 value) { return BITS_AS(u64, f64, value); }
 INLINE f32 as_bf16(u32 cell) { return as_f32(cell << 16); }
+
+/* A GPU's NaN has every bit but the sign, which code that works on the bits of floats must be ready for. */
+INLINE u32 with_canonical_nan(u32 bits, s32 infinity, s32 nan) {
+    return (s32)(bits & nan) > infinity ? (u32)nan : bits;
+}
+INLINE u32 of_f32(f32 value) { return with_canonical_nan(BITS_AS(u32, f32, value), 0x7F800000, 0x7FFFFFFF); }
 /* A macro, so that a double or an integer is rounded once. */
-#define of_f16(value) BITS_AS(u16, f16, (f16)(value))
+#define of_f16(value) with_canonical_nan(BITS_AS(u16, f16, (f16)(value)), 0x7C00, 0x7FFF)
 
 INLINE u32 of_bf16(f32 value) {
     u32 bits = of_f32(value);
@@ -49,13 +54,13 @@ INLINE f32 as_f16(u32 cell) {
     s32 magnitude = cell & 0x7FFF;
     u32 is_subnormal = -(magnitude < 0x400), is_finite = -(magnitude < 0x7C00);
     u32 normal = ((magnitude << 13) + ((127 - 15) << 23)) | (~is_finite & 0x7F800000);
-    return as_f32((cell & 0x8000) << 16 | (is_subnormal & of_f32(magnitude * 0x1p-24f)) | (~is_subnormal & normal));
+    u32 subnormal = BITS_AS(u32, f32, magnitude * 0x1p-24f);
+    return as_f32((cell & 0x8000) << 16 | (is_subnormal & subnormal) | (~is_subnormal & normal));
 }
 
 /* As in <tgmath.h>, whose macros take long to compile. */
 #define BY_TYPE(function, a) _Generic(a, f32: function##f, f64: function)
 #define fma(a, b, c) BY_TYPE(fma, a)(a, b, c)
-#define copysign(a, b) BY_TYPE(copysign, a)(a, b)
 #define fabs(a) BY_TYPE(fabs, a)(a)
 #define sqrt(a) BY_TYPE(sqrt, a)(a)
 #define rint(a) BY_TYPE(rint, a)(a)
@@ -65,7 +70,9 @@ INLINE f32 as_f16(u32 cell) {
 
 INLINE u64 low_bits(u32 count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
 
-INLINE u64 unsigned_field(u64 value, u32 start, u32 length) { return start < 64 ? value >> start & low_bits(length) : 0; }
+INLINE u64 unsigned_field(u64 value, u32 start, u32 length) {
+    return start < 64 ? value >> start & low_bits(length) : 0;
+}
 
 INLINE s64 signed_field(s64 value, u32 start, u32 length) {
     u32 spare = length < 64 ? 64 - length : 0;

@@ -33,15 +33,18 @@ void fault(Fault kind, u32 lane, const char *format, ...) {
     longjmp(escape, kind);
 }
 
+/* For only some of the lanes, or with a rounding that is not the default. */
 static void compute_with_care(const Instruction *instruction, Lanes active) {
     static const int roundings[] = {FE_TONEAREST, FE_TOWARDZERO, FE_DOWNWARD, FE_UPWARD};
     union { u32 narrow[LANES]; u64 wide[LANES]; } result;
     if (instruction->mode) fesetround(roundings[instruction->mode]);
-    operations[instruction->variant](machine.warp->registers, instruction->operands, &result);
+    compute(instruction, &result);
     if (instruction->mode) fesetround(FE_TONEAREST);
     u32 *cells = narrow(instruction->operands[0]);
     if (instruction->size == 8) FOR_LANES(lane, active) ((u64 *)cells)[lane] = result.wide[lane];
-    else for (u32 lane = 0; lane < LANES; lane++) cells[lane] ^= (cells[lane] ^ result.narrow[lane]) & -(active >> lane & 1);
+    else
+        for (u32 lane = 0; lane < LANES; lane++)
+            cells[lane] ^= (cells[lane] ^ result.narrow[lane]) & -(active >> lane & 1);
 }
 
 static void suspend(Warp *warp, Lanes lanes, int32_t next) {
@@ -89,7 +92,7 @@ static void run_lanes(Warp *warp, Lanes active, int32_t position, int32_t others
         case FUSED: statistics->fma_products += __builtin_popcount(active); /* fall through */
         case COMPUTE:
             if (active != warp->live || instruction->mode) compute_with_care(instruction, active);
-            else operations[instruction->variant](warp->registers, instruction->operands, narrow(instruction->operands[0]));
+            else compute(instruction, narrow(instruction->operands[0]));
             break;
         case LOAD:
         case STORE:
@@ -101,7 +104,8 @@ static void run_lanes(Warp *warp, Lanes active, int32_t position, int32_t others
         case ACTIVE_MASK: FOR_LANES(lane, active) narrow(instruction->operands[0])[lane] = active; break;
         case JUMP:
         case BRANCH: {
-            if (statistics->instructions > instruction_limit) fault(OTHER_FAULT, __builtin_ctz(active), "it does not end");
+            if (statistics->instructions > instruction_limit)
+                fault(OTHER_FAULT, __builtin_ctz(active), "it does not end");
             Lanes taken = active;
             if (instruction->kind == BRANCH) taken &= lanes_where(narrow(instruction->operands[0]));
             if (taken == active) position = instruction->offset;
@@ -195,7 +199,8 @@ static void run_block(void) {
             broadcast(special(BLOCK_INDEX + axis), coordinate(machine.block, machine.launch->grid, axis));
     }
     do
-        for (u32 turn = 0; turn < warp_count; turn++) run_warp(&warps[machine.is_backward ? warp_count - 1 - turn : turn]);
+        for (u32 turn = 0; turn < warp_count; turn++)
+            run_warp(&warps[machine.is_backward ? warp_count - 1 - turn : turn]);
     while (pass_barrier());
 }
 
@@ -208,7 +213,8 @@ static void create_warp(u32 number) {
                            .local = malloc(LANES * kernel->local_bytes + 1)};
     memset(machine.warp->registers, 0, kernel->register_bytes);
     for (int axis = 0; axis < 3; axis++) {
-        FOR_LANES(lane, ALL_LANES) special(THREAD_INDEX + axis)[lane] = coordinate(thread_of(lane), launch->block, axis);
+        FOR_LANES(lane, ALL_LANES)
+            special(THREAD_INDEX + axis)[lane] = coordinate(thread_of(lane), launch->block, axis);
         broadcast(special(BLOCK_SHAPE + axis), launch->block[axis]);
         broadcast(special(GRID_SHAPE + axis), launch->grid[axis]);
     }
@@ -244,6 +250,7 @@ Fault run_launch(const Launch *launch, bool is_backward, Statistics *statistics,
             run_block();
         }
     fesetenv(&callers);
-    for (Warp *warp = warps; warp < warps + warp_count; warp++) free(warp->registers), free(warp->local), free(warp->copies);
+    for (Warp *warp = warps; warp < warps + warp_count; warp++)
+        free(warp->registers), free(warp->local), free(warp->copies);
     return outcome;
 }

@@ -46,6 +46,10 @@ INLINE u32 *narrow(int32_t place) { return (u32 *)(machine.warp->registers + pla
 INLINE u64 *wide(int32_t place) { return (u64 *)(machine.warp->registers + place); }
 INLINE u32 thread_of(u32 lane) { return machine.warp->number * LANES + lane; }
 
+INLINE void compute(const Instruction *instruction, void *result) {
+    operations[instruction->variant](machine.warp->registers, instruction->operands, result);
+}
+
 INLINE Lanes lanes_where(const u32 *predicate) {
     Lanes lanes = 0;
     for (u32 lane = 0; lane < LANES; lane++) lanes |= predicate[lane] << lane;

@@ -26,7 +26,8 @@ INLINE char *locate_global(u32 lane, u64 address, u32 size, Allocation *latest) 
     u64 offset = address - (uintptr_t)latest->start;
     if (offset >= latest->size || offset + size > latest->size) {
         const Allocation *found = find_allocation(place, size);
-        if (!found) fault(ILLEGAL_ADDRESS, lane, "global access of %u bytes at %p is out of bounds", size, (void *)place);
+        if (!found)
+            fault(ILLEGAL_ADDRESS, lane, "global access of %u bytes at %p is out of bounds", size, (void *)place);
         *latest = *found;
     }
     return place;
@@ -90,7 +91,8 @@ static void store(const Instruction *instruction, Lanes lanes, char *const place
     while (lanes) {
         u32 lane = take_turn(&lanes);
         for (int element = 0; element < instruction->count; element++)
-            store_cell(places[lane] + element * instruction->size, instruction->operands[element], lane, instruction->size);
+            store_cell(places[lane] + element * instruction->size, instruction->operands[element], lane,
+                       instruction->size);
     }
 }
 
@@ -99,7 +101,7 @@ static void update(const Instruction *instruction, Lanes lanes, char *const plac
     while (lanes) {
         u32 lane = take_turn(&lanes);
         memcpy((char *)narrow(old) + lane * instruction->size, places[lane], instruction->size);
-        operations[instruction->variant](machine.warp->registers, instruction->operands, narrow(new));
+        compute(instruction, narrow(new));
         store_cell(places[lane], new, lane, instruction->size);
     }
 }
@@ -110,7 +112,8 @@ static void access_space(const Instruction *instruction, Space space, Lanes lane
     locate(space, lanes, addresses, size, places);
     if (space == SHARED) {
         count_bank_conflicts(lanes, addresses, size);
-        check_shared(instruction->kind == LOAD ? READ : instruction->kind == STORE ? WRITE : UPDATE, lanes, addresses, size);
+        Access access = instruction->kind == LOAD ? READ : instruction->kind == STORE ? WRITE : UPDATE;
+        check_shared(access, lanes, addresses, size);
     }
     if (space == GLOBAL && instruction->kind != LOAD)
         FOR_LANES(lane, lanes & ~machine.warp->has_awaited_grid)
@@ -157,7 +160,8 @@ void start_copy(const Instruction *instruction, Lanes lanes) {
         u64 from = wide(instruction->operands[0])[lane] + instruction->variant;
         u32 valid = narrow(instruction->operands[1])[lane];
         memset(places[lane], 0xFF, size);
-        copy->to[lane] = (u32)addresses[lane], copy->valid[lane] = valid, copy->group[lane] = warp->committed_groups[lane];
+        copy->to[lane] = (u32)addresses[lane], copy->valid[lane] = valid;
+        copy->group[lane] = warp->committed_groups[lane];
         if (!valid) continue;
         if (valid > size) fault(OTHER_FAULT, lane, "a copy of %u bytes has a source of %u", size, valid);
         check_alignment(GLOBAL, lane, from, size);

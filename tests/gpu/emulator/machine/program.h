@@ -1,7 +1,8 @@
 /* What the machine runs, as ptx/program.py encodes it.
  *
  * A register is named by its offset in a warp's register file. It has a cell for each lane, of 64 bits if it is wide
- * and otherwise of 32. A module is its header, its data and its kernels. Each kernel is followed by its three arrays. */
+ * and otherwise of 32. A module is its header, its data and its kernels. Each kernel is followed by its three
+ * arrays. */
 #pragma once
 #include <stdint.h>
 

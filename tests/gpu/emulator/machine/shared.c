@@ -8,7 +8,13 @@ enum { MOST_SHARED_BYTES = 228 << 10, BANKS = 32, BANK_BYTES = 4 };
 
 /* A stamp is a time, above a party. 0 is never. A party is a thread, or one of these plus a thread. */
 typedef u32 Stamp;
-enum { THREADS = 1024, SEVERAL_LANES = THREADS, SEVERAL_WARPS = 2 * THREADS, COPY_IN_FLIGHT = 3 * THREADS, PARTIES = 4 * THREADS };
+enum {
+    THREADS = 1024,
+    SEVERAL_LANES = THREADS,
+    SEVERAL_WARPS = 2 * THREADS,
+    COPY_IN_FLIGHT = 3 * THREADS,
+    PARTIES = 4 * THREADS
+};
 
 static _Alignas(128) char memory[MOST_SHARED_BYTES];
 static Stamp writes[MOST_SHARED_BYTES], reads[MOST_SHARED_BYTES];
@@ -23,7 +29,8 @@ void reset_shared_memory(void) {
 }
 
 static Stamp tick(void) {
-    if (!(now += PARTIES) && emulator_settings.checks_races) fault(OTHER_FAULT, 0, "too many barriers to check for races");
+    if (!(now += PARTIES) && emulator_settings.checks_races)
+        fault(OTHER_FAULT, 0, "too many barriers to check for races");
     return now;
 }
 
@@ -94,7 +101,8 @@ void check_shared(Access access, Lanes lanes, const u64 addresses[LANES], u32 si
 /* The banks serve 128 bytes at a time: a warp's words, or half a warp's 8 bytes, or a quarter's 16. Such a phase takes
  * as many turns as the most distinct words that it wants from one bank. Each turn after the first is a conflict. */
 void count_bank_conflicts(Lanes lanes, const u64 addresses[LANES], u32 size) {
-    u32 shift = __builtin_ctz(size < BANK_BYTES ? BANK_BYTES : size), width = BANKS * BANK_BYTES >> shift, conflicts = 0;
+    u32 shift = __builtin_ctz(size < BANK_BYTES ? BANK_BYTES : size), width = BANKS * BANK_BYTES >> shift;
+    u32 conflicts = 0;
     for (u32 first = 0; first < LANES; first += width) {
         u32 wanted[BANKS][LANES], turns = 1;
         u8 counts[BANKS] = {0};
@@ -109,6 +117,8 @@ void count_bank_conflicts(Lanes lanes, const u64 addresses[LANES], u32 size) {
     }
     if (!conflicts) return;
     Statistics *statistics = machine.statistics;
-    if (machine.instruction->loop_depth || !statistics->conflicts_in_loops) statistics->conflict_line = machine.instruction->line;
-    *(machine.instruction->loop_depth ? &statistics->conflicts_in_loops : &statistics->conflicts_elsewhere) += conflicts;
+    bool is_in_loop = machine.instruction->loop_depth;
+    if (is_in_loop || !statistics->conflicts_in_loops) statistics->conflict_line = machine.instruction->line;
+    if (is_in_loop) statistics->conflicts_in_loops += conflicts;
+    else statistics->conflicts_elsewhere += conflicts;
 }

@@ -9,7 +9,10 @@ void shuffle(const Instruction *instruction, Lanes lanes) {
         s32 own = lane, step = narrow(operands[3])[lane] & 31, bounds = narrow(operands[4])[lane];
         s32 segment = bounds >> 8 & 31, first = own & segment, limit = first | (bounds & 31 & ~segment);
         Shuffle mode = instruction->mode;
-        s32 other = mode == UP ? own - step : mode == DOWN ? own + step : mode == BUTTERFLY ? own ^ step : first | (step & ~segment);
+        s32 other = mode == UP          ? own - step
+                    : mode == DOWN      ? own + step
+                    : mode == BUTTERFLY ? own ^ step
+                                        : first | (step & ~segment);
         bool is_in_range = mode == UP ? other >= limit : other <= limit;
         if (!is_in_range) other = own;
         /* What comes from a lane that takes no part is undefined. */
@@ -23,7 +26,8 @@ void vote(const Instruction *instruction, Lanes lanes) {
     Lanes in_favour = lanes_where(narrow(instruction->operands[1]));
     FOR_LANES(lane, lanes) {
         Lanes members = lanes & narrow(instruction->address)[lane], ayes = in_favour & members;
-        u32 outcomes[] = {[ALL] = ayes == members, [ANY] = ayes != 0, [UNIFORM] = !ayes || ayes == members, [BALLOT] = ayes};
+        u32 outcomes[] = {
+            [ALL] = ayes == members, [ANY] = ayes != 0, [UNIFORM] = !ayes || ayes == members, [BALLOT] = ayes};
         narrow(instruction->operands[0])[lane] = outcomes[instruction->mode];
     }
 }
@@ -72,7 +76,8 @@ static u32 add_integer(u32 cell, f32 products, bool saturates) {
 void multiply_matrices(const Instruction *instruction) {
     Factor left = instruction->variant / FACTORS, right = instruction->variant % FACTORS;
     bool is_integer = left >= S8;
-    int terms_of_register = is_integer ? 16 : 8, bands = instruction->size / 8, slices = instruction->count / terms_of_register;
+    int terms_of_register = is_integer ? 16 : 8;
+    int bands = instruction->size / 8, slices = instruction->count / terms_of_register;
     const int32_t *d = instruction->operands, *a = d + 2 * bands, *b = a + bands * slices, *c = b + slices;
     f32 elements[4 * LANES];
 
@@ -97,7 +102,8 @@ void multiply_matrices(const Instruction *instruction) {
         for (int odd = 0; odd < 2; odd++) {
             const u32 *before = narrow(c[2 * band + odd]);
             u32 *after = results[2 * band + odd];
-            if (is_integer) EVERY_LANE after[lane] = add_integer(before[lane], products[2 * lane + odd], instruction->mode);
+            if (is_integer)
+                EVERY_LANE after[lane] = add_integer(before[lane], products[2 * lane + odd], instruction->mode);
             else EVERY_LANE after[lane] = of_f32(as_f32(before[lane]) + products[2 * lane + odd]);
         }
     }

@@ -237,10 +237,10 @@ def _load_matrix(builder, results, address, trans, space):
 @_rule(r"mma\.sync\.aligned\.m(?P<m>16)n8k(?P<k>8|16)\.row\.col\.f32\.(?P<left>b?f16)\.(?P<right>(?P=left))\.f32")
 @_rule(
     r"mma\.sync\.aligned\.m(?P<m>8(?=n8k16)|16)n8k(?P<k>16|32)\.row\.col(?P<saturates>\.satfinite)?"
-    r"\.s32\.(?P<left>[su]8)\.(?P<right>[su]8)\.s32"
+    r"\.s32\.(?P<left>[su]8)\.(?P<right>[su]8)\.s32(?P<then_saturates>\.satfinite)?"
 )
-def _multiply_matrices(builder, results, *operands, m, k, left, right, saturates=None):
+def _multiply_matrices(builder, results, *operands, m, k, left, right, saturates=None, then_saturates=None):
     sources = [builder.source(each, "b32") for operand in operands for each in elements_of(operand)]
     factors = FACTORS.index(left) * len(FACTORS) + FACTORS.index(right)
-    fields = {"size": int(m), "count": int(k), "variant": factors, "mode": bool(saturates)}
+    fields = {"size": int(m), "count": int(k), "variant": factors, "mode": bool(saturates or then_saturates)}
     builder.emit(Kind.MULTIPLY_MATRICES, elements_of(results), "b32", sources, **fields)

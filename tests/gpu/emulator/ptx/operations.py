@@ -95,7 +95,7 @@ def _float_arithmetic():
         _family(f"{name}.NaN", _FLOATS[:3], f"a != a || {is_first} ? a : b")
     for name, expression in {"div": "a / b", "rcp": "1 / a", "sqrt": "sqrt(a)", "rsqrt": "1 / sqrt(a)"}.items():
         _family(name, ["f32", "f64"], expression)
-    _family("copysign", ["f32", "f64"], "copysign(b, a)")
+    _family("copysign", ["f32", "f64"], "a >> (BITS - 1) << (BITS - 1) | b << 1 >> 1", is_signless=True)
     for name, function in {"ex2": "exp2", "tanh": "tanh"}.items():
         _family(name, ["f16", "f32"], f"{function}(a)")
     for name, function in {"lg2": "log2", "sin": "sin", "cos": "cos"}.items():
