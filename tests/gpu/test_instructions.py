@@ -75,6 +75,10 @@ INSTRUCTIONS = {
         "iIIi",
         lambda a, b, c: c + sum(x * signed(y, 8) for x, y in zip(bytes_of(a), bytes_of(b), strict=True)),
     ),
+    "dp2a.hi.s32.u32 %0, %1, %2, %3;": (
+        "iiIi",
+        lambda a, b, c: c + signed(a, 16) * (b >> 16 & 255) + (a >> 16) * (b >> 24),
+    ),
     "cvt.s64.s8 %0, %1;": ("ll", lambda a: signed(a, 8)),
     "cvt.s16.u64 %0, %1;": ("iL", lambda a: signed(a, 16)),
     "{ .reg .b16 x, y; mov.b32 {x, y}, %1; mov.b32 %0, {y, x}; }": ("II", lambda a: a << 16 | a >> 16),

@@ -58,6 +58,9 @@ def _integer_arithmetic():
         for right in "su":
             products = " + ".join(f"({left}8)(a >> {shift}) * ({right}8)(b >> {shift})" for shift in (0, 8, 16, 24))
             _define(f"dp4a.{left}32.{right}32", "u32", ["u32"] * 3, f"c + {products}")
+            for half, shift in {"lo": 0, "hi": 16}.items():
+                products = " + ".join(f"({left}16)(a >> {2 * n}) * ({right}8)(b >> {shift + n})" for n in (0, 8))
+                _define(f"dp2a.{half}.{left}32.{right}32", "u32", ["u32"] * 3, f"c + {products}")
 
 
 def _bits():
