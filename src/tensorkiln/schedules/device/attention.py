@@ -271,16 +271,13 @@ class _Attending:
 
     def _exponentiate(self, scores: Accumulators) -> None:
         """Turns the logits into weights. Each lane keeps the total of its own, and those are added at the end."""
-        program, peaks, totals, columns = (
-            self._program,
-            self._for_each_row("new_peaks"),
-            self._totals,
-            range(scores.own_columns),
-        )
-        program.assign(
-            peaks,
-            lambda row: reduce(Reducer.MAX_NUMBER.combine, (scores.own(row, n) for n in columns), self._peaks[row]),
-        )
+        program, peaks, totals = self._program, self._for_each_row("new_peaks"), self._totals
+
+        def peak(row: Size) -> Expr:
+            logits: list[Expr] = [self._peaks[row], *(scores.own(row, n) for n in range(scores.own_columns))]
+            return reduce(Reducer.MAX_NUMBER.combine, logits)
+
+        program.assign(peaks, peak)
         all_reduce(program, self._gpu, Reducer.MAX_NUMBER, peaks, self._lanes_in_row)
         self._rescale(peaks)
         row, column = index("own_row", scores.own_rows), index("own_key", scores.own_columns)
