@@ -9,10 +9,10 @@ from statistics import geometric_mean, median
 from turns import rounds_of
 
 from models import Benchmark, chosen
-from tensorkiln.compiler import Options, build
-from tensorkiln.tools.bench import difference
-from tensorkiln.tools.engines import PEERS, TENSORKILN
-from tensorkiln.tools.peer_model import write_peer_model
+from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.tools.bench.engines import PEERS, TENSORKILN
+from tensorkiln.tools.bench.peer_model import write_peer_model
+from tensorkiln.tools.bench.race import difference
 
 
 def compare(benchmark: Benchmark, threads: int, count: int) -> float:

@@ -16,9 +16,9 @@ from turns import paired_ratio
 
 import tensorkiln as tk
 from models import Benchmark, chosen
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.core.symbolic import typical
-from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.support.cpus import usable_cpus
 
 
 def command_seconds(benchmark: Benchmark, folder: Path) -> float:

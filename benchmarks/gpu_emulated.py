@@ -8,14 +8,14 @@ import sys
 from pathlib import Path
 
 import onnxruntime
-from models import BY_NAME, Benchmark
 
+from models import BY_NAME, Benchmark
 from tensorkiln.codegen.text import device_prelude
-from tensorkiln.compiler import Compilation, Options, compile_model
+from tensorkiln.compiler.pipeline import Compilation, Options, compile_model
 from tensorkiln.core.techniques import PRECISIONS
 from tensorkiln.runtime.model import Model
 from tensorkiln.toolchain import nvrtc
-from tensorkiln.tools.bench import difference
+from tensorkiln.tools.bench.race import difference
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from gpu import emulator

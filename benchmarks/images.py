@@ -26,14 +26,14 @@ import skimage
 from onnx import numpy_helper, parser
 from PIL import Image
 
-from tensorkiln.compiler import Options
+from tensorkiln.compiler.pipeline import Options
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import TARGETS, host
 from tensorkiln.images.engine import Arrangement, Engine
 from tensorkiln.images.job import Job
 from tensorkiln.images.network import Network
 from tensorkiln.images.settings import Settings
-from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.support.cpus import usable_cpus
 
 PHOTOGRAPHS = [
     Path(skimage.data_dir, name)

@@ -12,7 +12,7 @@ from statistics import median
 import numpy as np
 from turns import rounds_of
 
-from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.support.cpus import usable_cpus
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 

@@ -19,11 +19,11 @@ from photographs import CALIBRATION, HELD_OUT, crops
 from turns import rounds_of
 
 from models import BY_NAME, Benchmark, Feed
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.core.dtypes import Array
-from tensorkiln.runtime.cpus import usable_cpus
-from tensorkiln.tools.bench import difference
-from tensorkiln.tools.engines import EXACT_ONNXRUNTIME, ONNXRUNTIME, PEERS, TENSORKILN
+from tensorkiln.support.cpus import usable_cpus
+from tensorkiln.tools.bench.engines import EXACT_ONNXRUNTIME, ONNXRUNTIME, PEERS, TENSORKILN
+from tensorkiln.tools.bench.race import difference
 
 
 def one_by_one(benchmark: Benchmark, samples: Array) -> list[Feed]:

@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 
 from tensorkiln.cli.display import format_seconds
-from tensorkiln.compiler import Options, build, compile_model
+from tensorkiln.compiler.pipeline import Options, build, compile_model
 from tensorkiln.core.progress import Progress
-from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.model import Model
+from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.tools.profile.ceilings import Ceilings, measure_ceilings
 from tensorkiln.tools.profile.measure import analyse, repeat
 from tensorkiln.tools.profile.verdict import Bound

@@ -7,7 +7,7 @@ from functools import partial
 from turns import paired_ratio
 
 from models import Benchmark, chosen
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.core.techniques import GPU_ONLY, Technique
 from tensorkiln.runtime.model import Model
 

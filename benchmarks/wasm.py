@@ -10,10 +10,10 @@ from statistics import median
 import numpy as np
 
 from models import FOLDER, Benchmark, chosen
-from tensorkiln.compiler import Options, build
-from tensorkiln.tools.bench import difference
-from tensorkiln.tools.engines import ONNXRUNTIME
-from tensorkiln.tools.peer_model import write_peer_model
+from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.tools.bench.engines import ONNXRUNTIME
+from tensorkiln.tools.bench.peer_model import write_peer_model
+from tensorkiln.tools.bench.race import difference
 
 PEER = "onnxruntime-web@1.31.1"
 

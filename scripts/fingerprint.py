@@ -48,9 +48,9 @@ def corpus(files: list[Path]) -> Iterator[tuple[str, Any, dict[str, Any]]]:
 
 
 def fingerprint(files: list[Path]) -> Iterator[str]:
-    from tensorkiln.compiler import Options, compile_model
-    from tensorkiln.lower.groups import candidates
-    from tensorkiln.lower.operands import Operands
+    from tensorkiln.compiler.pipeline import Options, compile_model
+    from tensorkiln.selection.candidates import candidates
+    from tensorkiln.selection.operands import Operands
 
     for name, model, settings in corpus(files):
         options = Options(name="net", emit="source", **settings)

@@ -5,9 +5,9 @@ import mmap
 
 import numpy as np
 
-from tensorkiln.assemble import load_kernels
-from tensorkiln.codegen.kernels import c_function
+from tensorkiln.codegen.functions import c_function
 from tensorkiln.codegen.text import prelude
+from tensorkiln.compiler.bundling import load_kernels
 from tensorkiln.core.target import host
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.kernel.lowering import lower

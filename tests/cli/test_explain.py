@@ -101,7 +101,7 @@ def test_strict_math_reaches_the_compiler(tensorkiln, layers, monkeypatch, comma
     def stop(options):
         raise OSError(f"strict: {options.strict_math}")
 
-    monkeypatch.setattr("tensorkiln.compiler.Options.techniques", property(stop))
+    monkeypatch.setattr("tensorkiln.compiler.pipeline.Options.techniques", property(stop))
     assert "strict: True" in tensorkiln(f"{command} {layers} --strict-math").err
 
 

@@ -11,9 +11,9 @@ import pytest
 import tensorkiln as tk
 from models import normal, parse
 from tensorkiln.cli.tune import print_report
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.records import Scope, read_choices, update_choices
 from tensorkiln.core.target import host
-from tensorkiln.records import Scope, read_choices, update_choices
 from tensorkiln.tools.tune.rig import Rig
 from tensorkiln.tools.tune.trials import TrialError
 

@@ -6,15 +6,15 @@ import pytest
 import tensorkiln as tk
 from compiled.random_graphs import random_graph
 from models import onnxruntime_outputs
-from tensorkiln.compiler import Options, compile_optimized, optimize
+from tensorkiln.compiler.pipeline import Options, compile_optimized, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target
 from tensorkiln.frontend.source import import_model
 from tensorkiln.graph.interpreter import interpret
 from tensorkiln.graph.verify import verify
-from tensorkiln.lower.groups import candidates
-from tensorkiln.lower.operands import Operands
 from tensorkiln.passes.pipeline import graph_passes
+from tensorkiln.selection.candidates import candidates
+from tensorkiln.selection.operands import Operands
 
 _ERROR = 2e-4
 """Of an output's largest element: a Winograd layer's bound, with as much again for the layers around it."""

@@ -2,7 +2,7 @@ import pytest
 
 import tensorkiln as tk
 from compiled.networks import network
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 import pytest
 
 from models import assert_same, i64, normal, onnxruntime_outputs, parse
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.runtime.model import Model
 
 LINKS = 16

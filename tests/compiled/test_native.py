@@ -12,7 +12,7 @@ from compiled.networks import feed_of, network
 from tensorkiln.codegen.tables import print_tables
 from tensorkiln.codegen.text import prelude
 from tensorkiln.codegen.tiers import Tier
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.runtime.sources import c_source
 from tensorkiln.toolchain import zig
 from tensorkiln.toolchain.build import Source

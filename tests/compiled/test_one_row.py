@@ -2,7 +2,7 @@ import numpy as np
 
 import tensorkiln as tk
 from models import assert_same, normal, onnxruntime_outputs, parse
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.core.techniques import Technique
 
 

@@ -7,7 +7,7 @@ import sys
 import onnx
 
 from compiled.networks import network
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.toolchain import zig
 
 

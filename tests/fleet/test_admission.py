@@ -4,12 +4,12 @@ import random
 import threading
 from types import SimpleNamespace
 
-from tensorkiln.tools.fleet.admission import Task, admit
-from tensorkiln.tools.fleet.dispatch import Dispatcher
-from tensorkiln.tools.fleet.jobs import Job, Observer
-from tensorkiln.tools.fleet.process import Outcome
-from tensorkiln.tools.fleet.sites import LocalFarm, Site
-from tensorkiln.tools.fleet.state import Cost
+from tensorkiln.tools.build.admission import Task, admit
+from tensorkiln.tools.build.dispatch import Dispatcher
+from tensorkiln.tools.build.jobs import Job, Observer
+from tensorkiln.tools.build.process import Outcome
+from tensorkiln.tools.build.sites import LocalFarm, Site
+from tensorkiln.tools.build.state import Cost
 from tensorkiln.tools.memory import cgroup_limits
 
 GB = 10**9

@@ -13,9 +13,9 @@ import pytest
 from distributed import Client, LocalCluster
 
 from models import parse
-from tensorkiln.compiler import Options
+from tensorkiln.compiler.pipeline import Options
+from tensorkiln.tools.build import sites
 from tensorkiln.tools.cluster import connection
-from tensorkiln.tools.fleet import sites
 from tensorkiln.tools.tune.model import on_cluster
 
 SSE2, AVX2 = "x86_64-linux:sse2", "x86_64-linux:avx2"

@@ -15,11 +15,11 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.cli.build_file import read_fleet
-from tensorkiln.compiler import Options
+from tensorkiln.compiler.pipeline import Options
+from tensorkiln.compiler.records import Scope, update_choices
 from tensorkiln.core.target import find_target, host
-from tensorkiln.records import Scope, update_choices
-from tensorkiln.tools.fleet import freshness
-from tensorkiln.tools.fleet.state import State, exclusive_state
+from tensorkiln.tools.build import freshness
+from tensorkiln.tools.build.state import State, exclusive_state
 from tensorkiln.tools.tune.rig import Rig
 
 BUNDLE = Path("out/host/net")
@@ -120,8 +120,8 @@ def test_a_damaged_bundle_is_repaired_and_then_the_compiler_is_not_even_imported
     command = [sys.executable, "-X", "importtime", "-m", "tensorkiln", "build"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.stdout.startswith("1 unchanged") and "tensorkiln.tools.fleet.build" in imported
-    assert not imported & {"tensorkiln.compiler", "tensorkiln.graph", "google.protobuf", "onnx", "distributed"}
+    assert done.stdout.startswith("1 unchanged") and "tensorkiln.tools.build.build" in imported
+    assert not imported & {"tensorkiln.compiler.pipeline", "tensorkiln.graph", "google.protobuf", "onnx", "distributed"}
 
 
 def test_failures_stop_no_other_job(project):

@@ -8,7 +8,7 @@ from onnx import helper
 
 import tensorkiln as tk
 from models import assert_agrees, assert_same, i64, load, normal, one_node, onnxruntime_outputs, with_graph
-from tensorkiln.compiler import Options, optimize
+from tensorkiln.compiler.pipeline import Options, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.onnx.operators import EXTENSIONS
 

@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 
 from runtime.plans import bundle_of
-from tensorkiln.c_files import Packaging
 from tensorkiln.codegen.tiers import Tier
+from tensorkiln.compiler.translation_units import Packaging
 from tensorkiln.core.dtypes import F32
 from tensorkiln.core.target import find_target
 from tensorkiln.plan.plan import Action, Call, Dimension, Location, Plan, Port, Space, Verb

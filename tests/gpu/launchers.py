@@ -9,7 +9,7 @@ import pytest
 
 from gpu.machines import cuda_driver
 from kernels import CANARY
-from tensorkiln.codegen.device import device_function
+from tensorkiln.codegen.gpu.functions import device_function
 from tensorkiln.codegen.text import device_prelude
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.kernel.lowering import lower

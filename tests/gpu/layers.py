@@ -4,11 +4,11 @@ import numpy as np
 
 from schedules.sketches import finished, image_shape, source, window_of
 from tensorkiln.core.dtypes import BOOL, F32, U8
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.attention import Adjustment, Attention
-from tensorkiln.ops.integer import IntegerConv, IntegerMatMul, packed
-from tensorkiln.ops.matmul import matmul
-from tensorkiln.ops.window import conv
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.attention import Adjustment, Attention
+from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul, packed
+from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.window import conv
 
 
 def product(s):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from tensorkiln import assemble
+from tensorkiln.compiler import bundling
 
 _LIMITS = """
 #undef cl_khr_fp64
@@ -38,7 +38,7 @@ def _by_reciprocals(source):
 @pytest.fixture(autouse=True)
 def phone_arithmetic(request, monkeypatch):
     """Every OpenCL library that a test compiles in this process gets it, unless the test is marked `native_opencl`."""
-    device_code = assemble.device_code
+    device_code = bundling.device_code
 
     def code_for_a_phone(tier, prelude, *others):
         if tier.target.device == "opencl":
@@ -47,4 +47,4 @@ def phone_arithmetic(request, monkeypatch):
         return device_code(tier, prelude, *others)
 
     if not request.node.get_closest_marker("native_opencl"):
-        monkeypatch.setattr(assemble, "device_code", code_for_a_phone)
+        monkeypatch.setattr(bundling, "device_code", code_for_a_phone)

@@ -11,7 +11,7 @@ from gpu.handmade import FUNCTIONS, PRELUDES, build
 from gpu.machines import needs_cuda_wheels, succeed
 from models import parse
 from tensorkiln.cli.build_file import read_fleet
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.core.gpu import NVIDIA
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target, host

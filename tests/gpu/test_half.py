@@ -12,7 +12,7 @@ from gpu.llama import STATE, conversation, llama, reference
 from gpu.machines import DEVICES, has_nvidia_gpu
 from integer.layers import integer_model
 from models import normal, onnxruntime_outputs, parse
-from tensorkiln.compiler import Options, compile_model, optimize
+from tensorkiln.compiler.pipeline import Options, compile_model, optimize
 from tensorkiln.core.dtypes import F16, F32
 from tensorkiln.core.progress import Progress
 from tensorkiln.graph.interpreter import interpret

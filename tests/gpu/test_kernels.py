@@ -20,13 +20,13 @@ from schedules import sketches
 from schedules.trials import Sketch, Trial
 from targets.rigs import needs
 from tensorkiln import lang
-from tensorkiln.compiler import Options, optimize
+from tensorkiln.compiler.pipeline import Options, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target
-from tensorkiln.lower.device import device_problem
-from tensorkiln.lower.operands import Operands
-from tensorkiln.ops.matmul import matmul as multiply
+from tensorkiln.ops.primitives.matmul import matmul as multiply
 from tensorkiln.passes.halves import multiply_in_half
+from tensorkiln.selection.gpu import gpu_family
+from tensorkiln.selection.operands import Operands
 
 KERNELS = {"opencl": OpenClKernel, "cuda": CudaKernel}
 on_the_emulator = pytest.mark.skipif(has_nvidia_gpu(), reason="only the emulator is sure to notice")
@@ -101,7 +101,7 @@ def test_a_removed_barrier_or_wait_is_noticed(removed, number, depth):
 def on_device(operator, arrays):
     (group,) = optimize(operator.bind(*arrays), Options(), Progress()).groups
     operands = Operands(group)
-    kernel = OpenClKernel(device_problem(operands, find_target("opencl")).schedule(1.0))
+    kernel = OpenClKernel(gpu_family(operands, find_target("opencl")).schedule(1.0))
     by_name = dict(zip(operator._definition.inputs, arrays, strict=True))
     return kernel, kernel({operands.tensors[x]: by_name[x.op.port] for x in group.inputs}, {}, group.output.shape)
 

@@ -23,7 +23,7 @@ from gpu.machines import (
 )
 from models import assert_same, normal, onnxruntime_outputs, parse
 from tensorkiln.codegen.text import device_prelude
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.toolchain import nvrtc
 
 LAYER = parse(

@@ -20,8 +20,8 @@ from models import assert_same, f32, i64, normal, onnxruntime_outputs, parse
 from targets.rigs import needs
 from tensorkiln import lang
 from tensorkiln.codegen.text import device_prelude
-from tensorkiln.compiler import Options, compile_model
-from tensorkiln.passes import arguments
+from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.fusion import arguments
 from tensorkiln.runtime import program_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

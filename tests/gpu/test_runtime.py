@@ -23,7 +23,7 @@ from gpu.machines import (
     succeed,
     under_oclgrind,
 )
-from tensorkiln.codegen.device_tables import order_commands
+from tensorkiln.codegen.gpu.tables import order_commands
 from tensorkiln.core.target import TARGETS, check_target_pattern, find_target, host
 from tensorkiln.runtime.sources import c_source
 

@@ -10,13 +10,13 @@ import tensorkiln as tk
 from gpu.machines import DEVICES, needs_oclgrind, needs_opencl, python, succeed, under_oclgrind
 from models import assert_same, i64, normal, onnxruntime_outputs, parse
 from tensorkiln import lang
-from tensorkiln.compiler import Options, compile_model, optimize
+from tensorkiln.compiler.pipeline import Options, compile_model, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.symbolic import highest
 from tensorkiln.core.target import find_target
 from tensorkiln.kernel.statements import For, LoopKind, statements_in
-from tensorkiln.lower.groups import schedule_group
-from tensorkiln.ops.stepwise import Stepwise
+from tensorkiln.ops.primitives.stepwise import Stepwise
+from tensorkiln.selection.candidates import schedule_group
 
 STEPS = parse(
     """(int64[2,n] x, float[2,n] scores, int32[m,3] table, int64[n,1] rows, int32[n,3] updates, int64[4,3] few)

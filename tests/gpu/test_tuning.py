@@ -9,10 +9,10 @@ import pytest
 from gpu import emulator
 from gpu.machines import cuda_environment, has_nvidia_gpu, succeed
 from models import normal, parse
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.records import Scope, recorded_choices, update_choices
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target, host
-from tensorkiln.records import Scope, recorded_choices, update_choices
 from tensorkiln.tools.tune import model as tuning
 from tensorkiln.tools.tune.rig import Rig
 from tensorkiln.tools.tune.trials import Comparison, DeviceFaultError, Ratio, TrialError

@@ -11,8 +11,8 @@ from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.rewrite import Declined, NearMiss, rewrite
 from tensorkiln.graph.types import TensorType
 from tensorkiln.graph.verify import verify
-from tensorkiln.ops.elementwise import absolute, add, multiply, negate
-from tensorkiln.ops.reindex import broadcast_to, reshape, transpose
+from tensorkiln.ops.primitives.elementwise import absolute, add, multiply, negate
+from tensorkiln.ops.primitives.reindex import broadcast_to, reshape, transpose
 
 N = symbol("n", 0, 100, 8)
 

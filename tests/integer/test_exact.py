@@ -5,13 +5,13 @@ import tensorkiln as tk
 from integer.layers import convolved, integer_model
 from models import one_node
 from targets.rigs import run_elsewhere
-from tensorkiln.compiler import Options, compile_optimized, optimize
+from tensorkiln.compiler.pipeline import Options, compile_optimized, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import PLATFORMS, find_target, host
 from tensorkiln.graph.interpreter import interpret
-from tensorkiln.lower.groups import candidates
-from tensorkiln.lower.operands import Operands
-from tensorkiln.ops.integer import IntegerLayer
+from tensorkiln.ops.primitives.integer import IntegerLayer
+from tensorkiln.selection.candidates import candidates
+from tensorkiln.selection.operands import Operands
 
 NATIVE = [target.name for target in PLATFORMS[host().platform] if target.tier in host().features]
 FAMILIES = DIRECT, SMALL_TILES, LARGE_TILES = "contraction", "winograd points=(4", "winograd points=(6"

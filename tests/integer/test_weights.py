@@ -5,8 +5,8 @@ import pytest
 
 import tensorkiln as tk
 from models import normal, parse
-from tensorkiln.compiler import Options, compile_model
-from tensorkiln.ops.integer import unpacked
+from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.ops.primitives.integer import unpacked
 from tensorkiln.passes.weights import quantize_blocks
 
 TABLE, HIDDEN = normal(6000, 200), normal(200, 200, seed=1) / 14

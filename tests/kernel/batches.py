@@ -1,9 +1,9 @@
 """Many kernels in one library, since starting the C compiler costs more than a small kernel does."""
 
 from kernels import CompiledKernel
-from tensorkiln.assemble import load_kernels
-from tensorkiln.codegen.kernels import c_function
+from tensorkiln.codegen.functions import c_function
 from tensorkiln.codegen.text import prelude
+from tensorkiln.compiler.bundling import load_kernels
 from tensorkiln.core.target import host
 from tensorkiln.kernel.lowering import lower
 

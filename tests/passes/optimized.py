@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from models import parse
-from tensorkiln.compiler import Options
+from tensorkiln.compiler.pipeline import Options
 from tensorkiln.core import target
 from tensorkiln.core.symbolic import typical
 from tensorkiln.frontend.source import import_model
+from tensorkiln.fusion.fusing import fuse
 from tensorkiln.graph.interpreter import interpret
 from tensorkiln.graph.verify import verify
-from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.pipeline import graph_passes
 
 

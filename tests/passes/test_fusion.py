@@ -1,7 +1,7 @@
 import pytest
 
 from passes.optimized import Optimized
-from tensorkiln.passes.fusion import LONGEST_CHAIN
+from tensorkiln.fusion.fusing import LONGEST_CHAIN
 
 
 def dense(body, outputs="float[] y"):

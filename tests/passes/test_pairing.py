@@ -6,9 +6,9 @@ import pytest
 import tensorkiln as tk
 from models import assert_same, normal, onnxruntime_outputs, parse
 from passes.optimized import Optimized, set_spare_adders
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.frontend.source import import_model
-from tensorkiln.ops.paired import term_at
+from tensorkiln.ops.primitives.paired import term_at
 from tensorkiln.passes.pipeline import graph_passes
 
 DEPTH, OUTPUTS = 250, 200

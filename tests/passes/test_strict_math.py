@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from passes.optimized import Optimized
-from tensorkiln.compiler import Options
+from tensorkiln.compiler.pipeline import Options
 from tensorkiln.core.target import AVX2
-from tensorkiln.lower.groups import candidates
-from tensorkiln.lower.operands import Operands
+from tensorkiln.selection.candidates import candidates
+from tensorkiln.selection.operands import Operands
 
 RESIZE = 'Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">'
 BODIES = {

@@ -4,7 +4,7 @@ import pytest
 import tensorkiln as tk
 from models import assert_same, onnxruntime_outputs
 from passes.optimized import Optimized, set_spare_adders
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 
 TEXT = "(int64[n] ids) => (float[] y) { e = Gather(table, ids) r = Relu(e) t = Transpose(table) y = MatMul(r, t) }"
 

@@ -10,7 +10,7 @@ import pytest
 from compiled.random_graphs import random_graph
 from core.expressions import seeds
 from models import parse
-from tensorkiln.compiler import Options, optimize
+from tensorkiln.compiler.pipeline import Options, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.plan.kernels import CompiledGroup, CompiledKernel, Operand, Routine

@@ -9,8 +9,8 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.cli.build_file import read_fleet
+from tensorkiln.compiler.records import Scope, read_choices
 from tensorkiln.core.target import host
-from tensorkiln.records import Scope, read_choices
 
 FOLDER = Path(__file__).parent / "version1"
 pytestmark = pytest.mark.skipif(host().platform != "x86_64-linux", reason="the stored bundle is for x86-64 Linux")

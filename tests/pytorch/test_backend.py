@@ -9,19 +9,19 @@ from torch.testing import assert_close
 
 import tensorkiln as tk
 from pytorch.programs import randn
-from tensorkiln import compiler
+from tensorkiln.compiler import pipeline
 
 
 @pytest.fixture(autouse=True)
 def models(monkeypatch):
     """Weak references to the models that the test has had compiled."""
-    made, real = [], compiler.compile
+    made, real = [], pipeline.compile
 
     def recording(*arguments, **options):
         made.append(weakref.ref(model := real(*arguments, **options)))
         return model
 
-    monkeypatch.setattr(compiler, "compile", recording)
+    monkeypatch.setattr(pipeline, "compile", recording)
     torch.manual_seed(0)
     yield made
     torch.compiler.reset()

@@ -14,11 +14,11 @@ from torch.nn import functional as F
 
 import tensorkiln as tk
 from pytorch.programs import Function, assert_same, export, interpreted, randn
-from tensorkiln.compiler import Options, optimize
+from tensorkiln.compiler.pipeline import Options, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.custom import CustomOperator
 from tensorkiln.frontend.source import import_model
-from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.tools.inspection import inspect_model
 from tensorkiln.tools.kernels import kernel_names
 

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 import tensorkiln as tk
 from models import f32, i64, normal, onnxruntime_outputs, parse
-from tensorkiln.ops.integer import pair_sums
+from tensorkiln.ops.primitives.integer import pair_sums
 from tensorkiln.tools.quantize import saving
 
 

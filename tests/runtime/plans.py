@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tensorkiln.assemble import assemble
-from tensorkiln.c_files import CFiles, Packaging
 from tensorkiln.codegen.tiers import Tier
+from tensorkiln.compiler.bundling import assemble
+from tensorkiln.compiler.translation_units import CFiles, Packaging
 from tensorkiln.core.dtypes import F32, I64
 from tensorkiln.core.target import host
 from tensorkiln.plan.plan import Action, Call, Dimension, Location, Plan, Port, Requirement, Space, Verb

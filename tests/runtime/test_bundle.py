@@ -8,7 +8,7 @@ import pytest
 import tensorkiln as tk
 from runtime import plans
 from runtime.plans import assert_right, rows_of
-from tensorkiln.runtime import atomic
+from tensorkiln.support import atomic
 
 FILES = {"libnet.so", "net.h", "net.weights", "manifest.json", "example.c"}
 

@@ -9,7 +9,7 @@ import pytest
 
 import tensorkiln as tk
 from runtime.plans import assert_right, rows_of
-from tensorkiln.runtime.cpus import cgroup_quotas
+from tensorkiln.support.cpus import cgroup_quotas
 
 
 def thread_ids():

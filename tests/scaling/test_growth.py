@@ -8,7 +8,7 @@ import pytest
 from models import assert_same, normal, onnxruntime_outputs
 from scaling import graphs
 from scaling.graphs import WIDTH, Builder
-from tensorkiln.compiler import Options, compile_model, optimize
+from tensorkiln.compiler.pipeline import Options, compile_model, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.runtime.model import Model
 

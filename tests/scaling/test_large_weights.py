@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from models import assert_same, normal, onnxruntime_outputs
 from scaling import graphs
-from tensorkiln.compiler import Options, build, compile_model
+from tensorkiln.compiler.pipeline import Options, build, compile_model
 from tensorkiln.core import mapped
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.plan import storing

@@ -10,7 +10,7 @@ from scaling import graphs
 
 SCRIPT = """
 import hashlib, sys
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 for path in sys.argv[1:]:
     bundle = build(path, Options(emit="source", weights="float16"))
     files = (bundle.library, bundle.weights, bundle.header, *bundle.extras.values())

@@ -7,14 +7,14 @@ import numpy as np
 from tensorkiln.core.dtypes import BOOL, F32, F64, I8, I32, I64, U8
 from tensorkiln.core.indexing import is_static
 from tensorkiln.kernel.algorithm import Reducer
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.attention import Adjustment, Attention
-from tensorkiln.ops.matmul import matmul
-from tensorkiln.ops.movement import Gather, concat, pad
-from tensorkiln.ops.paired import PairedConv, PairedMatMul
-from tensorkiln.ops.reduce import Normalize, Softmax, reduce
-from tensorkiln.ops.reindex import broadcast_to, reindex, reshape, slice_axis, transpose
-from tensorkiln.ops.window import Window, conv, pool
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.attention import Adjustment, Attention
+from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.movement import Gather, concat, pad
+from tensorkiln.ops.primitives.paired import PairedConv, PairedMatMul
+from tensorkiln.ops.primitives.reduce import Normalize, Softmax, reduce
+from tensorkiln.ops.primitives.reindex import broadcast_to, reindex, reshape, slice_axis, transpose
+from tensorkiln.ops.primitives.window import Window, conv, pool
 from tensorkiln.passes.balancing import balanced
 
 ROW_TILES = (2, 3, 4, 6, 12)

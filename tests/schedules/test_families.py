@@ -8,7 +8,7 @@ import pytest
 from core.expressions import seeds
 from schedules import sketches
 from schedules.trials import TARGETS, run_trials
-from tensorkiln.ops.winograd import POINT_COUNTS
+from tensorkiln.algorithms.winograd import POINT_COUNTS
 
 FAMILIES = [
     (sketches.dense, "contraction"),

@@ -9,14 +9,14 @@ from tensorkiln.core.dtypes import BOOL, F32
 from tensorkiln.core.symbolic import Symbol, symbol
 from tensorkiln.core.target import AVX2, AVX512, SSE2, host
 from tensorkiln.core.techniques import Technique
+from tensorkiln.fusion.fusing import fuse
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.rewrite import rewrite
 from tensorkiln.graph.types import Dimensions, TensorType
-from tensorkiln.lower.groups import candidates
-from tensorkiln.lower.operands import Operands
-from tensorkiln.ops.halves import from_half
-from tensorkiln.passes.fusion import fuse
+from tensorkiln.ops.primitives.halves import from_half
+from tensorkiln.selection.candidates import candidates
+from tensorkiln.selection.operands import Operands
 
 TARGETS = {
     "host": host(),
@@ -113,7 +113,7 @@ class Trial:
             cheapest = min(options, key=lambda option: option.cycles)
             chosen = cheapest if sketch.random.random() < 0.25 else sketch.pick(*options)
             self.labels.append(chosen.label)
-            self.kernels.append((operands, kernel(chosen.problem.schedule(chosen.config))))
+            self.kernels.append((operands, kernel(chosen.family.schedule(chosen.config))))
 
     def check(self):
         for sizes, arrays in self.sketch.evaluations():

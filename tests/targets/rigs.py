@@ -11,7 +11,7 @@ import pytest
 from compiled.agreement import assert_close
 from compiled.networks import feed_of, network
 from models import normal, onnxruntime_outputs, parse
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.core.target import NEON
 from tensorkiln.runtime.arguments import bind_dimensions
 from tensorkiln.toolchain import zig

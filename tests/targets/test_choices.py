@@ -7,8 +7,8 @@ import pytest
 
 import tensorkiln as tk
 from runtime import plans
-from tensorkiln.assemble import load_kernels
 from tensorkiln.codegen.tiers import Tier, combine
+from tensorkiln.compiler.bundling import load_kernels
 from tensorkiln.core.machine import linux_cpu
 from tensorkiln.core.target import AVX2, AVX512, AVX512VNNI, I8MM, best_target, find_target, find_tiers, host
 from tensorkiln.runtime.sources import c_source

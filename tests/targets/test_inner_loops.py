@@ -8,7 +8,7 @@ import pytest
 from models import normal, parse
 from targets.rigs import needs
 from tensorkiln.codegen.text import prelude
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.core.target import find_target
 from tensorkiln.toolchain.build import Source, compile_source
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from targets.rigs import layer, network_for, tool
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.core.target import find_target
 from tensorkiln.runtime.sources import c_source
 from tensorkiln.toolchain import zig

@@ -11,9 +11,9 @@ from compiled.networks import network
 from models import normal, onnxruntime_outputs, parse
 from runtime import plans
 from targets.rigs import FEED, assert_agrees, launcher, layer, needs, network_for, shell
-from tensorkiln.c_files import Packaging
 from tensorkiln.codegen.tiers import Tier
-from tensorkiln.compiler import Options, build, compile_model
+from tensorkiln.compiler.pipeline import Options, build, compile_model
+from tensorkiln.compiler.translation_units import Packaging
 from tensorkiln.core.machine import this_cpu
 from tensorkiln.core.target import PLATFORMS, can_run, host
 

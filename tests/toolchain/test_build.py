@@ -5,7 +5,7 @@ import pytest
 
 import tensorkiln as tk
 from runtime import plans
-from tensorkiln.assemble import load_kernels
+from tensorkiln.compiler.bundling import load_kernels
 from tensorkiln.core.target import SSE2, host
 from tensorkiln.toolchain import zig
 

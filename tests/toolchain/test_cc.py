@@ -12,7 +12,7 @@ from gpu import handmade
 from gpu.machines import needs_opencl, python, succeed
 from models import assert_same, normal, onnxruntime_outputs, parse
 from runtime import plans
-from tensorkiln.assemble import load_kernels
+from tensorkiln.compiler.bundling import load_kernels
 from tensorkiln.core.target import host
 from tensorkiln.toolchain import zig
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.assemble import load_kernels
+from tensorkiln.compiler.bundling import load_kernels
 from tensorkiln.core.target import SSE2, find_target, host
 from tensorkiln.toolchain.build import Compilers, Source, build_library
 from tensorkiln.toolchain.link import shared_library

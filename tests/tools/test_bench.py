@@ -8,8 +8,8 @@ from onnx import parser
 import tensorkiln as tk
 from runtime import plans
 from tensorkiln.core.progress import Progress
-from tensorkiln.tools.bench import bench, difference
-from tensorkiln.tools.engines import PEERS
+from tensorkiln.tools.bench.engines import PEERS
+from tensorkiln.tools.bench.race import bench, difference
 
 INSTALLED = [peer.package for peer in PEERS if peer.is_installed]
 INPUTS = {"a": np.array([1, 2], "f"), "b": np.array([3, 6], "f")}

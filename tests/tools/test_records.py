@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorkiln import InputError
+from tensorkiln.compiler.records import Scope, default_file, read_choices, recorded_choices, update_choices
 from tensorkiln.core.target import AVX2, host
-from tensorkiln.records import Scope, default_file, read_choices, recorded_choices, update_choices
 
 HERE = Scope("Some CPU", "avx2", False)
 LINE = '{"version": 1, "cpu": "Some CPU", "tier": "avx2", "strict_math": false, "kernel": "a", "choice": "rows x=1"}'

@@ -5,8 +5,8 @@ from itertools import count, product
 import numpy as np
 import pytest
 
+from tensorkiln.compiler.records import Scope, read_choices, update_choices
 from tensorkiln.core.progress import Progress
-from tensorkiln.records import Scope, read_choices, update_choices
 from tensorkiln.tools.tune.budget import Tuner
 from tensorkiln.tools.tune.confirm import confirm
 from tensorkiln.tools.tune.predictor import Predictor

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import numpy_helper, parser
 
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.tools.profile.batches import with_batch
 from tensorkiln.tools.profile.work import Work, count_work

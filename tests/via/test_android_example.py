@@ -10,7 +10,7 @@ from compiled.agreement import assert_close
 from compiled.networks import network
 from models import onnxruntime_outputs
 from targets.rigs import FEED, needs, shell
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.runtime.arguments import bind_dimensions
 from tensorkiln.runtime.bundle import Bundle
 

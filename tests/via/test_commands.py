@@ -11,8 +11,8 @@ from models import onnxruntime_outputs
 from targets.rigs import ARM_ROOT, FEED, needs, network_for
 from tensorkiln.core.machine import this_cpu
 from tensorkiln.core.target import host
-from tensorkiln.tools.via.device import Facts
-from tensorkiln.tools.via.runner import runner_for
+from tensorkiln.tools.remote.device import Facts
+from tensorkiln.tools.remote.runner import runner_for
 
 WRAPPERS = Path(__file__).parents[2] / "examples/via"
 A53 = f"qemu-aarch64 -L {ARM_ROOT} -cpu cortex-a53"
@@ -108,7 +108,7 @@ def test_a_phone_is_named_by_its_kinds_of_core():
 )
 def test_a_failing_command_is_explained(tensorkiln, script, monkeypatch, wrapper, message):
     if "1 s" in message:
-        monkeypatch.setattr("tensorkiln.tools.via.link.PATIENCE_SECONDS", 1)
+        monkeypatch.setattr("tensorkiln.tools.remote.link.PATIENCE_SECONDS", 1)
     if wrapper:
         script("wrapper", wrapper)
     network_for("host").save("bundle")

@@ -3,10 +3,10 @@ import pytest
 from compiled.agreement import assert_close
 from models import i64, onnxruntime_outputs, parse
 from targets.rigs import needs
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.core.errors import RunError
-from tensorkiln.tools.via.device import Device
-from tensorkiln.tools.via.model import DeviceModel
+from tensorkiln.tools.remote.device import Device
+from tensorkiln.tools.remote.model import DeviceModel
 from via.varying import FEEDS, MODEL, OUT_OF_RANGE, bundle_for
 
 

@@ -7,15 +7,15 @@ import pytest
 
 from models import normal, parse
 from targets.rigs import ARM_ROOT, layer, needs
-from tensorkiln.compiler import Options, compile_model
+from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.records import Scope, read_choices, recorded_choices, update_choices
 from tensorkiln.core.machine import this_platform
 from tensorkiln.core.target import AVX2, DOTPROD, I8MM, NEON, TARGETS, host
-from tensorkiln.records import Scope, read_choices, recorded_choices, update_choices
+from tensorkiln.tools.remote.device import Device
+from tensorkiln.tools.remote.link import LinkError
+from tensorkiln.tools.remote.timed import TimedOnDevice
 from tensorkiln.tools.tune.model import on_device
 from tensorkiln.tools.tune.rig import Rig
-from tensorkiln.tools.via.device import Device
-from tensorkiln.tools.via.link import LinkError
-from tensorkiln.tools.via.timed import TimedOnDevice
 
 A76 = f"qemu-aarch64 -L {ARM_ROOT} -cpu cortex-a76"
 ON_A76 = Scope("aarch64 0x41 0xd0b", "dotprod", False, "aarch64-linux")
@@ -33,7 +33,7 @@ def test_tune_records_for_the_devices_cpu_and_tier(tensorkiln):
 
 def test_a_compile_for_the_target_uses_what_the_device_measured(tmp_path, monkeypatch):
     needs("qemu-aarch64")
-    monkeypatch.setattr("tensorkiln.records.default_file", lambda: tmp_path / "records")
+    monkeypatch.setattr("tensorkiln.compiler.records.default_file", lambda: tmp_path / "records")
     onnx.save(layer()[0], source := str(tmp_path / "layer.onnx"))
     with on_device(A76.split(), source, Options(target="aarch64-linux"), {}, 1) as place:
         [kernel] = place.rig.call("kernels")

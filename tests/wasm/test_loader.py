@@ -15,7 +15,7 @@ from compiled.networks import feed_of, network
 from models import onnxruntime_outputs, parse
 from targets.rigs import FEED, needs, network_for, shell
 from tensorkiln import Dim
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from via.varying import FEEDS, MODEL, OUT_OF_RANGE, bundle_for
 
 EXCHANGE = Path(__file__).with_name("exchange.mjs")

@@ -8,10 +8,10 @@ import typer
 
 from tensorkiln.cli import options
 from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, printable, show_progress
-from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.support.cpus import usable_cpus
 
 if TYPE_CHECKING:
-    from tensorkiln.tools.bench import Measurement, Report
+    from tensorkiln.tools.bench.race import Measurement, Report
 
 
 def command(
@@ -31,7 +31,7 @@ def command(
 ) -> None:
     """Measure latency, throughput, memory and load time. Inputs that are not given are generated."""
     from tensorkiln.frontend import hub
-    from tensorkiln.tools.bench import bench, bench_via
+    from tensorkiln.tools.bench.race import bench, bench_via
     from tensorkiln.tools.samples import complete_inputs, tensors_of
 
     settings = options.compile_options(shape, constant, None, strict_math, records, target, precision=precision)

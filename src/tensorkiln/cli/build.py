@@ -11,10 +11,10 @@ import typer
 from tensorkiln.cli import options
 from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, printable
 from tensorkiln.core.errors import InputError
-from tensorkiln.tools.fleet.jobs import Result, Status
+from tensorkiln.tools.build.jobs import Result, Status
 
 if TYPE_CHECKING:
-    from tensorkiln.tools.fleet.build import Report
+    from tensorkiln.tools.build.build import Report
 
 _INTERRUPTED = 130
 
@@ -37,8 +37,8 @@ def command(
     start = time.monotonic()
     from tensorkiln.cli.build_file import parse_memory, read_fleet
     from tensorkiln.cli.build_progress import show_build
-    from tensorkiln.tools.fleet.build import Resources, build_fleet
-    from tensorkiln.tools.fleet.junit import junit_xml
+    from tensorkiln.tools.build.build import Resources, build_fleet
+    from tensorkiln.tools.build.junit import junit_xml
 
     try:
         resources = Resources(None if memory is None else parse_memory(memory), jobs, scheduler)

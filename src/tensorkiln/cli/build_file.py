@@ -22,7 +22,7 @@ from tensorkiln.core.target import DEVICES, GPU_TARGETS, PLATFORMS, split_archit
 from tensorkiln.core.techniques import PRECISIONS
 from tensorkiln.frontend.hub import PREFIX as HUB_PREFIX
 from tensorkiln.runtime.manifest import EMITS
-from tensorkiln.tools.fleet.jobs import Fleet, Job
+from tensorkiln.tools.build.jobs import Fleet, Job
 
 VERSION = 1
 

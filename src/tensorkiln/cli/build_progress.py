@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich import console, progress
 
 from tensorkiln.cli.display import format_bytes, format_seconds
-from tensorkiln.tools.fleet.jobs import Job, Observer, Result, Status
+from tensorkiln.tools.build.jobs import Job, Observer, Result, Status
 
 
 class _Lines(Observer):

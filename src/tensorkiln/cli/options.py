@@ -22,7 +22,7 @@ from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.model import MOST_THREADS
 
 if TYPE_CHECKING:
-    from tensorkiln.compiler import Options
+    from tensorkiln.compiler.pipeline import Options
 
 
 class WeightType(StrEnum):
@@ -191,7 +191,7 @@ def compile_options(
     shapes, constants = parse_shapes(shape), parse_constants(constant)
     pairs = _assignments(state, "--state", "past=present")
     # The compiler is imported late, so that --help and running a bundle do not wait for it.
-    from tensorkiln.compiler import Options
+    from tensorkiln.compiler.pipeline import Options
 
     return Options(
         shapes,
@@ -222,7 +222,7 @@ def parse_via(text: str | None, target: str | None) -> list[str] | None:
 
 
 def compile_bundle(source: str, options: "Options", progress: Progress) -> Bundle:
-    from tensorkiln.compiler import build
+    from tensorkiln.compiler.pipeline import build
 
     return build(source, options, progress)
 

@@ -24,7 +24,7 @@ from tensorkiln.cli.display import (
     show_progress,
 )
 from tensorkiln.core.target import DEVICES, split_architectures
-from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.support.cpus import usable_cpus
 
 if TYPE_CHECKING:
     from tensorkiln.tools.profile.batches import BatchTiming
@@ -55,7 +55,7 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Show which kernels are slow, and what they are waiting for."""
-    from tensorkiln.compiler import compile_model
+    from tensorkiln.compiler.pipeline import compile_model
     from tensorkiln.tools.profile import formats
     from tensorkiln.tools.profile.batches import time_batch, with_batch
     from tensorkiln.tools.profile.ceilings import measure_ceilings

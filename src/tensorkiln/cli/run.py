@@ -46,8 +46,8 @@ def command(
             bundle = options.compile_bundle(source, replace(settings, shapes=shapes), progress)
     inputs = with_declared_types(bundle.manifest, inputs)
     if wrapper:
-        from tensorkiln.tools.via.device import Device
-        from tensorkiln.tools.via.model import DeviceModel
+        from tensorkiln.tools.remote.device import Device
+        from tensorkiln.tools.remote.model import DeviceModel
 
         with Device(wrapper, bundle.manifest.platform) as device:
             outputs = DeviceModel(device, bundle, threads).run(inputs)

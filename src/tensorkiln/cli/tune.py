@@ -38,7 +38,7 @@ def command(
 ) -> None:
     """Search for faster schedules, and record them for later compiles. Ctrl-C keeps what was found."""
     start = time.monotonic()
-    from tensorkiln.records import default_file
+    from tensorkiln.compiler.records import default_file
     from tensorkiln.tools.cluster.connection import Cluster
     from tensorkiln.tools.tune.model import on_cluster, on_device, on_this_machine, tune
 

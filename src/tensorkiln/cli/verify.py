@@ -48,7 +48,7 @@ def command(
     """Compare with a reference, and name the first node that differs."""
     from tensorkiln.frontend import hub
     from tensorkiln.frontend.torch import is_torch_source
-    from tensorkiln.tools.engines import ONNXRUNTIME
+    from tensorkiln.tools.bench.engines import ONNXRUNTIME
     from tensorkiln.tools.verify import verify
 
     settings = options.compile_options(

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from tensorkiln.codegen.device import device_function
-from tensorkiln.codegen.kernels import c_function
+from tensorkiln.codegen.functions import c_function
+from tensorkiln.codegen.gpu.functions import device_function
 from tensorkiln.core.symbolic import maximum, minimum
 from tensorkiln.kernel.statements import Buffer, Function, Intrinsic, Store, loads_in, read_buffers, statements_in
-from tensorkiln.lower.groups import ScheduledKernel
 from tensorkiln.plan.kernels import CompiledKernel, Operand, Routine
+from tensorkiln.selection.candidates import ScheduledKernel
 
 
 def compile_kernel(key: str, variants: Sequence[ScheduledKernel]) -> CompiledKernel:
@@ -20,7 +20,7 @@ def compile_kernel(key: str, variants: Sequence[ScheduledKernel]) -> CompiledKer
     if len(variants) > 1:  # The output gets one place, whichever of them runs.
         spent = tuple(x for x in routines[0].may_overwrite if all(x in routine.may_overwrite for routine in routines))
         routines = [replace(routine, may_overwrite=spent) for routine in routines]
-    share = candidate.problem.arithmetic_share(candidate.config) / candidate.problem.products_per_slot
+    share = candidate.family.arithmetic_share(candidate.config) / candidate.family.products_per_slot
     return CompiledKernel(key, candidate.label, share, tuple(routines))
 
 
@@ -46,7 +46,7 @@ def _routines(scheduled: ScheduledKernel, shared: dict[Hashable, Operand]) -> It
         is_update = any(earlier.buffers[-1] is written for earlier in kernel.functions[:place])
         needed_later = {buffer for later in kernel.functions[place + 1 :] for buffer in later.buffers}
         spent = [] if is_update else [x for x in _read_only_where_written(function) if x not in needed_later]
-        printed = (device_function if function.threads else c_function)(function, scheduled.candidate.problem.family)
+        printed = (device_function if function.threads else c_function)(function, scheduled.candidate.family.name)
         yield Routine(
             printed.symbol,
             printed.text,

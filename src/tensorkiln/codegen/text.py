@@ -23,9 +23,9 @@ def c_comment_text(text: str) -> str:
 def device_prelude(device: str) -> str:
     """What goes above the kernels to make them OpenCL C or CUDA."""
     names = (device, "ieee", "device") if device == "opencl" else (device, "device")
-    return "".join((Path(__file__).parent / f"prelude_{name}.h").read_text() for name in names)
+    return "".join((Path(__file__).parent / f"gpu/prelude_{name}.h").read_text() for name in names)
 
 
 def prelude() -> str:
     """What goes above the kernels in each C file."""
-    return (Path(__file__).parent / "prelude.h").read_text()
+    return (Path(__file__).parent / "cpu/prelude.h").read_text()

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln.codegen.cpu.shared_loads import SharedLoads
 from tensorkiln.codegen.scopes import Scopes
-from tensorkiln.codegen.shared_loads import SharedLoads
 from tensorkiln.core.dtypes import BOOL, F32, I32, I64, DType
 from tensorkiln.core.indexing import coarse_margin, stride_along
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, symbols_of

@@ -19,7 +19,7 @@ class Cpu:
     """As Linux names them."""
     cache_bytes: dict[int, int]
     """One core's share of each data cache that is known, by level."""
-    is_zen4: bool = False
+    is_zen3_or_4: bool = False
 
 
 def this_platform() -> str:

@@ -220,7 +220,7 @@ def host() -> Target:
 
 def best_target(platform: str, cpu: Cpu) -> Target:
     best = [target for target in PLATFORMS[platform] if can_run(cpu, target)][-1]
-    if "avx512" in best.features and cpu.is_zen4:
+    if "avx512" in best.features and cpu.is_zen3_or_4:
         # It works on a 512-bit vector in two halves, which leaves it the time to issue additions as well.
         best = replace(best, fma_units=1, loads_per_cycle=1, has_spare_adders=True)
     l1, l2 = cpu.cache_bytes.get(1, best.l1_bytes), cpu.cache_bytes.get(2, best.l2_bytes)

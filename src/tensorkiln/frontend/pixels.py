@@ -13,9 +13,9 @@ from tensorkiln.core.symbolic import Shape, Size, minimum, symbol
 from tensorkiln.frontend.inputs import InputOptions, SizeOption, quoted
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.types import TensorType
-from tensorkiln.ops.conversions import convert
-from tensorkiln.ops.pixels import Span, resize_and_crop, reverse_channels, scale_and_shift, to_levels
-from tensorkiln.ops.reindex import move_axis, reshape
+from tensorkiln.ops.composites.pixels import Span, resize_and_crop, reverse_channels, scale_and_shift, to_levels
+from tensorkiln.ops.primitives.conversions import convert
+from tensorkiln.ops.primitives.reindex import move_axis, reshape
 
 _CHANNEL_COUNTS = (1, 3)
 _TYPICAL_HEIGHT, _TYPICAL_WIDTH = 768, 1024

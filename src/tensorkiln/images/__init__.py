@@ -54,7 +54,7 @@ def process(
     settings = Settings(format, quality, top_k, labels, tile, max_pixels, threads)
     require_pillow()
     # Imported late, so that a server with a `Batcher` needs only NumPy.
-    from tensorkiln.compiler import Options
+    from tensorkiln.compiler.pipeline import Options
     from tensorkiln.images.job import run_job
 
     options = Options(shapes, constants, outputs, strict_math=strict_math, pixels=pixels)

@@ -21,13 +21,13 @@ from tensorkiln.core.symbolic import symbols_of
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.kernel.algorithm import axes_of
-from tensorkiln.ops.elementwise import Elementwise
-from tensorkiln.ops.matmul import MatMul
-from tensorkiln.ops.movement import Concat, Gather, Pad
-from tensorkiln.ops.paired import PairedMatMul
-from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
-from tensorkiln.ops.reindex import Reindex
-from tensorkiln.ops.window import Windowed
+from tensorkiln.ops.primitives.elementwise import Elementwise
+from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.movement import Concat, Gather, Pad
+from tensorkiln.ops.primitives.paired import PairedMatMul
+from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
+from tensorkiln.ops.primitives.reindex import Reindex
+from tensorkiln.ops.primitives.window import Windowed
 
 _LONGEST_PERIOD = 64
 _WEIGHT_NOISE = 2e-3

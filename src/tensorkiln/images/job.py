@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.compiler import Options
+from tensorkiln.compiler.pipeline import Options
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError, RunError
 from tensorkiln.core.progress import Progress
@@ -25,7 +25,7 @@ from tensorkiln.images.network import Network
 from tensorkiln.images.settings import Report, Settings
 from tensorkiln.images.survey import FORMAT_BY_EXTENSION, Picture, explain, result_names, survey
 from tensorkiln.images.tiles import Tiler
-from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.support.cpus import usable_cpus
 
 SCORES_FILE = "results.jsonl"
 

@@ -17,17 +17,7 @@ from tensorkiln.core.indexing import flatten, unflatten
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, at_most, highest, index, product, round_up
 from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, extent_of
 from tensorkiln.kernel.expr import Expr, Load, Read, transform
-from tensorkiln.kernel.statements import (
-    Allocate,
-    Block,
-    Buffer,
-    For,
-    If,
-    Let,
-    LoopKind,
-    Statement,
-    Store,
-)
+from tensorkiln.kernel.statements import Allocate, Block, Buffer, For, If, Let, LoopKind, Statement, Store
 from tensorkiln.kernel.storage import Storage
 
 WIDEST_ACCESS_BYTES = 16

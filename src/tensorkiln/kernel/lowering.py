@@ -24,6 +24,7 @@ from tensorkiln.core.symbolic import (
     round_up,
     symbols_of,
 )
+from tensorkiln.kernel.accumulators import PartialAccumulators
 from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, extent_of
 from tensorkiln.kernel.block_program import Formulas
 from tensorkiln.kernel.expr import Case, Expr, Load, Read, substitute, transform, walk
@@ -53,7 +54,6 @@ from tensorkiln.kernel.statements import (
     read_buffers,
 )
 from tensorkiln.kernel.storage import Storage
-from tensorkiln.kernel.totals import PartialTotals
 from tensorkiln.kernel.updates import Decision, Update, owner_of
 
 STACK_BYTES = 4096
@@ -336,7 +336,7 @@ class _FunctionBuilder:
     def _reduce_in_parts(self, point: _Point, reducer: Reducer, loops: Sequence[Loop]) -> Block:
         parts = [loop for loop in loops if loop.has_partial_totals]
         widths = [max(loop.lanes, min(highest(point.nest.most(loop)), LONGEST_UNROLL)) for loop in parts]
-        totals = PartialTotals(self._names[point.stage], reducer, point.stage.dtype, widths, parts[-1].lanes)
+        totals = PartialAccumulators(self._names[point.stage], reducer, point.stage.dtype, widths, parts[-1].lanes)
 
         def update(at: _Point) -> Block:
             return (totals.add([at.nest.entered[loop] for loop in parts], self._value(at)),)

@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorkiln.assemble import load_kernels
+from tensorkiln.compiler.bundling import load_kernels
+from tensorkiln.compiler.direct import compile_direct
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.dtypes import BF16, F16, F32, DType
 from tensorkiln.core.errors import InputError, ModelError
 from tensorkiln.core.target import host
-from tensorkiln.direct import compile_direct
 from tensorkiln.frontend.custom import GraphSource
 from tensorkiln.frontend.inputs import DeclaredInput, InputOptions
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.lang.definition import Attributes, Definition
 from tensorkiln.lang.nodes import add_nodes
-from tensorkiln.ops.conversions import held_as, widened
+from tensorkiln.ops.primitives.conversions import held_as, widened
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorkiln.core.symbolic import Size
 from tensorkiln.kernel.algorithm import greater, lesser
 from tensorkiln.kernel.expr import Expr, constant, equal, select, transform
-from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.primitives import elementwise as ew
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,8 +15,8 @@ from tensorkiln.kernel.schedule import Scheduler
 from tensorkiln.lang.bounds import OutsideResult
 from tensorkiln.lang.calls import spelled_out
 from tensorkiln.lang.tracing import Trace
-from tensorkiln.ops.custom import Custom, External, Pointwise, no_meaning
-from tensorkiln.ops.reindex import reindex
+from tensorkiln.ops.primitives.custom import Custom, External, Pointwise, no_meaning
+from tensorkiln.ops.primitives.reindex import reindex
 from tensorkiln.schedules.access import Access
 
 

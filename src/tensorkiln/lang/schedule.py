@@ -12,7 +12,7 @@ from tensorkiln.kernel.algorithm import Stage
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, ScheduleError, Split, Tail
 from tensorkiln.kernel.statements import LoopKind
-from tensorkiln.schedules.device.blocks import VECTOR
+from tensorkiln.schedules.gpu.blocks import VECTOR
 
 _P = ParamSpec("_P")
 _Move: TypeAlias = "Callable[Concatenate[StageSchedule, _P], StageSchedule]"

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.core.dim import LARGEST_DIMENSION, Dim
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.errors import InputError, ModelError

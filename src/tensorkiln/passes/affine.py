@@ -8,10 +8,10 @@ from tensorkiln.core.dtypes import Array, DType
 from tensorkiln.core.indexing import static_shape
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.matmul import MatMul, matmul
-from tensorkiln.ops.reindex import reindex, reshape
-from tensorkiln.ops.window import Conv, Depthwise
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.matmul import MatMul, matmul
+from tensorkiln.ops.primitives.reindex import reindex, reshape
+from tensorkiln.ops.primitives.window import Conv, Depthwise
 from tensorkiln.passes.patterns import is_only_used_once, with_constant
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.indexing import static_shape
 from tensorkiln.core.mapped import release
-from tensorkiln.ops.paired import term_at, third_of
+from tensorkiln.ops.primitives.paired import term_at, third_of
 
 _SMALL_WEIGHT, _MOST_SMALL_SHARE = 1 / 64, 0.25
 """Of balanced weights. About 1% of a normal distribution is that small."""

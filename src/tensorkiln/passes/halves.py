@@ -14,15 +14,15 @@ from tensorkiln.core.symbolic import product, typical
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.leaves import Input
 from tensorkiln.graph.rewrite import Declined
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.attention import Attention
-from tensorkiln.ops.halves import from_half, read_as_half, store_as_half
-from tensorkiln.ops.matmul import MatMul
-from tensorkiln.ops.movement import Concat, pad
-from tensorkiln.ops.packed import Unpack
-from tensorkiln.ops.reindex import Reindex
-from tensorkiln.ops.state import Append
-from tensorkiln.ops.window import Conv, Depthwise, Pool
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.attention import Attention
+from tensorkiln.ops.primitives.halves import from_half, read_as_half, store_as_half
+from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.movement import Concat, pad
+from tensorkiln.ops.primitives.packed import Unpack
+from tensorkiln.ops.primitives.reindex import Reindex
+from tensorkiln.ops.primitives.state import Append
+from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
 
 _FEWEST_TERMS = 16
 """Shorter sums gain nothing, and are often of positions, such as a rotary embedding's, that need all their digits."""

@@ -11,10 +11,10 @@ import math
 from tensorkiln.core.symbolic import Substitution, symbols_of, typical
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import axes_of
-from tensorkiln.ops.elementwise import Elementwise
-from tensorkiln.ops.movement import Concat, Pad, concat, pad
-from tensorkiln.ops.reduce import Reduce, reduce
-from tensorkiln.ops.reindex import Reindex, apply_map, inverse_order, transpose
+from tensorkiln.ops.primitives.elementwise import Elementwise
+from tensorkiln.ops.primitives.movement import Concat, Pad, concat, pad
+from tensorkiln.ops.primitives.reduce import Reduce, reduce
+from tensorkiln.ops.primitives.reindex import Reindex, apply_map, inverse_order, transpose
 
 
 def merge_index_maps(value: Value) -> Value | None:

@@ -11,11 +11,11 @@ from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined
 from tensorkiln.kernel.algorithm import axes_of
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.matmul import MatMul, matmul
-from tensorkiln.ops.movement import Concat, concat
-from tensorkiln.ops.reindex import Reindex, reshape, transpose
-from tensorkiln.ops.window import Conv, Window
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.matmul import MatMul, matmul
+from tensorkiln.ops.primitives.movement import Concat, concat
+from tensorkiln.ops.primitives.reindex import Reindex, reshape, transpose
+from tensorkiln.ops.primitives.window import Conv, Window
 from tensorkiln.passes.affine import out_of_range, per_channel, split_bias, weights_of
 from tensorkiln.passes.patterns import is_only_used_once
 

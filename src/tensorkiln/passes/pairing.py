@@ -8,12 +8,12 @@ from tensorkiln.core.dtypes import F32
 from tensorkiln.core.symbolic import product, typical
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.matmul import MatMul
-from tensorkiln.ops.movement import Gather, concat
-from tensorkiln.ops.paired import PairedConv, PairedLayer, PairedMatMul, term_at
-from tensorkiln.ops.reindex import reshape, slice_axis
-from tensorkiln.ops.window import Conv
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.movement import Gather, concat
+from tensorkiln.ops.primitives.paired import PairedConv, PairedLayer, PairedMatMul, term_at
+from tensorkiln.ops.primitives.reindex import reshape, slice_axis
+from tensorkiln.ops.primitives.window import Conv
 from tensorkiln.passes.affine import weights_of
 from tensorkiln.passes.balancing import balanced
 

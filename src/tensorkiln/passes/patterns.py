@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.elementwise import Elementwise
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.elementwise import Elementwise
 
 _COMMUTATIVE = (ew.add, ew.multiply, ew.maximum, ew.minimum)
 

@@ -13,14 +13,14 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.kernel.algorithm import Reducer
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.integer import LARGEST_SMALL_PAIR, IntegerConv, IntegerMatMul, packed, pair_sums
-from tensorkiln.ops.matmul import MatMul
-from tensorkiln.ops.packed import Unpack
-from tensorkiln.ops.quantization import CENTER, DEQUANTIZE, QUANTIZE, Decoding
-from tensorkiln.ops.reduce import reduce
-from tensorkiln.ops.reindex import Reindex, apply_map
-from tensorkiln.ops.window import Conv, Depthwise, Pool
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.integer import LARGEST_SMALL_PAIR, IntegerConv, IntegerMatMul, packed, pair_sums
+from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.packed import Unpack
+from tensorkiln.ops.primitives.quantization import CENTER, DEQUANTIZE, QUANTIZE, Decoding
+from tensorkiln.ops.primitives.reduce import reduce
+from tensorkiln.ops.primitives.reindex import Reindex, apply_map
+from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
 
 _EXACT_IN_FLOAT = 1 << 24
 _SHORTEST_BLOCK = 16

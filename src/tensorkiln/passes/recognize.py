@@ -9,11 +9,11 @@ from tensorkiln.core.dtypes import F32
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined
 from tensorkiln.kernel.algorithm import Reducer
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.attention import Adjustment, Attention
-from tensorkiln.ops.elementwise import Elementwise
-from tensorkiln.ops.matmul import MatMul
-from tensorkiln.ops.reduce import Normalize, Reduce, Softmax
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.attention import Adjustment, Attention
+from tensorkiln.ops.primitives.elementwise import Elementwise
+from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
 from tensorkiln.passes.patterns import factors, is_close, is_only_used_once, operands_of, with_scalar
 
 _MOST_ADJUSTMENTS = 8

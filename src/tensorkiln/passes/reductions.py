@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorkiln.core.symbolic import product, typical
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops.reduce import Reduce, reduce
+from tensorkiln.ops.primitives.reduce import Reduce, reduce
 
 _WORTH_A_STEP_BYTES = 128 << 10
 _ENOUGH_ROWS = 8

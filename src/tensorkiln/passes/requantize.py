@@ -6,11 +6,11 @@ import numpy as np
 
 from tensorkiln.core.dtypes import F32
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.integer import IntegerLayer
-from tensorkiln.ops.quantization import DEQUANTIZE, QUANTIZE
-from tensorkiln.ops.reindex import Reindex
-from tensorkiln.ops.window import Depthwise
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.integer import IntegerLayer
+from tensorkiln.ops.primitives.quantization import DEQUANTIZE, QUANTIZE
+from tensorkiln.ops.primitives.reindex import Reindex
+from tensorkiln.ops.primitives.window import Depthwise
 from tensorkiln.passes.patterns import is_only_used_once, with_constant
 
 _LONGEST_EPILOGUE = 12

@@ -12,9 +12,9 @@ import numpy as np
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.matmul import MatMul
-from tensorkiln.ops.reindex import Reindex, slice_axis
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.reindex import Reindex, slice_axis
 from tensorkiln.passes.affine import per_channel, split_bias, weights_of
 from tensorkiln.passes.patterns import is_only_used_once
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from tensorkiln.core.dtypes import F32, F64, I32
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.conversions import rounded_to_odd
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.conversions import rounded_to_odd
 
 
 def round_integers_directly(value: Value) -> Value | None:

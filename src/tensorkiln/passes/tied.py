@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops.movement import Gather
-from tensorkiln.ops.reindex import move_axis
+from tensorkiln.ops.primitives.movement import Gather
+from tensorkiln.ops.primitives.reindex import move_axis
 
 
 def gather_from_tied_weights(value: Value) -> Value | None:

@@ -7,11 +7,11 @@ import numpy as np
 from tensorkiln.core.dtypes import F32, Array
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Rule
-from tensorkiln.ops.integer import packed
-from tensorkiln.ops.matmul import MatMul
-from tensorkiln.ops.movement import Gather
-from tensorkiln.ops.packed import Unpack
-from tensorkiln.ops.reindex import move_axis
+from tensorkiln.ops.primitives.integer import packed
+from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.movement import Gather
+from tensorkiln.ops.primitives.packed import Unpack
+from tensorkiln.ops.primitives.reindex import move_axis
 
 _FEWEST_ELEMENTS = 1 << 14
 _BLOCK = {4: 32, 8: 128}

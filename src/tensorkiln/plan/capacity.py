@@ -10,7 +10,7 @@ from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.ranges import Range, range_of
 from tensorkiln.core.symbolic import Size, Symbol, maximum, minimum, symbol
 from tensorkiln.graph.graph import Graph
-from tensorkiln.ops.control import Branch
+from tensorkiln.ops.primitives.control import Branch
 
 
 class Capacities:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from tensorkiln.core.symbolic import Shape, Size, Substitution, Symbol
+from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.layout import Layout
-from tensorkiln.ops.group import Group
 
 
 @dataclass(frozen=True, eq=False)

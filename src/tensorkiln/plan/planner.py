@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.symbolic import Symbol, highest, lowest, symbols_of, typical
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.ops.state import StatePair
+from tensorkiln.ops.primitives.state import StatePair
 from tensorkiln.plan.arena import Allocation, arrange
 from tensorkiln.plan.capacity import Capacities
 from tensorkiln.plan.kernels import CompiledGroup

@@ -15,7 +15,7 @@ from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Input
 from tensorkiln.graph.types import Op
 from tensorkiln.kernel.layout import Layout
-from tensorkiln.ops.control import Branch, Loop, Result
+from tensorkiln.ops.primitives.control import Branch, Loop, Result
 from tensorkiln.plan.arena import Allocation
 from tensorkiln.plan.capacity import Capacities
 from tensorkiln.plan.kernels import CompiledGroup, Operand, Routine

@@ -9,11 +9,11 @@ from tensorkiln.core.dtypes import Array, DType
 from tensorkiln.core.indexing import static_shape
 from tensorkiln.core.mapped import release
 from tensorkiln.core.symbolic import symbol
+from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.types import TensorType
 from tensorkiln.kernel.layout import Layout
-from tensorkiln.ops.conversions import widened
-from tensorkiln.ops.group import Group
+from tensorkiln.ops.primitives.conversions import widened
 
 _PART_BYTES = 32 << 20
 _FEWEST_HALVED = 1024

@@ -13,10 +13,10 @@ import numpy as np
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import BundleError
-from tensorkiln.runtime.atomic import replacing_folder
 from tensorkiln.runtime.manifest import FILE as MANIFEST_FILE
 from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.weights_file import content_id
+from tensorkiln.support.atomic import replacing_folder
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,11 +16,11 @@ from tensorkiln.core.errors import InputError, RunError
 from tensorkiln.runtime import arguments, cuda_arrays
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.capacity import run_with_room
-from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.runtime.memory import Recycler
 from tensorkiln.runtime.native import Context, NotRunnableError, OpenModel, Shape
 from tensorkiln.runtime.state import GrowingCaches
+from tensorkiln.support.cpus import usable_cpus
 
 MOST_THREADS = 4096
 _MOST_THREADS_A_CPU = 4

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tensorkiln.compiler import Options, optimize
+from tensorkiln.compiler.pipeline import Options, optimize
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.onnx.ordering import stored_tensors

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tensorkiln.ops.group import Group, reduces
-from tensorkiln.ops.reindex import Reindex
+from tensorkiln.fusion.group import Group, reduces
+from tensorkiln.ops.primitives.reindex import Reindex
 
 _MOST_OPERATIONS = 3
 

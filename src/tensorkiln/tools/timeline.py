@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from tensorkiln.compiler import Compilation
+from tensorkiln.compiler.pipeline import Compilation
 from tensorkiln.core.dtypes import Array
 from tensorkiln.runtime import arguments
 from tensorkiln.runtime.capacity import run_with_room

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.core.dtypes import Array, DType, dtype_of
 from tensorkiln.core.errors import RunError, UnsupportedError
 from tensorkiln.core.progress import Progress
@@ -18,16 +18,16 @@ from tensorkiln.frontend.onnx.reader import read_model
 from tensorkiln.frontend.source import import_model
 from tensorkiln.frontend.torch import is_torch_source
 from tensorkiln.graph.interpreter import interpret
-from tensorkiln.runtime.cpus import usable_cpus
 from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.model import Model
-from tensorkiln.tools.bench import difference
-from tensorkiln.tools.engine_process import EngineProcess
-from tensorkiln.tools.engines import EXACT_ONNXRUNTIME
-from tensorkiln.tools.peer_model import write_peer_model
+from tensorkiln.support.cpus import usable_cpus
+from tensorkiln.tools.bench.engine_process import EngineProcess
+from tensorkiln.tools.bench.engines import EXACT_ONNXRUNTIME
+from tensorkiln.tools.bench.peer_model import write_peer_model
+from tensorkiln.tools.bench.race import difference
+from tensorkiln.tools.remote.device import Device
+from tensorkiln.tools.remote.model import DeviceModel
 from tensorkiln.tools.samples import complete_inputs
-from tensorkiln.tools.via.device import Device
-from tensorkiln.tools.via.model import DeviceModel
 
 Evaluator = Callable[[Sequence[str]], Mapping[str, Array]]
 """Computes the named values of one model on one feed."""

@@ -18,9 +18,9 @@ from tensorkiln.frontend.onnx.registry import Floats, Ints, Node, Operator, Stri
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_dtype
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Input
-from tensorkiln.ops.measured import measured_sizes
-from tensorkiln.ops.sequence_flow import Carried
-from tensorkiln.ops.sequences import TensorSequence
+from tensorkiln.ops.analysis.measured import measured_sizes
+from tensorkiln.ops.composites.sequence_flow import Carried
+from tensorkiln.ops.composites.sequences import TensorSequence
 
 _Attribute = pb.AttributeProto
 

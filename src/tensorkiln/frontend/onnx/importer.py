@@ -30,11 +30,11 @@ from tensorkiln.frontend.onnx.reader import DataFiles
 from tensorkiln.frontend.onnx.registry import EXTENSIONS, IsItOne, Node
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_input
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.ops.control import RanksDiffer
-from tensorkiln.ops.elementwise import equal
-from tensorkiln.ops.reindex import reshape
-from tensorkiln.ops.sequence_flow import Carried, branch, tensors_only
-from tensorkiln.ops.sequences import TensorSequence
+from tensorkiln.ops.composites.sequence_flow import Carried, branch, tensors_only
+from tensorkiln.ops.composites.sequences import TensorSequence
+from tensorkiln.ops.primitives.control import RanksDiffer
+from tensorkiln.ops.primitives.elementwise import equal
+from tensorkiln.ops.primitives.reindex import reshape
 
 DEEPEST_NESTING = 32
 """Of functions and branches. It also ends a function that calls itself."""

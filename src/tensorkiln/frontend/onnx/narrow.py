@@ -7,8 +7,8 @@ that the standard prescribes, without being rounded to it. The tables list the o
 from collections.abc import Callable, Sequence
 
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops.conversions import held_as, is_held_wide, widened
-from tensorkiln.ops.sequence_flow import Carried
+from tensorkiln.ops.composites.sequence_flow import Carried
+from tensorkiln.ops.primitives.conversions import held_as, is_held_wide, widened
 
 SEE_THE_TYPES = frozenset(
     {

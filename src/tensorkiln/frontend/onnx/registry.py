@@ -16,7 +16,7 @@ from typing import TypeAlias, TypeVar
 
 from tensorkiln.core.symbolic import Size
 from tensorkiln.graph.graph import Graph
-from tensorkiln.ops.sequence_flow import Carried
+from tensorkiln.ops.composites.sequence_flow import Carried
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 

@@ -12,13 +12,13 @@ from tensorkiln.frontend.torch.operators.arithmetic import atan2
 from tensorkiln.frontend.torch.registry import Ints, Node, axis_of
 from tensorkiln.frontend.torch.scalars import as_value
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.fourier import dft
-from tensorkiln.ops.grids import full
-from tensorkiln.ops.indexing import take
-from tensorkiln.ops.movement import concat
-from tensorkiln.ops.reindex import broadcast_to
-from tensorkiln.ops.shaping import unsqueeze
+from tensorkiln.ops.composites.fourier import dft
+from tensorkiln.ops.composites.grids import full
+from tensorkiln.ops.composites.indexing import take
+from tensorkiln.ops.composites.shaping import unsqueeze
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.movement import concat
+from tensorkiln.ops.primitives.reindex import broadcast_to
 
 
 @dataclass(frozen=True)

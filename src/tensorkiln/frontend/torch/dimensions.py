@@ -23,7 +23,7 @@ from tensorkiln.frontend.torch.scalars import calculate, require
 from tensorkiln.frontend.torch.tensors import element_type
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.types import TensorType
-from tensorkiln.ops.reindex import respell
+from tensorkiln.ops.primitives.reindex import respell
 
 Example = torch.Tensor | torch.SymInt
 Ranges = Mapping[sympy.Expr, ValueRanges[Any]]

@@ -27,8 +27,8 @@ from tensorkiln.frontend.torch.operators import OPERATORS
 from tensorkiln.frontend.torch.registry import Narrow, Node, Operator
 from tensorkiln.frontend.torch.tensors import as_array, element_type
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.ops import control
-from tensorkiln.ops.conversions import convert, held_as, is_held_wide, widened
+from tensorkiln.ops.primitives import control
+from tensorkiln.ops.primitives.conversions import convert, held_as, is_held_wide, widened
 
 _REFUSED = object()
 _ASSERTIONS = ("aten::_assert_scalar", "aten::_assert_async", "aten::_assert_async.msg")

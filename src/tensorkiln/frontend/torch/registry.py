@@ -23,7 +23,7 @@ from tensorkiln.core.symbolic import Size
 from tensorkiln.frontend.torch.scalars import Operand, as_value
 from tensorkiln.frontend.torch.tensors import element_type
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.ops.primitive import normalize_axes, normalize_axis
+from tensorkiln.ops.primitives.primitive import normalize_axes, normalize_axis
 
 Ints: TypeAlias = Sequence[int]
 Sizes: TypeAlias = Sequence[Size]

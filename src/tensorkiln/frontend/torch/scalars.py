@@ -19,11 +19,11 @@ from tensorkiln.core.dtypes import BOOL, F64, I64, DType
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.symbolic import Polynomial, Size, at_most, maximum, minimum, product
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.ops import arithmetic
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.conversions import convert
-from tensorkiln.ops.float_sizes import truncated_sizes
-from tensorkiln.ops.measured import measured_sizes
+from tensorkiln.ops.analysis.float_sizes import truncated_sizes
+from tensorkiln.ops.analysis.measured import measured_sizes
+from tensorkiln.ops.composites import arithmetic
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.conversions import convert
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-/* What a GPU library has beside its plan. codegen/device_tables.py prints it, and explains the commands. */
+/* What a GPU library has beside its plan. codegen/gpu/tables.py prints it, and explains the commands. */
 #pragma once
 #include "plan.h"
 

@@ -4,9 +4,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorkiln.compiler.records import Scope
 from tensorkiln.core.target import host
-from tensorkiln.records import Scope
-from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.tools.identity import compiler_identity, host_identity
 
 

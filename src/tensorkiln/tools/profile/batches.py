@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError, ModelError
 from tensorkiln.frontend.source import Source

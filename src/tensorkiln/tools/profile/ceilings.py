@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from threading import Barrier
 
-from tensorkiln.assemble import load_kernels
 from tensorkiln.codegen.text import prelude
+from tensorkiln.compiler.bundling import load_kernels
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import host
 from tensorkiln.runtime.library import unload_library

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.compiler import Compilation
+from tensorkiln.compiler.pipeline import Compilation
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.progress import Progress
 from tensorkiln.graph.types import Dimensions

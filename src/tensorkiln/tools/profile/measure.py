@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from tensorkiln.compiler import Compilation
+from tensorkiln.compiler.pipeline import Compilation
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.progress import Progress
+from tensorkiln.fusion.group import Group
 from tensorkiln.graph.types import Dimensions
-from tensorkiln.ops.group import Group
 from tensorkiln.plan.planner import Planned
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.tools.kernels import kernel_names

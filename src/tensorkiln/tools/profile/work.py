@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from tensorkiln.fusion.group import Group, reduces
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions
-from tensorkiln.ops.flops import nominal_flops
-from tensorkiln.ops.group import Group, reduces
-from tensorkiln.ops.state import Append
+from tensorkiln.ops.analysis.flops import nominal_flops
+from tensorkiln.ops.primitives.state import Append
 from tensorkiln.plan.kernels import CompiledGroup, Operand
 
 

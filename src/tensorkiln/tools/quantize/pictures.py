@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.indexing import is_static, static_shape

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from tensorkiln import __version__
-from tensorkiln.compiler import Options, build
+from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.onnx.ordering import node_name

@@ -7,7 +7,7 @@ import numpy as np
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import ModelError
 from tensorkiln.frontend.onnx.ordering import describe
-from tensorkiln.ops.integer import pair_sums
+from tensorkiln.ops.primitives.integer import pair_sums
 from tensorkiln.tools.quantize.layers import Layer
 from tensorkiln.tools.quantize.ranges import SMALLEST_SCALE, STEPS, Grid
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorkiln.compiler.records import Scope, read_choices, update_choices
 from tensorkiln.core.progress import Progress
-from tensorkiln.records import Scope, read_choices, update_choices
 from tensorkiln.tools.tune.confirm import Confirmed, confirm
 from tensorkiln.tools.tune.search import Failure, Search
 from tensorkiln.tools.tune.trials import Choices, Compare, Tunable

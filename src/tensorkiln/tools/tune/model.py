@@ -9,21 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from tensorkiln.compiler import Options
+from tensorkiln.compiler.pipeline import Options
+from tensorkiln.compiler.records import Scope, update_choices
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import TensorkilnError, UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target, find_tiers
-from tensorkiln.records import Scope, update_choices
-from tensorkiln.runtime.cpus import usable_cpus
+from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.tools.cluster.connection import Cluster, ClusterError
+from tensorkiln.tools.remote.device import Device
+from tensorkiln.tools.remote.link import UnreachableError
 from tensorkiln.tools.tune.budget import Outcome, Tuner
 from tensorkiln.tools.tune.remote import RemoteRig
 from tensorkiln.tools.tune.rig import Rig
 from tensorkiln.tools.tune.trials import Choices, Comparison, TrialError
 from tensorkiln.tools.tune.worker import Worker
-from tensorkiln.tools.via.device import Device
-from tensorkiln.tools.via.link import UnreachableError
 
 _LEAST_PATIENCE_SECONDS = 20.0
 _PATIENCE = 4

@@ -6,10 +6,10 @@ import time
 from functools import partial
 from typing import Any, Self
 
-from tensorkiln.compiler import Options
+from tensorkiln.compiler.pipeline import Options
+from tensorkiln.compiler.records import Scope
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.target import find_target
-from tensorkiln.records import Scope
 from tensorkiln.tools.cluster import on_worker
 from tensorkiln.tools.cluster.connection import Cluster, ClusterError, Node, WorkerLostError
 from tensorkiln.tools.model_files import ModelFiles

@@ -7,21 +7,21 @@ from functools import lru_cache
 
 import numpy as np
 
-from tensorkiln.compiler import Compilation, Options, compile_optimized, optimize
+from tensorkiln.compiler.pipeline import Compilation, Options, compile_optimized, optimize
 from tensorkiln.core.dtypes import Array, DType, dtype_of
 from tensorkiln.core.errors import BundleError, RunError
 from tensorkiln.core.progress import Progress
-from tensorkiln.lower.groups import candidates
-from tensorkiln.lower.operands import Operands
-from tensorkiln.tools.bench import difference
+from tensorkiln.selection.candidates import candidates
+from tensorkiln.selection.operands import Operands
+from tensorkiln.tools.bench.race import difference
 from tensorkiln.tools.kernels import kernel_names
 from tensorkiln.tools.profile.measure import repeat
+from tensorkiln.tools.remote.device import Device
+from tensorkiln.tools.remote.timed import TimedOnDevice
 from tensorkiln.tools.samples import complete_inputs
 from tensorkiln.tools.timeline import TimedModel, Timeline
 from tensorkiln.tools.tune.trials import Choices, Comparison, DeviceFaultError, Ratio, TrialError, Tunable
 from tensorkiln.tools.verify import usual_tolerance
-from tensorkiln.tools.via.device import Device
-from tensorkiln.tools.via.timed import TimedOnDevice
 
 _PROFILE_SECONDS = 0.2
 _FEWEST_PAIRS, _MOST_PAIRS = 6, 1000

@@ -9,10 +9,10 @@ import numpy as np
 from tensorkiln.core.dtypes import I32, I64, DType
 from tensorkiln.frontend.onnx.registry import OLDEST_OPSET, register, translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import activations, arithmetic, transcendental
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.conversions import Rounding, convert
-from tensorkiln.ops.float_sizes import truncated_sizes
+from tensorkiln.ops.analysis.float_sizes import truncated_sizes
+from tensorkiln.ops.composites import activations, arithmetic, transcendental
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.conversions import Rounding, convert
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 

@@ -6,12 +6,12 @@ from tensorkiln.core.dtypes import BOOL
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.registry import Ints, Node, Subgraph, translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import control
-from tensorkiln.ops.control import Pass
-from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.recurrent import element_at, reversed_in_time
-from tensorkiln.ops.reindex import move_axis
-from tensorkiln.ops.sequence_flow import Carried, Passage, branch, tensors_only
+from tensorkiln.ops.composites.recurrent import element_at, reversed_in_time
+from tensorkiln.ops.composites.sequence_flow import Carried, Passage, branch, tensors_only
+from tensorkiln.ops.primitives import control
+from tensorkiln.ops.primitives.control import Pass
+from tensorkiln.ops.primitives.primitive import normalize_axis
+from tensorkiln.ops.primitives.reindex import move_axis
 
 
 @translates("If")

@@ -9,16 +9,16 @@ from tensorkiln.frontend.onnx.operators.layers import AutoPad, conv, gemm, layer
 from tensorkiln.frontend.onnx.registry import Floats, Ints, extends
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
-from tensorkiln.ops import activations, norms
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.conversions import convert
-from tensorkiln.ops.grids import full, positions
-from tensorkiln.ops.indexing import take
-from tensorkiln.ops.matmul import matmul
-from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.reduce import reduce
-from tensorkiln.ops.reindex import move_axis
-from tensorkiln.ops.shaping import squeeze
+from tensorkiln.ops.composites import activations, norms
+from tensorkiln.ops.composites.grids import full, positions
+from tensorkiln.ops.composites.indexing import take
+from tensorkiln.ops.composites.shaping import squeeze
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.conversions import convert
+from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.primitive import normalize_axis
+from tensorkiln.ops.primitives.reduce import reduce
+from tensorkiln.ops.primitives.reindex import move_axis
 
 Activation = Literal[
     "",

@@ -11,15 +11,15 @@ from tensorkiln.frontend.onnx.operators.fused import plus
 from tensorkiln.frontend.onnx.operators.fused_quantized import integer_matmul_to_float
 from tensorkiln.frontend.onnx.registry import Ints, extends
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops import transformer
-from tensorkiln.ops.grids import positions
-from tensorkiln.ops.indexing import take
-from tensorkiln.ops.matmul import matmul
-from tensorkiln.ops.movement import concat
-from tensorkiln.ops.reindex import reshape, slice_axis, transpose
-from tensorkiln.ops.shaping import split, squeeze, unsqueeze
-from tensorkiln.ops.transformer import attend, bias_unless, merge_heads, split_heads
+from tensorkiln.ops.composites import transformer
+from tensorkiln.ops.composites.grids import positions
+from tensorkiln.ops.composites.indexing import take
+from tensorkiln.ops.composites.shaping import split, squeeze, unsqueeze
+from tensorkiln.ops.composites.transformer import attend, bias_unless, merge_heads, split_heads
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.movement import concat
+from tensorkiln.ops.primitives.reindex import reshape, slice_axis, transpose
 
 
 def _visible_keys(mask: Value, batch: Size, length: Size) -> Value:

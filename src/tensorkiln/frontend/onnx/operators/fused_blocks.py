@@ -13,14 +13,14 @@ from tensorkiln.frontend.onnx.operators.fused import plus
 from tensorkiln.frontend.onnx.operators.fused_quantized import Zero
 from tensorkiln.frontend.onnx.registry import extends
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops import quantization
-from tensorkiln.ops.conversions import held_as, widened
-from tensorkiln.ops.grids import full
-from tensorkiln.ops.indexing import take
-from tensorkiln.ops.matmul import matmul
-from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.reindex import reshape, transpose
+from tensorkiln.ops.composites.grids import full
+from tensorkiln.ops.composites.indexing import take
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives import quantization
+from tensorkiln.ops.primitives.conversions import held_as, widened
+from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.primitive import normalize_axis
+from tensorkiln.ops.primitives.reindex import reshape, transpose
 
 _FP4_MAGNITUDES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
 _NF4_BELOW_ZERO = (-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036)

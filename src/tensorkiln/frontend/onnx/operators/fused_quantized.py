@@ -10,12 +10,13 @@ from tensorkiln.frontend.onnx.operators.fused import embed_layer_norm, plus
 from tensorkiln.frontend.onnx.operators.layers import AutoPad, average_pool
 from tensorkiln.frontend.onnx.registry import Ints, extends
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import activations, quantization
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.movement import concat
-from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.reduce import mean, softmax
-from tensorkiln.ops.reindex import transpose
+from tensorkiln.ops.composites import activations
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives import quantization
+from tensorkiln.ops.primitives.movement import concat
+from tensorkiln.ops.primitives.primitive import normalize_axis
+from tensorkiln.ops.primitives.reduce import mean, softmax
+from tensorkiln.ops.primitives.reindex import transpose
 
 Zero = Value | None
 

@@ -10,18 +10,19 @@ from tensorkiln.core.symbolic import Size, ceil_div, maximum
 from tensorkiln.frontend.onnx.registry import Ints, Node, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
-from tensorkiln.ops import norms, pooling, window
-from tensorkiln.ops.conv_transpose import conv_transpose
-from tensorkiln.ops.conversions import convert
-from tensorkiln.ops.deform_conv import deform_conv
-from tensorkiln.ops.einsum import einsum
-from tensorkiln.ops.elementwise import add, cast, divide, multiply
-from tensorkiln.ops.matmul import matmul
-from tensorkiln.ops.movement import Padding
-from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.reindex import move_axis
-from tensorkiln.ops.shaping import along_axis
-from tensorkiln.ops.window import Window
+from tensorkiln.ops.composites import norms, pooling
+from tensorkiln.ops.composites.conv_transpose import conv_transpose
+from tensorkiln.ops.composites.deform_conv import deform_conv
+from tensorkiln.ops.composites.einsum import einsum
+from tensorkiln.ops.composites.shaping import along_axis
+from tensorkiln.ops.primitives import window
+from tensorkiln.ops.primitives.conversions import convert
+from tensorkiln.ops.primitives.elementwise import add, cast, divide, multiply
+from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.movement import Padding
+from tensorkiln.ops.primitives.primitive import normalize_axis
+from tensorkiln.ops.primitives.reindex import move_axis
+from tensorkiln.ops.primitives.window import Window
 
 AutoPad: TypeAlias = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 

@@ -9,10 +9,11 @@ from tensorkiln.core.errors import ModelError
 from tensorkiln.core.symbolic import Shape, Size, at_most, ceil_div, maximum, minimum, product
 from tensorkiln.frontend.onnx.registry import Ints, IsItOne, Node, translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import grids, indexing, movement, reindex, shaping
-from tensorkiln.ops.elementwise import bit_or, cast, equal, where
-from tensorkiln.ops.measured import elements_of, measured_shape, measured_size
-from tensorkiln.ops.primitive import normalize_axes, normalize_axis
+from tensorkiln.ops.analysis.measured import elements_of, measured_shape, measured_size
+from tensorkiln.ops.composites import grids, indexing, shaping
+from tensorkiln.ops.primitives import movement, reindex
+from tensorkiln.ops.primitives.elementwise import bit_or, cast, equal, where
+from tensorkiln.ops.primitives.primitive import normalize_axes, normalize_axis
 
 
 @translates("Reshape")

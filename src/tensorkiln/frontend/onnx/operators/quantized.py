@@ -7,14 +7,14 @@ from tensorkiln.core.errors import ModelError
 from tensorkiln.frontend.onnx.operators.layers import AutoPad, conv
 from tensorkiln.frontend.onnx.registry import Ints, translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import quantization
-from tensorkiln.ops.conversions import convert, held_as, widened
-from tensorkiln.ops.elementwise import add, cast, divide, multiply
-from tensorkiln.ops.matmul import matmul
-from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.quantization import without_zero_point
-from tensorkiln.ops.reindex import reshape
-from tensorkiln.ops.shaping import along_axis
+from tensorkiln.ops.composites.shaping import along_axis
+from tensorkiln.ops.primitives import quantization
+from tensorkiln.ops.primitives.conversions import convert, held_as, widened
+from tensorkiln.ops.primitives.elementwise import add, cast, divide, multiply
+from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.primitive import normalize_axis
+from tensorkiln.ops.primitives.quantization import without_zero_point
+from tensorkiln.ops.primitives.reindex import reshape
 
 
 def _aligned(parameter: Value, x: Value, axis: int, block: int = 0) -> Value:

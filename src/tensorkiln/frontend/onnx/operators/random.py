@@ -7,9 +7,9 @@ from tensorkiln.core.dtypes import F32, I32, DType
 from tensorkiln.core.symbolic import Shape
 from tensorkiln.frontend.onnx.registry import Node, translates
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.ops import random
-from tensorkiln.ops.conversions import convert, widened
-from tensorkiln.ops.elementwise import add, less, multiply
+from tensorkiln.ops.composites import random
+from tensorkiln.ops.primitives.conversions import convert, widened
+from tensorkiln.ops.primitives.elementwise import add, less, multiply
 
 _LIMITS = "The same numbers on every run, and in every pass of a loop."
 

@@ -10,13 +10,13 @@ from tensorkiln.core.symbolic import Shape, Size
 from tensorkiln.frontend.onnx.operators.fused_quantized import dynamic_matmul
 from tensorkiln.frontend.onnx.registry import Floats, Strings, extends, translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import activations
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.grids import full
-from tensorkiln.ops.matmul import matmul
-from tensorkiln.ops.movement import concat
-from tensorkiln.ops.recurrent import gates, recur
-from tensorkiln.ops.reindex import move_axis, reindex, reshape, respell, slice_axis, transpose
+from tensorkiln.ops.composites import activations
+from tensorkiln.ops.composites.grids import full
+from tensorkiln.ops.composites.recurrent import gates, recur
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.movement import concat
+from tensorkiln.ops.primitives.reindex import move_axis, reindex, reshape, respell, slice_axis, transpose
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Value], Value]

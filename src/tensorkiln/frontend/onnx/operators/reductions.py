@@ -7,14 +7,14 @@ from tensorkiln.core.symbolic import product
 from tensorkiln.frontend.onnx.registry import Ints, register, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
-from tensorkiln.ops import statistics
-from tensorkiln.ops.determinant import LARGEST_ORDER, determinant
-from tensorkiln.ops.elementwise import log, multiply
-from tensorkiln.ops.primitive import normalize_axes, normalize_axis
-from tensorkiln.ops.reduce import mean, reduce, softmax
-from tensorkiln.ops.reindex import reshape
-from tensorkiln.ops.scan import scan
-from tensorkiln.ops.shaping import squeeze
+from tensorkiln.ops.composites import statistics
+from tensorkiln.ops.composites.determinant import LARGEST_ORDER, determinant
+from tensorkiln.ops.composites.shaping import squeeze
+from tensorkiln.ops.primitives.elementwise import log, multiply
+from tensorkiln.ops.primitives.primitive import normalize_axes, normalize_axis
+from tensorkiln.ops.primitives.reduce import mean, reduce, softmax
+from tensorkiln.ops.primitives.reindex import reshape
+from tensorkiln.ops.primitives.scan import scan
 
 
 def _reduction(name: str, function: Callable[[Value, Sequence[int]], Value]) -> None:

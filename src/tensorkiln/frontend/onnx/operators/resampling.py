@@ -12,12 +12,20 @@ from tensorkiln.core.symbolic import Shape
 from tensorkiln.frontend.onnx.arguments import not_known
 from tensorkiln.frontend.onnx.registry import Floats, Ints, translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops.elementwise import cast
-from tensorkiln.ops.grid_sample import Border, grid_sample
-from tensorkiln.ops.measured import scalars_of
-from tensorkiln.ops.primitive import normalize_axes
-from tensorkiln.ops.reindex import move_axis
-from tensorkiln.ops.resize import Alignment, Interpolation, Rounding, Sampling, Stretch, resize, scaled_length
+from tensorkiln.ops.analysis.measured import scalars_of
+from tensorkiln.ops.composites.grid_sample import Border, grid_sample
+from tensorkiln.ops.composites.resize import (
+    Alignment,
+    Interpolation,
+    Rounding,
+    Sampling,
+    Stretch,
+    resize,
+    scaled_length,
+)
+from tensorkiln.ops.primitives.elementwise import cast
+from tensorkiln.ops.primitives.primitive import normalize_axes
+from tensorkiln.ops.primitives.reindex import move_axis
 
 AspectPolicy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 Mode: TypeAlias = Literal["nearest", "linear", "bilinear"]

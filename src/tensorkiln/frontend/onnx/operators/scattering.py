@@ -7,10 +7,11 @@ from tensorkiln.core.symbolic import Shape
 from tensorkiln.frontend.onnx.operators.layers import window_over
 from tensorkiln.frontend.onnx.registry import Ints, translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import scatter, unpooling
-from tensorkiln.ops.grids import full
-from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.scatter import Combination
+from tensorkiln.ops.composites import unpooling
+from tensorkiln.ops.composites.grids import full
+from tensorkiln.ops.primitives import scatter
+from tensorkiln.ops.primitives.primitive import normalize_axis
+from tensorkiln.ops.primitives.scatter import Combination
 
 _LIMITS = "No mean of 64-bit integers."
 

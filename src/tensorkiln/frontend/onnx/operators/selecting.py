@@ -6,13 +6,14 @@ from typing import Literal
 from tensorkiln.core.dtypes import I64
 from tensorkiln.frontend.onnx.registry import translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import selection, suppression
-from tensorkiln.ops.elementwise import cast, multiply
-from tensorkiln.ops.indexing import pick_along_axis
-from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.reindex import move_axis, reshape
-from tensorkiln.ops.roi_align import roi_align
-from tensorkiln.ops.sort import sort_order
+from tensorkiln.ops.composites import selection
+from tensorkiln.ops.composites.indexing import pick_along_axis
+from tensorkiln.ops.composites.roi_align import roi_align
+from tensorkiln.ops.primitives import suppression
+from tensorkiln.ops.primitives.elementwise import cast, multiply
+from tensorkiln.ops.primitives.primitive import normalize_axis
+from tensorkiln.ops.primitives.reindex import move_axis, reshape
+from tensorkiln.ops.primitives.sort import sort_order
 
 
 @translates("TopK")

@@ -4,9 +4,9 @@ from tensorkiln.core.dtypes import F32, DType
 from tensorkiln.core.errors import ModelError
 from tensorkiln.frontend.onnx.registry import Node, translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.reindex import reshape
-from tensorkiln.ops.sequences import Listed, TensorSequence, split_to_sequence
+from tensorkiln.ops.composites.sequences import Listed, TensorSequence, split_to_sequence
+from tensorkiln.ops.primitives.primitive import normalize_axis
+from tensorkiln.ops.primitives.reindex import reshape
 
 
 def _position(given: Value) -> Value:

@@ -4,11 +4,11 @@ from tensorkiln.core.dtypes import F32, DType
 from tensorkiln.core.symbolic import Size
 from tensorkiln.frontend.onnx.registry import translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import fourier
-from tensorkiln.ops.conversions import convert, widened
-from tensorkiln.ops.elementwise import multiply
-from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.shaping import along_axis, unsqueeze
+from tensorkiln.ops.composites import fourier
+from tensorkiln.ops.composites.shaping import along_axis, unsqueeze
+from tensorkiln.ops.primitives.conversions import convert, widened
+from tensorkiln.ops.primitives.elementwise import multiply
+from tensorkiln.ops.primitives.primitive import normalize_axis
 
 _QUADRATIC = "A matrix product: time and memory grow with the square of the transform's length."
 

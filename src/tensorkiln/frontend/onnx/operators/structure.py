@@ -9,11 +9,11 @@ from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Shape
 from tensorkiln.frontend.onnx.registry import Floats, Ints, Node, translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import grids
-from tensorkiln.ops.conversions import convert
-from tensorkiln.ops.elementwise import equal
-from tensorkiln.ops.measured import measured_range
-from tensorkiln.ops.sequence_flow import Carried
+from tensorkiln.ops.analysis.measured import measured_range
+from tensorkiln.ops.composites import grids
+from tensorkiln.ops.composites.sequence_flow import Carried
+from tensorkiln.ops.primitives.conversions import convert
+from tensorkiln.ops.primitives.elementwise import equal
 
 
 @translates("Constant")

@@ -10,12 +10,12 @@ from tensorkiln.core.dtypes import F32, I64
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.registry import Floats, Ints, translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops.elementwise import add, cast, minimum, multiply
-from tensorkiln.ops.grids import full
-from tensorkiln.ops.indexing import take
-from tensorkiln.ops.movement import concat
-from tensorkiln.ops.ngrams import count_ngrams
-from tensorkiln.ops.reindex import reshape, with_rank
+from tensorkiln.ops.composites.grids import full
+from tensorkiln.ops.composites.indexing import take
+from tensorkiln.ops.composites.ngrams import count_ngrams
+from tensorkiln.ops.primitives.elementwise import add, cast, minimum, multiply
+from tensorkiln.ops.primitives.movement import concat
+from tensorkiln.ops.primitives.reindex import reshape, with_rank
 
 
 @translates("TfIdfVectorizer", 9, "Integer tokens only. Each position is compared with the whole pool.")

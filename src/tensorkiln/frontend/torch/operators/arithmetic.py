@@ -11,10 +11,10 @@ from tensorkiln.frontend.torch.registry import Node, translates
 from tensorkiln.frontend.torch.scalars import Operand, as_value, floor_divide, truncate
 from tensorkiln.frontend.torch.tensors import element_type
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import activations, arithmetic, transcendental
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.conversions import widened
-from tensorkiln.ops.reindex import reshape
+from tensorkiln.ops.composites import activations, arithmetic, transcendental
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.conversions import widened
+from tensorkiln.ops.primitives.reindex import reshape
 
 
 def _number(x: Value) -> Value:

@@ -7,12 +7,12 @@ from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.frontend.torch.registry import TRAINING, translates
 from tensorkiln.frontend.torch.scalars import Operand, as_value
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.grids import diagonals
-from tensorkiln.ops.matmul import matmul
-from tensorkiln.ops.reduce import softmax
-from tensorkiln.ops.reindex import Reindex, move_axis, reindex
-from tensorkiln.ops.transformer import bias_unless
+from tensorkiln.ops.composites.grids import diagonals
+from tensorkiln.ops.composites.transformer import bias_unless
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.reduce import softmax
+from tensorkiln.ops.primitives.reindex import Reindex, move_axis, reindex
 
 
 @translates("scaled_dot_product_attention")

@@ -14,15 +14,15 @@ from tensorkiln.frontend.torch.scalars import as_value
 from tensorkiln.frontend.torch.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops import selection
-from tensorkiln.ops.grids import full, positions
-from tensorkiln.ops.indexing import pick, require_valid
-from tensorkiln.ops.reduce import reduce
-from tensorkiln.ops.reindex import broadcast_to, reindex, reshape, slice_axis
-from tensorkiln.ops.scan import scan
-from tensorkiln.ops.scatter import put
-from tensorkiln.ops.shaping import unsqueeze
+from tensorkiln.ops.composites import selection
+from tensorkiln.ops.composites.grids import full, positions
+from tensorkiln.ops.composites.indexing import pick, require_valid
+from tensorkiln.ops.composites.shaping import unsqueeze
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.reduce import reduce
+from tensorkiln.ops.primitives.reindex import broadcast_to, reindex, reshape, slice_axis
+from tensorkiln.ops.primitives.scan import scan
+from tensorkiln.ops.primitives.scatter import put
 
 
 def _flat(x: Value) -> Value:

@@ -11,11 +11,12 @@ from tensorkiln.core.symbolic import Shape, product
 from tensorkiln.frontend.torch.registry import Narrow, axis_of, translates
 from tensorkiln.frontend.torch.scalars import Operand, as_value
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops import indexing, scatter, selection
-from tensorkiln.ops.grids import full
-from tensorkiln.ops.movement import Gather
-from tensorkiln.ops.reindex import (
+from tensorkiln.ops.composites import indexing, selection
+from tensorkiln.ops.composites.grids import full
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives import scatter
+from tensorkiln.ops.primitives.movement import Gather
+from tensorkiln.ops.primitives.reindex import (
     broadcast_shapes,
     broadcast_to,
     inverse_order,
@@ -24,7 +25,7 @@ from tensorkiln.ops.reindex import (
     transpose,
     with_rank,
 )
-from tensorkiln.ops.scatter import Combination
+from tensorkiln.ops.primitives.scatter import Combination
 
 _COMBINATIONS: dict[str | None, Combination] = {
     None: "none",

@@ -14,20 +14,21 @@ from tensorkiln.frontend.torch.operators.arithmetic import scaled
 from tensorkiln.frontend.torch.registry import TRAINING, Ints, Sizes, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops import norms, pooling, unpooling, window
-from tensorkiln.ops.arithmetic import remainder
-from tensorkiln.ops.conv_transpose import conv_transpose
-from tensorkiln.ops.determinant import determinant
-from tensorkiln.ops.einsum import einsum
-from tensorkiln.ops.grids import full, positions
-from tensorkiln.ops.indexing import take
-from tensorkiln.ops.matmul import matmul
-from tensorkiln.ops.movement import concat
-from tensorkiln.ops.reduce import mean, reduce
-from tensorkiln.ops.reindex import move_axis
-from tensorkiln.ops.shaping import along_axis, split, squeeze, unsqueeze
-from tensorkiln.ops.window import Window
+from tensorkiln.ops.composites import norms, pooling, unpooling
+from tensorkiln.ops.composites.arithmetic import remainder
+from tensorkiln.ops.composites.conv_transpose import conv_transpose
+from tensorkiln.ops.composites.determinant import determinant
+from tensorkiln.ops.composites.einsum import einsum
+from tensorkiln.ops.composites.grids import full, positions
+from tensorkiln.ops.composites.indexing import take
+from tensorkiln.ops.composites.shaping import along_axis, split, squeeze, unsqueeze
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives import window
+from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.movement import concat
+from tensorkiln.ops.primitives.reduce import mean, reduce
+from tensorkiln.ops.primitives.reindex import move_axis
+from tensorkiln.ops.primitives.window import Window
 
 translates("matmul", "mm", "bmm", "mv", "dot")(matmul)
 translates("_linalg_det")(lambda x: [determinant(x)])

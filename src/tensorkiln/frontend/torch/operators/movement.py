@@ -9,11 +9,12 @@ from tensorkiln.core.symbolic import Size, at_most, maximum, minimum
 from tensorkiln.frontend.torch.registry import Ints, Narrow, Node, Sizes, axis_of, translates
 from tensorkiln.frontend.torch.scalars import Operand, as_value
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import grids, movement, shaping
-from tensorkiln.ops.conversions import convert
-from tensorkiln.ops.indexing import take
-from tensorkiln.ops.primitive import normalize_axis
-from tensorkiln.ops.reindex import broadcast_to, reindex, reshape, slice_axis, transpose, with_rank
+from tensorkiln.ops.composites import grids, shaping
+from tensorkiln.ops.composites.indexing import take
+from tensorkiln.ops.primitives import movement
+from tensorkiln.ops.primitives.conversions import convert
+from tensorkiln.ops.primitives.primitive import normalize_axis
+from tensorkiln.ops.primitives.reindex import broadcast_to, reindex, reshape, slice_axis, transpose, with_rank
 
 moves = partial(translates, narrow=Narrow.MOVED)
 

@@ -10,12 +10,12 @@ from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.frontend.torch.operators.layers import linear
 from tensorkiln.frontend.torch.registry import TRAINING, translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops.activations import relu
-from tensorkiln.ops.movement import concat
-from tensorkiln.ops.recurrent import gates, recur
-from tensorkiln.ops.reindex import move_axis, respell, slice_axis
-from tensorkiln.ops.shaping import squeeze, unsqueeze
+from tensorkiln.ops.composites.activations import relu
+from tensorkiln.ops.composites.recurrent import gates, recur
+from tensorkiln.ops.composites.shaping import squeeze, unsqueeze
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.movement import concat
+from tensorkiln.ops.primitives.reindex import move_axis, respell, slice_axis
 
 
 class _Weights(NamedTuple):

@@ -10,16 +10,16 @@ from tensorkiln.frontend.torch.registry import Ints, Node, axes_of, axis_of, tra
 from tensorkiln.frontend.torch.scalars import as_value
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops import statistics
-from tensorkiln.ops.arithmetic import power
-from tensorkiln.ops.grids import positions
-from tensorkiln.ops.indexing import pick_along_axis
-from tensorkiln.ops.reduce import mean, reduce, softmax
-from tensorkiln.ops.reindex import reshape, slice_axis, with_rank
-from tensorkiln.ops.scan import scan
-from tensorkiln.ops.shaping import squeeze, unsqueeze
-from tensorkiln.ops.sort import sort_order
+from tensorkiln.ops.composites import statistics
+from tensorkiln.ops.composites.arithmetic import power
+from tensorkiln.ops.composites.grids import positions
+from tensorkiln.ops.composites.indexing import pick_along_axis
+from tensorkiln.ops.composites.shaping import squeeze, unsqueeze
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.reduce import mean, reduce, softmax
+from tensorkiln.ops.primitives.reindex import reshape, slice_axis, with_rank
+from tensorkiln.ops.primitives.scan import scan
+from tensorkiln.ops.primitives.sort import sort_order
 
 
 def _reduction(function: Callable[[Value, Ints], Value], *names: str) -> None:

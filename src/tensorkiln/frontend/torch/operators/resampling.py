@@ -6,9 +6,9 @@ from functools import partial
 from tensorkiln.core.symbolic import Size
 from tensorkiln.frontend.torch.registry import Sizes, translates
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops.grid_sample import Border, grid_sample
-from tensorkiln.ops.reindex import move_axis
-from tensorkiln.ops.resize import Alignment, Interpolation, Sampling, Stretch, resize, scaled_length
+from tensorkiln.ops.composites.grid_sample import Border, grid_sample
+from tensorkiln.ops.composites.resize import Alignment, Interpolation, Sampling, Stretch, resize, scaled_length
+from tensorkiln.ops.primitives.reindex import move_axis
 
 _INTERPOLATIONS: tuple[Interpolation, ...] = ("linear", "nearest", "cubic")
 _BORDERS: tuple[Border, ...] = ("zeros", "border", "reflection")

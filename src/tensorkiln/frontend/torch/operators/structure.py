@@ -8,11 +8,11 @@ from tensorkiln.core.symbolic import Size
 from tensorkiln.frontend.torch.registry import Narrow, Node, Sizes, axis_of, translates
 from tensorkiln.frontend.torch.scalars import Operand, as_value, require
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import elementwise as ew
-from tensorkiln.ops import grids
-from tensorkiln.ops.conversions import convert
-from tensorkiln.ops.measured import measured_range
-from tensorkiln.ops.reindex import broadcast_to, reshape
+from tensorkiln.ops.analysis.measured import measured_range
+from tensorkiln.ops.composites import grids
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.conversions import convert
+from tensorkiln.ops.primitives.reindex import broadcast_to, reshape
 
 sees_types = partial(translates, narrow=Narrow.SEEN)
 

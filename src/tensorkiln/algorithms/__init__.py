@@ -1,0 +1,1 @@
+"""Other algorithms for some primitives, with less work or more parallelism than their definitions have."""

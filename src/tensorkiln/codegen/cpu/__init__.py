@@ -1,0 +1,1 @@
+"""What only the C for a CPU has."""

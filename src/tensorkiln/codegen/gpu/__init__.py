@@ -1,0 +1,1 @@
+"""The kernels and the tables of a library for a GPU."""

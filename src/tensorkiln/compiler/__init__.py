@@ -1,0 +1,1 @@
+"""The driver: options, the pipeline, back ends and caches. Importing the package itself loads none of it."""

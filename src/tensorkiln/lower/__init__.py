@@ -1,1 +1,0 @@
-"""Fused groups to scheduled kernels."""

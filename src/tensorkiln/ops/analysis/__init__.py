@@ -1,0 +1,1 @@
+"""Facts about values: their bounds, their sizes and their arithmetic."""

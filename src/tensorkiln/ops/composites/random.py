@@ -1,0 +1,51 @@
+"""Random numbers with no state: each is a hash of a key and of its position."""
+
+import math
+import operator
+
+import numpy as np
+
+from tensorkiln.core.dtypes import F32, F64, U64, DType
+from tensorkiln.core.errors import ModelError
+from tensorkiln.core.symbolic import Shape, product
+from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.ops.composites.grids import positions
+from tensorkiln.ops.composites.shaping import require_sizes, squeeze, unsqueeze
+from tensorkiln.ops.composites.statistics import position_of
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.reindex import reshape
+
+_FRACTION_BITS = {F32: 23, F64: 52}
+# The constants of SplitMix64 (Steele, Lea and Flood).
+_STEP = 0x9E37_79B9_7F4A_7C15
+_ROUNDS = ((30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB), (31, 1))
+_OTHER_STREAM = 1 << 63
+"""Added to a key, this moves half way round the generator's cycle."""
+
+_shift_right = ew.Elementwise("drop_bits", np.right_shift, operator.rshift, frozenset({U64}))
+
+
+def uniform(graph: Graph, key: int, shape: Shape, dtype: DType) -> Value:
+    """Between 0 and 1, and never either."""
+    if dtype not in _FRACTION_BITS:
+        raise ModelError(f"random numbers must be floats, not {dtype.value}")
+    require_sizes(graph, shape)
+    bits = ew.add(ew.multiply(ew.cast(positions(graph, product(shape)), U64), _STEP), key)
+    for shift, factor in _ROUNDS:
+        bits = ew.multiply(ew.bit_xor(bits, _shift_right(bits, shift)), factor)
+    kept = _FRACTION_BITS[dtype]
+    return reshape(ew.multiply(ew.add(ew.cast(_shift_right(bits, 64 - kept), dtype), 0.5), 2.0**-kept), shape)
+
+
+def normal(graph: Graph, key: int, shape: Shape, dtype: DType) -> Value:
+    """By the Box-Muller transform."""
+    radius = ew.sqrt(ew.multiply(ew.log(uniform(graph, key, shape, dtype)), -2))
+    return ew.multiply(radius, ew.cos(ew.multiply(uniform(graph, key ^ _OTHER_STREAM, shape, dtype), 2 * math.pi)))
+
+
+def categorical(key: int, logits: Value, count: int) -> Value:
+    """`count` classes for each row. With Gumbel noise added, the largest logit falls as the softmax says."""
+    batch, classes = logits.shape
+    noise = ew.log(ew.negate(ew.log(uniform(logits.graph, key, (batch, count, classes), logits.dtype))))
+    return squeeze(position_of(Reducer.MAX, ew.subtract(unsqueeze(logits, [1]), noise), 2), [2])

@@ -1,0 +1,97 @@
+"""The parts of a transformer layer, spelled out in the form that the passes recognise.
+
+Queries, keys and values are `[batch, heads, length, size]`.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tensorkiln.core.dtypes import I64
+from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.symbolic import Size
+from tensorkiln.graph.graph import Value
+from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.ops.composites.grids import diagonals, positions
+from tensorkiln.ops.composites.indexing import pick
+from tensorkiln.ops.composites.shaping import split, unsqueeze
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.movement import concat
+from tensorkiln.ops.primitives.reduce import reduce, softmax
+from tensorkiln.ops.primitives.reindex import reindex, reshape, slice_axis, transpose
+
+
+def split_heads(x: Value, heads: Size) -> Value:
+    """From `[batch, length, heads * size]`."""
+    if x.rank != 3 or (isinstance(heads, int) and heads < 1):
+        raise ModelError(f"cannot split {x.type} into {heads} heads")
+    batch, length, width = x.shape
+    return transpose(reshape(x, (batch, length, heads, width // heads)), (0, 2, 1, 3))
+
+
+def merge_heads(x: Value) -> Value:
+    batch, heads, length, size = x.shape
+    return reshape(transpose(x, (0, 2, 1, 3)), (batch, length, heads * size))
+
+
+def repeat_heads(x: Value, times: int) -> Value:
+    batch, heads, length, size = x.shape
+    return reindex(x, (batch, heads * times, length, size), lambda n, head, at, k: (n, head // times, at, k))
+
+
+def attend(
+    queries: Value, keys: Value, values: Value, biases: Sequence[Value], scale: float = 0, soft_cap: float = 0
+) -> Value:
+    """A scale of zero stands for one over the root of the head size. The biases are added after the cap."""
+    size = queries.shape[-1]
+    if not isinstance(size, int):
+        raise UnsupportedError(f"the size of a head must be fixed, not {size}; fix it with shapes=")
+    logits = ew.multiply(matmul(queries, transpose(keys, (0, 1, 3, 2))), scale or 1 / math.sqrt(size))
+    if soft_cap:
+        logits = ew.multiply(ew.tanh(ew.divide(logits, soft_cap)), soft_cap)
+    for bias in biases:
+        logits = ew.add(logits, bias)
+    return matmul(softmax(logits, 3), values)
+
+
+def bias_unless(is_visible: Value, penalty: float, like: Value) -> Value:
+    return ew.where(is_visible, like.graph.constant(0, like.dtype), penalty)
+
+
+def causal_bias(queries: Value, keys: Value) -> Value:
+    """The queries are those of the last keys, and each sees none after its own."""
+    new, total = queries.shape[2], keys.shape[2]
+    is_visible = ew.less_equal(diagonals(queries.graph, new, total), queries.graph.sizes(total - new))
+    return bias_unless(is_visible, -math.inf, queries)
+
+
+def rotate(x: Value, cosines: Value, sines: Value, interleaved: bool) -> Value:
+    """Turns pairs from the start of each head by angles that are given as `[batch, length, pairs]`.
+
+    A pair is two neighbours if `interleaved`, and else an element from each half of what is turned.
+    """
+    pairs = cosines.shape[-1]
+    turned, rest = split(x, 3, (2 * pairs, x.shape[3] - 2 * pairs))
+    distance, step = (1, 2) if interleaved else (pairs, 1)
+    first, second = (slice_axis(turned, 3, start, pairs, step) for start in (0, distance))
+    cos, sin = unsqueeze(cosines, [1]), unsqueeze(sines, [1])
+    parts = [
+        ew.subtract(ew.multiply(first, cos), ew.multiply(second, sin)),
+        ew.add(ew.multiply(first, sin), ew.multiply(second, cos)),
+    ]
+    if interleaved:
+        parts = [reshape(concat([unsqueeze(part, [4]) for part in parts], 4), turned.shape)]
+    return concat([*parts, rest], 3)
+
+
+def appended(cache: Value, new: Value, filled: Value, length: Size) -> Value:
+    """For each sequence `n`, the first `filled[n]` entries of a cache, then the new ones, then zeros up to `length`."""
+    graph, (batch, heads, capacity, _), count = cache.graph, cache.shape, new.shape[2]
+    start, at = reshape(ew.cast(filled, I64), (batch, 1, 1)), positions(graph, length, 2, 3)
+    end = ew.add(start, graph.sizes(count))
+    fits = ew.bit_and(ew.less_equal(start, graph.sizes(capacity)), ew.less_equal(end, graph.sizes(length)))
+    is_valid = reduce(Reducer.MIN, ew.bit_and(ew.less_equal(0, start), fits), [0])
+    graph.add_check(is_valid, "the length of a sequence does not fit its cache")
+    source = ew.where(ew.less(at, start), at, ew.add(ew.subtract(at, start), graph.sizes(capacity)))
+    entries = pick(concat([cache, new], 2), [positions(graph, batch, 0, 3), positions(graph, heads, 1, 3), source])
+    return ew.where(unsqueeze(ew.less(at, end), [3]), entries, 0)

@@ -1,0 +1,84 @@
+"""The ways back from windows to the image: where each maximum was, and sums of overlapping patches."""
+
+import math
+
+from tensorkiln.core.dtypes import I64
+from tensorkiln.core.errors import ModelError
+from tensorkiln.core.symbolic import Shape, Size, product
+from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.ops.composites.grids import full, positions
+from tensorkiln.ops.composites.selection import coordinates_of
+from tensorkiln.ops.composites.shaping import pad_or_crop, require_sizes
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.movement import pad, padded_shape
+from tensorkiln.ops.primitives.reduce import reduce
+from tensorkiln.ops.primitives.reindex import reindex, reshape
+from tensorkiln.ops.primitives.scatter import put, put_along_axis
+from tensorkiln.ops.primitives.window import Window, pool
+
+
+def _numbered(graph: Graph, space: Shape) -> Value:
+    """An image of one channel in which each pixel holds its row-major position."""
+    return reshape(positions(graph, product(space)), (1, *space, 1))
+
+
+def _under_taps(padded: Value, window: Window, counts: Shape) -> Value:
+    """`[*taps, batch, *counts, channels]`: what each tap covers in each window on a channels-last image."""
+    rank = len(window.size)
+
+    def source(*i: Size) -> Shape:
+        moves = zip(i[rank + 1 : -1], window.strides, i[:rank], window.dilations, strict=True)
+        return (i[rank], *(at * stride + tap * dilation for at, stride, tap, dilation in moves), i[-1])
+
+    return reindex(padded, (*window.size, padded.shape[0], *counts, padded.shape[-1]), source)
+
+
+def places_of_maxima(x: Value, window: Window, column_major: bool) -> Value:
+    """Where the first maximum of each window is. `x` is channels last, but places count with channels first.
+
+    With `column_major`, the first spatial axis is the fastest.
+    """
+    graph, (batch, *space, channels) = x.graph, x.shape
+    peaks, pixels, padding = pool(Reducer.MAX, x, window), product(space), ((0, 0), *window.padding, (0, 0))
+    counts, nowhere = peaks.shape[1:-1], graph.sizes(pixels)
+    elements = _under_taps(pad(x, padding), window, counts)
+    places = _under_taps(pad(_numbered(graph, tuple(space)), padding, nowhere), window, counts)
+    is_peak = ew.equal(elements, peaks)
+    if x.dtype.is_float:
+        is_peak = ew.bit_or(is_peak, ew.is_nan(elements))
+    place = reshape(reduce(Reducer.MIN, ew.where(is_peak, places, nowhere), range(len(space))), peaks.shape)
+    if column_major:
+        *others, place = coordinates_of(place, tuple(space))
+        for coordinate, size in reversed(list(zip(others, space, strict=False))):
+            place = ew.add(ew.multiply(place, graph.sizes(size)), coordinate)
+    planes = reshape(positions(graph, batch * channels), (batch, *[1] * len(space), channels))
+    return ew.add(ew.multiply(planes, nowhere), place)
+
+
+def unpool(x: Value, places: Value, shape: Shape) -> Value:
+    """Zeros of this shape, with each element of `x` at its row-major place."""
+    zeros = reshape(full(x.graph.constant(0, x.dtype), shape), (product(shape),))
+    places, x = (reshape(value, (x.type.elements,)) for value in (ew.cast(places, I64), x))
+    return reshape(put_along_axis(zeros, places, x, 0), shape)
+
+
+def fold(patches: Value, space: Shape, window: Window) -> Value:
+    """`[batch, channels, *space]`, as the sum of patches `[batch, channels * taps, windows]` at their places."""
+    graph, taps = patches.graph, math.prod(window.size)
+    message = f"{patches.type} does not hold the {window} windows of an image of size {list(space)}"
+    if patches.rank != 3:
+        raise ModelError(message)
+    require_sizes(graph, space)
+    batch, channels, image = patches.shape[0], patches.shape[1] // taps, (1, *space, 1)
+    counts, padded = window.result_shape(image, 1)[1:-1], padded_shape(space, window.padding)
+    for room in window.slack(image):
+        graph.require(room, message)
+    graph.require_equal(patches.shape[1], channels * taps, message)
+    graph.require_equal(patches.shape[2], product(counts), message)
+    terms = taps * product(counts)
+    places = reshape(_under_taps(_numbered(graph, padded), window, counts), (1, 1, terms))
+    zeros = full(graph.constant(0, patches.dtype), (batch, channels, product(padded)))
+    sums = put(zeros, places, reshape(patches, (batch, channels, terms)), 2, "add")
+    crop = [(0, 0), (0, 0), *((-before, -after) for before, after in window.padding)]
+    return pad_or_crop(reshape(sums, (batch, channels, *padded)), crop)

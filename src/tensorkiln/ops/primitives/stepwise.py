@@ -1,0 +1,17 @@
+"""The primitives whose algorithms update a stage step by step, because an element depends on those before it."""
+
+from abc import abstractmethod
+
+from tensorkiln.core.symbolic import Shape, Size
+from tensorkiln.kernel.algorithm import Stage, Tensor
+from tensorkiln.ops.primitives.primitive import Primitive
+
+
+class Stepwise(Primitive):
+    @abstractmethod
+    def operations(self, *shapes: Shape) -> Size:
+        """How much arithmetic it nominally has, on operands of these shapes."""
+
+    def parallel_algorithm(self, *operands: Tensor) -> Stage:
+        """The result for a GPU: more work may be done, so that no thread has a long chain of steps."""
+        return self.algorithm(*operands)

@@ -1,0 +1,1 @@
+"""The kernel families for CPUs: vectors, register tiles and caches."""

@@ -1,0 +1,259 @@
+"""Matrix products and direct convolutions: register tiles over panels of the right operand."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cached_property
+
+from tensorkiln.core.symbolic import Shape, Size, at_most
+from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of, tensors_behind
+from tensorkiln.kernel.layout import Layout
+from tensorkiln.kernel.schedule import Loop, Schedule, Tail
+from tensorkiln.schedules import costs
+from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized
+from tensorkiln.schedules.cpu.microkernel import Tile, accumulate, split_columns, split_rows, tiles
+from tensorkiln.schedules.cpu.moves import spread, stage_copy, unrolled_vectors
+from tensorkiln.schedules.family import KernelFamily, Specialization
+
+_TILES_CONSIDERED = 3
+_ONE_ROW_VECTORS = 8
+_UNPACKING_CYCLES = 2
+"""For a vector of weights: two shifts, a conversion and a product."""
+
+
+class Staging(StrEnum):
+    """Where the left operand is computed."""
+
+    IN_PLACE = "none"
+    TASK = "task"
+    STEP = "step"
+
+
+@dataclass(frozen=True)
+class Blocking:
+    tile: Tile
+    whole_image: bool
+    """The rows run through all of an image's pixels."""
+    band: int
+    """For each task: positions on the axis outside the rows, ..."""
+    row_tiles: int
+    """... tiles along the rows, ..."""
+    panels: int
+    """... and panels of columns."""
+    rows_outside: bool
+    """A task finishes a row of tiles before the next, instead of a panel before the next."""
+    staging: Staging
+
+
+@dataclass(frozen=True)
+class Halo:
+    """For the band and the rows: how far a step moves in the left operand, and how far each position reads."""
+
+    strides: tuple[int, int] = (1, 1)
+    reach: tuple[int, int] = (1, 1)
+    row_length: int | None = None
+    """If the rows run through a whole image, its width."""
+
+    def height(self, band: int) -> int:
+        """How many rows of the image a band reads."""
+        return (band - 1) * self.strides[0] + self.reach[0]
+
+    def positions(self, band: int, rows: int) -> int:
+        """How many positions of the left operand a block reads."""
+        if self.row_length:
+            band, rows = blocks(rows, self.row_length) + (rows % self.row_length > 0), self.row_length
+        return math.prod(
+            (n - 1) * step + far for n, step, far in zip((band, rows), self.strides, self.reach, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Contraction(KernelFamily[Blocking]):
+    """`sums[..., band, row, column]`, where only `right` varies along the columns, which are its last axis."""
+
+    name = "contraction"
+    sums: Stage
+    position: Shape
+    """Where an element of `sums` is in the operator's result."""
+    left: Stage
+    left_is_view: bool
+    right: Tensor
+    halo: Halo = Halo()
+    right_is_packed: bool = False
+    """It is a formula of constants that are to stay as small as they are."""
+
+    @cached_property
+    def _extents(self) -> tuple[int, int, Size, Size, int]:
+        *batch, band, rows, columns = self.sums.shape
+        return math.prod(map(sized, batch)), sized(band), rows, columns, self._depth
+
+    @property
+    def _depth(self) -> int:
+        return math.prod(sized(extent_of(axis)) for axis in self.sums.reduced)
+
+    @property
+    def _left_length(self) -> int:
+        """The elements at each position of the left operand."""
+        return sized(extent_of(self.sums.reduced[-1]))
+
+    def _tiles(self) -> Iterator[Tile]:
+        return tiles(self.target, self.lanes(self.sums.dtype), *self._extents[2:4])
+
+    def _tile_cycles(self, tile: Tile) -> float:
+        batch, band, rows, columns, depth = self._extents
+        return batch * band * tile.cycles(self.target, rows, columns, depth, self.epilogue.operations)
+
+    def configs(self) -> Iterator[Blocking]:
+        _, band, rows, columns, _ = self._extents
+        ranked = sorted(self._tiles(), key=self._tile_cycles)
+        stagings = [Staging.IN_PLACE] if self.left_is_view else [Staging.TASK, Staging.STEP]
+        for tile in ranked[:_TILES_CONSIDERED]:
+            row_tiles = list(even_blocks(blocks(sized(rows), tile.rows)))
+            bands = list(even_blocks(band)) if self.halo.reach[0] > 1 else [1]
+            panels = even_blocks(blocks(sized(columns), tile.columns))
+            for choice in itertools.product(bands, row_tiles[: 3 if len(bands) > 1 else None], panels, stagings):
+                for rows_outside in (False, True)[: 1 + (choice[2] > 1)]:
+                    yield Blocking(tile, self.halo.row_length is not None, *choice[:3], rows_outside, choice[3])
+
+    def cycles(self, config: Blocking) -> float:
+        batch, band, symbolic_rows, symbolic_columns, depth = self._extents
+        rows, columns, tile, width = sized(symbolic_rows), sized(symbolic_columns), config.tile, self.sums.dtype.bytes
+        block_rows, panels = min(config.row_tiles * tile.rows, rows), blocks(columns, tile.columns)
+        row_blocks = batch * blocks(band, config.band) * blocks(rows, block_rows)
+        row_tiles, column_blocks = batch * band * blocks(rows, tile.rows), blocks(panels, config.panels)
+        left = self.halo.positions(config.band, block_rows) * self._left_length * width
+        panel, l1, l2 = depth * tile.columns * width, self.target.l1_bytes * 0.75, self.target.l2_bytes * 0.6
+
+        # Consecutive tasks of a thread share their rows, so the left block stays in L2 if it fits.
+        if config.rows_outside:
+            near = row_tiles * panels * panel * (config.panels * panel > l1)
+            far = left * row_blocks * (column_blocks if left > l2 else 1)
+            far += panels * panel * (row_tiles if config.panels * panel > l2 else row_blocks * (panels * panel > l2))
+        else:
+            near = panels * (left * row_blocks * (left + panel > l1) + row_tiles * panel * (panel > l1))
+            far = left * row_blocks * (panels if left + 2 * panel > l2 else 1)
+            far += panels * panel * row_blocks * (panels * panel + left > l2)
+        cycles = (
+            self._tile_cycles(tile) + 0.03 * near / costs.L2_BYTES_PER_CYCLE + 0.25 * far / costs.SHARED_BYTES_PER_CYCLE
+        )
+        if self.right_is_packed:
+            repeats = row_blocks if self._unpacks_panels(config) else row_tiles
+            cycles += repeats * panels * depth * tile.vectors * _UNPACKING_CYCLES
+        # The output is written a few lines at a time, which the hardware prefetcher does not follow.
+        run = tile.columns * (config.panels if config.rows_outside else 1) * width
+        cycles += batch * band * rows * blocks(columns * width, run) * 6 * (run < columns * width)
+        if config.rows_outside:  # Nothing fetches the weights ahead of their first use.
+            cycles += 0.3 * panels * panel / costs.MEMORY_BYTES_PER_CYCLE
+        if config.staging == Staging.TASK and self.halo.reach[0] > 1 and not config.whole_image and block_rows < rows:
+            cycles += row_blocks * column_blocks * self.halo.height(config.band) * costs.PART_ROW_CYCLES
+        if config.staging != Staging.IN_PLACE:
+            cycles += self._staging_cycles(config.staging, left * row_blocks, column_blocks)
+        return as_tasks(cycles, row_blocks * column_blocks)
+
+    def _staging_cycles(self, staging: Staging, bytes_in_blocks: int, column_blocks: int) -> float:
+        if staging == Staging.TASK:
+            return 2 * bytes_in_blocks * column_blocks / costs.L2_BYTES_PER_CYCLE
+        batch, band, rows, *_ = self._extents
+        whole = batch * self.halo.positions(band, sized(rows)) * self._left_length * self.sums.dtype.bytes
+        # Each core reads what the others wrote, and the next run takes those lines back.
+        return costs.STEP_CYCLES + 4 * whole / costs.SHARED_BYTES_PER_CYCLE
+
+    def schedule(self, config: Blocking) -> Schedule:
+        tile, out = config.tile, self._output()
+        s = Schedule(out)
+        *batch, band, rows, columns = s.loops(out)
+        bands, in_band = s.split(band, config.band)
+        row_tiles, row = split_rows(s, rows, out.shape[-2], tile)
+        row_blocks, row_tile = s.split(row_tiles, config.row_tiles)
+        panels, vector, lane = split_columns(s, columns, tile)
+        column_blocks, panel = s.split(panels, config.panels)
+        within = (in_band, row_tile, panel) if config.rows_outside else (panel, in_band, row_tile)
+        s.reorder(*batch, bands, row_blocks, column_blocks, *within, row, vector, lane)
+        s.parallel(*batch, bands, row_blocks, column_blocks)
+
+        passes, terms = self._accumulate(s, within[-1], tile)
+        if config.staging != Staging.IN_PLACE:
+            self._stage_left(s, column_blocks if config.staging == Staging.TASK else None, tile.lanes)
+        self._lay_out_right(s, tile)
+        if self.right_is_packed and self._unpacks_panels(config):
+            assert isinstance(self.right, Stage)
+            depth, columns = s.loops(self.right)
+            s.unroll(s.split(depth, 8, Tail.PEEL)[1])
+            unrolled_vectors(s, columns, tile.lanes)
+            s.compute_at(self.right, panel)
+        elif not config.rows_outside:
+            fetched = constants_behind(self.right)[0] if self.right_is_packed else self.right
+            each_pass = terms * tile.columns * sized(fetched.shape[-2]) // sized(self.right.shape[-2])
+            prefetch_next_panel(s, fetched, panel, passes, each_pass, config.band * config.row_tiles)
+        return s
+
+    def _output(self) -> Stage:
+        return self.epilogue.after(self.sums, self.position)
+
+    def _accumulate(self, s: Schedule, at: Loop, tile: Tile) -> tuple[Loop, int]:
+        return accumulate(s, self.sums, at, tile, most_terms=8 if self.right_is_packed else 4)
+
+    def _stage_left(self, s: Schedule, at: Loop | None, lanes: int) -> None:
+        stage_copy(s, self.left, at, lanes, any_order=True)
+
+    def _lay_out_right(self, s: Schedule, tile: Tile) -> None:
+        for tensor in constants_behind(self.right) if self.right_is_packed else [self.right]:
+            pack_panels(s, tensor, len(self.sums.reduced), tile)
+        sources = self.right.sources if isinstance(self.right, Stage) and not self.right_is_packed else []
+        for source in (x for x in sources if x.is_constant and len(x.shape) == len(self.right.shape)):
+            pack_panels(s, source, len(self.sums.reduced), tile)
+
+    def _unpacks_panels(self, config: Blocking) -> bool:
+        """Into scratch, if several tiles will use them. Otherwise each tile unpacks in its registers."""
+        return config.row_tiles > 1 and not config.rows_outside
+
+    def specialization(self, config: Blocking) -> Specialization | None:
+        """A decoder's prompt has many rows and each later token one, which only waits for the weights.
+
+        A tile that is one row by several panels has four times as many of their cache lines on the way at once.
+        """
+        *_, rows, columns, depth = self._extents
+        is_large = depth * sized(columns) * self.sums.dtype.bytes >= self.target.l2_bytes
+        if (
+            not (is_large and self._is_plain_layer(config))
+            or isinstance(rows, int)
+            or config.tile.rows == 1
+            or at_most(2, rows)
+        ):
+            return None
+        wide = Tile(1, config.tile.vectors * max(_ONE_ROW_VECTORS // config.tile.vectors, 1), config.tile.lanes)
+        s = self.schedule(replace(config, tile=wide, row_tiles=1, panels=1, rows_outside=True))
+        self._lay_out_right(s, config.tile)
+        return Specialization(1 - rows, s)
+
+    def _is_plain_layer(self, config: Blocking) -> bool:
+        has_weights = (self.right.is_constant or self.right_is_packed) and len(self.right.shape) == 2
+        return has_weights and config.staging == Staging.IN_PLACE
+
+
+def constants_behind(tensor: Tensor) -> list[Tensor]:
+    return [each for each in tensors_behind(tensor) if each.is_constant]
+
+
+def pack_panels(s: Schedule, right: Tensor, depth_axes: int, tile: Tile) -> None:
+    """Lay `[..., *depth, columns]` out so that a tile reads it in one run: at compile time, or in a step before."""
+    last = len(right.shape) - 1
+    first = last - depth_axes
+    s.store_as(right, Layout((*range(first), last, *range(first, last)), last, tile.columns))
+    if isinstance(right, Stage):
+        *outer, columns = s.loops(right)
+        panels, within = s.split(columns, tile.columns, Tail.PEEL)
+        s.reorder(*outer[:first], panels, *outer[first:], *unrolled_vectors(s, within, tile.lanes))
+        s.compute_root(right)
+        extents = (*right.shape[:first], (right.shape[-1] + tile.columns - 1) // tile.columns)
+        depth = math.prod(map(sized, right.shape[first:last]))
+        spread(s, list(zip((*outer[:first], panels), extents, strict=True)), 2 * depth * tile.vectors)
+
+
+def prefetch_next_panel(s: Schedule, right: Tensor, panel: Loop, passes: Loop, read_each_pass: int, tiles: int) -> None:
+    """Weights come from memory, and a panel's first tile would wait for them. So fetch the next during all `tiles`."""
+    s.prefetch(right, panel, passes, min(blocks(read_each_pass * right.dtype.bytes, tiles), 64))

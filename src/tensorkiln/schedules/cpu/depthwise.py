@@ -1,0 +1,201 @@
+"""Depthwise convolutions and pools: vectors along the channels, and a tile of neighbouring pixels."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tensorkiln.core.symbolic import Size, at_most
+from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
+from tensorkiln.kernel.expr import Operation
+from tensorkiln.kernel.layout import Layout
+from tensorkiln.kernel.schedule import Loop, Schedule, Tail
+from tensorkiln.schedules import costs
+from tensorkiln.schedules.access import Access
+from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized, whole_and_rest
+from tensorkiln.schedules.cpu.contraction import Halo, pack_panels, prefetch_next_panel
+from tensorkiln.schedules.cpu.microkernel import Tile, accumulate, split_columns, split_rows, tiles
+from tensorkiln.schedules.cpu.moves import stage_copy
+from tensorkiln.schedules.family import KernelFamily
+
+_LONGEST_UNROLLED_WINDOW = 11
+_CLAMPING_CYCLES = 16
+"""For a tile that may run past the end of its pixels: each of its rows has an address and a test of its own."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    pixels: int
+    """In a register tile, side by side."""
+    slides: bool
+    """A row of the window stays in registers while it slides over the tile, so that each input is loaded once."""
+    band: int
+    """For each task: image rows, ..."""
+    tiles: int
+    """... tiles along a row, ..."""
+    vectors: int
+    """... and vectors of channels."""
+    pointwise: Tile | None = None
+
+
+@dataclass(frozen=True)
+class DepthwiseWindow(KernelFamily[Patch]):
+    """`totals[..., band, pixel, channel]`, reduced over a window of `source`."""
+
+    name = "window"
+    totals: Stage
+    source: Stage
+    filters: Tensor | None
+    halo: Halo
+    source_is_view: bool = False
+
+    @property
+    def _window_width(self) -> int:
+        return sized(extent_of(self.totals.reduced[-1]))
+
+    def _register_tiles(self) -> Iterator[tuple[int, bool]]:
+        width, registers = self.totals.shape[-2], self.target.registers
+        for slides, room in ((True, registers - 2 * self._window_width + 1), (False, min(registers - 2, 16))):
+            if room >= 6 and (self._window_width <= _LONGEST_UNROLLED_WINDOW or not slides):
+                even = (blocks(sized(width), blocks(sized(width), most)) for most in (room, room - 2))
+                yield from (
+                    (pixels, slides) for pixels in sorted(set(even) if isinstance(width, int) else {room, room - 2})
+                )
+
+    def _channel_blocks(self) -> Iterator[tuple[int, Tile | None]]:
+        """Whole cache lines of channels."""
+        lines = even_blocks(blocks(sized(self.totals.shape[-1]), 2 * self.lanes(self.totals.dtype)))
+        return ((2 * count, None) for count in lines)
+
+    def configs(self) -> Iterator[Patch]:
+        *_, band, width, _ = map(sized, self.totals.shape)
+        for pixels, slides in self._register_tiles():
+            row_tiles = list(even_blocks(blocks(width, pixels)))[:3]
+            for rows, across, channels in itertools.product(even_blocks(band), row_tiles, self._channel_blocks()):
+                yield Patch(pixels, slides, rows, across, *channels)
+
+    def _tile_cycles(self, pixels: int, slides: bool) -> float:
+        taps, target = math.prod(sized(extent_of(axis)) for axis in self.totals.reduced), self.target
+        loads = taps * (1 + (pixels * self.halo.strides[1] / self._window_width + 1 if slides else pixels))
+        products = taps * max(pixels / target.fma_units, target.fma_latency * (0.6 if slides else 1))
+        finish = pixels * (1 + self.epilogue.operations / target.fma_units) + 8
+        if slides and pixels + 2 * self._window_width >= target.registers:
+            finish += 0.3 * taps * pixels  # The last inputs find no register, and are loaded again.
+        return max(products, loads / target.loads_per_cycle) + 0.1 * loads + finish
+
+    def cycles(self, config: Patch) -> float:
+        *batch, band, width, channels = map(sized, self.totals.shape)
+        vectors, rows = blocks(channels, self.lanes(self.totals.dtype)), math.prod(batch) * band
+        block_width, block_vectors = min(config.tiles * config.pixels, width), min(config.vectors, vectors)
+        channel_blocks = blocks(vectors, block_vectors)
+        tasks = math.prod(batch) * blocks(band, config.band) * blocks(width, block_width) * channel_blocks
+
+        whole, rest = whole_and_rest(self.totals.shape[-2], config.pixels)
+        row = whole * self._tile_cycles(config.pixels, config.slides) + (rest > 0) * self._tile_cycles(
+            rest, config.slides
+        )
+        l1, pixel_bytes = self.target.l1_bytes * 0.7, block_vectors * self.target.vector_bytes
+        # Each input row is used under every row of the window, and should wait in L1 meanwhile.
+        row += width * 0.1 * self.halo.reach[0] * (self.halo.positions(1, block_width) * pixel_bytes > l1)
+        scattered_writes = rows * width * channel_blocks * 2 * (channel_blocks > 1)
+        patch = self.halo.positions(config.band, block_width) * pixel_bytes
+        traffic = patch * (0 if patch < l1 else 1 / 32 if patch < self.target.l2_bytes / 2 else 1 / 8)
+        each_task = traffic + self._fill_cycles(config, block_width, block_vectors)
+        each_task += (block_width < width) * self.halo.height(config.band) * costs.PART_ROW_CYCLES / 3
+        return as_tasks(rows * vectors * row + scattered_writes + tasks * each_task, tasks)
+
+    def _fill_cycles(self, config: Patch, width: int, vectors: int) -> float:
+        """For one task's patch of the source."""
+        is_part = vectors * self.lanes(self.totals.dtype) < sized(self.totals.shape[-1])
+        each = vectors * (1 + self.target.vector_bytes / costs.SHARED_BYTES_PER_CYCLE / 2) + 1 + 3 * is_part
+        return self.halo.positions(config.band, width) * each
+
+    def schedule(self, config: Patch) -> Schedule:
+        out, lanes = self.epilogue.after(self.totals), self.lanes(self.totals.dtype)
+        s = Schedule(out)
+        *batch, band, width, channels = s.loops(out)
+        bands, in_band = s.split(band, config.band)
+        row_tiles, pixel = s.split(width, config.pixels, Tail.PEEL)
+        tile_blocks, tile = s.split(row_tiles, config.tiles)
+        vectors, lane = s.vectorize(channels, lanes)
+        channel_blocks, vector = s.split(vectors, config.vectors)
+        s.reorder(*batch, bands, tile_blocks, channel_blocks, in_band, tile, vector, pixel, lane)
+        s.parallel(*batch, bands, tile_blocks, channel_blocks)
+        s.unroll(pixel)
+
+        loops = s.loops(self.totals)
+        (*outer, pixel, channel), (*outer_taps, tap) = loops[: len(out.axes)], loops[len(out.axes) :]
+        s.compute_at(self.totals, vector)
+        s.round_up(pixel)
+        one_vector, lane = s.vectorize(channel, lanes, Tail.SHORTEN)
+        s.reorder(*outer, one_vector, *outer_taps, *((pixel, tap) if config.slides else (tap, pixel)), lane)
+        s.unroll(pixel)
+        if config.slides:
+            s.unroll(tap)
+        elif self._window_width <= _LONGEST_UNROLLED_WINDOW:
+            s.sequence(tap)
+
+        if self.filters and self.filters.is_constant:
+            last = len(self.filters.shape) - 1
+            s.store_as(self.filters, Layout((last, *range(last)), last, lanes))
+        self._schedule_source(s, channel_blocks, config)
+        return s
+
+    def _schedule_source(self, s: Schedule, task: Loop, config: Patch) -> None:
+        if not self.source_is_view:
+            stage_copy(s, self.source, task, self.lanes(self.totals.dtype))
+
+
+@dataclass(frozen=True)
+class PointwiseThenDepthwise(DepthwiseWindow):
+    """The source is a matrix product on each pixel, which a task computes for its own patch, halo included."""
+
+    name = "band"
+    sums: Stage = field(kw_only=True)
+    _operations: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_operations", sum(isinstance(node, Operation) for node in Access(self.source).nodes))
+
+    def _product_cycles(self, tile: Tile, pixels: Size, channels: int) -> float:
+        return tile.cycles(self.target, pixels, channels, sized(extent_of(self.sums.reduced[0])), self._operations)
+
+    def _channel_blocks(self) -> Iterator[tuple[int, Tile | None]]:
+        width, channels = self.sums.shape[-2], sized(self.sums.shape[-1])
+        every = tiles(self.target, self.lanes(self.sums.dtype), width, channels)
+        for tile in sorted(every, key=lambda tile: self._product_cycles(tile, width, channels))[:3]:
+            yield from ((n * tile.vectors, tile) for n in even_blocks(blocks(channels, tile.columns)))
+
+    def _fill_cycles(self, config: Patch, width: int, vectors: int) -> float:
+        assert config.pointwise
+        tile, (*_, height, whole_width, channels) = config.pointwise, (1, *self.sums.shape)
+        rows = self.halo.height(config.band)
+        rows = min(rows, height) if isinstance(height, int) else rows
+        pixels = (width - 1) * self.halo.strides[1] + self.halo.reach[1]
+        pixels = sized(whole_width) if self._spans_rows(config) else blocks(pixels, tile.rows) * tile.rows
+        depth, half_l2 = sized(extent_of(self.sums.reduced[0])) * self.sums.dtype.bytes, self.target.l2_bytes / 2
+        read, weights = rows * pixels * depth, vectors * tile.lanes * depth
+        far = read * (read > half_l2) + weights * (sized(channels) * depth > half_l2)
+        memory = 0.25 * far / costs.SHARED_BYTES_PER_CYCLE + 0.1 * read / costs.L2_BYTES_PER_CYCLE
+        clamps = 0 if self._spans_rows(config) else pixels / tile.rows * vectors / tile.vectors * _CLAMPING_CYCLES
+        return rows * (self._product_cycles(tile, pixels, vectors * tile.lanes) + clamps) + memory
+
+    def _spans_rows(self, config: Patch) -> bool:
+        """Only then is the number of pixels constant, so that the last tile can have a size of its own."""
+        return at_most(self.totals.shape[-2], config.tiles * config.pixels)
+
+    def _schedule_source(self, s: Schedule, task: Loop, config: Patch) -> None:
+        tile, (_, weights) = config.pointwise, self.sums.sources
+        assert tile
+        *outer, pixels, channels = s.loops(self.source)
+        row_tiles, row = split_rows(s, pixels, self.sums.shape[-2] if self._spans_rows(config) else 0, tile)
+        panels, vector, lane = split_columns(s, channels, tile)
+        s.reorder(panels, *outer, row_tiles, row, vector, lane)
+        s.compute_at(self.source, task)
+        s.partition(self.source)
+        passes, terms = accumulate(s, self.sums, row_tiles, tile)
+        pack_panels(s, weights, 1, tile)
+        count = config.band * blocks(min(config.tiles * config.pixels, sized(self.sums.shape[-2])), tile.rows)
+        prefetch_next_panel(s, weights, panels, passes, terms * tile.columns, count)

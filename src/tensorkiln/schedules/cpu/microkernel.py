@@ -1,0 +1,125 @@
+"""The register tile at the heart of every contraction: rows of broadcast scalars times vectors of columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar
+
+from tensorkiln.core.symbolic import Size
+from tensorkiln.core.target import Target
+from tensorkiln.kernel.algorithm import Stage, extent_of
+from tensorkiln.kernel.layout import Layout
+from tensorkiln.kernel.schedule import Loop, Schedule, Tail
+from tensorkiln.schedules.costs import L2_BYTES_PER_CYCLE, blocks, sized, whole_and_rest
+from tensorkiln.schedules.cpu.moves import unrolled_vectors
+
+_MOST_ROWS = 12
+"""Each row may need a pointer, and x86-64 has 15 general registers."""
+_TILE_CYCLES = 18
+"""Zeroing the sums, the loop's mispredicted end, and the last products' latency."""
+_PEEL_WHEN_WASTE = 0.01
+"""A short last tile gets code of its own if computing it whole would waste this share."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+    by_lane: int = 0
+    loads_first: bool = False
+    slots: ClassVar[float] = 1
+    """The multiply-adds that a product takes."""
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}"
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def peels_rows(self, rows: Size) -> bool:
+        return isinstance(rows, int) and -rows % self.rows > _PEEL_WHEN_WASTE * rows
+
+    @lru_cache(4096)  # noqa: B019 (tiles are small values, and every blocking of one asks the same)
+    def cycles(self, target: Target, rows: Size, columns: Size, depth: int, epilogue: int) -> float:
+        """For a whole `rows` by `columns` product whose operands are in cache."""
+
+        def one(height: int, width: int) -> float:
+            products = self.slots * height * width * (1 if target.has_fma else 1.5) / target.fma_units
+            loads = (height / (target.by_lane or 1) + width) / target.loads_per_cycle
+            step_bytes = (width + height / self.lanes) * target.vector_bytes
+            if depth * step_bytes > target.l1_bytes * 0.75:
+                loads = max(loads, step_bytes / L2_BYTES_PER_CYCLE)
+            # Loads that nearly fill their ports, or sums that barely cover the latency, cost a little as well.
+            step = math.pow(products**8 + (1.1 * loads) ** 8 + (0.9 * target.fma_latency) ** 8, 1 / 8)
+            step += 0.04 * loads  # Of two tiles that both fill the FMA units, the one with fewer loads measures faster.
+            return depth * step + _TILE_CYCLES + height * width * (1 + epilogue / target.fma_units)
+
+        tall, short = whole_and_rest(rows, self.rows)
+        wide, narrow = divmod(blocks(sized(columns), self.lanes), self.vectors)
+        heights = ((self.rows, tall), (short if self.peels_rows(rows) else self.rows, short > 0))
+        return sum(
+            m * n * one(h, w) for h, m in heights for w, n in ((self.vectors, wide), (narrow, narrow > 0)) if m * n
+        )
+
+
+def tiles(target: Target, lanes: int, rows: Size, columns: Size) -> Iterator[Tile]:
+    """Those whose sums, one vector for each column, and one broadcast fit in the registers."""
+    spare = target.registers - (1 if target.has_fma else 2)
+    for vectors in range(1, min(blocks(sized(columns), lanes), 8) + 1):
+        # With a single row, each column vector is used once and needs no register.
+        rows_hold_registers = target.by_lane or target.loads_first
+        fitting = (spare + 1 - vectors) // (vectors + 1) if rows_hold_registers else (spare - vectors) // vectors
+        tallest = min(max(fitting, 1), _MOST_ROWS, sized(rows))
+        for height in range(max(tallest - 2, 1), tallest + 1):
+            yield Tile(height, vectors, lanes, target.by_lane, target.loads_first)
+
+
+def split_rows(s: Schedule, loop: Loop, extent: Size, tile: Tile) -> tuple[Loop, Loop]:
+    outer, inner = s.split(loop, tile.rows, Tail.PEEL if tile.peels_rows(extent) else Tail.SHORTEN)
+    s.unroll(inner)
+    return outer, inner
+
+
+def split_columns(s: Schedule, loop: Loop, tile: Tile) -> tuple[Loop, Loop, Loop]:
+    """The loops over panels, over a panel's vectors and over lanes."""
+    panels, within = s.split(loop, tile.columns, Tail.PEEL)
+    return panels, *unrolled_vectors(s, within, tile.lanes)
+
+
+def accumulate(
+    s: Schedule,
+    sums: Stage,
+    at: Loop,
+    tile: Tile,
+    row_axis: int = -2,
+    column_axis: int = -1,
+    most_terms: int = 4,
+    cases: int = 0,
+) -> tuple[Loop, int]:
+    """Keep a tile of a reduction in registers. Returns its innermost real loop, and the terms that each pass adds.
+
+    The last `cases` reduced axes choose between formulas, and are unrolled whole.
+    """
+    loops = s.axis_loops(sums)
+    first_case = len(loops) - cases
+    kept, reduced, choices = loops[: len(sums.axes)], loops[len(sums.axes) : first_case], loops[first_case:]
+    row, column = kept[row_axis], kept[column_axis]
+    s.compute_at(sums, at)
+    s.round_up(row)
+    depth = extent_of(sums.reduced[len(reduced) - 1])
+    # Four terms a pass hide the loop's own instructions; more would only lengthen the compile.
+    may_unroll = isinstance(depth, int) and not tile.loads_first
+    unroll = next(n for n in (most_terms, 4, 3, 2, 1) if depth % n == 0) if may_unroll else 1
+    passes, term = s.split(reduced[-1], unroll)
+    (s.share_loads if unroll == tile.by_lane else s.sequence)(term)
+    s.unroll(*choices, row)
+    others = [loop for loop in kept if loop not in (row, column)]
+    s.reorder(*others, *reduced[:-1], passes, term, *choices, row, *unrolled_vectors(s, column, tile.lanes))
+    order = sorted(range(len(kept)), key=lambda axis: (kept[axis] is column, kept[axis] is row))
+    s.store_as(sums, Layout(tuple(order)))
+    return passes, unroll

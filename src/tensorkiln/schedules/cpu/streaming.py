@@ -1,0 +1,129 @@
+"""The families that pass over their data once or twice: elementwise work, reductions, and row-wise norms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorkiln.core.symbolic import Size, ceil_div
+from tensorkiln.kernel.algorithm import Stage, extent_of, tensors_behind
+from tensorkiln.kernel.expr import walk
+from tensorkiln.kernel.schedule import Loop, Schedule, Tail
+from tensorkiln.schedules.access import Access
+from tensorkiln.schedules.costs import blocks, sized
+from tensorkiln.schedules.cpu.moves import spread, unrolled_vectors
+from tensorkiln.schedules.family import KernelFamily
+
+_CHAINS = 4
+"""Independent totals, so that an addition need not wait for the one before."""
+
+
+@dataclass(frozen=True)
+class Streaming(KernelFamily[float]):
+    """The config scales the length of a task."""
+
+    core: Stage
+
+    def configs(self) -> Iterator[float]:
+        return iter((1.0, 0.25, 4.0))
+
+    def cycles(self, config: float) -> float:
+        extents = (*self.core.shape, *map(extent_of, self.core.reduced))
+        return math.prod(map(sized, extents)) / self.lanes(self.core.dtype) * (2 + abs(math.log(config)) / 10)
+
+
+def vector_total(s: Schedule, stage: Stage, lanes: int) -> None:
+    _, block = s.split(s.loops(stage)[-1], _CHAINS * lanes, Tail.PEEL)
+    s.rfactor(s.vectorize(block, lanes, Tail.SHORTEN)[0])
+
+
+@dataclass(frozen=True)
+class Map(Streaming):
+    """Elementwise work and data movement."""
+
+    name = "map"
+
+    def schedule(self, config: float) -> Schedule:
+        out = self.epilogue.after(self.core)
+        s, access = Schedule(out), Access(out)
+        assert out.scatter
+        loops = [(loop, axis) for loop, axis in zip(s.loops(out), out.axes, strict=True) if axis.high != 0]
+        if not loops:
+            return s
+        s.reorder(*(loop for loop, _ in loops), *(loop for loop in s.loops(out) if loop not in dict(loops)))
+        runs: list[tuple[Loop, Size]] = []
+        for place, (loop, axis) in enumerate(loops):
+            if place and access.is_one_run(loops[place - 1][1], axis, out.scatter.offset):
+                runs[-1] = (s.fuse(runs[-1][0], loop), runs[-1][1] * extent_of(axis))
+            else:
+                runs.append((loop, extent_of(axis)))
+        lanes = min(self.lanes(node.dtype) for node in access.nodes if node is access.body or node.dtype.is_float)
+        vectors, lane = s.vectorize(runs[-1][0], lanes)
+        s.reorder(*(loop for loop in s.loops(out) if loop is not lane), lane)
+        spread(s, [*runs[:-1], (vectors, ceil_div(runs[-1][1], lanes))], (2 + len(access.nodes) / 3) / config)
+        return s
+
+
+@dataclass(frozen=True)
+class Total(Streaming):
+    """A reduction, vectorised along whichever of its last kept and last reduced axes is the contiguous one."""
+
+    name = "reduce"
+    along_rows: bool
+
+    def schedule(self, config: float) -> Schedule:
+        out, lanes = self.epilogue.after(self.core), self.lanes(self.core.dtype)
+        s = Schedule(out)
+        loops = list(zip(s.loops(out), out.shape, strict=True))
+        terms = math.prod(sized(extent_of(axis)) for axis in self.core.reduced)
+        if self.along_rows:
+            at = spread(s, loops, (20 + 2 * terms / lanes) / config)
+            vector_total(s, self.core, lanes)
+        else:
+            vectors = blocks(sized(out.shape[-1]), lanes)
+            width = lanes * (vectors if vectors <= self.target.registers - 4 else 2 * _CHAINS)
+            tiles, within = s.split(loops[-1][0], width, Tail.PEEL)
+            unrolled_vectors(s, within, lanes)
+            at = spread(
+                s, [*loops[:-1], (tiles, ceil_div(out.shape[-1], width))], (2 + 2 * terms) * width / lanes / config
+            )
+            inner = s.loops(self.core)
+            s.reorder(*inner[len(out.axes) :], *unrolled_vectors(s, inner[len(out.axes) - 1], lanes))
+        assert at
+        s.compute_at(self.core, at)
+        return s
+
+
+@dataclass(frozen=True)
+class Rows(Streaming):
+    """Softmax and norms: each row is read into L1 once, and all passes over it happen there."""
+
+    name = "rows"
+    source: Stage
+    source_is_view: bool
+
+    def schedule(self, config: float) -> Schedule:
+        out, lanes = self.epilogue.after(self.core), self.lanes(self.core.dtype)
+        s = Schedule(out)
+        *rows, along = s.loops(out)
+        s.vectorize(along, lanes)
+        stages = self._stored_stages()
+        cycles = 30 + sized(out.shape[-1]) / lanes * (sum(len(list(walk(stage.body))) for stage in stages) / 4 + 2)
+        at = spread(s, list(zip(rows, out.shape, strict=False)), cycles / config)
+        for stage in stages:
+            if at:
+                s.compute_at(stage, at)
+            else:
+                s.compute_root(stage)
+            if stage.reducer:
+                vector_total(s, stage, lanes)
+            elif len(stage.axes) == len(out.axes):
+                s.vectorize(s.loops(stage)[-1], lanes)
+        return s
+
+    def _stored_stages(self) -> list[Stage]:
+        """Every stage of the operator itself, and its source unless that can be read again for nothing."""
+        earlier = {*tensors_behind(self.source), self.core}
+        own = [stage for stage in tensors_behind(self.core) if isinstance(stage, Stage) and stage not in earlier]
+        return own if self.source_is_view else [self.source, *own]

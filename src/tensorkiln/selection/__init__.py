@@ -1,0 +1,1 @@
+"""Chooses a kernel for each fused group: its family, and its config."""

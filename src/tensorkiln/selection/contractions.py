@@ -1,0 +1,170 @@
+"""Matrix products and convolutions, of floats or of bytes, as contractions and as Winograd's."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from tensorkiln.algorithms import integer_winograd
+from tensorkiln.algorithms.winograd import POINT_COUNTS, Transform, winograd
+from tensorkiln.core.dtypes import F32, I16
+from tensorkiln.core.indexing import flatten, is_static, static_shape, unflatten
+from tensorkiln.core.symbolic import Shape, Size, at_most, product
+from tensorkiln.core.target import Target
+from tensorkiln.kernel.algorithm import Stage, Tensor, Times, axes_of, compute
+from tensorkiln.kernel.expr import Operand
+from tensorkiln.kernel.instructions import dot_product_for
+from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
+from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.packed import Unpack
+from tensorkiln.ops.primitives.paired import PairedLayer, PairedStages
+from tensorkiln.ops.primitives.window import Conv, Window
+from tensorkiln.schedules.access import Access
+from tensorkiln.schedules.costs import sized
+from tensorkiln.schedules.cpu.contraction import Contraction, Halo
+from tensorkiln.schedules.cpu.paired import Paired
+from tensorkiln.schedules.cpu.winograd import Winograd
+from tensorkiln.schedules.family import Epilogue, KernelFamily
+from tensorkiln.selection.integer import Words
+from tensorkiln.selection.operands import Operands, alias, is_view
+
+_FEWEST_WINOGRAD_CHANNELS = 8
+"""With fewer, the transforms' vectors would be part empty."""
+_CHEAP_NODES = 8
+"""Winograd tiles overlap, so an inlined input is computed about twice."""
+
+
+def contractions(operands: Operands, target: Target, may_transform: bool) -> Iterator[KernelFamily[Any]]:
+    anchor, epilogue = operands.group.anchor, operands.epilogue
+    assert anchor
+    x, weights, *others = operands.of(anchor)
+    match op := anchor.op:
+        case MatMul() if isinstance(anchor.operands[1].op, Unpack):
+            yield replace(_matmul(target, epilogue, x, weights, anchor.shape), right_is_packed=True)
+        case MatMul():
+            yield _matmul(target, epilogue, x, _panelled(weights), anchor.shape)
+        case Conv():
+            yield from _direct_convolutions(target, epilogue, op, x, _panelled(weights))
+            # An empty image is never read, and Winograd's schedule is built around that read.
+            if may_transform and 0 not in x.shape:
+                yield from _winograd_convolutions(target, epilogue, op.window, x, weights)
+        case PairedLayer():
+            yield _paired(target, epilogue, op.stages(x, weights, *others), weights, anchor.shape)
+        case IntegerMatMul():
+            words = Words(dot_product_for(target, has_small_pairs=op.has_small_pairs))
+            left, right, after = words.activations(x), words.weights(weights, x), words.epilogue(epilogue, others[0])
+            yield words.rated(_matmul(target, after, left, right, anchor.shape, words.instruction))
+        case IntegerConv():
+            (groups,), (totals, fill) = static_shape(weights.shape[:1]), others
+            words = Words(dot_product_for(target, has_small_pairs=op.has_small_pairs), groups)
+            factors = words.activations(x), words.weights(weights, x), words.instruction, words.fill(fill[()])
+            direct = _direct_convolutions(target, words.epilogue(epilogue, totals), Conv(op.window), *factors)
+            yield from map(words.rated, direct)
+            if may_transform and _suits_winograd(op.window, groups, x.shape[-1] // 2) and 0 not in x.shape:
+                yield from _exact_winograd_convolutions(target, epilogue, op, x, weights, fill)
+
+
+def _panelled(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_constant else alias("panels", tensor)
+
+
+def _matmul(
+    target: Target, epilogue: Epilogue, a: Tensor, right: Tensor, shape: Shape, times: Times = operator.mul
+) -> Contraction:
+    """All the rows that meet the same right operand form one axis."""
+    shared = len(shape) - 2 if len(right.shape) > 2 else 0
+    batch, rows = (a.shape[:shared], a.shape[shared:-1]) if shared else ((), a.shape[:-1])
+    left = compute("left", (*batch, product(rows), a.shape[-1]), lambda *i: a[*i[:-2], *unflatten(i[-2], rows), i[-1]])
+    sums = MatMul().algorithm(left, right, times=times)
+    *outer, _, row, column = axes = axes_of((*sums.shape[:-2], 1, *sums.shape[-2:]))
+    position = (*outer, *unflatten(row, rows), column)
+    return Contraction(
+        target, epilogue, sums.regrouped(axes, (*outer, row, column)), position, left, is_view(left), right
+    )
+
+
+def _paired(target: Target, epilogue: Epilogue, stages: PairedStages, weights: Tensor, shape: Shape) -> Paired:
+    position = (*unflatten(stages.result.axes[-2], shape[:-1]), stages.result.axes[-1])
+    terms_are_view = len(stages.terms.axes) == 2 and is_view(stages.terms, contiguous=True)
+    own = {name: getattr(stages, name) for name in ("terms", "squares", "unit", "reciprocal", "excess", "result")}
+    return Paired(
+        target, epilogue, stages.sums, position, stages.left, False, weights, terms_are_view=terms_are_view, **own
+    )
+
+
+def padded_source(sums: Stage) -> Stage:
+    source = sums.sources[0]
+    assert isinstance(source, Stage)
+    return source
+
+
+def halo_of(window: Window, row_length: int | None = None) -> Halo:
+    (*_, down, across), (*_, height, width) = (1, *window.strides), (1, *window.reach)
+    return Halo((down, across), (height, width), row_length)
+
+
+def _direct_convolutions(
+    target: Target,
+    epilogue: Epilogue,
+    op: Conv,
+    x: Tensor,
+    filters: Tensor,
+    times: Times = operator.mul,
+    fill: Operand = 0,
+) -> Iterator[Contraction]:
+    """A tile's rows are pixels: of one image row, or, to fill the tiles of a small image, of the whole image."""
+    sums = op.algorithm(x, filters, times=times, fill=fill)
+    source = padded_source(sums)
+    (images, *space, _), groups, outputs = sums.shape, filters.shape[0], filters.shape[-1]
+    forms: list[tuple[Shape, int | None]] = [((1, *space)[-max(len(space), 2) :], None)]
+    if len(space) > 1 and is_static(space):
+        forms.append(((1, product(space)), max(static_shape(space)[-1], 1)))
+    for form, row_length in forms:
+        image, group, *pixel, output = axes = axes_of((images, groups, *form, outputs))
+        at = unflatten(pixel[-1], space) if row_length else pixel[-len(space) :]
+        position = (image, *at, flatten((group, output), (groups, outputs)))
+        halo = halo_of(op.window, row_length)
+        yield Contraction(
+            target, epilogue, sums.regrouped(axes, position), position, source, is_view(source), filters, halo
+        )
+
+
+def _winograd_convolutions(
+    target: Target, epilogue: Epilogue, window: Window, x: Tensor, filters: Tensor
+) -> Iterator[Winograd]:
+    groups, *_, inputs, _ = filters.shape
+    if not (_suits_winograd(window, groups, inputs) and filters.is_constant and x.dtype == F32):
+        return
+    source = alias("source", x)
+    access = Access(source)
+    is_cheap = len(access.nodes) <= _CHEAP_NODES and access.contiguous_axis() == len(x.shape) - 1
+    direct = _direct_products(window, x)
+    for points in POINT_COUNTS:
+        if points > max(window.size):
+            transforms = [Transform(points - taps + 1 if taps > 1 else 1, taps) for taps in window.size]
+            stages = winograd(source, filters, window, transforms)
+            yield Winograd(target, epilogue, *stages, direct, None if is_cheap else source)
+
+
+def _exact_winograd_convolutions(
+    target: Target, epilogue: Epilogue, op: IntegerConv, x: Tensor, filters: Tensor, fill: Tensor
+) -> Iterator[KernelFamily[Any]]:
+    words, window = Words(dot_product_for(target, I16)), op.window
+    source, pairs = words.activations(x), words.weights(filters, x, borrowing=True)
+    stored_first = None if is_view(alias("bytes", x), contiguous=True) else source
+    for points in (count for count in integer_winograd.POINT_COUNTS if count > max(window.size)):
+        if transforms := integer_winograd.exact_transforms(points, window.size, op.result_bits):
+            stages = winograd(source, pairs, window, transforms, words.instruction, words.fill(fill[()]))
+            yield words.rated(Winograd(target, epilogue, *stages, _direct_products(window, x), stored_first))
+
+
+def _suits_winograd(window: Window, groups: Size, inputs: Size) -> bool:
+    is_plain = groups == 1 and max(window.strides + window.dilations) == 1 and len(window.size) <= 2
+    return is_plain and max(window.size) > 1 and at_most(_FEWEST_WINOGRAD_CHANNELS, inputs)
+
+
+def _direct_products(window: Window, x: Tensor) -> int:
+    return sized(product(window.result_shape(x.shape, 1))) * math.prod(window.size)

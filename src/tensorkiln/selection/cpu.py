@@ -1,0 +1,94 @@
+"""Which kernel families can compute a fused group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Set
+from typing import Any
+
+from tensorkiln.core.target import Target
+from tensorkiln.core.techniques import Technique
+from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
+from tensorkiln.ops.primitives.attention import Attention
+from tensorkiln.ops.primitives.custom import Custom
+from tensorkiln.ops.primitives.integer import IntegerLayer
+from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.paired import PairedLayer
+from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
+from tensorkiln.ops.primitives.state import Append
+from tensorkiln.ops.primitives.stepwise import Stepwise
+from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
+from tensorkiln.schedules.access import Access
+from tensorkiln.schedules.cpu.attention import BlockedAttention
+from tensorkiln.schedules.cpu.automatic import Automatic
+from tensorkiln.schedules.cpu.depthwise import DepthwiseWindow, PointwiseThenDepthwise
+from tensorkiln.schedules.cpu.stepwise import Steps
+from tensorkiln.schedules.cpu.streaming import Map, Rows, Total
+from tensorkiln.schedules.family import Epilogue, KernelFamily
+from tensorkiln.selection.contractions import contractions, halo_of, padded_source
+from tensorkiln.selection.operands import Operands, alias, appending, is_view
+
+
+def cpu_families(operands: Operands, target: Target, techniques: Set[Technique]) -> Iterator[KernelFamily[Any]]:
+    anchor, epilogue = operands.group.anchor, operands.epilogue
+    if anchor is None:
+        yield Map(target, epilogue, alias("element", operands.tensors[operands.group.output]))
+        return
+    if isinstance(anchor.op, Custom):
+        yield Automatic(target, epilogue, anchor.op.algorithm(*operands.of(anchor)), anchor.op.scheduler)
+        return
+    x, *others = operands.of(anchor)
+    match op := anchor.op:
+        case MatMul() | Conv() | IntegerLayer() | PairedLayer():
+            yield from contractions(operands, target, Technique.WINOGRAD in techniques)
+        case Depthwise() | Pool():
+            yield _depthwise(target, epilogue, op, x, *others)
+        case Reduce():
+            along_rows = all(size == 1 for size in x.shape[op.axes[-1] + 1 :])
+            yield Total(target, epilogue, op.algorithm(x), along_rows)
+        case Softmax() | Normalize():
+            row = alias("row", x)
+            yield Rows(target, epilogue, op.algorithm(row), row, is_view(row, contiguous=True))
+        case Attention():
+            yield (blocked := _attention(target, epilogue, op, x, *others))
+            yield blocked.single()
+        case Append():
+            yield Map(target, *appending(op, x, others[0]))
+        case Stepwise():
+            yield Steps(target, epilogue, op.algorithm(x, *others))
+        case _:
+            raise AssertionError(f"{op} has no kernel family")
+
+
+def _depthwise(
+    target: Target, epilogue: Epilogue, op: Depthwise | Pool, x: Tensor, *filters: Tensor
+) -> DepthwiseWindow:
+    totals = op.algorithm(x, *filters)
+    source = padded_source(totals)
+    common = (target, epilogue, totals, source, next(iter(filters), None), halo_of(op.window))
+    for stage in tensors_behind(x):
+        if isinstance(stage, Stage) and stage.reducer:
+            return PointwiseThenDepthwise(*common, sums=stage)
+    return DepthwiseWindow(*common, source_is_view=is_view(source, contiguous=True))
+
+
+def _attention(target: Target, epilogue: Epilogue, op: Attention, *operands: Tensor) -> BlockedAttention:
+    queries, keys, values = (alias(name, x) for name, x in zip(("queries", "keys", "values"), operands, strict=False))
+    stages = op.stages(queries, keys, values, *operands[3:])
+    key_access = Access(keys)
+    keys_are_view = None not in map(key_access.stride, keys.axes[-2:])
+    masks = tuple(x for x in operands[3:] if x.is_constant and len(x.shape) > 1)
+    return BlockedAttention(
+        target,
+        epilogue,
+        queries=queries,
+        keys=keys,
+        keys_are_view=keys_are_view,
+        values=values,
+        values_are_view=is_view(values, contiguous=True),
+        scores=stages.scores,
+        logits=stages.logits,
+        scale=stages.scale,
+        mixed=stages.mixed,
+        result=stages.result,
+        constant_masks=masks,
+    )

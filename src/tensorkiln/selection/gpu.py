@@ -1,0 +1,100 @@
+"""Fused groups on a GPU: which can run there, and as what algorithm."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorkiln.core.errors import UnsupportedError
+from tensorkiln.core.indexing import flatten, static_shape
+from tensorkiln.core.target import Target
+from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, tensors_behind
+from tensorkiln.kernel.matrix_instructions import BYTE_PRODUCTS
+from tensorkiln.ops.primitives.attention import Attention
+from tensorkiln.ops.primitives.custom import Custom, External
+from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
+from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.primitive import Primitive
+from tensorkiln.ops.primitives.state import Append
+from tensorkiln.ops.primitives.stepwise import Stepwise
+from tensorkiln.ops.primitives.suppression import Suppress
+from tensorkiln.ops.primitives.window import Conv
+from tensorkiln.schedules.family import Epilogue, KernelFamily
+from tensorkiln.schedules.gpu.attention import FlashAttention
+from tensorkiln.schedules.gpu.blocks import Blocks, tiles_or_blocks
+from tensorkiln.schedules.gpu.steps import DeviceSteps
+from tensorkiln.selection.integer import Words
+from tensorkiln.selection.operands import Operands, alias, appending
+
+_MOST_ELEMENTS = 2**31 - 1
+"""A grid has no more blocks than this."""
+
+
+def prepare_for_device(graph: Graph) -> None:
+    """Refuse all that has no GPU schedule, and make prepare refuse the sizes that no grid holds."""
+    measuring = set(graph.definitions.values())
+    refused: dict[str, dict[str, None]] = {}
+    for value in graph.order():
+        if kind := "a size that depends on data" if value in measuring else _without_schedule(value):
+            refused.setdefault(kind, {}).update(dict.fromkeys(map(repr, value.origins[:1])))
+        elif value.data is None:
+            graph.require(_MOST_ELEMENTS - value.type.elements, "on a GPU, a tensor must have under 2^31 elements")
+    if refused:
+        lines = [f"{kind} ({', '.join(list(names)[:3])})" if names else kind for kind, names in refused.items()]
+        raise UnsupportedError(f"there is no GPU schedule for {'; '.join(lines)}")
+
+
+def _without_schedule(value: Value) -> str | None:
+    op = value.op
+    return op.name if op.bodies or isinstance(op, Suppress | External) else None
+
+
+def gpu_family(operands: Operands, target: Target) -> KernelFamily[Any]:
+    anchor, epilogue = operands.group.anchor, operands.epilogue
+    if anchor is None:
+        return Blocks(target, epilogue, alias("element", operands.tensors[operands.group.output]))
+    tensors = operands.of(anchor)
+    match op := anchor.op:
+        case Append():
+            return Blocks(target, *appending(op, *tensors))
+        case Stepwise():
+            return DeviceSteps(target, epilogue, op.parallel_algorithm(*tensors))
+        case MatMul():
+            return tiles_or_blocks(Blocks(target, epilogue, op.algorithm(*tensors)))
+        case Conv():
+            return _convolution(target, epilogue, op.algorithm(*tensors), tensors[1])
+        case IntegerMatMul():
+            sums = MatMul().algorithm(Words(BYTE_PRODUCTS).activations(tensors[0]), tensors[1], times=BYTE_PRODUCTS)
+            return tiles_or_blocks(Blocks(target, epilogue, sums))
+        case IntegerConv():
+            x, filters, _, fill = tensors
+            words = Words(BYTE_PRODUCTS, *static_shape(filters.shape[:1]))
+            sums = Conv(op.window).algorithm(
+                words.activations(x), filters, times=BYTE_PRODUCTS, fill=words.fill(fill[()])
+            )
+            return _convolution(target, epilogue, sums, filters)
+        case Attention() if flash := _flash_attention(target, epilogue, op, tensors):
+            return flash
+    assert isinstance(op, Primitive)
+    core = op.algorithm(*tensors)
+    if any(isinstance(x, Stage) and x.updates for x in tensors_behind(core)):
+        return DeviceSteps(target, epilogue, core)
+    return Blocks(target, epilogue, core, scheduler=op.scheduler if isinstance(op, Custom) else None)
+
+
+def _convolution(target: Target, epilogue: Epilogue, sums: Stage, filters: Tensor) -> KernelFamily[Any]:
+    """With an axis for the group, the image does not vary along the columns."""
+    groups, *_, outputs = filters.shape
+    *pixel, group, output = axes = axes_of((*sums.shape[:-1], groups, outputs))
+    position = (*pixel, flatten((group if groups != 1 else 0, output), (groups, outputs)))
+    return tiles_or_blocks(Blocks(target, epilogue, sums.regrouped(axes, position), position))
+
+
+def _flash_attention(target: Target, epilogue: Epilogue, op: Attention, tensors: list[Tensor]) -> FlashAttention | None:
+    queries, keys, values = (alias(name, x) for name, x in zip(("queries", "keys", "values"), tensors, strict=False))
+    if not all(isinstance(x.shape[-1], int) and x.shape[-1] for x in (queries, values)):
+        return None
+    stages = op.stages(queries, keys, values, *tensors[3:])
+    own = (stages.scores, stages.logits, stages.scale, stages.mixed, stages.result)
+    flash = FlashAttention(target, epilogue, queries, keys, values, *own)
+    return flash if any(flash.configs()) else None

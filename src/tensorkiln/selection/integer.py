@@ -1,0 +1,87 @@
+"""Layers on bytes as contractions of 32-bit words, which then have the tiles and the schedules of float ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tensorkiln.core.dtypes import I8, I32, U8, U16
+from tensorkiln.core.indexing import static_shape
+from tensorkiln.core.symbolic import Shape, Size
+from tensorkiln.kernel.algorithm import Stage, Tensor, compute
+from tensorkiln.kernel.expr import Expr, Index, guard
+from tensorkiln.kernel.instructions import DotProduct, Word, part
+from tensorkiln.schedules.family import Epilogue, KernelFamily
+
+_SIGN_BITS = 0x80808080 - (1 << 32)
+
+
+@dataclass(frozen=True)
+class Words:
+    """The operands as one instruction takes them."""
+
+    instruction: DotProduct
+    groups: int = 1
+
+    def activations(self, x: Tensor) -> Stage:
+        """Each group's channels fill whole words. What the last has to spare meets weights of zero."""
+        (channels,), depth = static_shape([x.shape[-1] // self.groups]), self.instruction.depth
+        whole, count = channels // depth, self._count(x)
+
+        def element(*i: Size) -> Expr:
+            group, word = i[-1] // count, i[-1] % count
+            usual, last = (
+                self._word([x[*i[:-1], group * channels + at] for at in places])
+                for places in (
+                    [depth * word + n for n in range(depth)],
+                    [min(depth * whole + n, channels - 1) for n in range(depth)],
+                )
+            )
+            return guard([whole - 1 - word], usual, last)
+
+        return compute("words", (*x.shape[:-1], self.groups * count), element)
+
+    def _count(self, x: Tensor) -> int:
+        return -(-static_shape([x.shape[-1] // self.groups])[0] // self.instruction.depth)
+
+    def fill(self, byte: Expr) -> Expr:
+        return self._word([byte] * self.instruction.depth)
+
+    def _word(self, parts: list[Expr]) -> Expr:
+        if self.instruction.depth == 4:
+            word = Word(I32, tuple(parts))
+            return word if self.instruction.left == U8 else word ^ _SIGN_BITS
+        pair = Word(U16, tuple(parts)).cast(I32)
+        return (pair | pair << 8) & 0x00FF00FF
+
+    def weights(self, words: Tensor, x: Tensor, borrowing: bool = False) -> Tensor:
+        """For 16-bit instructions they are widened, which happens when the model opens.
+
+        With `borrowing`, a pair is the number `low + 65536 * high`, so that sums of pairs are pairs of sums.
+        """
+        if self.instruction.depth == 4:
+            return words
+
+        def element(*i: Size) -> Expr:
+            word, first = words[*i[:-2], i[-2] // 2, i[-1]], Index(2 * (i[-2] % 2)).cast(I32)
+            low, high = part(word, first, I8), part(word, first + 1, I8) << 16
+            return low + high if borrowing else (low & 0xFFFF) | high
+
+        return compute("widened", (*words.shape[:-2], self._count(x), words.shape[-1]), element)
+
+    def rated(self, family: KernelFamily[Any]) -> KernelFamily[Any]:
+        """With the speed and the registers that this instruction leaves for its tiles."""
+        instruction, target = self.instruction, family.target
+        units, registers = target.fma_units / instruction.slots, target.registers - instruction.temporaries
+        machine = replace(target, has_fma=True, fma_units=units, registers=registers, by_lane=0)
+        return replace(family, target=machine, products_per_slot=instruction.depth / instruction.slots)
+
+    def epilogue(self, epilogue: Epilogue, totals: Tensor) -> Epilogue:
+        """An instruction with no unsigned operand saw each activation as 128 less."""
+        if self.instruction.left != I8:
+            return epilogue
+
+        def apply(position: Shape, element: Expr) -> tuple[Expr, Size]:
+            return epilogue.apply(position, element + (totals[position[-1]] << 7))
+
+        return replace(epilogue, apply=apply)

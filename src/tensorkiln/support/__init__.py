@@ -1,0 +1,1 @@
+"""Plumbing: files, locks, limits and processes. It uses only the standard library, since `load` needs it."""

@@ -1,0 +1,1 @@
+"""`tensorkiln bench`: a model beside other engines."""

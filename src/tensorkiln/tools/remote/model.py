@@ -1,0 +1,143 @@
+"""A bundle that is open on a device. It goes through the same C API, and grows in the same way, as one that is here."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+
+from tensorkiln.core.dtypes import Array
+from tensorkiln.core.errors import BundleError, InputError, RunError
+from tensorkiln.core.target import find_target
+from tensorkiln.runtime import arguments
+from tensorkiln.runtime.bundle import Bundle
+from tensorkiln.runtime.capacity import run_with_room
+from tensorkiln.runtime.manifest import Manifest
+from tensorkiln.runtime.native import NEEDS_CAPACITY, Shape
+from tensorkiln.runtime.state import GrowingCaches
+from tensorkiln.tools.remote.device import Called, Device, Library
+
+_INT64 = np.dtype(np.int64)
+
+
+class DeviceModel:
+    """Its times are those of the library's functions, by the device's clock, and leave out all transfers."""
+
+    def __init__(self, device: Device, bundle: Bundle, threads: int | None = None) -> None:
+        self._device, self._manifest, facts = device, bundle.manifest, device.facts()
+        if self._manifest.emit != "shared":
+            raise BundleError(
+                f"--via runs a shared library, and this bundle was compiled with --emit {self._manifest.emit}"
+            )
+        self.tier = facts.best_of([find_target(f"{device.platform}:{tier}") for tier in self._manifest.tiers]).tier
+        has_threads = not (self._manifest.freestanding or device.platform == "wasm32")
+        self.threads = threads or facts.cpus if has_threads else 1
+        self.library = library = Library(device, bundle.library, self._manifest.name)
+        self.load_seconds = 0.0
+        self._pool = self._make("pool_create", self.threads) if has_threads else 0
+        weights = library.store("weights", bundle.weights) if bundle.weights.size else 0
+        block = library.block("model", library.call("model_size", self._pool).result)
+        model = self._make("model_open_in", *block, weights, bundle.weights.size, self._pool)
+        block = library.block("context", library.call("context_size", model, self._pool).result)
+        self.context = DeviceContext(
+            library, self._make("context_create_in", *block, model, self._pool), self._manifest
+        )
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        manifest = self._manifest
+        values = arguments.in_order({tensor.name: tensor for tensor in manifest.inputs}, feed)
+        inputs = [*map(arguments.as_input, manifest.inputs, values)]
+        if manifest.caches:
+            outputs = GrowingCaches(manifest).run(self.context, inputs, lambda t, shape: np.empty(shape, t.dtype))
+        else:
+            outputs = run_with_room(self.context, manifest, inputs, lambda t, shape: np.empty(shape, t.dtype))
+        return {tensor.name: array for tensor, array in zip(manifest.outputs, outputs, strict=True)}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._device.link.is_open:
+            self.library.call("pool_destroy", self._pool)
+            self.library.close()
+
+    def _make(self, function: str, *values: int) -> int:
+        library = self.library
+        result = library.block("result", 8).address
+        called = library.call(function, *values, result)
+        if called.status:
+            reason = library.read_text(library.call("status_message", called.status).result)
+            raise RunError(f"cannot open the model {self._manifest.name} on the device: {reason}")
+        self.load_seconds += float(called.seconds[0])
+        return int(library.read(result, library.pointer, 1)[0])
+
+
+class DeviceContext:
+    """See `AnyContext`. The last run's inputs stay on the device, so that it can be repeated."""
+
+    def __init__(self, library: Library, handle: int, manifest: Manifest) -> None:
+        self._library, self.handle, self._manifest = library, handle, manifest
+        self.dimensions: dict[str, int] = {}
+        self.input_shapes: list[Shape] | None = None
+        self.output_shapes: list[Shape] = []
+        self.last_run_seconds = 0.0
+        self._workspace_size = 0
+
+    def prepare(self, input_shapes: list[Shape], dimensions: dict[str, int]) -> None:
+        self.input_shapes, library = None, self._library
+        sizes = library.store("dimensions", np.array([*dimensions.values()], _INT64))
+        result = library.block("result", 8).address
+        if library.call("context_prepare", self.handle, sizes, result).status:
+            given = ", ".join(f"{name}={value}" for name, value in dimensions.items())
+            raise InputError(f"{self._message()}; got {given}" if given else self._message())
+        self._workspace_size = int(library.read(result, library.pointer, 1)[0])
+        self.output_shapes = self.read_output_shapes()
+        self.input_shapes, self.dimensions = input_shapes, dimensions
+
+    def read_output_shapes(self) -> list[Shape]:
+        ranks = enumerate(len(tensor.shape) for tensor in self._manifest.outputs)
+        return [self._sizes("context_output_shape", rank, index) if rank else () for index, rank in ranks]
+
+    def state_length(self, number: int) -> int:
+        return self._library.call("context_state_length", self.handle, number).result
+
+    def needed_dimensions(self) -> dict[str, int]:
+        return dict(zip(self.dimensions, self._sizes("context_needed_dimensions", len(self.dimensions)), strict=True))
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
+        library = self._library
+        sources = [library.store(f"input {n}", array) for n, array in enumerate(inputs)]
+        shared = {id(array): address for array, address in zip(inputs, sources, strict=True)}  # a state pair's buffer
+        self._outputs = [
+            shared.get(id(a)) or library.block(f"output {n}", a.nbytes).address for n, a in enumerate(outputs)
+        ]
+        lists = {"inputs": sources, "outputs": self._outputs}
+        self._arguments = (
+            *(library.store(purpose, np.array(addresses, library.pointer)) for purpose, addresses in lists.items()),
+            *library.block("workspace", self._workspace_size),
+        )
+        called = self.run_again()
+        if called.status == NEEDS_CAPACITY:
+            return False
+        self.last_run_seconds = float(called.seconds[0])
+        for array, result in zip(outputs, self.read_outputs(), strict=True):
+            array.reshape(-1)[: result.size] = result.reshape(-1)
+        return True
+
+    def run_again(self, seconds: float = 0.0) -> Called:
+        """Once, and then until `seconds` have passed."""
+        called = self._library.call("context_run", self.handle, *self._arguments, seconds=seconds)
+        if called.status not in (0, NEEDS_CAPACITY):
+            raise RunError(self._message())
+        return called
+
+    def read_outputs(self) -> list[Array]:
+        places = zip(self._outputs, self._manifest.outputs, self.read_output_shapes(), strict=True)
+        return [self._library.read(at, tensor.dtype, math.prod(shape)).reshape(shape) for at, tensor, shape in places]
+
+    def _sizes(self, function: str, count: int, *values: int) -> Shape:
+        address = self._library.call(function, self.handle, *values).result
+        return tuple(self._library.read(address, _INT64, count).tolist())
+
+    def _message(self) -> str:
+        return self._library.read_text(self._library.call("context_message", self.handle).result)
