@@ -3,7 +3,6 @@ import numpy as np
 import tensorkiln as tk
 from models import assert_same, normal, onnxruntime_outputs, parse
 from tensorkiln.compiler.pipeline import Options, compile_model
-from tensorkiln.core.techniques import Technique
 
 
 def test_a_large_layer_has_other_code_for_one_row_and_stores_its_weights_once():
@@ -18,7 +17,7 @@ def test_a_large_layer_has_other_code_for_one_row_and_stores_its_weights_once():
         }""",
         w=weights,
     )
-    compilation = compile_model(model, Options(without=frozenset({Technique.PAIRED_PRODUCTS})))
+    compilation = compile_model(model, Options())
     products = [step.function for step in compilation.planned.plan.steps if "contraction" in step.function]
     assert len(set(products)) == 2
     assert compilation.bundle.weights.size < 1.05 * weights.nbytes

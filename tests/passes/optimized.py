@@ -1,25 +1,17 @@
 """Runs the passes on a model, holding each one to the verifier and to the values that the model had before."""
 
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 
 from models import parse
 from tensorkiln.compiler.pipeline import Options
-from tensorkiln.core import target
 from tensorkiln.core.symbolic import typical
 from tensorkiln.frontend.source import import_model
 from tensorkiln.fusion.fusing import fuse
 from tensorkiln.graph.interpreter import interpret
 from tensorkiln.graph.verify import verify
 from tensorkiln.passes.pipeline import graph_passes
-
-
-def set_spare_adders(monkeypatch, has_them):
-    """Decide whether products are paired, whichever CPU runs the test."""
-    host = replace(target.host(), has_spare_adders=has_them)
-    monkeypatch.setattr(target, "host", lambda: host)
 
 
 def random_feed(graph):

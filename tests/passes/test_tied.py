@@ -3,16 +3,14 @@ import pytest
 
 import tensorkiln as tk
 from models import assert_same, onnxruntime_outputs
-from passes.optimized import Optimized, set_spare_adders
+from passes.optimized import Optimized
 from tensorkiln.compiler.pipeline import Options, build
 
 TEXT = "(int64[n] ids) => (float[] y) { e = Gather(table, ids) r = Relu(e) t = Transpose(table) y = MatMul(r, t) }"
 
 
-@pytest.mark.parametrize("paired", [False, True])
 @pytest.mark.parametrize(("words", "width"), [(4099, 65), (600, 600)])
-def test_an_embedding_that_is_also_a_layer_is_stored_once(words, width, paired, monkeypatch):
-    set_spare_adders(monkeypatch, paired)
+def test_an_embedding_that_is_also_a_layer_is_stored_once(words, width):
     result = Optimized(TEXT, table=np.random.default_rng(0).standard_normal((words, width)) / width**0.25)
     assert sum(value.data.size >= words * width for value in result.graph.constants) == 1
     bundle, feed = build(result.model, Options()), {"ids": np.array([0, words - 1, -words, 17, 16, 15, -1])}

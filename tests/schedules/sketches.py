@@ -1,7 +1,5 @@
 """For each kind of kernel, a function that draws a graph of that kind with sizes at the edges of its tiles."""
 
-import math
-
 import numpy as np
 
 from tensorkiln.core.dtypes import BOOL, F32, F64, I8, I32, I64, U8
@@ -11,11 +9,9 @@ from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.attention import Adjustment, Attention
 from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.movement import Gather, concat, pad
-from tensorkiln.ops.primitives.paired import PairedConv, PairedMatMul
 from tensorkiln.ops.primitives.reduce import Normalize, Softmax, reduce
 from tensorkiln.ops.primitives.reindex import broadcast_to, reindex, reshape, slice_axis, transpose
 from tensorkiln.ops.primitives.window import Window, conv, pool
-from tensorkiln.passes.balancing import balanced
 
 ROW_TILES = (2, 3, 4, 6, 12)
 
@@ -55,23 +51,6 @@ def dense(s, dtype=F32, rows=None):
     depth = s.edge(4, 3, 16)
     left = source(s, *rows, depth, dtype=dtype)
     return finished(s, matmul(left, s.operand(depth, _columns(s), dtype=dtype)))
-
-
-def _paired(s, op, x, depth):
-    weights, gains, excess, _ = balanced(s.data((depth, _columns(s)), F32))
-    return finished(s, s.graph.add(op, x, *map(s.graph.constant, (weights, gains, excess))))
-
-
-def paired_dense(s):
-    depth = 5 + s.edge(6, 48, 96)
-    return _paired(s, PairedMatMul(), source(s, *s.pick([], [s.free(2)]), s.free(5, 7, 10), depth), depth)
-
-
-def paired_convolution(s):
-    size, channels = s.pick((3, 3), (2, 3), (3,), (2,)), 3 + s.edge(13, 16)
-    window = Window(size, *([tuple(s.pick(1, 2) for _ in size)] * 2), tuple((s.pick(0, 1), s.pick(0, 2)) for _ in size))
-    x = source(s, s.pick(1, 2), *(s.free(3, 7, least=5) for _ in size), channels)
-    return _paired(s, PairedConv(window), x, math.prod(size) * channels)
 
 
 def one_row(s):

@@ -18,8 +18,6 @@ FAMILIES = [
     (sketches.direct, "contraction"),
     (sketches.one_and_three_axes, "contraction"),
     (sketches.grouped, "contraction"),
-    (sketches.paired_dense, "paired"),
-    (sketches.paired_convolution, "paired"),
     (sketches.winograd, "winograd"),
     (sketches.depthwise, "window"),
     (sketches.pooling, "window"),

@@ -30,10 +30,9 @@ from tensorkiln.kernel.expr import (
     Lookup,
     Opcode,
     Operation,
-    fma,
     walk,
 )
-from tensorkiln.kernel.instructions import Broadcast, Dot, DotAddition, InPlaceProduct, Word
+from tensorkiln.kernel.instructions import Dot, DotAddition, Word
 from tensorkiln.kernel.statements import WIDEST_VECTOR_BYTES, Buffer, Store
 
 _INFIX = {
@@ -182,8 +181,6 @@ class ValuePrinter:
         value = self._value(node)
         if self._varies(node):
             return value
-        if isinstance(node, Broadcast) and isinstance(load := node.element, Load):
-            return f"TK_BROADCAST({self._vector_type(F32)}, {self._element(load.buffer, load.offset)})"
         return f"TK_SPLAT({self._vector_type(node.dtype)}, {'-' * (node.dtype == BOOL)}{value})"
 
     def _compute(self, node: Expr) -> str:
@@ -207,13 +204,6 @@ class ValuePrinter:
                 return self._dot(node)
             case DotAddition():
                 return self._onto(node.total, node.instruction.addition, products=self._vector(node.products))
-            case Broadcast():
-                return self._value(node.element)
-            case InPlaceProduct() if self._varies(node):
-                total, left, right = map(self._vector, node.children)
-                return self._define(self._type(node), f"TK_FMA_IN_PLACE({self._type(node)}, {left}, {right}, {total})")
-            case InPlaceProduct():
-                return self._value(fma(node.left, node.right, node.total))
             case Word():
                 return self._word(node)
             case Load() if not self._varies(node):

@@ -94,7 +94,6 @@ class Options:
         target = find_target(self.target)
         usable = frozenset(Technique) - (CPU_ONLY if target.device else GPU_ONLY)
         usable -= {Technique.INTEGER_LAYERS} if target.device and not target.gpu.has_warps else frozenset()
-        usable -= frozenset() if target.has_spare_adders else {Technique.PAIRED_PRODUCTS}
         return usable - self.without - (CHANGE_ROUNDING if self.strict_math else frozenset())
 
 

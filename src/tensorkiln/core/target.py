@@ -44,8 +44,6 @@ class Target:
     loads_first: bool = False
     """The engine does all of a loop body's loads before its arithmetic, so that each needs a register to wait in."""
     fma_units: float = 2
-    has_spare_adders: bool = False
-    """Vector additions have units of their own, and the core can issue to those while it keeps the others full."""
     fma_latency: int = 4
     loads_per_cycle: int = 2
     l1_bytes: int = 32 << 10
@@ -221,8 +219,8 @@ def host() -> Target:
 def best_target(platform: str, cpu: Cpu) -> Target:
     best = [target for target in PLATFORMS[platform] if can_run(cpu, target)][-1]
     if "avx512" in best.features and cpu.is_zen3_or_4:
-        # It works on a 512-bit vector in two halves, which leaves it the time to issue additions as well.
-        best = replace(best, fma_units=1, loads_per_cycle=1, has_spare_adders=True)
+        # It works on a 512-bit vector in two halves.
+        best = replace(best, fma_units=1, loads_per_cycle=1)
     l1, l2 = cpu.cache_bytes.get(1, best.l1_bytes), cpu.cache_bytes.get(2, best.l2_bytes)
     return replace(best, name="host", l1_bytes=l1, l2_bytes=l2)
 

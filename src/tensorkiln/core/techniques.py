@@ -5,7 +5,6 @@ from enum import Enum
 
 class Technique(Enum):
     WINOGRAD = "winograd"
-    PAIRED_PRODUCTS = "paired products"
     FOLDED_SCALES = "folded scales"
     MERGED_LAYERS = "merged layers"
     SUB_PIXEL = "sub-pixel convolution"
@@ -22,7 +21,6 @@ GPU_ONLY = frozenset({Technique.SIBLING_LAYERS})
 CHANGE_ROUNDING = frozenset(
     {
         Technique.WINOGRAD,
-        Technique.PAIRED_PRODUCTS,
         Technique.FOLDED_SCALES,
         Technique.MERGED_LAYERS,
         Technique.SUB_PIXEL,

@@ -24,7 +24,6 @@ from tensorkiln.kernel.algorithm import axes_of
 from tensorkiln.ops.primitives.elementwise import Elementwise
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.movement import Concat, Gather, Pad
-from tensorkiln.ops.primitives.paired import PairedMatMul
 from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
 from tensorkiln.ops.primitives.reindex import Reindex
 from tensorkiln.ops.primitives.window import Windowed
@@ -136,8 +135,6 @@ class _Walk:
                 case Softmax() | Normalize() if track.axis < value.rank - 1:
                     return track
                 case MatMul() if track.axis < value.rank - 1 and others[0].rank == 2:
-                    return track
-                case PairedMatMul() if track.axis < value.rank - 1:
                     return track
         raise _refusal(value, "may combine pixels that are any distance apart")
 

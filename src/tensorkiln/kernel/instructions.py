@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorkiln.core.dtypes import F32, I8, I16, I32, U8, DType
+from tensorkiln.core.dtypes import I8, I16, I32, U8, DType
 from tensorkiln.core.symbolic import Size
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.expr import Accumulating, Expr, Load, constant
@@ -116,46 +116,6 @@ class Word(Expr):
         for number, byte in enumerate(self.parts[1:], 1):
             word = word | (byte.cast(self.dtype) << 8 * number)
         return word
-
-
-@dataclass(frozen=True, eq=False)
-class Broadcast(Expr):
-    """An element for all lanes, loaded so as to leave the adders free: on Zen 4, a broadcast of floats blocks one."""
-
-    element: Expr
-    dtype = F32
-
-    @property
-    def children(self) -> tuple[Expr, ...]:
-        return (self.element,)
-
-    def rebuilt(self, children: Sequence[Expr], sizes: Sequence[Size]) -> Expr:
-        return Broadcast(*children)
-
-
-@dataclass(frozen=True, eq=False)
-class InPlaceProduct(Accumulating):
-    """`total + left * right`, in the total's register. The optimiser would take a dead factor's, and spill the tile."""
-
-    total: Expr
-    left: Expr
-    right: Expr
-    dtype = F32
-
-    @staticmethod
-    def of(left: Expr, right: Expr) -> Expr:
-        return InPlaceProduct(constant(F32, 0), left, right)
-
-    @property
-    def children(self) -> tuple[Expr, ...]:
-        return self.total, self.left, self.right
-
-    def rebuilt(self, children: Sequence[Expr], sizes: Sequence[Size]) -> Expr:
-        return InPlaceProduct(*children)
-
-    def onto(self, total: Expr) -> Expr:
-        assert self.total is constant(F32, 0)
-        return InPlaceProduct(total, self.left, self.right)
 
 
 def part(word: Expr, number: int | Expr, dtype: DType) -> Expr:

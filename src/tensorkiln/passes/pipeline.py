@@ -14,7 +14,6 @@ from tensorkiln.passes import (
     halves,
     layout,
     linear,
-    pairing,
     quantized,
     recognize,
     reductions,
@@ -67,9 +66,6 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None, precisi
     yield Pass("tied_weights", (tied.gather_from_tied_weights,))
     if weights in _WEIGHT_BITS:
         yield Pass("weights", weight_rules(_WEIGHT_BITS[weights]))
-    # The correction for each column would no longer match weights that are rounded afterwards.
-    if Technique.PAIRED_PRODUCTS in techniques and weights != "float16":
-        yield Pass("pairing", (pairing.pair_products,))
     yield Pass("reductions", (reductions.reduce_in_two_steps,))
     if precision == "half":
         yield Pass("half", (halves.multiply_in_half, halves.window_over_halves))

@@ -20,12 +20,10 @@ from tensorkiln.kernel.instructions import dot_product_for
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.packed import Unpack
-from tensorkiln.ops.primitives.paired import PairedLayer, PairedStages
 from tensorkiln.ops.primitives.window import Conv, Window
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.cpu.contraction import Contraction, Halo
-from tensorkiln.schedules.cpu.paired import Paired
 from tensorkiln.schedules.cpu.winograd import Winograd
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.integer import Words
@@ -51,8 +49,6 @@ def contractions(operands: Operands, target: Target, may_transform: bool) -> Ite
             # An empty image is never read, and Winograd's schedule is built around that read.
             if may_transform and 0 not in x.shape:
                 yield from _winograd_convolutions(target, epilogue, op.window, x, weights)
-        case PairedLayer():
-            yield _paired(target, epilogue, op.stages(x, weights, *others), weights, anchor.shape)
         case IntegerMatMul():
             words = Words(dot_product_for(target, has_small_pairs=op.has_small_pairs))
             left, right, after = words.activations(x), words.weights(weights, x), words.epilogue(epilogue, others[0])
@@ -83,15 +79,6 @@ def _matmul(
     position = (*outer, *unflatten(row, rows), column)
     return Contraction(
         target, epilogue, sums.regrouped(axes, (*outer, row, column)), position, left, is_view(left), right
-    )
-
-
-def _paired(target: Target, epilogue: Epilogue, stages: PairedStages, weights: Tensor, shape: Shape) -> Paired:
-    position = (*unflatten(stages.result.axes[-2], shape[:-1]), stages.result.axes[-1])
-    terms_are_view = len(stages.terms.axes) == 2 and is_view(stages.terms, contiguous=True)
-    own = {name: getattr(stages, name) for name in ("terms", "squares", "unit", "reciprocal", "excess", "result")}
-    return Paired(
-        target, epilogue, stages.sums, position, stages.left, False, weights, terms_are_view=terms_are_view, **own
     )
 
 

@@ -12,7 +12,6 @@ from tensorkiln.ops.primitives.attention import Attention
 from tensorkiln.ops.primitives.custom import Custom
 from tensorkiln.ops.primitives.integer import IntegerLayer
 from tensorkiln.ops.primitives.matmul import MatMul
-from tensorkiln.ops.primitives.paired import PairedLayer
 from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
 from tensorkiln.ops.primitives.state import Append
 from tensorkiln.ops.primitives.stepwise import Stepwise
@@ -38,7 +37,7 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         return
     x, *others = operands.of(anchor)
     match op := anchor.op:
-        case MatMul() | Conv() | IntegerLayer() | PairedLayer():
+        case MatMul() | Conv() | IntegerLayer():
             yield from contractions(operands, target, Technique.WINOGRAD in techniques)
         case Depthwise() | Pool():
             yield _depthwise(target, epilogue, op, x, *others)

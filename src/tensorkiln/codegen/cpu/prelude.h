@@ -44,13 +44,6 @@ TK_VECTORS(double, f64)
 #define TK_LOAD_WHOLE(T, address) ({ T all = TK_LOAD(T, address); __asm__("" : "+w"(all)); all; })
 /* x - 0 is x for every x, where 0 + x would lose a negative zero. */
 #define TK_SPLAT(T, x) ((__typeof__((T){0}[0]))(x) - (T){0})
-#ifdef __AVX512F__
-#define TK_BROADCAST(T, element) ({ T all; __asm__("vpbroadcastd %1, %0" : "=v"(all) : "m"(element)); all; })
-#define TK_FMA_IN_PLACE(T, a, b, c) ({ T sum = c; __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); sum; })
-#else
-#define TK_BROADCAST TK_SPLAT
-#define TK_FMA_IN_PLACE(T, a, b, c) TK_FMA(a, b, c)
-#endif
 #define TK_SELECT(M, mask, yes, no) ((__typeof__(yes))(((M)(yes) & (M)(mask)) | ((M)(no) & ~(M)(mask))))
 #define TK_BITS(To, From, x) ((union { From from; To to; }){x}.to)
 #if defined(__FMA__) || defined(__aarch64__)

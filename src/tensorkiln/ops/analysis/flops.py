@@ -6,7 +6,6 @@ from tensorkiln.ops.primitives.attention import Attention
 from tensorkiln.ops.primitives.elementwise import Elementwise
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
-from tensorkiln.ops.primitives.paired import PairedLayer
 from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
 from tensorkiln.ops.primitives.stepwise import Stepwise
 from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
@@ -15,8 +14,6 @@ from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
 def nominal_flops(value: Value) -> Size:
     elements, shapes = value.type.elements, [operand.shape for operand in value.operands]
     match op := value.op:
-        case PairedLayer():
-            return 2 * elements * product(op.rows_and_terms(shapes[0])[1])
         case MatMul() | IntegerMatMul():
             return 2 * elements * shapes[0][-1]
         case Conv():

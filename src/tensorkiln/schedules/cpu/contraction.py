@@ -89,19 +89,13 @@ class Contraction(KernelFamily[Blocking]):
     @cached_property
     def _extents(self) -> tuple[int, int, Size, Size, int]:
         *batch, band, rows, columns = self.sums.shape
-        return math.prod(map(sized, batch)), sized(band), rows, columns, self._depth
-
-    @property
-    def _depth(self) -> int:
-        return math.prod(sized(extent_of(axis)) for axis in self.sums.reduced)
+        depth = math.prod(sized(extent_of(axis)) for axis in self.sums.reduced)
+        return math.prod(map(sized, batch)), sized(band), rows, columns, depth
 
     @property
     def _left_length(self) -> int:
         """The elements at each position of the left operand."""
         return sized(extent_of(self.sums.reduced[-1]))
-
-    def _tiles(self) -> Iterator[Tile]:
-        return tiles(self.target, self.lanes(self.sums.dtype), *self._extents[2:4])
 
     def _tile_cycles(self, tile: Tile) -> float:
         batch, band, rows, columns, depth = self._extents
@@ -109,7 +103,7 @@ class Contraction(KernelFamily[Blocking]):
 
     def configs(self) -> Iterator[Blocking]:
         _, band, rows, columns, _ = self._extents
-        ranked = sorted(self._tiles(), key=self._tile_cycles)
+        ranked = sorted(tiles(self.target, self.lanes(self.sums.dtype), rows, columns), key=self._tile_cycles)
         stagings = [Staging.IN_PLACE] if self.left_is_view else [Staging.TASK, Staging.STEP]
         for tile in ranked[:_TILES_CONSIDERED]:
             row_tiles = list(even_blocks(blocks(sized(rows), tile.rows)))
@@ -163,7 +157,7 @@ class Contraction(KernelFamily[Blocking]):
         return costs.STEP_CYCLES + 4 * whole / costs.SHARED_BYTES_PER_CYCLE
 
     def schedule(self, config: Blocking) -> Schedule:
-        tile, out = config.tile, self._output()
+        tile, out = config.tile, self.epilogue.after(self.sums, self.position)
         s = Schedule(out)
         *batch, band, rows, columns = s.loops(out)
         bands, in_band = s.split(band, config.band)
@@ -175,9 +169,10 @@ class Contraction(KernelFamily[Blocking]):
         s.reorder(*batch, bands, row_blocks, column_blocks, *within, row, vector, lane)
         s.parallel(*batch, bands, row_blocks, column_blocks)
 
-        passes, terms = self._accumulate(s, within[-1], tile)
+        passes, terms = accumulate(s, self.sums, within[-1], tile, most_terms=8 if self.right_is_packed else 4)
         if config.staging != Staging.IN_PLACE:
-            self._stage_left(s, column_blocks if config.staging == Staging.TASK else None, tile.lanes)
+            at = column_blocks if config.staging == Staging.TASK else None
+            stage_copy(s, self.left, at, tile.lanes, any_order=True)
         self._lay_out_right(s, tile)
         if self.right_is_packed and self._unpacks_panels(config):
             assert isinstance(self.right, Stage)
@@ -190,15 +185,6 @@ class Contraction(KernelFamily[Blocking]):
             each_pass = terms * tile.columns * sized(fetched.shape[-2]) // sized(self.right.shape[-2])
             prefetch_next_panel(s, fetched, panel, passes, each_pass, config.band * config.row_tiles)
         return s
-
-    def _output(self) -> Stage:
-        return self.epilogue.after(self.sums, self.position)
-
-    def _accumulate(self, s: Schedule, at: Loop, tile: Tile) -> tuple[Loop, int]:
-        return accumulate(s, self.sums, at, tile, most_terms=8 if self.right_is_packed else 4)
-
-    def _stage_left(self, s: Schedule, at: Loop | None, lanes: int) -> None:
-        stage_copy(s, self.left, at, lanes, any_order=True)
 
     def _lay_out_right(self, s: Schedule, tile: Tile) -> None:
         for tensor in constants_behind(self.right) if self.right_is_packed else [self.right]:
@@ -218,21 +204,14 @@ class Contraction(KernelFamily[Blocking]):
         """
         *_, rows, columns, depth = self._extents
         is_large = depth * sized(columns) * self.sums.dtype.bytes >= self.target.l2_bytes
-        if (
-            not (is_large and self._is_plain_layer(config))
-            or isinstance(rows, int)
-            or config.tile.rows == 1
-            or at_most(2, rows)
-        ):
+        has_weights = (self.right.is_constant or self.right_is_packed) and len(self.right.shape) == 2
+        is_plain = has_weights and config.staging == Staging.IN_PLACE
+        if not (is_plain and is_large) or isinstance(rows, int) or config.tile.rows == 1 or at_most(2, rows):
             return None
         wide = Tile(1, config.tile.vectors * max(_ONE_ROW_VECTORS // config.tile.vectors, 1), config.tile.lanes)
         s = self.schedule(replace(config, tile=wide, row_tiles=1, panels=1, rows_outside=True))
         self._lay_out_right(s, config.tile)
         return Specialization(1 - rows, s)
-
-    def _is_plain_layer(self, config: Blocking) -> bool:
-        has_weights = (self.right.is_constant or self.right_is_packed) and len(self.right.shape) == 2
-        return has_weights and config.staging == Staging.IN_PLACE
 
 
 def constants_behind(tensor: Tensor) -> list[Tensor]:

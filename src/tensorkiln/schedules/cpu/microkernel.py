@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar
 
 from tensorkiln.core.symbolic import Size
 from tensorkiln.core.target import Target
@@ -31,8 +30,6 @@ class Tile:
     lanes: int
     by_lane: int = 0
     loads_first: bool = False
-    slots: ClassVar[float] = 1
-    """The multiply-adds that a product takes."""
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"
@@ -49,7 +46,7 @@ class Tile:
         """For a whole `rows` by `columns` product whose operands are in cache."""
 
         def one(height: int, width: int) -> float:
-            products = self.slots * height * width * (1 if target.has_fma else 1.5) / target.fma_units
+            products = height * width * (1 if target.has_fma else 1.5) / target.fma_units
             loads = (height / (target.by_lane or 1) + width) / target.loads_per_cycle
             step_bytes = (width + height / self.lanes) * target.vector_bytes
             if depth * step_bytes > target.l1_bytes * 0.75:
@@ -92,34 +89,23 @@ def split_columns(s: Schedule, loop: Loop, tile: Tile) -> tuple[Loop, Loop, Loop
 
 
 def accumulate(
-    s: Schedule,
-    sums: Stage,
-    at: Loop,
-    tile: Tile,
-    row_axis: int = -2,
-    column_axis: int = -1,
-    most_terms: int = 4,
-    cases: int = 0,
+    s: Schedule, sums: Stage, at: Loop, tile: Tile, row_axis: int = -2, column_axis: int = -1, most_terms: int = 4
 ) -> tuple[Loop, int]:
-    """Keep a tile of a reduction in registers. Returns its innermost real loop, and the terms that each pass adds.
-
-    The last `cases` reduced axes choose between formulas, and are unrolled whole.
-    """
+    """Keep a tile of a reduction in registers. Returns its innermost real loop, and the terms that each pass adds."""
     loops = s.axis_loops(sums)
-    first_case = len(loops) - cases
-    kept, reduced, choices = loops[: len(sums.axes)], loops[len(sums.axes) : first_case], loops[first_case:]
+    kept, reduced = loops[: len(sums.axes)], loops[len(sums.axes) :]
     row, column = kept[row_axis], kept[column_axis]
     s.compute_at(sums, at)
     s.round_up(row)
-    depth = extent_of(sums.reduced[len(reduced) - 1])
+    depth = extent_of(sums.reduced[-1])
     # Four terms a pass hide the loop's own instructions; more would only lengthen the compile.
     may_unroll = isinstance(depth, int) and not tile.loads_first
     unroll = next(n for n in (most_terms, 4, 3, 2, 1) if depth % n == 0) if may_unroll else 1
     passes, term = s.split(reduced[-1], unroll)
     (s.share_loads if unroll == tile.by_lane else s.sequence)(term)
-    s.unroll(*choices, row)
+    s.unroll(row)
     others = [loop for loop in kept if loop not in (row, column)]
-    s.reorder(*others, *reduced[:-1], passes, term, *choices, row, *unrolled_vectors(s, column, tile.lanes))
+    s.reorder(*others, *reduced[:-1], passes, term, row, *unrolled_vectors(s, column, tile.lanes))
     order = sorted(range(len(kept)), key=lambda axis: (kept[axis] is column, kept[axis] is row))
     s.store_as(sums, Layout(tuple(order)))
     return passes, unroll
