@@ -19,7 +19,7 @@ from onnx import numpy_helper
 
 import tensorkiln
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "scaling"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "compiler" / "scaling"))
 import graphs
 
 LONG = ["scalar_chain", "vector_chain", "irregular_chain", "wide_sum", "wide_concat", "wide_layers", "small_layers"]

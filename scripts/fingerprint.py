@@ -28,11 +28,11 @@ _COMMENT = re.compile(rb"/\*.*?\*/", re.DOTALL)
 def corpus(files: list[Path]) -> Iterator[tuple[str, Any, dict[str, Any]]]:
     """A name, a model and its options."""
     sys.path.append(str(ROOT / "tests"))
-    from compiled.networks import network
-    from compiled.random_graphs import random_graph
+    from compiler.integer.layers import integer_model
+    from compiler.networks import network
+    from compiler.random_graphs import random_graph
     from frontend.cases import CASES
     from gpu.llama import STATE, llama
-    from integer.layers import integer_model
 
     for target in (*CPUS, "opencl", "cuda:sm_80"):
         yield "network", network(), {"target": target}

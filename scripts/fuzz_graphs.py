@@ -18,8 +18,8 @@ import onnx.printer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from compiled.agreement import check_compiled, check_passes
-from compiled.random_graphs import random_graph
+from compiler.differential import check_compiled, check_passes
+from compiler.random_graphs import random_graph
 
 PATIENCE_SECONDS = 60
 Check = Callable[[int], None]

@@ -1,7 +1,6 @@
 """Random integer expressions, each with its value at every point that its symbols' bounds allow."""
 
 import operator
-import os
 import random
 
 import numpy as np
@@ -10,12 +9,7 @@ from tensorkiln.core.indexing import evaluate_over
 from tensorkiln.core.symbolic import maximum, minimum, symbol
 
 
-def seeds(count):
-    """TENSORKILN_TEST_ROUNDS=100 makes every property test try a hundred times as many."""
-    return range(count * int(os.environ.get("TENSORKILN_TEST_ROUNDS", "1")))
-
-
-class Universe:
+class SymbolDomain:
     """A few symbols, some bounded by earlier ones, with a column of values for each and a row for each point."""
 
     def __init__(self, generator):
@@ -26,7 +20,7 @@ class Universe:
     @staticmethod
     def several(seed, count):
         generator = random.Random(seed)
-        return (Universe(generator) for _ in range(count))
+        return (SymbolDomain(generator) for _ in range(count))
 
     def _add_symbol(self, name):
         low, lows = self.constant(self.random.choice([0, 0, 0, 1, 2, -3]))

@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from core.expressions import Universe, seeds
+from core.expressions import SymbolDomain
+from property_tests import seeds
 from tensorkiln.core.indexing import flatten, stride_along, unflatten
 from tensorkiln.core.symbolic import (
     Substitution,
@@ -30,19 +31,19 @@ N, M = symbol("n", 0, 1000, typical=50), symbol("m", 1, 1000)
 
 @pytest.mark.parametrize("seed", seeds(10))
 def test_simplification_keeps_values_and_bounds_hold(seed):
-    for universe in Universe.several(seed, 20):
+    for domain in SymbolDomain.several(seed, 20):
         for _ in range(10):
-            size, values = universe.expression(4)
-            assert (universe.evaluate(size) == values).all(), size
-            assert (universe.evaluate(recombine(size)) == values).all(), size
+            size, values = domain.expression(4)
+            assert (domain.evaluate(size) == values).all(), size
+            assert (domain.evaluate(recombine(size)) == values).all(), size
             assert lowest(size) <= values.min() and values.max() <= highest(size), size
 
 
 @pytest.mark.parametrize("seed", seeds(10))
 def test_nothing_false_is_proved(seed):
-    for universe in Universe.several(seed, 20):
+    for domain in SymbolDomain.several(seed, 20):
         for _ in range(10):
-            (a, a_values), (b, b_values) = universe.expression(3), universe.expression(2)
+            (a, a_values), (b, b_values) = domain.expression(3), domain.expression(2)
             gaps = b_values - a_values  # The nearest false claims are the likeliest to slip through.
             assert not at_most(a + int(gaps.min()) + 1, b), (a, b)
             assert not at_most(b, a + int(gaps.max()) - 1), (a, b)
@@ -50,34 +51,34 @@ def test_nothing_false_is_proved(seed):
 
 @pytest.mark.parametrize("seed", seeds(5))
 def test_substituting_numbers_evaluates(seed):
-    for universe in Universe.several(seed, 20):
-        size, values = universe.expression(4)
-        for point in universe.random.choices(range(len(values)), k=5):
-            numbers = [(name, int(column[point])) for name, column in universe.columns.items()]
-            universe.random.shuffle(numbers)
+    for domain in SymbolDomain.several(seed, 20):
+        size, values = domain.expression(4)
+        for point in domain.random.choices(range(len(values)), k=5):
+            numbers = [(name, int(column[point])) for name, column in domain.columns.items()]
+            domain.random.shuffle(numbers)
             assert Substitution(dict(numbers))(size) == values[point], size
             assert Substitution(dict(numbers[:2]))(Substitution(dict(numbers[2:]))(size)) == values[point], size
 
 
 @pytest.mark.parametrize("seed", seeds(5))
 def test_substituting_expressions_composes(seed):
-    for universe in Universe.several(seed, 20):
-        inner, values = universe.expression(2)
-        hole = universe.define("hole", values)
-        outer, expected = universe.expression(3)
-        assert (universe.evaluate(Substitution({hole: inner})(outer)) == expected).all(), (outer, inner)
+    for domain in SymbolDomain.several(seed, 20):
+        inner, values = domain.expression(2)
+        hole = domain.define("hole", values)
+        outer, expected = domain.expression(3)
+        assert (domain.evaluate(Substitution({hole: inner})(outer)) == expected).all(), (outer, inner)
 
 
 @pytest.mark.parametrize("seed", seeds(5))
 def test_flatten_and_unflatten_are_row_major_inverses(seed):
-    for universe in Universe.several(seed, 10):
-        shape, extents = zip(*(universe.divisor(0) for _ in range(universe.random.randint(1, 4))), strict=True)
-        size, values = universe.expression(2)
+    for domain in SymbolDomain.several(seed, 10):
+        shape, extents = zip(*(domain.divisor(0) for _ in range(domain.random.randint(1, 4))), strict=True)
+        size, values = domain.expression(2)
         position, expected = size % product(shape), values % np.prod(extents, axis=0)
         indices = unflatten(position, shape)
-        assert (universe.evaluate(flatten(indices, shape)) == expected).all()
+        assert (domain.evaluate(flatten(indices, shape)) == expected).all()
         for at, extent in zip(indices[::-1], extents[::-1], strict=True):
-            assert (universe.evaluate(at) == expected % extent).all()
+            assert (domain.evaluate(at) == expected % extent).all()
             expected = expected // extent
 
 

@@ -1,4 +1,4 @@
-/* A program with OpenCL objects of its own, which runs the plan of handmade.py through the C API. */
+/* A program with OpenCL objects of its own, which runs the plan of handwritten_plan.py through the C API. */
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>
 #include <assert.h>

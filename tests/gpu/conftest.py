@@ -1,7 +1,7 @@
 import pytest
 
 from gpu import emulator
-from gpu.machines import cuda_driver, has_nvidia_gpu
+from gpu.environment import cuda_driver, has_nvidia_gpu
 from gpu.phones import phone_arithmetic  # noqa: F401 (a fixture)
 
 

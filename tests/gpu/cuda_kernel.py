@@ -6,7 +6,7 @@ from ctypes import byref, c_char_p, c_size_t, c_void_p
 
 import numpy as np
 
-from gpu.machines import cuda_driver
+from gpu.environment import cuda_driver
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 

@@ -11,7 +11,7 @@ import pytest
 import tensorkiln as tk
 from gpu import emulator
 from gpu.emulator import DeviceArray
-from gpu.handmade import PRELUDES, assert_right, build, expected, feed_of
+from gpu.handwritten_plan import PRELUDES, assert_right, build, expected, feed_of
 from tensorkiln.runtime.native import OpenModel
 from tensorkiln.toolchain import nvrtc
 

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from gpu.machines import cuda_driver
-from kernels import CANARY
+from gpu.environment import cuda_driver
+from kernel.direct_calls import CANARY
 from tensorkiln.codegen.gpu.functions import device_function
 from tensorkiln.codegen.text import device_prelude
 from tensorkiln.graph.types import Dimensions

@@ -1,8 +1,8 @@
-"""Sketches of layers that are large enough for whole tiles, several steps along the depth, slices and split-K."""
+"""Generators of layers that are large enough for whole tiles, several steps along the depth, slices and split-K."""
 
 import numpy as np
 
-from schedules.sketches import finished, image_shape, source, window_of
+from schedules.graph_generators import finished, image_shape, source, window_of
 from tensorkiln.core.dtypes import BOOL, F32, U8
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.attention import Adjustment, Attention

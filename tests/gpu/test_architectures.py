@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import tensorkiln as tk
-from gpu.handmade import FUNCTIONS, PRELUDES, build
-from gpu.machines import needs_cuda_wheels, succeed
+from gpu.environment import needs_cuda_wheels, succeed
+from gpu.handwritten_plan import FUNCTIONS, PRELUDES, build
 from models import parse
 from tensorkiln.cli.build_file import read_fleet
 from tensorkiln.compiler.pipeline import Options, compile_model

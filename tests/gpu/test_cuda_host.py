@@ -7,8 +7,8 @@ import pytest
 import tensorkiln as tk
 from gpu import host_scenarios
 from gpu.emulator.build import cuda_include_folders
-from gpu.handmade import build
-from gpu.machines import finished, has_nvidia_gpu, needs_cuda_wheels, python, succeed
+from gpu.environment import finished, has_nvidia_gpu, needs_cuda_wheels, python, succeed
+from gpu.handwritten_plan import build
 from tensorkiln.runtime.sources import c_source
 from tensorkiln.toolchain import nvrtc
 

@@ -9,8 +9,8 @@ import pytest
 
 import tensorkiln as tk
 from gpu import emulator
+from gpu.environment import DEVICES, has_nvidia_gpu, needs_nvidia_gpu
 from gpu.llama import STATE, conversation, llama, reference
-from gpu.machines import DEVICES, has_nvidia_gpu, needs_nvidia_gpu
 from models import assert_same, normal, onnxruntime_outputs, parse
 from tensorkiln.runtime.native import OpenModel
 

@@ -8,8 +8,8 @@ import pytest
 
 from gpu import emulator
 from gpu.cuda_kernel import CudaError, launch
-from gpu.handmade import PRELUDES, build
-from gpu.machines import needs_cuda_wheels, python, succeed
+from gpu.environment import needs_cuda_wheels, python, succeed
+from gpu.handwritten_plan import PRELUDES, build
 from tensorkiln.toolchain import nvrtc
 
 pytestmark = needs_cuda_wheels

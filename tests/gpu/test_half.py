@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from compiled.networks import feed_of, network
+from compiler.integer.layers import integer_model
+from compiler.networks import feed_of, network
 from gpu import emulator
+from gpu.environment import DEVICES, has_nvidia_gpu
 from gpu.llama import STATE, conversation, llama, reference
-from gpu.machines import DEVICES, has_nvidia_gpu
-from integer.layers import integer_model
 from models import normal, onnxruntime_outputs, parse
 from tensorkiln.compiler.pipeline import Options, compile_model, optimize
 from tensorkiln.core.dtypes import F16, F32

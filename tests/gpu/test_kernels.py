@@ -11,14 +11,14 @@ from functools import partial
 import numpy as np
 import pytest
 
-from core.expressions import seeds
+from compiler.targets.runners import needs
 from gpu import layers
+from gpu.environment import DEVICES, has_nvidia_gpu
 from gpu.launchers import CudaError, CudaKernel, OpenClKernel
-from gpu.machines import DEVICES, has_nvidia_gpu
 from lang.definitions import CASES, blur, matmul, tensors
-from schedules import sketches
-from schedules.trials import Sketch, Trial
-from targets.rigs import needs
+from property_tests import seeds
+from schedules import graph_generators
+from schedules.candidate_checks import GraphBuilder, ScheduledGraph
 from tensorkiln import lang
 from tensorkiln.compiler.pipeline import Options, optimize
 from tensorkiln.core.progress import Progress
@@ -32,9 +32,9 @@ KERNELS = {"opencl": OpenClKernel, "cuda": CudaKernel}
 on_the_emulator = pytest.mark.skipif(has_nvidia_gpu(), reason="only the emulator is sure to notice")
 
 
-def sketch_of(name, seed, device):
-    """The sketches draw their sizes around the lanes, and 16 puts them at the edges of the tiles."""
-    return Sketch(zlib.crc32(name.encode()) + seed, replace(find_target(device), vector_bytes=64))
+def builder_for(name, seed, device):
+    """The generators draw their sizes around the lanes, and 16 puts them at the edges of the tiles."""
+    return GraphBuilder(zlib.crc32(name.encode()) + seed, replace(find_target(device), vector_bytes=64))
 
 
 DRAWS = (
@@ -46,8 +46,8 @@ DRAWS = (
 @pytest.mark.parametrize("name", DRAWS.split())
 def test_family(name, device):
     for seed in seeds(1):
-        sketch = sketch_of(name, seed, device)
-        Trial(sketch, getattr(sketches, name)(sketch), kernel=KERNELS[device]).check()
+        builder = builder_for(name, seed, device)
+        ScheduledGraph(builder, getattr(graph_generators, name)(builder), kernel=KERNELS[device]).check()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -55,28 +55,30 @@ def test_family(name, device):
 @pytest.mark.parametrize("rules", [(), (multiply_in_half,)], ids=["float32", "half"])
 def test_layers_of_several_tiles(name, rules, device):
     for seed in seeds(3 if rules and device == "cuda" else 1):
-        sketch = sketch_of(name, seed, device)
-        wanted = sketch.pick("", "splits=1", "splits=2", "slices=2", "slices=4")
-        Trial(sketch, getattr(layers, name)(sketch), wanted, KERNELS[device], rules).check()
+        builder = builder_for(name, seed, device)
+        wanted = builder.pick("", "splits=1", "splits=2", "slices=2", "slices=4")
+        ScheduledGraph(builder, getattr(layers, name)(builder), wanted, KERNELS[device], rules).check()
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ["integer_product", "integer_convolution"])
 def test_bytes_on_tensor_cores(name):
     for seed in seeds(3):
-        sketch = sketch_of(name, seed, "cuda")
-        trial = Trial(sketch, getattr(layers, name)(sketch), kernel=CudaKernel)
-        trial.check()
-        assert b"mma.sync.aligned.m16n8k32" in trial.kernels[-1][1].ptx
+        builder = builder_for(name, seed, "cuda")
+        scheduled = ScheduledGraph(builder, getattr(layers, name)(builder), kernel=CudaKernel)
+        scheduled.check()
+        assert b"mma.sync.aligned.m16n8k32" in scheduled.kernels[-1][1].ptx
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ["convolution", "attention", "integer_convolution"])
 def test_turing_has_smaller_instructions_and_no_asynchronous_copies(name):
-    sketch = sketch_of(name, 10, "cuda")
-    trial = Trial(sketch, getattr(layers, name)(sketch), "", partial(CudaKernel, architecture=75), [multiply_in_half])
-    trial.check()
-    assert b"mma.sync" in trial.kernels[-1][1].ptx and b"cp.async" not in trial.kernels[-1][1].ptx
+    builder = builder_for(name, 10, "cuda")
+    scheduled = ScheduledGraph(
+        builder, getattr(layers, name)(builder), "", partial(CudaKernel, architecture=75), [multiply_in_half]
+    )
+    scheduled.check()
+    assert b"mma.sync" in scheduled.kernels[-1][1].ptx and b"cp.async" not in scheduled.kernels[-1][1].ptx
 
 
 @pytest.mark.cuda
@@ -91,11 +93,11 @@ def test_a_removed_barrier_or_wait_is_noticed(removed, number, depth):
         found = list(re.finditer(removed, source))[number : number + 1]
         return "".join(source[: each.start()] + source[each.end() :] for each in found) or source
 
-    sketch = sketch_of("removed", 0, "cuda")
-    result = multiply(sketch.input(16, depth), sketch.weights(depth, 16))
-    trial = Trial(sketch, result, "slices=4", partial(CudaKernel, edit=edit), [multiply_in_half])
+    builder = builder_for("removed", 0, "cuda")
+    result = multiply(builder.input(16, depth), builder.weights(depth, 16))
+    scheduled = ScheduledGraph(builder, result, "slices=4", partial(CudaKernel, edit=edit), [multiply_in_half])
     with pytest.raises(CudaError, match=r"race|cp\.async"):
-        trial.check()
+        scheduled.check()
 
 
 def on_device(operator, arrays):

@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 import tensorkiln as tk
-from compiled.networks import feed_of, network
-from gpu.machines import (
+from compiler.networks import feed_of, network
+from gpu.environment import (
     DEVICES,
     finished,
     needs_cuda_wheels,

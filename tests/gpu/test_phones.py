@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from gpu.handmade import build
+from compiler.targets.runners import needs
+from gpu.environment import needs_opencl, needs_ziglang, python, succeed
+from gpu.handwritten_plan import build
 from gpu.llama import llama
-from gpu.machines import needs_opencl, needs_ziglang, python, succeed
 from kernel import test_maths as maths
 from models import assert_same, f32, i64, normal, onnxruntime_outputs, parse
-from targets.rigs import needs
 from tensorkiln import lang
 from tensorkiln.codegen.text import device_prelude
 from tensorkiln.compiler.pipeline import Options, compile_model

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from gpu.handmade import assert_right, build, plan
-from gpu.machines import (
+from gpu.environment import (
     DEVICES,
     STRICT,
     finished,
@@ -23,6 +22,7 @@ from gpu.machines import (
     succeed,
     under_oclgrind,
 )
+from gpu.handwritten_plan import assert_right, build, plan
 from tensorkiln.codegen.gpu.tables import order_commands
 from tensorkiln.core.target import TARGETS, check_target_pattern, find_target, host
 from tensorkiln.runtime.sources import c_source
@@ -120,7 +120,7 @@ def test_each_form_runs_its_example_or_says_that_there_is_no_device(forms, tmp_p
 @needs_opencl
 def test_with_no_device_a_model_can_be_saved_but_not_loaded(tmp_path):
     script = """
-from gpu.handmade import build
+from gpu.handwritten_plan import build
 from tensorkiln.runtime.model import JustCompiled, load
 JustCompiled(build("opencl")).save("net")
 load("net")"""

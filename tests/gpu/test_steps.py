@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from gpu.machines import DEVICES, needs_oclgrind, needs_opencl, python, succeed, under_oclgrind
+from gpu.environment import DEVICES, needs_oclgrind, needs_opencl, python, succeed, under_oclgrind
 from models import assert_same, i64, normal, onnxruntime_outputs, parse
 from tensorkiln import lang
 from tensorkiln.compiler.pipeline import Options, compile_model, optimize

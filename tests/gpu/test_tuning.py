@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from gpu import emulator
-from gpu.machines import cuda_environment, has_nvidia_gpu, succeed
+from gpu.environment import cuda_environment, has_nvidia_gpu, succeed
 from models import normal, parse
 from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.compiler.records import Scope, recorded_choices, update_choices

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
-from images.drawn import classifier, distance, doubled, doubler, files_in, read, save, scene
+from images.pictures import classifier, distance, doubled, doubler, files_in, read, save, scene
 from tensorkiln import images
 from tensorkiln.cli import main
 from tensorkiln.images import engine

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageDraw, ImageOps
 
-from images.drawn import distance, doubled, doubler, files_in, noise, read, save, scene
+from images.pictures import distance, doubled, doubler, files_in, noise, read, save, scene
 from models import parse
 from tensorkiln import images
 from tensorkiln.images.encoding import encode

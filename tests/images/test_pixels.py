@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import tensorkiln as tk
-from images.drawn import PICTURE, classifier, distance, filters, noise
+from images.pictures import PICTURE, classifier, distance, filters, noise
 from models import f32, load, onnxruntime_outputs, parse
 from tensorkiln.compiler.pipeline import Options, optimize
 from tensorkiln.core.progress import Progress

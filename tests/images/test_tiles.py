@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from images.drawn import PICTURE, by_hand, distance, files_in, filters, noise, read, save, scene
+from images.pictures import PICTURE, by_hand, distance, files_in, filters, noise, read, save, scene
 from models import f32, i64, parse
 from tensorkiln import images
 from tensorkiln.frontend.source import import_model

@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from images.drawn import distance, noise
+from images.pictures import distance, noise
 from models import load
 from tensorkiln.images import Pixels
 

@@ -15,7 +15,7 @@ from tensorkiln.kernel.expr import Index, case, constant, guard, lookup, select
 
 
 @dataclass
-class Problem:
+class Example:
     output: Stage
     inputs: tuple[Tensor, ...]
     expected: Callable
@@ -42,7 +42,7 @@ def matmul(m, n):
     bias, left = Tensor("bias", F32, (19,), is_constant=True), doubled(a)
     total = compute("total", (m, 19), lambda i, j: Reduction(Reducer.SUM, (k,), left[i, k] * w[k, j]))
     out = compute("out", (m, 19), lambda i, j: greater(total[i, j] + bias[j], constant(F32, 0)))
-    return Problem(out, (a, w, bias), lambda a, w, bias: np.maximum(2 * a @ w + bias, 0))
+    return Example(out, (a, w, bias), lambda a, w, bias: np.maximum(2 * a @ w + bias, 0))
 
 
 def stencils(m, n):
@@ -56,14 +56,14 @@ def stencils(m, n):
         around = windows(np.einsum("uvij,uv->ij", windows(x), w))
         return around[0, 1] - around[2, 2] + around[1, 0]
 
-    return Problem(out, (x, w), expected)
+    return Example(out, (x, w), expected)
 
 
 def pooling(m, n):
     x, (u, v) = Tensor("x", F32, (m, n)), axes_of({"u": 3, "v": 3})
     source, shape = padded(doubled(x)), (ceil_div(m, 2), ceil_div(n, 2))
     out = compute("out", shape, lambda i, j: Reduction(Reducer.MAX, (u, v), source[2 * i + u, 2 * j + v]))
-    return Problem(out, (x,), lambda x: windows(2 * x).max((0, 1))[::2, ::2])
+    return Example(out, (x,), lambda x: windows(2 * x).max((0, 1))[::2, ::2])
 
 
 def upsampling(m, n):
@@ -71,7 +71,7 @@ def upsampling(m, n):
     source = doubled(x)
     large = compute("large", (2 * m, 3 * n), lambda i, j: source[i // 2, j // 3] + Index(j).cast(F32))
     out = compute("out", large.shape, lambda i, j: large[2 * m - 1 - i, j] + 1)
-    return Problem(out, (x,), lambda x: (2 * x).repeat(2, 0).repeat(3, 1)[::-1] + np.arange(3 * x.shape[1]) + 1)
+    return Example(out, (x,), lambda x: (2 * x).repeat(2, 0).repeat(3, 1)[::-1] + np.arange(3 * x.shape[1]) + 1)
 
 
 def edges(m, n):
@@ -85,7 +85,7 @@ def edges(m, n):
         near = 2 * x[np.maximum(rows - 1, 0)][:, np.minimum(columns + 2, len(columns) - 1)]
         return np.roll(near, -1, 1) + near
 
-    return Problem(out, (x,), expected)
+    return Example(out, (x,), expected)
 
 
 def reshaping(m, n):
@@ -93,7 +93,7 @@ def reshaping(m, n):
     source = doubled(x)
     flat = compute("flat", (m * n,), lambda i: source[i // n, i % n] + 1)
     out = compute("out", (m, n), lambda i, j: flat[j * m + i] * 3)
-    return Problem(out, (x,), lambda x: 3 * (2 * x + 1).reshape(x.shape[::-1]).T)
+    return Example(out, (x,), lambda x: 3 * (2 * x + 1).reshape(x.shape[::-1]).T)
 
 
 def concatenation(m, n):
@@ -105,7 +105,7 @@ def concatenation(m, n):
 
     joined = compute("joined", (m, 2 * n + 8), element)
     out = compute("out", joined.shape, lambda i, j: joined[i, j] - 1)
-    return Problem(out, (x, y), lambda x, y: np.hstack([2 * y, x, 2 * x]) - 1)
+    return Example(out, (x, y), lambda x, y: np.hstack([2 * y, x, 2 * x]) - 1)
 
 
 def lookups(m, n):
@@ -117,7 +117,7 @@ def lookups(m, n):
     def expected(table, rows, columns):
         return np.take_along_axis(2 * table[rows.clip(0, 3)], columns.clip(0, table.shape[1] - 1), 1)
 
-    return Problem(out, (table, rows, columns), expected)
+    return Example(out, (table, rows, columns), expected)
 
 
 def cases(m, n):
@@ -125,7 +125,7 @@ def cases(m, n):
     source = doubled(x)
     forms = compute("forms", (m, 3, n), lambda i, c, j: case(c, [source[i, j], y[i, j], source[i, j] - y[i, j]]))
     out = compute("out", (m, n), lambda i, j: Reduction(Reducer.SUM, (k,), forms[i, k, j] * Index(k + 1).cast(F32)))
-    return Problem(out, (x, y), lambda x, y: 8 * x - y)
+    return Example(out, (x, y), lambda x, y: 8 * x - y)
 
 
 def row_statistics(m, n):
@@ -139,7 +139,7 @@ def row_statistics(m, n):
         shifted = x - x.max(1, keepdims=True, initial=-9)
         return shifted + (shifted**2).sum(1, keepdims=True)
 
-    return Problem(out, (x,), expected)
+    return Example(out, (x,), expected)
 
 
 def counting(m, n):
@@ -147,7 +147,7 @@ def counting(m, n):
     positive = compute("positive", (m, n), lambda i, j: x[i, j] > 0)
     count = compute("count", (), lambda: Reduction(Reducer.SUM, (u, v), positive[u, v].cast(I32)))
     out = compute("out", (m, n), lambda i, j: select(positive[i, j], count[()], x[i, j]))
-    return Problem(out, (x,), lambda x: np.where(x > 0, (x > 0).sum(), x))
+    return Example(out, (x,), lambda x: np.where(x > 0, (x > 0).sum(), x))
 
 
 def diagonal(m, n):
@@ -161,7 +161,7 @@ def diagonal(m, n):
         middle, i, j = 2 * x + 1, *np.ogrid[: len(x) // 2, : x.shape[1] // 2]
         return middle[i, j] - middle[2 * i, j] * middle[i, 2 * j]
 
-    return Problem(out, (x,), expected)
+    return Example(out, (x,), expected)
 
 
 def strided_sums(m, n):
@@ -169,7 +169,7 @@ def strided_sums(m, n):
     x, k = Tensor("x", F32, (m, n)), index("i0", n // 3)
     source, i = doubled(x), symbol("i0", 0, m - 1, typical=1)
     out = define("out", (i,), Reduction(Reducer.SUM, (k,), source[i, 3 * k + 2]))
-    return Problem(out, (x,), lambda x: 2 * x[:, 2::3].sum(1))
+    return Example(out, (x,), lambda x: 2 * x[:, 2::3].sum(1))
 
 
 def scattering(m, n):
@@ -179,13 +179,13 @@ def scattering(m, n):
     tiles = define("tiles", axes, guard([n - 1 - 4 * tile - j], x[i, 4 * tile + j], 0))
     place = Scatter(i * n + 4 * tile + j, (n - 1 - 4 * tile - j,))
     out = define("out", axes, Reduction(Reducer.SUM, (k,), tiles[axes] + 1), place)
-    return Problem(out, (x,), lambda x: 2 * x + 2, (m, n))
+    return Example(out, (x,), lambda x: 2 * x + 2, (m, n))
 
 
 def transposing(m, n):
     x, (i, j) = Tensor("x", F32, (m, n)), axes_of((m + 1, n))
     out = define("out", (i, j), doubled(x)[i, j] + 1, Scatter(j * m + i, (m - 1 - i,)))
-    return Problem(out, (x,), lambda x: 2 * x.T + 1, (n, m))
+    return Example(out, (x,), lambda x: 2 * x.T + 1, (n, m))
 
 
 ALGORITHMS = [

@@ -3,9 +3,9 @@
 import numpy as np
 
 from kernel import algorithms
-from kernel.algorithms import Problem, doubled
-from kernel.trials import M, N, assert_correct
-from kernels import CompiledKernel
+from kernel.algorithms import Example, doubled
+from kernel.direct_calls import CompiledKernel
+from kernel.random_schedules import M, N, assert_correct
 from tensorkiln.core.dtypes import F32, I64
 from tensorkiln.core.symbolic import at_most, index, lowest, symbol
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Scatter, Tensor, axes_of, compute, define
@@ -15,14 +15,14 @@ from tensorkiln.kernel.schedule import Schedule, Tail
 from tensorkiln.kernel.statements import Allocate, For, If, Prefetch, StartPrefetch, Store, statements_in
 
 
-def scheduled(problem):
+def scheduled(example):
     """A schedule, then the stages from the output back."""
-    schedule = Schedule(problem.output)
+    schedule = Schedule(example.output)
     return schedule, *reversed(schedule.stages)
 
 
-def check(problem, schedule):
-    assert_correct(problem, CompiledKernel(schedule))
+def check(example, schedule):
+    assert_correct(example, CompiledKernel(schedule))
 
 
 def lowered(schedule, *kinds):
@@ -30,8 +30,8 @@ def lowered(schedule, *kinds):
 
 
 def test_a_register_tile_has_one_shape_and_no_branches():
-    problem = algorithms.matmul(M, 12)
-    s, out, total, _ = scheduled(problem)
+    example = algorithms.matmul(M, 12)
+    s, out, total, _ = scheduled(example)
     tiles, row = s.split(s.loops(out)[0], 6)
     s.parallel(s.split(tiles, 4)[0])
     s.unroll(row)
@@ -41,22 +41,22 @@ def test_a_register_tile_has_one_shape_and_no_branches():
     s.reorder(k, row, column)
     assert [allocation.buffer.size for allocation in lowered(s, Allocate)] == [6 * 19]
     assert not lowered(s, If)
-    check(problem, s)
+    check(example, s)
 
 
 def test_a_rounded_up_axis_with_nothing_to_compute_reads_nothing():
-    problem = algorithms.concatenation(M, N)
-    s, out, _, _, first = scheduled(problem)
+    example = algorithms.concatenation(M, N)
+    s, out, _, _, first = scheduled(example)
     s.compute_at(first, s.split(s.loops(out)[1], 4)[0])
     s.round_up(s.loops(first)[1])
-    check(problem, s)
+    check(example, s)
 
 
 def test_a_producer_is_not_computed_for_elements_that_a_scatter_drops():
-    problem = algorithms.transposing(M, N)
-    s, out, source = scheduled(problem)
+    example = algorithms.transposing(M, N)
+    s, out, source = scheduled(example)
     s.compute_at(source, s.loops(out)[0])
-    check(problem, s)
+    check(example, s)
 
 
 def test_partial_totals_are_not_computed_for_elements_that_a_scatter_drops():
@@ -64,7 +64,7 @@ def test_partial_totals_are_not_computed_for_elements_that_a_scatter_drops():
     out = define("out", (i,), Reduction(Reducer.SUM, (k,), x[i, k]), Scatter(i, (M - 1 - i,)))
     s = Schedule(out)
     s.vectorize(s.loops(out)[1], 4)
-    check(Problem(out, (x,), lambda x: x.sum(1), (M,)), s)
+    check(Example(out, (x,), lambda x: x.sum(1), (M,)), s)
 
 
 def test_a_producer_is_not_computed_for_an_option_that_is_not_chosen():
@@ -73,7 +73,7 @@ def test_a_producer_is_not_computed_for_an_option_that_is_not_chosen():
     out = compute("out", (2, N), lambda i, j: case(i, [source[i, j], source[i - 1, j] + 1]))
     s = Schedule(out)
     s.compute_at(source, s.loops(out)[0])
-    check(Problem(out, (x,), lambda x: np.vstack([2 * x, 2 * x + 1])), s)
+    check(Example(out, (x,), lambda x: np.vstack([2 * x, 2 * x + 1])), s)
 
 
 def test_an_estimated_region_stays_within_what_its_producer_stored():
@@ -90,12 +90,12 @@ def test_an_estimated_region_stays_within_what_its_producer_stored():
 
 
 def test_a_strided_read_in_an_empty_loop_needs_no_negative_region():
-    problem = algorithms.strided_sums(M, N)
-    s, out, source = scheduled(problem)
+    example = algorithms.strided_sums(M, N)
+    s, out, source = scheduled(example)
     s.compute_at(source, s.loops(out)[0])
     s.vectorize(s.loops(source)[1], 4, Tail.PEEL)
     assert lowest(lowered(s, Allocate)[0].buffer.size) == 0
-    check(problem, s)
+    check(example, s)
 
 
 def test_loops_of_axes_with_one_name_stay_apart():
@@ -104,14 +104,14 @@ def test_loops_of_axes_with_one_name_stay_apart():
     s = Schedule(out)
     for loop in s.loops(out):
         s.split(loop, 4)
-    check(Problem(out, (x,), lambda x: x.sum(1)), s)
+    check(Example(out, (x,), lambda x: x.sum(1)), s)
 
 
 def test_a_vector_wider_than_the_padding_is_not_read_whole():
     x = Tensor("x", I64, (N,), is_constant=True)
     s = Schedule(doubled(x))
     s.vectorize(s.loops(s.output)[0], 16, Tail.SHORTEN)
-    check(Problem(s.output, (x,), lambda x: 2 * x), s)
+    check(Example(s.output, (x,), lambda x: 2 * x), s)
 
 
 def test_the_unguarded_copy_does_not_wait_for_a_tail_to_exist():
@@ -128,28 +128,28 @@ def test_the_unguarded_copy_does_not_wait_for_a_tail_to_exist():
 
 
 def test_a_partitioned_pad_has_no_guards():
-    problem = algorithms.pooling(M, N)
-    s, out, padded, _ = scheduled(problem)
+    example = algorithms.pooling(M, N)
+    s, out, padded, _ = scheduled(example)
     s.compute_at(padded, s.loops(out)[0])
     s.partition(padded)
     assert not any(isinstance(node, Guard) for node in walk(*(store.value for store in lowered(s, Store))))
     assert all(at_most(0, loop.extent) for loop in lowered(s, For))
-    check(problem, s)
+    check(example, s)
 
 
 def test_a_prefetch_may_start_and_step_in_one_loop():
-    problem = algorithms.matmul(M, N)
-    s, out, total, _ = scheduled(problem)
+    example = algorithms.matmul(M, N)
+    s, out, total, _ = scheduled(example)
     rows = s.loops(out)[0]
     s.compute_at(total, rows)
-    s.prefetch(problem.inputs[0], rows, rows, 64)
+    s.prefetch(example.inputs[0], rows, rows, 64)
     assert [type(statement) for statement in lowered(s, StartPrefetch, Prefetch)] == [StartPrefetch, Prefetch]
-    check(problem, s)
+    check(example, s)
 
 
 def test_a_prefetch_of_what_the_loop_does_not_read_is_dropped():
-    problem = algorithms.matmul(M, N)
-    s, out, *_ = scheduled(problem)
-    s.prefetch(problem.inputs[1], *s.loops(out), 64)
+    example = algorithms.matmul(M, N)
+    s, out, *_ = scheduled(example)
+    s.prefetch(example.inputs[1], *s.loops(out), 64)
     assert not lowered(s, StartPrefetch, Prefetch)
-    check(problem, s)
+    check(example, s)

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from kernels import CompiledKernel
+from kernel.direct_calls import CompiledKernel
 from tensorkiln.core.dtypes import BOOL, F32, F64, NATIVE_TYPES, DType
 from tensorkiln.core.symbolic import symbol
 from tensorkiln.core.target import SSE2, host

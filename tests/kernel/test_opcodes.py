@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from kernel.batches import PendingKernel, build_together
+from kernel.shared_library import PendingKernel, build_together
 from tensorkiln.core.dtypes import BOOL, NATIVE_TYPES, DType
 from tensorkiln.kernel.algorithm import Tensor, compute
 from tensorkiln.kernel.expr import Opcode, Operation, apply, constant, select, walk

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from kernel.algorithms import matmul
-from kernel.trials import M, N
+from kernel.random_schedules import M, N
 from tensorkiln.core.dtypes import F32
 from tensorkiln.kernel.algorithm import Tensor
 from tensorkiln.kernel.layout import Layout
@@ -51,9 +51,9 @@ ILLEGAL = {
 
 @pytest.mark.parametrize("reason", ILLEGAL)
 def test_the_reason_is_given(reason):
-    problem = matmul(M, N)
-    s = Schedule(problem.output)
-    (a, w, _), (left, total, out) = problem.inputs, s.stages
+    example = matmul(M, N)
+    s = Schedule(example.output)
+    (a, w, _), (left, total, out) = example.inputs, s.stages
     loops = dict(zip(("row", "column", "i", "j", "k"), s.loops(out) + s.loops(total), strict=True))
     with pytest.raises(ScheduleError, match=reason):
         ILLEGAL[reason](s, SimpleNamespace(a=a, w=w, left=left, total=total, **loops))

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from core.expressions import Universe, seeds
+from core.expressions import SymbolDomain
+from property_tests import seeds
 from tensorkiln.core.symbolic import index, minimum, symbol, symbols_of
 from tensorkiln.kernel.spans import Span, SpanFinder
 
@@ -11,23 +12,23 @@ from tensorkiln.kernel.spans import Span, SpanFinder
 @pytest.mark.parametrize("seed", seeds(10))
 def test_spans_cover_their_indices(seed):
     found = 0
-    for universe in Universe.several(seed, 20):
-        *outer, last = universe.columns
-        loops = {s for s in outer[1:] if universe.random.random() < 0.7}
+    for domain in SymbolDomain.several(seed, 20):
+        *outer, last = domain.columns
+        loops = {s for s in outer[1:] if domain.random.random() < 0.7}
         extent = last.high - last.low + 1
-        most = int(universe.evaluate(extent).max())
+        most = int(domain.evaluate(extent).max())
         find = SpanFinder({last: Span(last.low, extent, most)}, loops)
-        _, iteration = np.unique(np.stack([universe.columns[s] for s in outer]), axis=1, return_inverse=True)
+        _, iteration = np.unique(np.stack([domain.columns[s] for s in outer]), axis=1, return_inverse=True)
         for _ in range(20):
-            position, values = universe.expression(3)
+            position, values = domain.expression(3)
             if (span := find(position)) is None:
                 continue
             found += 1
-            start, stop = universe.evaluate(span.start), universe.evaluate(span.stop)
+            start, stop = domain.evaluate(span.start), domain.evaluate(span.stop)
             assert last not in symbols_of(span.start) | symbols_of(span.extent)
             assert loops.isdisjoint(symbols_of(span.most))
             assert ((start <= values) & (values < stop)).all(), (position, span)
-            assert (stop - start <= universe.evaluate(span.most)).all(), (position, span)
+            assert (stop - start <= domain.evaluate(span.most)).all(), (position, span)
             if find.is_tight(position):
                 for end in start, stop - 1:
                     assert np.bincount(iteration, values == end).all(), (position, span)

@@ -7,8 +7,8 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from core.expressions import seeds
-from kernel.batches import PendingKernel, build_together
+from kernel.shared_library import PendingKernel, build_together
+from property_tests import seeds
 from tensorkiln.core.dtypes import I32, I64
 from tensorkiln.core.symbolic import index, maximum, symbol
 from tensorkiln.kernel.algorithm import Tensor, axes_of, compute

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from core.expressions import seeds
 from lang.definitions import CASES, SIZES, blur, matmul, moments, tensors
+from property_tests import seeds
 from tensorkiln import lang
 
 

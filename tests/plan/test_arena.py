@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from core.expressions import seeds
+from property_tests import seeds
 from tensorkiln.core.symbolic import minimum, symbol, typical
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.plan.arena import Allocation, arrange

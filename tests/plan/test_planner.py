@@ -7,9 +7,9 @@ import random
 
 import pytest
 
-from compiled.random_graphs import random_graph
-from core.expressions import seeds
+from compiler.random_graphs import random_graph
 from models import parse
+from property_tests import seeds
 from tensorkiln.compiler.pipeline import Options, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.graph.types import Dimensions

@@ -5,27 +5,27 @@ from functools import partial
 
 import pytest
 
-from core.expressions import seeds
-from schedules import sketches
-from schedules.trials import TARGETS, run_trials
+from property_tests import seeds
+from schedules import graph_generators
+from schedules.candidate_checks import TARGETS, check_generated
 from tensorkiln.algorithms.winograd import POINT_COUNTS
 
 FAMILIES = [
-    (sketches.dense, "contraction"),
-    (sketches.one_row, "contraction"),
-    (sketches.other_dtypes, "contraction"),
-    (sketches.batched, "contraction"),
-    (sketches.direct, "contraction"),
-    (sketches.one_and_three_axes, "contraction"),
-    (sketches.grouped, "contraction"),
-    (sketches.winograd, "winograd"),
-    (sketches.depthwise, "window"),
-    (sketches.pooling, "window"),
-    (sketches.band, "band"),
-    (sketches.reduction, "reduce"),
-    (sketches.rows, "rows"),
-    (sketches.attention, "attention"),
-    (sketches.movement, "map"),
+    (graph_generators.dense, "contraction"),
+    (graph_generators.one_row, "contraction"),
+    (graph_generators.other_dtypes, "contraction"),
+    (graph_generators.batched, "contraction"),
+    (graph_generators.direct, "contraction"),
+    (graph_generators.one_and_three_axes, "contraction"),
+    (graph_generators.grouped, "contraction"),
+    (graph_generators.winograd, "winograd"),
+    (graph_generators.depthwise, "window"),
+    (graph_generators.pooling, "window"),
+    (graph_generators.band, "band"),
+    (graph_generators.reduction, "reduce"),
+    (graph_generators.rows, "rows"),
+    (graph_generators.attention, "attention"),
+    (graph_generators.movement, "map"),
 ]
 
 
@@ -37,7 +37,7 @@ def seeds_for(name, count):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("draw", "family"), FAMILIES, ids=[draw.__name__ for draw, _ in FAMILIES])
 def test_family(draw, family, target):
-    labels = run_trials(draw, seeds_for(draw.__name__ + target, 8 if target == "host" else 3), target, family)
+    labels = check_generated(draw, seeds_for(draw.__name__ + target, 8 if target == "host" else 3), target, family)
     assert any(label.startswith(family) for label in labels)
 
 
@@ -48,23 +48,25 @@ def test_family(draw, family, target):
 )
 def test_winograd_with_every_point_count(size, points):
     wanted = f"points=({points if size[0] > 1 else 1},{points})"
-    labels = run_trials(partial(sketches.winograd, size=size), seeds_for(wanted + str(size), 2), "host", wanted)
+    labels = check_generated(
+        partial(graph_generators.winograd, size=size), seeds_for(wanted + str(size), 2), "host", wanted
+    )
     assert any(wanted in label for label in labels)
 
 
 @pytest.mark.parametrize(
     ("draw", "setting"),
     [
-        (sketches.dense, "rows_outside=True"),
-        (sketches.direct, "whole_image=True"),
-        (sketches.direct, "staging=step"),
-        (sketches.depthwise, "slides=False"),
-        (sketches.attention, "packs_values=True"),
-        (sketches.attention, "packs_values=False"),
-        (sketches.attention, "attention mixed"),
+        (graph_generators.dense, "rows_outside=True"),
+        (graph_generators.direct, "whole_image=True"),
+        (graph_generators.direct, "staging=step"),
+        (graph_generators.depthwise, "slides=False"),
+        (graph_generators.attention, "packs_values=True"),
+        (graph_generators.attention, "packs_values=False"),
+        (graph_generators.attention, "attention mixed"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_each_structural_choice(draw, setting):
-    labels = run_trials(draw, seeds_for(setting, 4), "sse2", setting)  # The same draws on every machine.
+    labels = check_generated(draw, seeds_for(setting, 4), "sse2", setting)  # The same draws on every machine.
     assert any(setting in label for label in labels)

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import tensorkiln as tk
-from gpu import handmade
-from gpu.machines import needs_opencl, python, succeed
+from gpu import handwritten_plan
+from gpu.environment import needs_opencl, python, succeed
 from models import assert_same, normal, onnxruntime_outputs, parse
 from runtime import plans
 from tensorkiln.compiler.bundling import load_kernels
@@ -42,9 +42,9 @@ def test_a_checkout_runs_with_neither_ziglang_nor_platformdirs(tmp_path):
 
 @needs_opencl
 def test_it_builds_a_library_for_a_gpu(no_ziglang):
-    bundle = handmade.build.__wrapped__("opencl")
+    bundle = handwritten_plan.build.__wrapped__("opencl")
     assert b"GCC: (" in bundle.library
-    handmade.assert_right(tk.Model(bundle), 50)
+    handwritten_plan.assert_right(tk.Model(bundle), 50)
 
 
 def test_it_builds_users_files(no_ziglang, tmp_path):
