@@ -16,9 +16,9 @@ from tensorkiln.runtime.model import Model
 from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.tools.profile.ceilings import Ceilings, measure_ceilings
 from tensorkiln.tools.profile.measure import analyse, repeat
+from tensorkiln.tools.profile.timeline import TimedModel
 from tensorkiln.tools.profile.verdict import Bound
 from tensorkiln.tools.samples import complete_inputs
-from tensorkiln.tools.timeline import TimedModel
 
 ROUNDS, TURN_SECONDS = 7, 0.25
 MOST_DISAGREEMENT, LEAST_SHARE_OF_CEILING = 0.1, 0.8

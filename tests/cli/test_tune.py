@@ -14,7 +14,7 @@ from tensorkiln.cli.tune import print_report
 from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.compiler.records import Scope, read_choices, update_choices
 from tensorkiln.core.target import host
-from tensorkiln.tools.tune.rig import Rig
+from tensorkiln.tools.tune.measurer import Measurer
 from tensorkiln.tools.tune.trials import TrialError
 
 CONVOLUTION = "(float[1,32,16,16] x) => (float[1,32,16,16] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
@@ -28,8 +28,8 @@ def convolution(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def rig(convolution):
-    return Rig(convolution, Options(), {}, 1)
+def measurer(convolution):
+    return Measurer(convolution, Options(), {}, 1)
 
 
 def label_used(model, **options):
@@ -43,7 +43,7 @@ def cheapest_alternative(kernel, family=""):
 
 def test_tune_tries_every_candidate_of_a_tiny_model(tensorkiln):
     onnx.save(parse("(float[64] x) => (float[64] y) { y = Relu(x) }"), "relu.onnx")
-    [kernel] = Rig("relu.onnx", Options(), {}, 1).kernels()
+    [kernel] = Measurer("relu.onnx", Options(), {}, 1).kernels()
     status, out, err = tensorkiln("tune relu.onnx --budget 3600 --threads 1 --records new/found.jsonl --json")
     report = json.loads(out)
     assert (status, report["candidates"], report["failures"]) == (0, len(kernel.cycles) - 1, [])
@@ -53,11 +53,11 @@ def test_tune_tries_every_candidate_of_a_tiny_model(tensorkiln):
 
 
 def test_a_loops_kernels_are_tuned_and_an_untaken_branch_is_not(looping):
-    rig = Rig(str(looping), Options(), {"passes": np.array(5)}, 1)
-    kernels = {kernel.name.partition(":")[2]: kernel for kernel in rig.kernels()}
+    measurer = Measurer(str(looping), Options(), {"passes": np.array(5)}, 1)
+    kernels = {kernel.name.partition(":")[2]: kernel for kernel in measurer.kernels()}
     assert "tanh" in kernels and "softmax" not in kernels
     product = kernels["matmul"]
-    assert rig.compare({}, {product.key: cheapest_alternative(product)}, 0).kernels[product.key].median > 0
+    assert measurer.compare({}, {product.key: cheapest_alternative(product)}, 0).kernels[product.key].median > 0
 
 
 def test_the_table_shows_what_changed(capsys):
@@ -78,43 +78,43 @@ def test_bad_files_are_errors(tensorkiln, convolution):
         tk.compile(convolution, records="bad.jsonl")
 
 
-def test_compile_uses_a_record_unless_its_label_is_gone(rig, convolution, tmp_path):
-    [kernel], file = rig.kernels(), tmp_path / "records.jsonl"
+def test_compile_uses_a_record_unless_its_label_is_gone(measurer, convolution, tmp_path):
+    [kernel], file = measurer.kernels(), tmp_path / "records.jsonl"
     other = cheapest_alternative(kernel)
     for recorded, used in ((other, other), ("gone tile=7", kernel.default)):
         update_choices(file, Scope.here(host(), False), {kernel.key: recorded})
         assert label_used(convolution, records=file) == used
 
 
-def test_strict_math_takes_no_winograd_record(rig, convolution, tmp_path):
-    [kernel], file = rig.kernels(), tmp_path / "records.jsonl"
+def test_strict_math_takes_no_winograd_record(measurer, convolution, tmp_path):
+    [kernel], file = measurer.kernels(), tmp_path / "records.jsonl"
     for strict_math in (False, True):
         update_choices(file, Scope.here(host(), strict_math), {kernel.key: cheapest_alternative(kernel, "winograd")})
     assert "winograd" not in label_used(convolution, records=file, strict_math=True)
 
 
-def test_the_rig_checks_a_trial_against_the_default(rig, monkeypatch):
-    [kernel] = rig.kernels()
+def test_the_measurer_checks_a_trial_against_the_default(measurer, monkeypatch):
+    [kernel] = measurer.kernels()
     trial = {kernel.key: cheapest_alternative(kernel)}
-    assert set(rig.compare({}, trial, 0).kernels) == {kernel.key}
-    monkeypatch.setattr(rig, "_expected", [output * 1.01 for output in rig._expected])
+    assert set(measurer.compare({}, trial, 0).kernels) == {kernel.key}
+    monkeypatch.setattr(measurer, "_expected", [output * 1.01 for output in measurer._expected])
     with pytest.raises(TrialError, match="outputs differ"):
-        rig.compare({}, trial, 0)
+        measurer.compare({}, trial, 0)
 
 
 def test_a_decoder_is_tuned_with_the_kernels_that_it_ships_with(tensorkiln, decoder, monkeypatch):
     tuned = []
 
-    def keep_the_rig(kind, *arguments):
+    def keep_the_measurer(kind, *arguments):
         tuned.append(kind(*arguments))
         sys.exit()
 
-    monkeypatch.setattr("tensorkiln.tools.tune.model.Worker", keep_the_rig)
+    monkeypatch.setattr("tensorkiln.tools.tune.session.Worker", keep_the_measurer)
     tensorkiln(f"tune {decoder} --weights int4 --state past=present --threads 1")
     shipped = compile_model(decoder, Options(weights="int4", state={"past": "present"}))
-    [rig] = tuned
-    assert {kernel.key for kernel in rig.kernels()} == {group.key for group in shipped.optimized.groups}
-    assert rig.compare({}, {}, 0).model.median > 0
+    [measurer] = tuned
+    assert {kernel.key for kernel in measurer.kernels()} == {group.key for group in shipped.optimized.groups}
+    assert measurer.compare({}, {}, 0).model.median > 0
 
 
 def test_a_budget_that_the_first_compile_uses_up_is_named(tensorkiln, convolution, monkeypatch):

@@ -10,7 +10,7 @@ import tensorkiln as tk
 from gpu.environment import needs_cuda_wheels, succeed
 from gpu.handwritten_plan import FUNCTIONS, PRELUDES, build
 from models import parse
-from tensorkiln.cli.build_file import read_fleet
+from tensorkiln.cli.build_file import read_build_file
 from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.core.gpu import NVIDIA
 from tensorkiln.core.progress import Progress
@@ -50,7 +50,7 @@ def test_a_bundle_and_a_build_file_keep_the_list(tmp_path):
     assert '"cuda:sm_80,sm_89"' in "".join(file.read_text() for file in (tmp_path / "net").glob("*.json"))
     (tmp_path / "net.onnx").touch()
     (tmp_path / "build.toml").write_text('[[model]]\nsource = "net.onnx"\ntargets = ["cuda", "cuda:sm_80,sm_89"]')
-    assert [job.folder for job in read_fleet(tmp_path / "build.toml").jobs] == ["cuda/net", "cuda-sm_80-sm_89/net"]
+    assert [job.folder for job in read_build_file(tmp_path / "build.toml").jobs] == ["cuda/net", "cuda-sm_80-sm_89/net"]
 
 
 @needs_cuda_wheels

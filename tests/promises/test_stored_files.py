@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.cli.build_file import read_fleet
+from tensorkiln.cli.build_file import read_build_file
 from tensorkiln.compiler.records import Scope, read_choices
 from tensorkiln.core.target import host
 
@@ -40,4 +40,4 @@ def test_tuning_records_are_read():
 
 
 def test_a_build_file_is_read():
-    assert [job.name for job in read_fleet(FOLDER / "tensorkiln.toml").jobs] == ["net", "net"]
+    assert [job.name for job in read_build_file(FOLDER / "tensorkiln.toml").jobs] == ["net", "net"]

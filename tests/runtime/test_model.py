@@ -8,9 +8,9 @@ import pytest
 import tensorkiln as tk
 from runtime import plans
 from runtime.plans import assert_right, layers_reference, rows_of
-from tensorkiln.core.machine import this_cpu
 from tensorkiln.core.target import PLATFORMS, can_run, host
 from tensorkiln.plan.sizes import Opcode, SizeProgram
+from tensorkiln.support.machine import this_cpu
 
 
 @pytest.fixture(scope="module")

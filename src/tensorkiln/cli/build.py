@@ -35,9 +35,9 @@ def command(
 ) -> None:
     """Compile the models that a TOML file lists, each for its targets. Only what has changed is built."""
     start = time.monotonic()
-    from tensorkiln.cli.build_file import parse_memory, read_fleet
+    from tensorkiln.cli.build_file import parse_memory, read_build_file
     from tensorkiln.cli.build_progress import show_build
-    from tensorkiln.tools.build.build import Resources, build_fleet
+    from tensorkiln.tools.build.build import Resources, build_all
     from tensorkiln.tools.build.junit import junit_xml
 
     try:
@@ -45,15 +45,15 @@ def command(
     except InputError as error:
         raise typer.BadParameter(str(error), param_hint="--memory") from error
     options.check_destination("--junit", junit, file, makes_folders=True)
-    fleet = read_fleet(file)
-    with show_build(len(fleet.jobs)) as observer:
-        report = build_fleet(fleet, resources, observer)
+    build_file = read_build_file(file)
+    with show_build(len(build_file.jobs)) as observer:
+        report = build_all(build_file, resources, observer)
     seconds = time.monotonic() - start
 
     if json:
-        print_json(_to_json(report, fleet.output, seconds))
+        print_json(_to_json(report, build_file.output, seconds))
     else:
-        _print_summary(report, fleet.output, seconds)
+        _print_summary(report, build_file.output, seconds)
     _print_errors(report)
     if junit:
         junit.parent.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,7 @@ from tensorkiln.core.target import DEVICES, GPU_TARGETS, PLATFORMS, split_archit
 from tensorkiln.core.techniques import PRECISIONS
 from tensorkiln.frontend.hub import PREFIX as HUB_PREFIX
 from tensorkiln.runtime.manifest import EMITS
-from tensorkiln.tools.build.jobs import Fleet, Job
+from tensorkiln.tools.build.jobs import BuildFile, Job
 
 VERSION = 1
 
@@ -148,7 +148,7 @@ _MISTAKEN_KEYS = {
 }
 
 
-def read_fleet(file: Path) -> Fleet:
+def read_build_file(file: Path) -> BuildFile:
     """Raises InputError, with the place of the first mistake."""
     try:
         text = file.read_text(encoding="utf-8-sig")
@@ -157,7 +157,7 @@ def read_fleet(file: Path) -> Fleet:
     except UnicodeDecodeError as error:
         raise InputError(f"{file} is not UTF-8 text, as TOML must be") from error
     with _within(str(file)):
-        return _fleet(tomllib.loads(text), file.absolute().parent)
+        return _build_file(tomllib.loads(text), file.absolute().parent)
 
 
 def parse_memory(value: object) -> int:
@@ -169,7 +169,7 @@ def parse_memory(value: object) -> int:
     return max(1, int(float(match[1]) * (1024 if match[3] else 1000) ** power))
 
 
-def _fleet(document: dict[str, Any], folder: Path) -> Fleet:
+def _build_file(document: dict[str, Any], folder: Path) -> BuildFile:
     with _within("version"):
         if (version := _expect(int, document.get("version", VERSION))) != VERSION:
             raise InputError(f"this tensorkiln reads version {VERSION}, not {version}{'; upgrade it' * (version > 1)}")
@@ -189,7 +189,7 @@ def _fleet(document: dict[str, Any], folder: Path) -> Fleet:
                 # Not every file system tells upper case from lower.
                 if jobs.setdefault(job.folder.lower(), job) is not job:
                     raise InputError(f"an earlier job also writes {job.folder}; give each its own `name` or target")
-    return Fleet(output, list(jobs.values()))
+    return BuildFile(output, list(jobs.values()))
 
 
 def _jobs(table: dict[str, Any], folder: Path) -> list[Job]:

@@ -17,7 +17,7 @@ from tensorkiln.core.target import DEVICES, PLATFORMS
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.manifest import NAME_PATTERN
 from tensorkiln.tools.dump import Dump
-from tensorkiln.tools.timings import Timings
+from tensorkiln.tools.profile.compile_time import Timings
 
 _TARGETS = (
     f"One of host, {', '.join([*PLATFORMS, *DEVICES])}. "

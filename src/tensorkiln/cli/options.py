@@ -15,11 +15,11 @@ from tensorkiln.cli.arrays import read_archive, read_array
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import ModelError, UnsupportedError
-from tensorkiln.core.machine import this_platform
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.model import MOST_THREADS
+from tensorkiln.support.machine import this_platform
 
 if TYPE_CHECKING:
     from tensorkiln.compiler.pipeline import Options

@@ -46,11 +46,11 @@ def command(
             bundle = options.compile_bundle(source, replace(settings, shapes=shapes), progress)
     inputs = with_declared_types(bundle.manifest, inputs)
     if wrapper:
-        from tensorkiln.tools.remote.device import Device
-        from tensorkiln.tools.remote.model import DeviceModel
+        from tensorkiln.tools.remote.machine import RemoteMachine
+        from tensorkiln.tools.remote.model import RemoteModel
 
-        with Device(wrapper, bundle.manifest.platform) as device:
-            outputs = DeviceModel(device, bundle, threads).run(inputs)
+        with RemoteMachine(wrapper, bundle.manifest.platform) as machine:
+            outputs = RemoteModel(machine, bundle, threads).run(inputs)
     else:
         with Model(bundle, threads) as model:
             outputs = model.run(inputs)

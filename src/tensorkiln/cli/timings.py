@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tensorkiln.cli.display import fit_names, format_bytes, format_seconds, print_table, print_wrapped
-from tensorkiln.tools.timings import Piece, Timings, diagnose
+from tensorkiln.tools.profile.compile_time import Piece, Timings, diagnose
 
 _MOST_ROWS = 8
 _COLUMNS_OF_NUMBERS = 50

@@ -40,7 +40,7 @@ def command(
     start = time.monotonic()
     from tensorkiln.compiler.records import default_file
     from tensorkiln.tools.cluster.connection import Cluster
-    from tensorkiln.tools.tune.model import on_cluster, on_device, on_this_machine, tune
+    from tensorkiln.tools.tune.session import on_cluster, on_remote_machine, on_this_machine, tune
 
     if math.isnan(budget):
         raise typer.BadParameter("expected a number of seconds", param_hint="--budget")
@@ -58,19 +58,19 @@ def command(
     )
     given, file = options.read_inputs(input), records or default_file()
     if wrapper:
-        setting_up = on_device(wrapper, source, settings, given, threads)
+        setting_up = on_remote_machine(wrapper, source, settings, given, threads)
     elif scheduler:
         cluster = Cluster(scheduler, lambda notice: print(notice, file=sys.stderr))
         setting_up = on_cluster(cluster, source, settings, given, threads)
     else:
         setting_up = on_this_machine(source, settings, given, threads)
-    with show_progress() as progress, setting_up as place:
-        outcome = tune(place, file, budget - (time.monotonic() - start), progress)
+    with show_progress() as progress, setting_up as session:
+        outcome = tune(session, file, budget - (time.monotonic() - start), progress)
 
     if not (outcome.tried or outcome.interrupted) and any(len(kernel.cycles) > 1 for kernel in outcome.kernels):
         print("warning: the first compile left no time to search. Give a larger --budget.", file=sys.stderr)
     scope = outcome.scope
-    where = {"cpu": scope.cpu, "tier": scope.tier, "threads": place.threads}
+    where = {"cpu": scope.cpu, "tier": scope.tier, "threads": session.threads}
     report = {"model": source, **where, "seconds": time.monotonic() - start, **_to_json(outcome, file)}
     if json:
         print_json(report)

@@ -20,10 +20,10 @@ from tensorkiln.core.target import Target
 from tensorkiln.plan.plan import Port
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.javascript import javascript_files
-from tensorkiln.runtime.library import load_library
 from tensorkiln.runtime.manifest import Cache, Manifest, Tensor
 from tensorkiln.runtime.sources import api_source, c_source, example_source
 from tensorkiln.runtime.weights_file import FINGERPRINT_BYTES, build_weights_file, content_id
+from tensorkiln.support.library import load_library
 from tensorkiln.toolchain.build import Compilers, Source, build_library
 from tensorkiln.toolchain.cache import key_of
 from tensorkiln.toolchain.cmake import print_project

@@ -11,8 +11,8 @@ from typing import NamedTuple, Self
 
 from tensorkiln.core.cache_folder import cache_folder
 from tensorkiln.core.errors import InputError
-from tensorkiln.core.machine import this_cpu
 from tensorkiln.core.target import TARGETS, Target
+from tensorkiln.support.machine import this_cpu
 
 VERSION = 1
 _FIELDS = {"cpu": str, "tier": str, "strict_math": bool, "kernel": str, "choice": str}
@@ -28,7 +28,7 @@ class Scope(NamedTuple):
     strict_math: bool
     """The best of the strict candidates may be slower than the default of them all, so the two are kept apart."""
     platform: str = ""
-    """Set if it was measured on a GPU or another device, for a named target. That then uses it on any machine."""
+    """Set if it was measured on a GPU or a remote machine, for a named target. That then uses it on any machine."""
 
     @classmethod
     def here(cls, target: Target, strict_math: bool) -> Self:

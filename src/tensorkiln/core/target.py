@@ -11,7 +11,7 @@ from functools import cache
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.gpu import NVIDIA, PHONE, Gpu, common_to
-from tensorkiln.core.machine import Cpu, this_cpu, this_platform
+from tensorkiln.support.machine import Cpu, this_cpu, this_platform
 
 _TRIPLES = {
     "x86_64-linux": "x86_64-unknown-linux-gnu",

@@ -7,12 +7,12 @@ from typing import Any
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import BundleError, InputError, RunError
-from tensorkiln.core.machine import this_platform
 from tensorkiln.runtime.bundle import Bundle
-from tensorkiln.runtime.library import load_library, unload_library
 from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.memory import allocate_pages
 from tensorkiln.runtime.program_cache import program_folder
+from tensorkiln.support.library import load_library, unload_library
+from tensorkiln.support.machine import this_platform
 
 Shape = tuple[int, ...]
 

@@ -14,8 +14,8 @@ from functools import cache
 from pathlib import Path
 
 from tensorkiln.core.errors import ToolchainError
-from tensorkiln.core.machine import this_platform
 from tensorkiln.core.target import Target
+from tensorkiln.support.machine import this_platform
 from tensorkiln.toolchain import zig
 from tensorkiln.toolchain.process import Files, in_new_folder, output_of
 

@@ -25,8 +25,8 @@ from tensorkiln.tools.bench.engine_process import EngineProcess
 from tensorkiln.tools.bench.engines import EXACT_ONNXRUNTIME
 from tensorkiln.tools.bench.peer_model import write_peer_model
 from tensorkiln.tools.bench.race import difference
-from tensorkiln.tools.remote.device import Device
-from tensorkiln.tools.remote.model import DeviceModel
+from tensorkiln.tools.remote.machine import RemoteMachine
+from tensorkiln.tools.remote.model import RemoteModel
 from tensorkiln.tools.samples import complete_inputs
 
 Evaluator = Callable[[Sequence[str]], Mapping[str, Array]]
@@ -92,7 +92,7 @@ def verify(
 
     def compiled(wanted: Sequence[str]) -> Mapping[str, Array]:
         subject = bundle if wanted == names else build(source, replace(options, outputs=wanted))
-        with DeviceModel(device, subject, threads) if device else Model(subject, threads) as model:
+        with RemoteModel(machine, subject, threads) if machine else Model(subject, threads) as model:
             return model.run(feed)
 
     def interpreted(wanted: Sequence[str]) -> Mapping[str, Array]:
@@ -108,7 +108,7 @@ def verify(
         tolerance = usual_tolerance([*ports, *weights])
     # Narrow types move every layer a little, so a search would blame whichever node first passes the tolerance.
     searched = None if options.weights or options.precision == "half" else graph
-    with Device(via, bundle.manifest.platform) if via else nullcontext() as device:
+    with RemoteMachine(via, bundle.manifest.platform) if via else nullcontext() as machine:
         return compare(searched, names, compiled, reference, tolerance, progress)
 
 

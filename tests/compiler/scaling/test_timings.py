@@ -7,7 +7,7 @@ import pytest
 
 from compiler.scaling import graphs
 from tensorkiln.cli import main
-from tensorkiln.tools.timings import Piece, diagnose
+from tensorkiln.tools.profile.compile_time import Piece, diagnose
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from runtime import plans
 from tensorkiln.codegen.tiers import Tier
 from tensorkiln.compiler.pipeline import Options, build, compile_model
 from tensorkiln.compiler.translation_units import Packaging
-from tensorkiln.core.machine import this_cpu
 from tensorkiln.core.target import PLATFORMS, can_run, host
+from tensorkiln.support.machine import this_cpu
 
 only_on_x86 = pytest.mark.skipif(host().platform != "x86_64-linux", reason="needs x86-64 Linux")
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 from tensorkiln.tools.build.admission import Task, admit
 from tensorkiln.tools.build.dispatch import Dispatcher
+from tensorkiln.tools.build.executors import Builder, LocalExecutor
 from tensorkiln.tools.build.jobs import Job, Observer
 from tensorkiln.tools.build.process import Outcome
-from tensorkiln.tools.build.sites import LocalFarm, Site
 from tensorkiln.tools.build.state import Cost
 from tensorkiln.tools.memory import cgroup_limits
 
@@ -28,32 +28,32 @@ def names(grants):
 
 def test_the_longest_go_first_and_shorter_ones_fill_the_room():
     tasks = [task("small", GB), *(task(f"large{n}", 33 * GB, seconds=10 + n) for n in range(3))]
-    assert names(admit(tasks, [Site(16, 70 * GB)], [], 99)) == ["large2", "large1", "small"]
-    assert names(admit(tasks, [Site(1, 70 * GB)], [], 99)) == ["large2"]
-    assert names(admit(tasks, [Site(16, 70 * GB)], [], 1)) == ["large2"]
+    assert names(admit(tasks, [Builder(16, 70 * GB)], [], 99)) == ["large2", "large1", "small"]
+    assert names(admit(tasks, [Builder(1, 70 * GB)], [], 99)) == ["large2"]
+    assert names(admit(tasks, [Builder(16, 70 * GB)], [], 1)) == ["large2"]
 
 
 def test_a_job_that_seems_too_large_runs_alone():
-    assert names(admit([task("huge", 99 * GB, 9), task("small", GB)], [Site(4, 8 * GB)], [], 99)) == ["huge"]
+    assert names(admit([task("huge", 99 * GB, 9), task("small", GB)], [Builder(4, 8 * GB)], [], 99)) == ["huge"]
 
 
 def test_a_lone_job_gets_the_spare_cores():
-    [grant] = admit([task("one", GB)], [Site(4, 8 * GB)], [], 99)
+    [grant] = admit([task("one", GB)], [Builder(4, 8 * GB)], [], 99)
     assert grant.cores == 4 and grant.memory > GB
 
 
-def test_no_site_is_ever_overbooked_and_every_job_runs():
+def test_no_builder_is_ever_overbooked_and_every_job_runs():
     for seed in range(50):
         chance = random.Random(seed)
-        sites = [Site(chance.randint(1, 9), chance.randint(GB, 40 * GB)) for _ in range(chance.randint(1, 3))]
+        builders = [Builder(chance.randint(1, 9), chance.randint(GB, 40 * GB)) for _ in range(chance.randint(1, 3))]
         waiting, running = [task(str(n), chance.randint(1, 33 * GB), chance.random()) for n in range(35)], []
         while waiting:
-            for grant in admit(waiting, sites, running, 99):
+            for grant in admit(waiting, builders, running, 99):
                 waiting.remove(grant.task)
                 running.append(grant)
-            for site in sites:
-                assert sum(grant.memory for grant in running if grant.site == site) <= site.memory
-                assert sum(grant.cores for grant in running if grant.site == site) <= site.cores
+            for builder in builders:
+                assert sum(grant.memory for grant in running if grant.builder == builder) <= builder.memory
+                assert sum(grant.cores for grant in running if grant.builder == builder) <= builder.cores
             running.pop(chance.randrange(len(running)))
 
 
@@ -68,18 +68,18 @@ def test_a_remembered_cost_overrules_the_estimate_until_the_source_grows():
 def test_a_job_that_outgrows_its_room_starts_again_when_there_is_more(tmp_path):
     starts, refused = [], threading.Event()
 
-    class Pretending(LocalFarm):
-        def run(self, site, errand):
-            starts.append(errand.request.job.name)
-            used = {"steady": 5, "growing": 7, "capped": 2, "boundless": 11}[errand.request.job.name] * GB
-            if errand.request.job.name == "steady":
+    class Pretending(LocalExecutor):
+        def run(self, builder, assignment):
+            starts.append(assignment.request.job.name)
+            used = {"steady": 5, "growing": 7, "capped": 2, "boundless": 11}[assignment.request.job.name] * GB
+            if assignment.request.job.name == "steady":
                 refused.wait()
-            if stopped := not errand.may_continue(used):
+            if stopped := not assignment.may_continue(used):
                 refused.set()
             return Outcome(stopped=stopped, peak_bytes=used)
 
     def errors(*tasks):
-        ended = Dispatcher(Pretending(Site(2, 10 * GB)), tmp_path, None, Observer()).run(tasks)
+        ended = Dispatcher(Pretending(Builder(2, 10 * GB)), tmp_path, None, Observer()).run(tasks)
         return {each.task.stale.job.name: each.outcome.error for each in ended}
 
     assert errors(task("growing", GB)) == {"growing": None} and starts == ["growing"]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.cli.build_file import COMPILE_OPTIONS, parse_memory, read_fleet
+from tensorkiln.cli.build_file import COMPILE_OPTIONS, parse_memory, read_build_file
 from tensorkiln.core.pixels import Pixels
 
 SAMPLE = """version = 1
@@ -31,7 +31,7 @@ source = "hf:org/repo/onnx/small.onnx"
 def test_a_file_with_everything(tmp_path, encoding, newline):
     np.save(tmp_path / "table.npy", np.arange(3))
     (tmp_path / "list.toml").write_text(SAMPLE, encoding, newline=newline)
-    fleet = read_fleet(tmp_path / "list.toml")
+    fleet = read_build_file(tmp_path / "list.toml")
     assert fleet.output == tmp_path / "../bundles"
     assert [job.folder for job in fleet.jobs] == ["host/text-v2", "x86_64-linux-avx2/text-v2", "host/small"]
     text, _, small = fleet.jobs
@@ -60,7 +60,7 @@ def test_a_file_with_everything(tmp_path, encoding, newline):
 def test_image_options_are_spelled_as_in_python_or_as_flags(tmp_path, keys):
     (tmp_path / "list.toml").write_text(MODEL + keys)
     expected = Pixels(range=(0, 255), mean=(1, 2, 3), bgr=True, resize=(64, 48), crop=32)
-    assert read_fleet(tmp_path / "list.toml").jobs[0].options == {"pixels": expected}
+    assert read_build_file(tmp_path / "list.toml").jobs[0].options == {"pixels": expected}
 
 
 def test_every_keyword_of_compile_that_is_data_is_a_key():
@@ -107,7 +107,7 @@ MODEL = '[[model]]\nsource = "a.onnx"\n'
 def test_a_mistake_is_named(tmp_path, text, message):
     (tmp_path / "list.toml").write_text(text)
     with pytest.raises(tk.InputError) as error:
-        read_fleet(tmp_path / "list.toml")
+        read_build_file(tmp_path / "list.toml")
     assert str(error.value).startswith(str(tmp_path / "list.toml")) and message in str(error.value)
 
 

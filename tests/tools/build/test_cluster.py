@@ -14,9 +14,9 @@ from distributed import Client, LocalCluster
 
 from models import parse
 from tensorkiln.compiler.pipeline import Options
-from tensorkiln.tools.build import sites
+from tensorkiln.tools.build import executors
 from tensorkiln.tools.cluster import connection
-from tensorkiln.tools.tune.model import on_cluster
+from tensorkiln.tools.tune.session import on_cluster
 
 SSE2, AVX2 = "x86_64-linux:sse2", "x86_64-linux:avx2"
 
@@ -88,7 +88,7 @@ def test_what_a_cluster_cannot_do_is_an_error(project, dask, monkeypatch):
     monkeypatch.setattr(connection, "PATIENCE_SECONDS", 120.0)
 
     dask.start_workers(f"memory=2e9 TARGET:{SSE2}=1 TARGET:host=1")
-    monkeypatch.setattr(sites, "host_identity", lambda: "another CPU")
+    monkeypatch.setattr(executors, "host_identity", lambda: "another CPU")
     project.list(
         f'source = "net.onnx"\ntargets = ["host", "{AVX2}", "{SSE2}"]',
         f'name = "capped"\nsource = "net.onnx"\ntarget = "{SSE2}"\nmemory = "20MB"',
@@ -106,14 +106,14 @@ def test_what_a_cluster_cannot_do_is_an_error(project, dask, monkeypatch):
 
 def test_tuning_moves_to_another_worker_when_its_own_is_lost(project, dask):
     dask.start_workers("MEMORY=2e9", "MEMORY=1e9")
-    with on_cluster(connection.Cluster(dask.address, lambda notice: None), "net.onnx", Options(), {}, 1) as place:
-        [kernel] = place.rig.call("kernels")
+    with on_cluster(connection.Cluster(dask.address, lambda notice: None), "net.onnx", Options(), {}, 1) as session:
+        [kernel] = session.measurer.call("kernels")
         dask.kill(dask.busy_worker())
-        assert set(place.rig.call("compare", {}, {}, 0).kernels) == {kernel.key}
+        assert set(session.measurer.call("compare", {}, {}, 0).kernels) == {kernel.key}
 
     onnx.save(parse("(float[64] x) => (float[64] y) { y = Relu(x) }"), "relu.onnx")
     tuned = project.run("tune", "relu.onnx", "--budget", "3600", "--records", "r.jsonl", "--scheduler", dask.address)
-    assert (tuned.status, tuned.report["failures"], tuned.report["cpu"]) == (0, [], place.scope.cpu)
+    assert (tuned.status, tuned.report["failures"], tuned.report["cpu"]) == (0, [], session.scope.cpu)
     assert tuned.report["candidates"] > 0 and dask.workers[0].children() == []
 
 

@@ -14,13 +14,13 @@ import psutil
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.cli.build_file import read_fleet
+from tensorkiln.cli.build_file import read_build_file
 from tensorkiln.compiler.pipeline import Options
 from tensorkiln.compiler.records import Scope, update_choices
 from tensorkiln.core.target import find_target, host
 from tensorkiln.tools.build import freshness
 from tensorkiln.tools.build.state import State, exclusive_state
-from tensorkiln.tools.tune.rig import Rig
+from tensorkiln.tools.tune.measurer import Measurer
 
 BUNDLE = Path("out/host/net")
 
@@ -55,7 +55,7 @@ def test_bundles_equal_those_of_compile_and_new_weights_compile_no_c(project, mo
 
 
 def test_other_platforms_forms_and_tuning_records_give_what_compile_gives(project):
-    [kernel] = Rig("net.onnx", Options(target="x86_64-linux:sse2"), {}, 1).kernels()
+    [kernel] = Measurer("net.onnx", Options(target="x86_64-linux:sse2"), {}, 1).kernels()
     other = min(kernel.cycles.keys() - {kernel.default}, key=kernel.cycles.get)
     update_choices(Path("r.jsonl"), Scope.here(find_target("x86_64-linux:sse2"), False), {kernel.key: other})
     project.list(
@@ -79,7 +79,7 @@ def test_each_change_is_noticed_and_nothing_else(project, monkeypatch):
     [kernel] = state.records["host/net"].kernels
 
     def reason():
-        stale = freshness.check(read_fleet(Path("tensorkiln.toml")).jobs[0], BUNDLE.absolute(), state)
+        stale = freshness.check(read_build_file(Path("tensorkiln.toml")).jobs[0], BUNDLE.absolute(), state)
         return stale and stale.reason
 
     with monkeypatch.context() as patch:

@@ -9,9 +9,9 @@ from compiler.differential import assert_close
 from compiler.networks import network
 from compiler.targets.runners import ARM_ROOT, FEED, needs, network_for
 from models import onnxruntime_outputs
-from tensorkiln.core.machine import this_cpu
 from tensorkiln.core.target import host
-from tensorkiln.tools.remote.device import Facts
+from tensorkiln.support.machine import this_cpu
+from tensorkiln.tools.remote.machine import Facts
 from tensorkiln.tools.remote.runner import runner_for
 
 WRAPPERS = Path(__file__).parents[3] / "examples/via"

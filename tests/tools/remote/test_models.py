@@ -6,8 +6,8 @@ from compiler.targets.runners import needs
 from models import i64, onnxruntime_outputs, parse
 from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.core.errors import RunError
-from tensorkiln.tools.remote.device import Device
-from tensorkiln.tools.remote.model import DeviceModel
+from tensorkiln.tools.remote.machine import RemoteMachine
+from tensorkiln.tools.remote.model import RemoteModel
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from tensorkiln.tools.remote.model import DeviceModel
 def test_symbolic_and_measured_sizes_and_a_cache(target, via, options):
     needs(via)
     bundle = bundle_for(target, **options)
-    with Device([via], bundle.manifest.platform) as device, DeviceModel(device, bundle) as model:
+    with RemoteMachine([via], bundle.manifest.platform) as machine, RemoteModel(machine, bundle) as model:
         with pytest.raises(RunError, match="index"):
             model.run(OUT_OF_RANGE)
         for feed in FEEDS:
@@ -28,12 +28,12 @@ def test_symbolic_and_measured_sizes_and_a_cache(target, via, options):
 def test_a_long_call_is_not_taken_for_a_hang(target, via, monkeypatch):
     needs(via)
     bundle = bundle_for(target)
-    with Device([via], bundle.manifest.platform) as device:
-        model = DeviceModel(device, bundle, 1)
+    with RemoteMachine([via], bundle.manifest.platform) as machine:
+        model = RemoteModel(machine, bundle, 1)
         model.run(FEEDS[1])
         heard = []
-        receive = device.link._receive
-        monkeypatch.setattr(device.link, "_receive", lambda size: heard.append(receive(size)) or heard[-1])
+        receive = machine.link._receive
+        monkeypatch.setattr(machine.link, "_receive", lambda size: heard.append(receive(size)) or heard[-1])
         for _ in range(20):
             if b"." not in heard:
                 model.context.run_again(seconds=0.6)
@@ -44,15 +44,15 @@ def test_an_interrupt_ends_an_endless_run():
     text = """(int64 trips) => (int64 y) { y = Loop(trips, , trips)
         <body = step (int64 i, bool c, int64 a) => (bool d, int64 b) { d = Identity(c) b = Add(a, i) }> }"""
     bundle = build(parse(text), Options())
-    device = Device(["env"], bundle.manifest.platform)
-    model = DeviceModel(device, bundle, 1)
+    machine = RemoteMachine(["env"], bundle.manifest.platform)
+    model = RemoteModel(machine, bundle, 1)
     assert model.run({"trips": i64(4)})["y"] == 10
     model.library.store("input 0", i64(2**62))
 
     def interrupt(size):
         raise KeyboardInterrupt
 
-    device.link._receive = interrupt
+    machine.link._receive = interrupt
     with pytest.raises(KeyboardInterrupt):
         model.context.run_again()
-    assert device.link._process.returncode is not None
+    assert machine.link._process.returncode is not None

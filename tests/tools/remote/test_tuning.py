@@ -9,13 +9,13 @@ from compiler.targets.runners import ARM_ROOT, layer, needs
 from models import normal, parse
 from tensorkiln.compiler.pipeline import Options, compile_model
 from tensorkiln.compiler.records import Scope, read_choices, recorded_choices, update_choices
-from tensorkiln.core.machine import this_platform
 from tensorkiln.core.target import AVX2, DOTPROD, I8MM, NEON, TARGETS, host
-from tensorkiln.tools.remote.device import Device
+from tensorkiln.support.machine import this_platform
 from tensorkiln.tools.remote.link import LinkError
-from tensorkiln.tools.remote.timed import TimedOnDevice
-from tensorkiln.tools.tune.model import on_device
-from tensorkiln.tools.tune.rig import Rig
+from tensorkiln.tools.remote.machine import RemoteMachine
+from tensorkiln.tools.remote.timed import RemoteTimedModel
+from tensorkiln.tools.tune.measurer import Measurer
+from tensorkiln.tools.tune.session import on_remote_machine
 
 A76 = f"qemu-aarch64 -L {ARM_ROOT} -cpu cortex-a76"
 ON_A76 = Scope("aarch64 0x41 0xd0b", "dotprod", False, "aarch64-linux")
@@ -35,11 +35,11 @@ def test_a_compile_for_the_target_uses_what_the_device_measured(tmp_path, monkey
     needs("qemu-aarch64")
     monkeypatch.setattr("tensorkiln.compiler.records.default_file", lambda: tmp_path / "records")
     onnx.save(layer()[0], source := str(tmp_path / "layer.onnx"))
-    with on_device(A76.split(), source, Options(target="aarch64-linux"), {}, 1) as place:
-        [kernel] = place.rig.call("kernels")
-    assert place.scope == ON_A76 and kernel.seconds > 0
+    with on_remote_machine(A76.split(), source, Options(target="aarch64-linux"), {}, 1) as session:
+        [kernel] = session.measurer.call("kernels")
+    assert session.scope == ON_A76 and kernel.seconds > 0
     other = min(kernel.cycles.keys() - {kernel.default}, key=kernel.cycles.get)
-    update_choices(tmp_path / "records", place.scope, {kernel.key: other})
+    update_choices(tmp_path / "records", session.scope, {kernel.key: other})
     assert compile_model(source, Options(target="aarch64-linux")).planned.step_groups[-1].kernel.label == other
 
 
@@ -58,20 +58,23 @@ def test_which_targets_a_devices_records_serve(tmp_path):
     assert recorded_choices(file, NEON, False)["a"] == "first"
 
 
-def test_a_rig_starts_another_runner_after_a_crash(tmp_path):
+def test_a_measurer_starts_another_runner_after_a_crash(tmp_path):
     onnx.save(layer()[0], source := str(tmp_path / "layer.onnx"))
-    rig = Rig(source, Options(), {}, 1, partial(Device, ["env"], this_platform(), tmp_path))
-    rig._device.link._process.kill()
+    measurer = Measurer(source, Options(), {}, 1, partial(RemoteMachine, ["env"], this_platform(), tmp_path))
+    measurer._machine.link._process.kill()
     with pytest.raises(LinkError, match="died"):
-        rig.compare({}, {}, 0)
-    assert rig.compare({}, {}, 0).model.median > 0
-    rig._device.link.close()
+        measurer.compare({}, {}, 0)
+    assert measurer.compare({}, {}, 0).model.median > 0
+    measurer._machine.link.close()
 
 
 def test_a_cache_is_compared_without_its_spare_room(tmp_path):
     text = "(float[1, 8] x, float[before, 8] past) => (float[after, 8] present) { present = Concat<axis=0>(past, x) }"
     compilation = compile_model(parse(text), Options(state={"past": "present"}, timed=True))
     feed = {"x": normal(1, 8), "past": normal(3, 8)}
-    with Device(["env"], this_platform(), tmp_path) as device, TimedOnDevice(device, compilation, feed, 1) as model:
+    with (
+        RemoteMachine(["env"], this_platform(), tmp_path) as machine,
+        RemoteTimedModel(machine, compilation, feed, 1) as model,
+    ):
         model.run()
         assert model.outputs[0].tolist() == [*feed["past"].tolist(), *feed["x"].tolist()]

@@ -20,8 +20,8 @@ from tensorkiln.frontend.torch import is_torch_source
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.tools.bench.engine_process import EngineProcess, Startup
 from tensorkiln.tools.bench.engines import PEERS, TENSORKILN, Engine
-from tensorkiln.tools.remote.device import Device
-from tensorkiln.tools.remote.model import DeviceModel
+from tensorkiln.tools.remote.machine import RemoteMachine
+from tensorkiln.tools.remote.model import RemoteModel
 
 _TURN_SECONDS = 0.25
 _REST_SECONDS = 0.1
@@ -88,15 +88,15 @@ def bench_via(
     seconds: float,
     progress: Progress,
 ) -> tuple[Report, int, Processor]:
-    """Time it on a device, where there are no peers. Also gives the threads that it used, and what it ran on."""
+    """Time it on a remote machine, which has no peers. Also gives the threads that it used, and what it ran on."""
     with ExitStack() as stack:
         with progress.phase("load on the device"):
-            device = stack.enter_context(Device(command, bundle.manifest.platform))
-            model = DeviceModel(device, bundle, threads)
+            machine = stack.enter_context(RemoteMachine(command, bundle.manifest.platform))
+            model = RemoteModel(machine, bundle, threads)
             outputs = list(model.run(inputs).values())
         startup = Startup(__version__, model.load_seconds, model.context.last_run_seconds, outputs)
         entrant, rounds = (
-            _Entrant(startup, lambda: device.facts().peak_memory_bytes),
+            _Entrant(startup, lambda: machine.facts().peak_memory_bytes),
             math.ceil(seconds / _TURN_SECONDS),
         )
         with progress.phase("measure"):
@@ -107,7 +107,7 @@ def bench_via(
                 if sum(map(sum, entrant.rounds)) >= seconds:
                     break
         report = Report([_measure(TENSORKILN, entrant, entrant)], {})
-        return report, model.threads, Processor(device.facts().cpu, model.tier)
+        return report, model.threads, Processor(machine.facts().cpu, model.tier)
 
 
 @dataclass

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from tensorkiln.tools.build.executors import Builder
 from tensorkiln.tools.build.freshness import Stale
-from tensorkiln.tools.build.sites import Site
 from tensorkiln.tools.build.state import Cost
 
 _PYTHON_BYTES = 70_000_000
@@ -37,10 +37,10 @@ class Task:
         memory = int(cost.peak_bytes * _MARGIN + growth * _BYTES_PER_SOURCE_BYTE)
         return cls(stale, source_bytes, cost.seconds + growth * _SECONDS_PER_SOURCE_BYTE, memory)
 
-    def ceiling(self, sites: Collection[Site]) -> int:
-        """The most that it may ever have, or 0 if no site takes it."""
+    def ceiling(self, builders: Collection[Builder]) -> int:
+        """The most that it may ever have, or 0 if no builder takes it."""
         job = self.stale.job
-        most = max((site.memory for site in sites if site.takes(job.target)), default=0)
+        most = max((builder.memory for builder in builders if builder.takes(job.target)), default=0)
         return min(most, job.memory_cap or most)
 
 
@@ -49,38 +49,38 @@ class Grant:
     """What a running job holds."""
 
     task: Task
-    site: Site
+    builder: Builder
     memory: int
     ceiling: int
     cores: int = 1
 
 
-def free_memory(site: Site, grants: Collection[Grant]) -> int:
-    return site.memory - sum(grant.memory for grant in grants if grant.site == site)
+def free_memory(builder: Builder, grants: Collection[Grant]) -> int:
+    return builder.memory - sum(grant.memory for grant in grants if grant.builder == builder)
 
 
-def admit(waiting: Collection[Task], sites: Sequence[Site], running: Collection[Grant], most: int) -> list[Grant]:
+def admit(waiting: Collection[Task], builders: Sequence[Builder], running: Collection[Grant], most: int) -> list[Grant]:
     """Up to `most` new grants: the longest jobs first, and shorter ones in whatever room that leaves."""
-    memory = {site: free_memory(site, running) for site in sites}
-    cores = {site: site.cores - sum(grant.cores for grant in running if grant.site == site) for site in sites}
+    memory = {builder: free_memory(builder, running) for builder in builders}
+    cores = {each: each.cores - sum(grant.cores for grant in running if grant.builder == each) for each in builders}
     granted: list[Grant] = []
     for task in sorted(waiting, key=lambda task: -task.seconds):
         # An estimate is only that, so a job that seems too large is still tried, with all that there is.
-        ceiling = task.ceiling(sites)
+        ceiling = task.ceiling(builders)
         need = min(task.memory, ceiling)
-        fitting = [site for site in sites if cores[site] and memory[site] >= need and site.takes(task.stale.job.target)]
+        fitting = [b for b in builders if cores[b] and memory[b] >= need and b.takes(task.stale.job.target)]
         if fitting and len(granted) < most:
-            site = max(fitting, key=memory.__getitem__)
-            granted.append(Grant(task, site, need, ceiling))
-            memory[site] -= need
-            cores[site] -= 1
+            builder = max(fitting, key=memory.__getitem__)
+            granted.append(Grant(task, builder, need, ceiling))
+            memory[builder] -= need
+            cores[builder] -= 1
     # Cores that no further job can use go to these jobs' C compilers, in turns.
     for _ in range(1, _MOST_CORES):
         for grant in granted:
-            room = min(memory[grant.site], grant.ceiling - grant.memory)
-            if cores[grant.site] and room >= COMPILER_BYTES and grant.cores < grant.task.most_cores:
+            room = min(memory[grant.builder], grant.ceiling - grant.memory)
+            if cores[grant.builder] and room >= COMPILER_BYTES and grant.cores < grant.task.most_cores:
                 grant.cores += 1
                 grant.memory += COMPILER_BYTES
-                memory[grant.site] -= COMPILER_BYTES
-                cores[grant.site] -= 1
+                memory[grant.builder] -= COMPILER_BYTES
+                cores[grant.builder] -= 1
     return granted

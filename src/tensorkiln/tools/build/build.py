@@ -10,11 +10,11 @@ from tensorkiln.core.errors import InputError, TensorkilnError
 from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.tools.build.admission import COMPILER_BYTES, Task
 from tensorkiln.tools.build.dispatch import Dispatcher, Ended
+from tensorkiln.tools.build.executors import Builder, ClusterExecutor, Executor, LocalExecutor
 from tensorkiln.tools.build.freshness import check
 from tensorkiln.tools.build.install import check_destination, install
-from tensorkiln.tools.build.jobs import Fleet, Job, Observer, Result, Status
+from tensorkiln.tools.build.jobs import BuildFile, Job, Observer, Result, Status
 from tensorkiln.tools.build.process import BUNDLE
-from tensorkiln.tools.build.sites import ClusterFarm, Farm, LocalFarm, Site
 from tensorkiln.tools.build.state import Cost, State, exclusive_state
 from tensorkiln.tools.cluster.connection import Cluster, ClusterError
 from tensorkiln.tools.memory import free_memory, own_memory
@@ -38,14 +38,14 @@ class Report:
     """What went wrong with the cluster as a whole."""
 
 
-def build_fleet(fleet: Fleet, resources: Resources, observer: Observer) -> Report:
+def build_all(build_file: BuildFile, resources: Resources, observer: Observer) -> Report:
     """Ctrl-C, or the loss of the cluster, cancels the jobs that have not finished."""
     results: dict[Job, Result] = {}
     interrupted, failure = False, None
     try:
         with (
-            exclusive_state(fleet.output, observer.notice) as state,
-            closing(_Build(fleet, state).run(resources, observer)) as finishing,
+            exclusive_state(build_file.output, observer.notice) as state,
+            closing(_Build(build_file, state).run(resources, observer)) as finishing,
         ):
             for result in finishing:
                 results[result.job] = result
@@ -54,17 +54,17 @@ def build_fleet(fleet: Fleet, resources: Resources, observer: Observer) -> Repor
         interrupted = True
     except ClusterError as error:
         failure = str(error)
-    return Report([results.get(job) or Result(job, Status.CANCELLED) for job in fleet.jobs], interrupted, failure)
+    return Report([results.get(job) or Result(job, Status.CANCELLED) for job in build_file.jobs], interrupted, failure)
 
 
 @dataclass(frozen=True)
 class _Build:
-    fleet: Fleet
+    build_file: BuildFile
     state: State
 
     def run(self, resources: Resources, observer: Observer) -> Generator[Result, None, None]:
         tasks = []
-        for job in self.fleet.jobs:
+        for job in self.build_file.jobs:
             try:
                 if stale := check(job, self._folder(job), self.state):
                     check_destination(self._folder(job), self._earlier_files(job))
@@ -74,8 +74,8 @@ class _Build:
             except (TensorkilnError, OSError) as error:
                 yield Result(job, Status.FAILED, error=str(error))
         if tasks:
-            with _open_farm(resources, observer) as farm:
-                dispatcher = Dispatcher(farm, self.state.scratch, resources.jobs, observer)
+            with _open_executor(resources, observer) as executor:
+                dispatcher = Dispatcher(executor, self.state.scratch, resources.jobs, observer)
                 with closing(dispatcher.run(tasks)) as ending:
                     yield from map(self._finish, ending)
 
@@ -109,7 +109,7 @@ class _Build:
         self.state.costs[name] = Cost(seconds, peak, ended.task.source_bytes)
 
     def _folder(self, job: Job) -> Path:
-        return self.fleet.output / job.folder
+        return self.build_file.output / job.folder
 
     def _earlier_files(self, job: Job) -> list[str]:
         record = self.state.records.get(job.folder)
@@ -117,13 +117,13 @@ class _Build:
 
 
 @contextmanager
-def _open_farm(resources: Resources, observer: Observer) -> Iterator[Farm]:
+def _open_executor(resources: Resources, observer: Observer) -> Iterator[Executor]:
     if resources.scheduler:
         with Cluster(resources.scheduler, observer.notice) as cluster:
-            yield ClusterFarm(cluster, resources.memory)
+            yield ClusterExecutor(cluster, resources.memory)
         return
     own = own_memory()
     memory = resources.memory - own if resources.memory else int(free_memory() * _SHARE_OF_FREE_MEMORY)
     if memory <= 0:
         raise InputError(f"--memory leaves nothing for the jobs, since this process itself takes {own / 1e6:.0f} MB")
-    yield LocalFarm(Site(resources.jobs or usable_cpus(), memory))
+    yield LocalExecutor(Builder(resources.jobs or usable_cpus(), memory))

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tensorkiln.core.errors import TensorkilnError
 from tensorkiln.tools.build.admission import Grant, Task, admit, free_memory
+from tensorkiln.tools.build.executors import Assignment, Builder, Executor
 from tensorkiln.tools.build.jobs import Observer
 from tensorkiln.tools.build.process import Outcome, Request
-from tensorkiln.tools.build.sites import Errand, Farm, Site
 from tensorkiln.tools.cluster.connection import WorkerLostError
 
 _POLL_SECONDS = 0.25
@@ -29,8 +29,8 @@ class Ended:
 
 
 class Dispatcher:
-    def __init__(self, farm: Farm, scratch: Path, most_jobs: int | None, observer: Observer) -> None:
-        self._farm, self._scratch, self._most_jobs, self._observer = farm, scratch, most_jobs, observer
+    def __init__(self, executor: Executor, scratch: Path, most_jobs: int | None, observer: Observer) -> None:
+        self._executor, self._scratch, self._most_jobs, self._observer = executor, scratch, most_jobs, observer
         self._waiting: list[Task] = []
         self._running: dict[Future[Outcome], tuple[Grant, Path]] = {}
         self._accounts, self._stopping = threading.Lock(), threading.Event()
@@ -41,9 +41,9 @@ class Dispatcher:
         with ThreadPoolExecutor(len(tasks)) as threads:
             try:
                 while self._waiting or self._running:
-                    sites = self._farm.sites()
-                    yield from self._refuse_homeless(sites)
-                    self._start_admitted(sites, threads)
+                    builders = self._executor.builders()
+                    yield from self._refuse_unplaceable(builders)
+                    self._start_admitted(builders, threads)
                     if self._running:
                         done, _ = wait(self._running, _POLL_SECONDS, FIRST_COMPLETED)
                         yield from filter(None, map(self._conclude, done))
@@ -51,30 +51,30 @@ class Dispatcher:
                         self._stopping.wait(_POLL_SECONDS)
             except BaseException:
                 self._stopping.set()
-                self._farm.abandon()
+                self._executor.abandon()
                 raise
 
-    def _refuse_homeless(self, sites: Sequence[Site]) -> Iterator[Ended]:
-        for task in [task for task in self._waiting if not task.ceiling(sites) and not self._farm.expects_sites()]:
+    def _refuse_unplaceable(self, builders: Sequence[Builder]) -> Iterator[Ended]:
+        for task in [t for t in self._waiting if not t.ceiling(builders) and not self._executor.expects_builders()]:
             self._waiting.remove(task)
-            yield Ended(task, Outcome(_why_homeless(task.stale.job.target, sites)))
+            yield Ended(task, Outcome(_why_unplaceable(task.stale.job.target, builders)))
 
-    def _start_admitted(self, sites: Sequence[Site], threads: ThreadPoolExecutor) -> None:
+    def _start_admitted(self, builders: Sequence[Builder], threads: ThreadPoolExecutor) -> None:
         with self._accounts:
             most = self._most_jobs - len(self._running) if self._most_jobs else len(self._waiting)
-            for grant in admit(self._waiting, sites, self._grants(), most):
+            for grant in admit(self._waiting, builders, self._grants(), most):
                 self._waiting.remove(grant.task)
                 stale, scratch = grant.task.stale, self._scratch / os.urandom(8).hex()
                 request = Request(stale.job, str(stale.files.model), stale.choices, grant.cores, str(scratch))
-                on_phase = partial(self._observer.working, stale.job)
-                errand = Errand(request, stale.files, grant.memory, partial(self._may_continue, grant), on_phase)
+                on_phase, may_continue = partial(self._observer.working, stale.job), partial(self._may_continue, grant)
+                assignment = Assignment(request, stale.files, grant.memory, may_continue, on_phase)
                 on_phase("start")
-                self._running[threads.submit(self._farm.run, grant.site, errand)] = (grant, scratch)
+                self._running[threads.submit(self._executor.run, grant.builder, assignment)] = (grant, scratch)
 
     def _may_continue(self, grant: Grant, used: int) -> bool:
         """A job may grow into memory that no other job has been promised."""
         with self._accounts:
-            if grant.memory < used <= min(grant.ceiling, grant.memory + free_memory(grant.site, self._grants())):
+            if grant.memory < used <= min(grant.ceiling, grant.memory + free_memory(grant.builder, self._grants())):
                 grant.memory = used
             return used <= grant.memory and not self._stopping.is_set()
 
@@ -104,7 +104,7 @@ class Dispatcher:
                 "its memory cap" if grant.ceiling == task.stale.job.memory_cap else "all the memory there is for jobs"
             )
             outcome = replace(outcome, error=f"it needs more than {limit}, {grant.ceiling / 1e6:.0f} MB")
-        return Ended(task, outcome, scratch, grant.site.node.address if grant.site.node else None)
+        return Ended(task, outcome, scratch, grant.builder.node.address if grant.builder.node else None)
 
     def _wait_again(self, task: Task, why: str) -> None:
         self._observer.working(task.stale.job, None)
@@ -112,11 +112,11 @@ class Dispatcher:
         self._waiting.append(task)
 
 
-def _why_homeless(target: str, sites: Sequence[Site]) -> str:
-    if not sites:
+def _why_unplaceable(target: str, builders: Sequence[Builder]) -> str:
+    if not builders:
         return "the cluster has no workers"
-    if any(site.takes(target) for site in sites):
+    if any(builder.takes(target) for builder in builders):
         return "the workers that take this target have no memory"
-    if any(site.node and site.node.takes(target) for site in sites):
+    if any(builder.node and builder.node.takes(target) for builder in builders):
         return "`host` means this machine, and no worker has the same CPU and C library; choose a named target"
     return f"no worker takes this target: start one with the resource TARGET:{target}=1, or with no TARGET resource"

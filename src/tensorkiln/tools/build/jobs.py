@@ -29,7 +29,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Fleet:
+class BuildFile:
     output: Path
     jobs: Sequence[Job]
 

@@ -15,8 +15,8 @@ from tensorkiln.codegen.text import prelude
 from tensorkiln.compiler.bundling import load_kernels
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import host
-from tensorkiln.runtime.library import unload_library
 from tensorkiln.runtime.memory import allocate_pages
+from tensorkiln.support.library import unload_library
 
 _OPERATIONS = range(3)
 """As probes.c numbers them: reading, `c = a + b` and `a += b`."""

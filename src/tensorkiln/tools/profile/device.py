@@ -15,10 +15,10 @@ from tensorkiln.graph.types import Dimensions
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.tools.kernels import kernel_names
 from tensorkiln.tools.profile.measure import repeat, steps_by_group, work_of
+from tensorkiln.tools.profile.timeline import TimedModel, Timeline
+from tensorkiln.tools.profile.trace import span, trace
 from tensorkiln.tools.profile.work import Work
 from tensorkiln.tools.samples import tensors_of
-from tensorkiln.tools.timeline import TimedModel, Timeline
-from tensorkiln.tools.trace import span, trace
 
 
 @dataclass(frozen=True)

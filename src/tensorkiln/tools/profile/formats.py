@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.tools import trace
+from tensorkiln.tools.profile import trace
 from tensorkiln.tools.profile.batches import BatchTiming
 from tensorkiln.tools.profile.measure import KernelProfile, Profile
 

@@ -18,10 +18,10 @@ from tensorkiln.plan.planner import Planned
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.tools.kernels import kernel_names
 from tensorkiln.tools.profile.ceilings import Ceilings
+from tensorkiln.tools.profile.timeline import TimedModel, Timeline
 from tensorkiln.tools.profile.verdict import Timing, Verdict, judge
 from tensorkiln.tools.profile.work import Work, count_work
 from tensorkiln.tools.samples import tensors_of
-from tensorkiln.tools.timeline import TimedModel, Timeline
 
 _T = TypeVar("_T")
 _FEWEST_RUNS, _MOST_RUNS = 5, 2000

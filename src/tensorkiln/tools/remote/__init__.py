@@ -1,1 +1,1 @@
-"""Running a bundle in an emulator or on a device, through a command that starts our runner there."""
+"""Running a bundle on a remote machine (an emulator, a board or a phone), through a command that starts our runner."""

@@ -1,4 +1,4 @@
-"""A bundle that is open on a device. It goes through the same C API, and grows in the same way, as one that is here."""
+"""A bundle that is open on a remote machine. It goes through the same C API as one that is here."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,31 +15,31 @@ from tensorkiln.runtime.capacity import run_with_room
 from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.native import NEEDS_CAPACITY, Shape
 from tensorkiln.runtime.state import GrowingCaches
-from tensorkiln.tools.remote.device import Called, Device, Library
+from tensorkiln.tools.remote.machine import Called, RemoteLibrary, RemoteMachine
 
 _INT64 = np.dtype(np.int64)
 
 
-class DeviceModel:
-    """Its times are those of the library's functions, by the device's clock, and leave out all transfers."""
+class RemoteModel:
+    """Its times are those of the library's functions, by the remote clock, and leave out all transfers."""
 
-    def __init__(self, device: Device, bundle: Bundle, threads: int | None = None) -> None:
-        self._device, self._manifest, facts = device, bundle.manifest, device.facts()
+    def __init__(self, machine: RemoteMachine, bundle: Bundle, threads: int | None = None) -> None:
+        self._machine, self._manifest, facts = machine, bundle.manifest, machine.facts()
         if self._manifest.emit != "shared":
             raise BundleError(
                 f"--via runs a shared library, and this bundle was compiled with --emit {self._manifest.emit}"
             )
-        self.tier = facts.best_of([find_target(f"{device.platform}:{tier}") for tier in self._manifest.tiers]).tier
-        has_threads = not (self._manifest.freestanding or device.platform == "wasm32")
+        self.tier = facts.best_of([find_target(f"{machine.platform}:{tier}") for tier in self._manifest.tiers]).tier
+        has_threads = not (self._manifest.freestanding or machine.platform == "wasm32")
         self.threads = threads or facts.cpus if has_threads else 1
-        self.library = library = Library(device, bundle.library, self._manifest.name)
+        self.library = library = RemoteLibrary(machine, bundle.library, self._manifest.name)
         self.load_seconds = 0.0
         self._pool = self._make("pool_create", self.threads) if has_threads else 0
         weights = library.store("weights", bundle.weights) if bundle.weights.size else 0
         block = library.block("model", library.call("model_size", self._pool).result)
         model = self._make("model_open_in", *block, weights, bundle.weights.size, self._pool)
         block = library.block("context", library.call("context_size", model, self._pool).result)
-        self.context = DeviceContext(
+        self.context = RemoteContext(
             library, self._make("context_create_in", *block, model, self._pool), self._manifest
         )
 
@@ -57,7 +57,7 @@ class DeviceModel:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._device.link.is_open:
+        if self._machine.link.is_open:
             self.library.call("pool_destroy", self._pool)
             self.library.close()
 
@@ -72,10 +72,10 @@ class DeviceModel:
         return int(library.read(result, library.pointer, 1)[0])
 
 
-class DeviceContext:
-    """See `AnyContext`. The last run's inputs stay on the device, so that it can be repeated."""
+class RemoteContext:
+    """See `AnyContext`. The last run's inputs stay on the remote machine, so that it can be repeated."""
 
-    def __init__(self, library: Library, handle: int, manifest: Manifest) -> None:
+    def __init__(self, library: RemoteLibrary, handle: int, manifest: Manifest) -> None:
         self._library, self.handle, self._manifest = library, handle, manifest
         self.dimensions: dict[str, int] = {}
         self.input_shapes: list[Shape] | None = None

@@ -1,17 +1,19 @@
-"""`TimedModel`, on a device."""
+"""`TimedModel`, on a remote machine."""
 
 from collections.abc import Mapping
 
 from tensorkiln.compiler.pipeline import Compilation
 from tensorkiln.core.dtypes import Array
-from tensorkiln.tools.remote.device import Device
-from tensorkiln.tools.remote.model import DeviceModel
-from tensorkiln.tools.timeline import Timeline, new_timers
+from tensorkiln.tools.profile.timeline import Timeline, new_timers
+from tensorkiln.tools.remote.machine import RemoteMachine
+from tensorkiln.tools.remote.model import RemoteModel
 
 
-class TimedOnDevice:
-    def __init__(self, device: Device, compilation: Compilation, feed: Mapping[str, Array], threads: int) -> None:
-        self._model = model = DeviceModel(device, compilation.bundle, threads)
+class RemoteTimedModel:
+    def __init__(
+        self, machine: RemoteMachine, compilation: Compilation, feed: Mapping[str, Array], threads: int
+    ) -> None:
+        self._model = model = RemoteModel(machine, compilation.bundle, threads)
         first = [*model.run(feed).values()]
         self._filled = {cache.output: first[cache.output].shape for cache in compilation.bundle.manifest.caches}
         self._zeros = new_timers(compilation, threads)
@@ -31,7 +33,7 @@ class TimedOnDevice:
         self._model.context.run_again()
         return Timeline.of_timers(library.read(address, zeros.dtype, zeros.size).reshape(zeros.shape))
 
-    def __enter__(self) -> "TimedOnDevice":
+    def __enter__(self) -> "RemoteTimedModel":
         return self
 
     def __exit__(self, *exception: object) -> None:

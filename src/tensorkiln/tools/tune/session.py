@@ -1,4 +1,4 @@
-"""Tunes a model file: connects the tuner to a rig in a worker process, here or on a cluster. It may drive a device."""
+"""Tunes a model file: connects the tuner to a measurer in a worker process, here or on a cluster."""
 
 import tempfile
 import time
@@ -17,83 +17,83 @@ from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target, find_tiers
 from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.tools.cluster.connection import Cluster, ClusterError
-from tensorkiln.tools.remote.device import Device
 from tensorkiln.tools.remote.link import UnreachableError
+from tensorkiln.tools.remote.machine import RemoteMachine
 from tensorkiln.tools.tune.budget import Outcome, Tuner
-from tensorkiln.tools.tune.remote import RemoteRig
-from tensorkiln.tools.tune.rig import Rig
+from tensorkiln.tools.tune.cluster import ClusterMeasurer
+from tensorkiln.tools.tune.measurer import Measurer
 from tensorkiln.tools.tune.trials import Choices, Comparison, TrialError
-from tensorkiln.tools.tune.worker import Worker
+from tensorkiln.tools.worker import Worker
 
 _LEAST_PATIENCE_SECONDS = 20.0
 _PATIENCE = 4
 """A comparison has hung if it overruns by this many times the longest overrun of those that finished."""
 
 
-class Measurer(Protocol):
-    """A rig in another process."""
+class MeasurerProxy(Protocol):
+    """A measurer in another process."""
 
     def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any: ...
 
 
 @dataclass(frozen=True)
-class Place:
+class Session:
     """Where the candidates are measured."""
 
-    rig: Measurer
+    measurer: MeasurerProxy
     scope: Scope
     threads: int
 
 
 @contextmanager
-def on_this_machine(source: str, options: Options, given: dict[str, Array], threads: int | None) -> Iterator[Place]:
+def on_this_machine(source: str, options: Options, given: dict[str, Array], threads: int | None) -> Iterator[Session]:
     scope, threads = Scope.here(find_target(options.target), options.strict_math), threads or usable_cpus()
-    with Worker(Rig, source, options, given, threads) as worker:
-        yield Place(worker, scope, threads)
+    with Worker(Measurer, source, options, given, threads) as worker:
+        yield Session(worker, scope, threads)
 
 
 @contextmanager
 def on_cluster(
     cluster: Cluster, source: str, options: Options, given: dict[str, Array], threads: int | None
-) -> Iterator[Place]:
-    with cluster, RemoteRig(cluster, source, options, given, threads) as rig:
-        yield Place(rig, rig.scope, rig.threads)
+) -> Iterator[Session]:
+    with cluster, ClusterMeasurer(cluster, source, options, given, threads) as measurer:
+        yield Session(measurer, measurer.scope, measurer.threads)
 
 
 @contextmanager
-def on_device(
+def on_remote_machine(
     command: Sequence[str], source: str, options: Options, given: dict[str, Array], threads: int | None
-) -> Iterator[Place]:
-    """Tunes the one tier of the target that the device would choose."""
+) -> Iterator[Session]:
+    """Tunes the one tier of the target that the remote machine would choose."""
     tiers = find_tiers(options.target)
     if (platform := tiers[0].platform) == "wasm32":
         raise UnsupportedError("wasm32 cannot be tuned: a module has no clock to time its kernels with")
     if tiers[0].device:
         raise UnsupportedError(f"--via tunes kernels for a CPU, and those of {options.target} run on a GPU")
-    with Device(command, platform) as device:
-        facts = device.facts()
+    with RemoteMachine(command, platform) as machine:
+        facts = machine.facts()
     target, threads = facts.best_of(tiers), threads or facts.cpus
     scope = Scope(facts.cpu, target.tier, options.strict_math, "" if target.name == "host" else platform)
     with tempfile.TemporaryDirectory(prefix="tensorkiln-", ignore_cleanup_errors=True) as scratch:
-        connect = partial(Device, command, platform, Path(scratch))
-        with Worker(Rig, source, replace(options, target=target.name), given, threads, connect) as worker:
-            yield Place(worker, scope, threads)
+        connect = partial(RemoteMachine, command, platform, Path(scratch))
+        with Worker(Measurer, source, replace(options, target=target.name), given, threads, connect) as worker:
+            yield Session(worker, scope, threads)
 
 
-def tune(place: Place, file: Path, budget: float, progress: Progress) -> Outcome:
+def tune(session: Session, file: Path, budget: float, progress: Progress) -> Outcome:
     start = time.monotonic()
-    update_choices(file, place.scope, {})  # so that a file that cannot be read or written fails now, and not at the end
+    update_choices(file, session.scope, {})  # A file that cannot be read or written should fail now, not at the end.
     with progress.phase("profile the default"):
-        kernels = place.rig.call("kernels")
-    scope = place.scope._replace(cpu=place.scope.cpu or place.rig.call("gpu_name"))
+        kernels = session.measurer.call("kernels")
+    scope = session.scope._replace(cpu=session.scope.cpu or session.measurer.call("gpu_name"))
     elapsed = time.monotonic() - start
-    return Tuner(kernels, _Comparer(place.rig, elapsed), file, scope, progress).run(budget - elapsed)
+    return Tuner(kernels, _Comparer(session.measurer, elapsed), file, scope, progress).run(budget - elapsed)
 
 
 class _Comparer:
-    """Asks the rig, with a time limit that covers the C compiler too."""
+    """Asks the measurer, with a time limit that covers the C compiler too."""
 
-    def __init__(self, worker: Measurer, build_seconds: float) -> None:
+    def __init__(self, worker: MeasurerProxy, build_seconds: float) -> None:
         self._worker, self._longest_overrun = worker, build_seconds
 
     def __call__(self, incumbent: Choices, trial: Choices, seconds: float) -> Comparison:

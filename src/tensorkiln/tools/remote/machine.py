@@ -46,7 +46,7 @@ class Facts:
         raise RunError(f"the device's CPU ({self.cpu}) lacks {tiers[0].tier}; try --target {tiers[0].platform}")
 
 
-class Device:
+class RemoteMachine:
     """Holds one runner, which any number of libraries share."""
 
     def __init__(self, command: Sequence[str], platform: str, scratch: Path | None = None) -> None:
@@ -72,21 +72,21 @@ class Called(NamedTuple):
     result: int
     """A whole register. Only the bits of the function's own type have a meaning."""
     seconds: Array
-    """Of each call, by the device's clock."""
+    """Of each call, by the remote clock."""
 
     @property
     def status(self) -> int:
         return self.result & 0xFFFFFFFF
 
 
-class Library:
-    """A library on a device, with the memory that its functions are given."""
+class RemoteLibrary:
+    """A library on a remote machine, with the memory that its functions are given."""
 
-    def __init__(self, device: Device, code: bytes, prefix: str) -> None:
-        self._link, self._prefix = device.link, prefix
+    def __init__(self, machine: RemoteMachine, code: bytes, prefix: str) -> None:
+        self._link, self._prefix = machine.link, prefix
         self._handle = self._link.ask(Operation.LOAD, payload=code)[0]
         self._blocks: dict[str, Block] = {}
-        self.pointer = np.dtype("<u4" if device.platform == "wasm32" else "<u8")
+        self.pointer = np.dtype("<u4" if machine.platform == "wasm32" else "<u8")
 
     def block(self, purpose: str, size: int) -> Block:
         """Memory that stays for that purpose. Asking for more than it has replaces it."""

@@ -16,10 +16,10 @@ from tensorkiln.selection.operands import Operands
 from tensorkiln.tools.bench.race import difference
 from tensorkiln.tools.kernels import kernel_names
 from tensorkiln.tools.profile.measure import repeat
-from tensorkiln.tools.remote.device import Device
-from tensorkiln.tools.remote.timed import TimedOnDevice
+from tensorkiln.tools.profile.timeline import TimedModel, Timeline
+from tensorkiln.tools.remote.machine import RemoteMachine
+from tensorkiln.tools.remote.timed import RemoteTimedModel
 from tensorkiln.tools.samples import complete_inputs
-from tensorkiln.tools.timeline import TimedModel, Timeline
 from tensorkiln.tools.tune.trials import Choices, Comparison, DeviceFaultError, Ratio, TrialError, Tunable
 from tensorkiln.tools.verify import usual_tolerance
 
@@ -28,7 +28,7 @@ _FEWEST_PAIRS, _MOST_PAIRS = 6, 1000
 _SHORT_RUN_SECONDS = 0.03
 
 
-class Rig:
+class Measurer:
     """Whole models are timed, so that each kernel finds the caches as a real run leaves them."""
 
     def __init__(
@@ -37,11 +37,11 @@ class Rig:
         options: Options,
         given: dict[str, Array],
         threads: int,
-        connect: Callable[[], Device] | None = None,
+        connect: Callable[[], RemoteMachine] | None = None,
     ) -> None:
-        """With `connect`, the builds run on a device."""
+        """With `connect`, the builds run on a remote machine."""
         self._connect = connect
-        self._device: Device | None = None
+        self._machine: RemoteMachine | None = None
         self._options, self._threads = replace(options, timed=True, incremental=True), threads
         self._optimized = optimize(source, options, Progress())
         self._build = lru_cache(maxsize=2)(self._compile)
@@ -92,12 +92,12 @@ class Rig:
     def _compile(self, choices: frozenset[tuple[str, str]]) -> Compilation:
         return compile_optimized(self._optimized, "model", replace(self._options, choices=dict(choices)), Progress())
 
-    def _open(self, compilation: Compilation) -> TimedModel | TimedOnDevice:
+    def _open(self, compilation: Compilation) -> TimedModel | RemoteTimedModel:
         if self._connect is None:
             return TimedModel(compilation, self._feed, self._threads)
-        if not (self._device and self._device.link.is_open):  # The last candidate may have crashed the runner.
-            self._device = self._connect()
-        return TimedOnDevice(self._device, compilation, self._feed, self._threads)
+        if not (self._machine and self._machine.link.is_open):  # The last candidate may have crashed the runner.
+            self._machine = self._connect()
+        return RemoteTimedModel(self._machine, compilation, self._feed, self._threads)
 
     def _take_turns(self, old: Compilation, new: Compilation, seconds: float) -> list[tuple[Array, Array]]:
         with self._open(old) as old_model, self._open(new) as new_model:
@@ -112,7 +112,7 @@ class Rig:
             self._check(new_model)
         return pairs
 
-    def _take_turn(self, model: TimedModel | TimedOnDevice) -> Array:
+    def _take_turn(self, model: TimedModel | RemoteTimedModel) -> Array:
         if self._step_seconds.sum() < _SHORT_RUN_SECONDS:
             # Much of a short run would be the other build's leavings: cold caches, and threads that still spin.
             model.run()
@@ -123,7 +123,7 @@ class Rig:
         """For each step. On a GPU, the gap before a kernel is spent on copies and timers, which no choice changes."""
         return timeline.busy_seconds if self._is_on_gpu else timeline.step_seconds
 
-    def _check(self, model: TimedModel | TimedOnDevice) -> None:
+    def _check(self, model: TimedModel | RemoteTimedModel) -> None:
         if (error := difference(model.outputs, self._expected)) > self._tolerance:
             raise TrialError(f"its outputs differ from the default's by {error:.1e} of their peak")
 

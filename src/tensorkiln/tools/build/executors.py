@@ -14,7 +14,7 @@ from tensorkiln.tools.model_files import ModelFiles
 
 
 @dataclass(frozen=True)
-class Errand:
+class Assignment:
     request: Request
     files: ModelFiles
     memory: int
@@ -24,7 +24,9 @@ class Errand:
 
 
 @dataclass(frozen=True)
-class Site:
+class Builder:
+    """A machine that runs jobs: this one, or a cluster's `node`."""
+
     cores: int
     memory: int
     node: Node | None = None
@@ -36,14 +38,14 @@ class Site:
         )
 
 
-class Farm(Protocol):
-    def sites(self) -> Sequence[Site]:
+class Executor(Protocol):
+    def builders(self) -> Sequence[Builder]:
         """As they are now."""
 
-    def expects_sites(self) -> bool:
-        """Whether a job that no site takes should wait for another."""
+    def expects_builders(self) -> bool:
+        """Whether a job that no builder takes should wait for another."""
 
-    def run(self, site: Site, errand: Errand) -> Outcome:
+    def run(self, builder: Builder, assignment: Assignment) -> Outcome:
         """On success the bundle is in the request's scratch folder. Raises WorkerLostError."""
 
     def abandon(self) -> None:
@@ -51,46 +53,46 @@ class Farm(Protocol):
 
 
 @dataclass(frozen=True)
-class LocalFarm:
-    site: Site
+class LocalExecutor:
+    builder: Builder
 
-    def sites(self) -> Sequence[Site]:
-        return [self.site]
+    def builders(self) -> Sequence[Builder]:
+        return [self.builder]
 
-    def expects_sites(self) -> bool:
+    def expects_builders(self) -> bool:
         return False
 
-    def run(self, site: Site, errand: Errand) -> Outcome:
-        return run_job(errand.request, errand.may_continue, errand.on_phase)
+    def run(self, builder: Builder, assignment: Assignment) -> Outcome:
+        return run_job(assignment.request, assignment.may_continue, assignment.on_phase)
 
     def abandon(self) -> None:
         """The jobs here keep asking whether they may continue."""
 
 
 @dataclass(frozen=True)
-class ClusterFarm:
+class ClusterExecutor:
     cluster: Cluster
     memory: int | None
     """The most to use of each worker's."""
 
-    def sites(self) -> Sequence[Site]:
-        return [Site(node.threads, min(node.memory, self.memory or node.memory), node) for node in self.cluster.nodes()]
+    def builders(self) -> Sequence[Builder]:
+        return [Builder(n.threads, min(n.memory, self.memory or n.memory), n) for n in self.cluster.nodes()]
 
-    def expects_sites(self) -> bool:
+    def expects_builders(self) -> bool:
         return self.cluster.expects_workers
 
-    def run(self, site: Site, errand: Errand) -> Outcome:
-        assert site.node
-        node, here = site.node, Path(errand.request.scratch)
-        errand.on_phase(f"send to {node.address}")
-        source = self.cluster.send(node, errand.files)
-        request = replace(errand.request, source=source, scratch=str(node.folder / here.name))
-        errand.on_phase(f"build on {node.address}")
-        outcome = self.cluster.call(node, partial(_run_on_worker, request, errand.memory), errand.memory)
+    def run(self, builder: Builder, assignment: Assignment) -> Outcome:
+        assert builder.node
+        node, here = builder.node, Path(assignment.request.scratch)
+        assignment.on_phase(f"send to {node.address}")
+        source = self.cluster.send(node, assignment.files)
+        request = replace(assignment.request, source=source, scratch=str(node.folder / here.name))
+        assignment.on_phase(f"build on {node.address}")
+        outcome = self.cluster.call(node, partial(_run_on_worker, request, assignment.memory), assignment.memory)
         if outcome.error:
-            return replace(outcome, error=outcome.error.replace(source, errand.request.source))
+            return replace(outcome, error=outcome.error.replace(source, assignment.request.source))
         if not outcome.stopped:
-            errand.on_phase(f"fetch from {node.address}")
+            assignment.on_phase(f"fetch from {node.address}")
             self.cluster.fetch(node, f"{request.scratch}/{BUNDLE}", here / BUNDLE)
         return outcome
 

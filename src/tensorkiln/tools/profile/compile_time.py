@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from tensorkiln.core.progress import Facts, Kind, Progress
-from tensorkiln.tools.trace import counter, span, trace
+from tensorkiln.tools.profile.trace import counter, span, trace
 
 _SAMPLE_SECONDS = 0.01
 _NOTICEABLE_SECONDS = 2.0

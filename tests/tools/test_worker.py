@@ -6,7 +6,7 @@ from importlib import import_module
 import pytest
 
 from tensorkiln.tools.tune.trials import DeviceFaultError, TrialError
-from tensorkiln.tools.tune.worker import Worker
+from tensorkiln.tools.worker import Worker
 
 
 def test_a_worker_that_dies_is_replaced():

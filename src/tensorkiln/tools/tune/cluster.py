@@ -1,4 +1,4 @@
-"""A rig on a worker of a Dask cluster. The search and the records stay on this machine."""
+"""A measurer on a worker of a Dask cluster. The search and the records stay on this machine."""
 
 import os
 import threading
@@ -13,15 +13,15 @@ from tensorkiln.core.target import find_target
 from tensorkiln.tools.cluster import on_worker
 from tensorkiln.tools.cluster.connection import Cluster, ClusterError, Node, WorkerLostError
 from tensorkiln.tools.model_files import ModelFiles
-from tensorkiln.tools.tune.rig import Rig
-from tensorkiln.tools.tune.worker import Worker
+from tensorkiln.tools.tune.measurer import Measurer
+from tensorkiln.tools.worker import Worker
 
 _IDLE_SECONDS = 600.0
-"""A rig that gets no request for this long has lost its client."""
+"""A measurer that gets no request for this long has lost its client."""
 _MOST_LOSSES = 3
 
 
-class RemoteRig:
+class ClusterMeasurer:
     """Stays on one worker, since only times from one machine can be compared. If that is lost, its like takes over."""
 
     def __init__(
@@ -67,7 +67,7 @@ class RemoteRig:
 
 
 class _Hosted:
-    """A rig as a Dask worker keeps it between tasks."""
+    """A measurer as a Dask worker keeps it between tasks."""
 
     def __init__(self, name: str, worker: Worker) -> None:
         self._name, self._worker, self._lock = name, worker, threading.Lock()
@@ -100,7 +100,7 @@ def _scope(target: str, strict_math: bool) -> Scope:
 
 
 def _open(name: str, *arguments: object) -> None:
-    _hosted[name] = _Hosted(name, Worker(Rig, *arguments))
+    _hosted[name] = _Hosted(name, Worker(Measurer, *arguments))
 
 
 def _call(name: str, method: str, arguments: tuple[object, ...], timeout: float | None) -> Any:
