@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from tensorkiln.core.dtypes import DType
-from tensorkiln.core.symbolic import Shape, Size
+from tensorkiln.core.indexing import flatten
+from tensorkiln.core.symbolic import Shape, Size, Substitution
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.algorithm import Scatter, Stage, define
+from tensorkiln.kernel.algorithm import Scatter, Stage, define, extent_of
 from tensorkiln.kernel.expr import Expr, transform
 from tensorkiln.kernel.schedule import Schedule
+from tensorkiln.schedules.costs import sized
 
 Config = TypeVar("Config", bound=Hashable)
 
@@ -39,6 +42,14 @@ class Epilogue:
         return replace(
             out, name=core.name, body=transform(out.body, lambda x: core.body if x is core[core.axes] else x)
         )
+
+    def after_updates(self, core: Stage) -> Stage:
+        """No element is final before the last update, so this is a kernel of its own, unless it would only copy."""
+        out = self.after(core)
+        assert out.scatter
+        pinned = Substitution({axis: 0 for axis in core.axes if axis.high == 0})
+        stays_put = pinned(out.scatter.offset) == pinned(flatten(core.axes, core.shape))
+        return core if stays_put and out.body is core[core.axes] else out
 
 
 class Specialization(NamedTuple):
@@ -82,3 +93,17 @@ class KernelFamily(ABC, Generic[Config]):
 
     def lanes(self, dtype: DType) -> int:
         return min(self.target.lanes(dtype), 16)
+
+
+@dataclass(frozen=True)
+class Streaming(KernelFamily[float]):
+    """A family whose cost is in proportion to the elements that it visits. The config scales the length of a task."""
+
+    core: Stage
+
+    def configs(self) -> Iterator[float]:
+        return iter((1.0, 0.25, 4.0))
+
+    def cycles(self, config: float) -> float:
+        extents = (*self.core.shape, *map(extent_of, self.core.reduced))
+        return math.prod(map(sized, extents)) / self.lanes(self.core.dtype) * (2 + abs(math.log(config)) / 10)

@@ -21,9 +21,9 @@ from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import as_tasks, blocks, sized
 from tensorkiln.schedules.cpu.contraction import pack_panels, prefetch_next_panel
 from tensorkiln.schedules.cpu.microkernel import Tile, accumulate, split_columns, split_rows, tiles
-from tensorkiln.schedules.cpu.moves import stage_copy, unrolled_vectors
-from tensorkiln.schedules.cpu.streaming import vector_total
+from tensorkiln.schedules.cpu.moves import stage_copy
 from tensorkiln.schedules.family import Config, KernelFamily, Specialization
+from tensorkiln.schedules.vectors import unrolled_vectors, vector_total
 
 _ACROSS_LANES_CYCLES = 10
 """For a key: adding up the lanes of its score, and its share of the softmax."""

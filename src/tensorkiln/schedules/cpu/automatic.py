@@ -20,10 +20,11 @@ from tensorkiln.kernel.schedule import Loop, Schedule, Scheduler
 from tensorkiln.kernel.statements import LoopKind
 from tensorkiln.kernel.updates import Update
 from tensorkiln.schedules.access import Access
-from tensorkiln.schedules.consumers import Loops, follow_consumer, reads_of, with_consumers
+from tensorkiln.schedules.consumers import follow_consumer, reads_of, with_consumers
 from tensorkiln.schedules.costs import TASK_WORK_CYCLES, sized
+from tensorkiln.schedules.cpu.stage_loops import StageLoops
 from tensorkiln.schedules.cpu.stepwise import schedule_in_order
-from tensorkiln.schedules.cpu.streaming import Streaming
+from tensorkiln.schedules.family import Streaming
 
 _SHARED_ROWS = 24
 """For a task whose rows share work: a multiple of each tile's height, and a halo of two rows adds under a tenth."""
@@ -41,7 +42,7 @@ class Automatic(Streaming):
             s.compute_root(consumer)
         own = self.scheduler(s, {stage.name: stage for stage in s.stages}, self.target) if self.scheduler else set()
         loops = {
-            stage: Loops(self.target, stage, consumers)
+            stage: StageLoops(self.target, stage, consumers)
             for stage in s.stages
             if not (stage.reducer or isinstance(stage, Update))
         }
@@ -67,7 +68,7 @@ class Automatic(Streaming):
 
 
 def _store_what_repeats(
-    s: Schedule, consumers: Mapping[Stage, Stage], loops: Mapping[Stage, Loops], own: set[Stage]
+    s: Schedule, consumers: Mapping[Stage, Stage], loops: Mapping[Stage, StageLoops], own: set[Stage]
 ) -> None:
     """Readers first, so that each stage is judged by the reads that are left once those after it are inlined.
 
@@ -121,7 +122,7 @@ class _Tasks:
         self._s, self._bodies, self._consumers, self._own = s, bodies, consumers, own
         self._task_of: dict[Stage, Loop] = {}
 
-    def place(self, stage: Stage, loops: Mapping[Stage, Loops], scale: float) -> tuple[list[Loop], bool]:
+    def place(self, stage: Stage, loops: Mapping[Stage, StageLoops], scale: float) -> tuple[list[Loop], bool]:
         """Returns a loop for each axis as far as it is left to arrange, and whether the stage is cut by its guards."""
         s, axes = self._s, self._s.loops(stage)
         if stage in self._task_of:

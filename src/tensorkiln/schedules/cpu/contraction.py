@@ -16,8 +16,9 @@ from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
 from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized
 from tensorkiln.schedules.cpu.microkernel import Tile, accumulate, split_columns, split_rows, tiles
-from tensorkiln.schedules.cpu.moves import spread, stage_copy, unrolled_vectors
+from tensorkiln.schedules.cpu.moves import spread, stage_copy
 from tensorkiln.schedules.family import KernelFamily, Specialization
+from tensorkiln.schedules.vectors import unrolled_vectors
 
 _TILES_CONSIDERED = 3
 _ONE_ROW_VECTORS = 8

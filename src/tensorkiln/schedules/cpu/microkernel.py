@@ -13,7 +13,7 @@ from tensorkiln.kernel.algorithm import Stage, extent_of
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules.costs import L2_BYTES_PER_CYCLE, blocks, sized, whole_and_rest
-from tensorkiln.schedules.cpu.moves import unrolled_vectors
+from tensorkiln.schedules.vectors import unrolled_vectors
 
 _MOST_ROWS = 12
 """Each row may need a pointer, and x86-64 has 15 general registers."""

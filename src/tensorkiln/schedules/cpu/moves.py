@@ -1,4 +1,4 @@
-"""Schedule moves that several families make."""
+"""Schedule moves that several families for CPUs make."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tensorkiln.core.symbolic import Size
 from tensorkiln.kernel.algorithm import Stage
 from tensorkiln.kernel.layout import Layout
-from tensorkiln.kernel.schedule import Loop, Schedule, Tail
+from tensorkiln.kernel.schedule import Loop, Schedule
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import TASK_WORK_CYCLES, blocks, sized
 
@@ -30,13 +30,6 @@ def spread(s: Schedule, loops: Sequence[tuple[Loop, Size]], cycles_each: float) 
     )
     s.parallel(*(outer for outer, _ in loops[:place]), tasks)
     return inner if place == len(loops) - 1 else loops[-1][0]
-
-
-def unrolled_vectors(s: Schedule, loop: Loop, lanes: int) -> tuple[Loop, Loop]:
-    """Turn a short loop into a few vectors. They need no peeling, since unrolling gives each its own code."""
-    vectors, lane = s.vectorize(loop, lanes, Tail.SHORTEN)
-    s.unroll(vectors)
-    return vectors, lane
 
 
 def stage_copy(s: Schedule, stage: Stage, at: Loop | None, lanes: int, any_order: bool = False) -> None:

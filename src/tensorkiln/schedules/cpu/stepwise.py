@@ -11,8 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorkiln.core.dtypes import DType
-from tensorkiln.core.indexing import flatten
-from tensorkiln.core.symbolic import Substitution, ceil_div, symbols_of
+from tensorkiln.core.symbolic import ceil_div, symbols_of
 from tensorkiln.kernel.algorithm import Stage, reads
 from tensorkiln.kernel.expr import Case, Expr, walk
 from tensorkiln.kernel.placement import Placement
@@ -21,7 +20,7 @@ from tensorkiln.kernel.updates import Update
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.cpu.moves import spread
-from tensorkiln.schedules.cpu.streaming import Streaming
+from tensorkiln.schedules.family import Streaming
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Steps(Streaming):
     name = "steps"
 
     def schedule(self, config: float) -> Schedule:
-        s = Schedule(self._output())
+        s = Schedule(self.epilogue.after_updates(self.core))
         for update in (stage for stage in s.stages if isinstance(stage, Update)):
             # An update may go one element at a time, and read each many times. Arithmetic is better done beforehand.
             for source in (read.tensor for read in reads(*update.formulas)):
@@ -38,14 +37,6 @@ class Steps(Streaming):
         for stage, body in Placement(s).bodies.items():
             schedule_in_order(s, stage, list(walk(body)), self.lanes, config)
         return s
-
-    def _output(self) -> Stage:
-        """No element is final before the end, so an epilogue is a pass of its own. One that only copies is left out."""
-        core, out = self.core, self.epilogue.after(self.core)
-        assert out.scatter
-        pinned = Substitution({axis: 0 for axis in core.axes if axis.high == 0})
-        stays_put = pinned(out.scatter.offset) == pinned(flatten(core.axes, core.shape))
-        return core if stays_put and out.body is core[core.axes] else out
 
 
 def schedule_in_order(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorkiln.core.symbolic import Size, ceil_div
@@ -12,30 +11,9 @@ from tensorkiln.kernel.expr import walk
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import blocks, sized
-from tensorkiln.schedules.cpu.moves import spread, unrolled_vectors
-from tensorkiln.schedules.family import KernelFamily
-
-_CHAINS = 4
-"""Independent totals, so that an addition need not wait for the one before."""
-
-
-@dataclass(frozen=True)
-class Streaming(KernelFamily[float]):
-    """The config scales the length of a task."""
-
-    core: Stage
-
-    def configs(self) -> Iterator[float]:
-        return iter((1.0, 0.25, 4.0))
-
-    def cycles(self, config: float) -> float:
-        extents = (*self.core.shape, *map(extent_of, self.core.reduced))
-        return math.prod(map(sized, extents)) / self.lanes(self.core.dtype) * (2 + abs(math.log(config)) / 10)
-
-
-def vector_total(s: Schedule, stage: Stage, lanes: int) -> None:
-    _, block = s.split(s.loops(stage)[-1], _CHAINS * lanes, Tail.PEEL)
-    s.rfactor(s.vectorize(block, lanes, Tail.SHORTEN)[0])
+from tensorkiln.schedules.cpu.moves import spread
+from tensorkiln.schedules.family import Streaming
+from tensorkiln.schedules.vectors import CHAINS, unrolled_vectors, vector_total
 
 
 @dataclass(frozen=True)
@@ -82,7 +60,7 @@ class Total(Streaming):
             vector_total(s, self.core, lanes)
         else:
             vectors = blocks(sized(out.shape[-1]), lanes)
-            width = lanes * (vectors if vectors <= self.target.registers - 4 else 2 * _CHAINS)
+            width = lanes * (vectors if vectors <= self.target.registers - 4 else 2 * CHAINS)
             tiles, within = s.split(loops[-1][0], width, Tail.PEEL)
             unrolled_vectors(s, within, lanes)
             at = spread(

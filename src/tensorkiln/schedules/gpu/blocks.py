@@ -21,8 +21,7 @@ from tensorkiln.kernel.schedule import Schedule, Scheduler, Tail
 from tensorkiln.kernel.threads import MOST_THREADS
 from tensorkiln.schedules.consumers import follow_consumer, runs_along_terms, with_consumers
 from tensorkiln.schedules.costs import sized
-from tensorkiln.schedules.cpu.streaming import Streaming
-from tensorkiln.schedules.family import KernelFamily, Specialization
+from tensorkiln.schedules.family import KernelFamily, Specialization, Streaming
 from tensorkiln.schedules.gpu.products import contraction_of, extent
 from tensorkiln.schedules.gpu.rows import Rows
 from tensorkiln.schedules.gpu.tiles import Tiled

@@ -20,16 +20,19 @@ from tensorkiln.kernel.schedule import Loop, Schedule
 from tensorkiln.kernel.threads import MOST_THREADS
 from tensorkiln.kernel.updates import Update
 from tensorkiln.schedules.consumers import follow_consumer, with_consumers
-from tensorkiln.schedules.cpu.stepwise import Steps
+from tensorkiln.schedules.family import Streaming
 
 
 @dataclass(frozen=True)
-class DeviceSteps(Steps):
+class DeviceSteps(Streaming):
+    name = "steps"
+
     def configs(self) -> Iterator[float]:
         return iter((1.0,))
 
     def schedule(self, config: float) -> Schedule:
-        out = self.epilogue.after(self.core) if self.core.reducer else self._output()  # A total needs a consumer.
+        # A total needs a consumer.
+        out = self.epilogue.after(self.core) if self.core.reducer else self.epilogue.after_updates(self.core)
         out, consumers = with_consumers(copied(out, {}, wrap=lambda _, stage: _with_thread_axes(stage)))
         s = Schedule(out)
         for consumer in consumers.values():
