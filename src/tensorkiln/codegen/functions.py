@@ -6,7 +6,6 @@ import hashlib
 from collections import ChainMap
 from dataclasses import dataclass
 
-from tensorkiln.codegen.cpu.products import products_first
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.codegen.values import Lanes, ValuePrinter, clamped
 from tensorkiln.core.symbolic import Symbol, symbols_of
@@ -87,8 +86,6 @@ class FunctionPrinter:
             case For(kind=LoopKind.VECTOR, body=(Store() as store,)):
                 is_known = symbols_of(statement.extent) <= self._unrolled
                 self._values.store(store, Lanes(statement.variable, statement.extent, statement.width, is_known))
-            case For() if parts := products_first(statement):
-                self._block(parts)
             case For():
                 with self._values.shared_loads.around(statement):
                     self._loop(statement)

@@ -32,6 +32,7 @@ from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.nest import Nest
 from tensorkiln.kernel.partition import boxes
 from tensorkiln.kernel.placement import Placement
+from tensorkiln.kernel.products_first import products_first
 from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, ScheduleError, Split
 from tensorkiln.kernel.spans import Region, Span
 from tensorkiln.kernel.specialize import specialized
@@ -158,7 +159,7 @@ class _FunctionBuilder:
             variable = 0 if extent == 1 else self._variable(loop, extent)
             lets += [Let(variable, position)] if isinstance(variable, Symbol) else []
             point = replace(point, nest=point.nest.entering(loop, variable))
-        body = (*lets, *self._inside(point, parallel, loops[len(parallel) :]))
+        body = (*lets, *products_first(self._inside(point, parallel, loops[len(parallel) :])))
         return _function(stage, storage, task, product(extents), largest(self._scratch_ends), body)
 
     def _nest(self, stage: Stage, region: Region) -> Nest:

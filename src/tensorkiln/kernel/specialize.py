@@ -6,7 +6,7 @@ from dataclasses import replace
 from tensorkiln.core.symbolic import Size, Symbol, at_most, symbols_of, terms_of
 from tensorkiln.kernel.expr import Expr, Guard, Lookup, transform, walk
 from tensorkiln.kernel.spans import Span, SpanFinder
-from tensorkiln.kernel.statements import Block, For, If, Statement, Store, statements_in
+from tensorkiln.kernel.statements import Block, For, If, Statement, Store, statements_in, with_blocks
 
 
 def specialized(block: Block, loop_variables: Set[Symbol]) -> Block:
@@ -40,13 +40,8 @@ def _without(margins: Set[Size], block: Block) -> Block:
         match statement:
             case Store():
                 result.append(replace(statement, value=transform(statement.value, unguard)))
-            case For():
-                result.append(replace(statement, body=_without(margins, statement.body)))
             case If() if statement.is_guard and margins >= set(statement.margins):
                 result.extend(_without(margins, statement.then))
-            case If():
-                then, otherwise = _without(margins, statement.then), _without(margins, statement.otherwise)
-                result.append(replace(statement, then=then, otherwise=otherwise))
             case _:
-                result.append(statement)
+                result.append(with_blocks(statement, lambda inner: _without(margins, inner)))
     return tuple(result)

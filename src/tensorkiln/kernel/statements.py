@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TypeAlias
 
@@ -166,6 +166,13 @@ def statements_in(block: Block) -> Iterator[Statement]:
             yield from statements_in(statement.body)
         elif isinstance(statement, If):
             yield from statements_in(statement.then + statement.otherwise)
+
+
+def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    """The statement with each block that is directly inside it changed."""
+    if isinstance(statement, If):
+        return replace(statement, then=change(statement.then), otherwise=change(statement.otherwise))
+    return replace(statement, body=change(statement.body)) if isinstance(statement, For) else statement
 
 
 def loads_in(value: Expr) -> Iterator[Load]:

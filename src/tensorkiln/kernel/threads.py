@@ -27,6 +27,7 @@ from tensorkiln.kernel.statements import (
     Store,
     read_buffers,
     statements_in,
+    with_blocks,
 )
 
 MOST_THREADS = 256
@@ -109,20 +110,10 @@ def _synchronised(block: Block, seen_by_all: set[Buffer], shared: list[Buffer], 
 
 def _in_registers(block: Block) -> Block:
     """The scratch is shared, so what one thread allocates must not go there, however large."""
-
-    def moved(statement: Statement) -> Statement:
-        match statement:
-            case Allocate():
-                return replace(statement, scratch_offset=None)
-            case For():
-                return replace(statement, body=_in_registers(statement.body))
-            case If():
-                return replace(
-                    statement, then=_in_registers(statement.then), otherwise=_in_registers(statement.otherwise)
-                )
-        return statement
-
-    return tuple(map(moved, block))
+    return tuple(
+        replace(each, scratch_offset=None) if isinstance(each, Allocate) else with_blocks(each, _in_registers)
+        for each in block
+    )
 
 
 def _barrier(pending: _Unsynchronised) -> Barrier:

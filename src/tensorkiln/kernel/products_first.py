@@ -10,11 +10,15 @@ from dataclasses import replace
 from tensorkiln.core.dtypes import I32
 from tensorkiln.kernel.expr import Load
 from tensorkiln.kernel.instructions import Dot, DotAddition
-from tensorkiln.kernel.statements import Allocate, Block, Buffer, For, LoopKind, Store
+from tensorkiln.kernel.statements import Allocate, Block, Buffer, For, LoopKind, Statement, Store, with_blocks
 
 
-def products_first(row: For) -> Block | None:
-    """The loop as two, if it is such a row."""
+def products_first(block: Block) -> Block:
+    """The same block, with each such row as two loops: one that multiplies, and one that adds."""
+    return tuple(part for each in block for part in _distributed(each) or (with_blocks(each, products_first),))
+
+
+def _distributed(row: Statement) -> Block | None:
     match row:
         case For(kind=LoopKind.UNROLLED, body=(For(kind=LoopKind.VECTOR, body=(Store(value=Dot() as dot) as store,)),)):
             (lanes,) = row.body
