@@ -6,6 +6,7 @@ from onnx import parser
 from onnx.reference import ReferenceEvaluator
 
 from tensorkiln.core.progress import Progress
+from tensorkiln.frontend.source import frontend_for
 from tensorkiln.tools.verify import compare
 
 X = np.linspace(1, 2, 4, dtype=np.float32)
@@ -24,7 +25,8 @@ def find(nodes, faulty_nodes):
         trials.append(names)
         return evaluate(faulty, names)
 
-    return compare(model.graph, ["y"], subject, lambda names: evaluate(model, names), 1e-3, Progress()), len(trials)
+    found = compare(frontend_for(model), ["y"], subject, lambda names: evaluate(model, names), 1e-3, Progress())
+    return found, len(trials)
 
 
 def evaluate(model, names):

@@ -7,7 +7,8 @@ from tensorkiln.cli import options
 from tensorkiln.cli.display import fit_names, print_json, print_table, print_wrapped, show_progress
 
 if TYPE_CHECKING:
-    from tensorkiln.tools.inspection import Inspection, Port
+    from tensorkiln.frontend.protocol import Port
+    from tensorkiln.tools.inspection import Inspection
 
 
 def command(

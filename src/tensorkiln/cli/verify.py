@@ -47,7 +47,7 @@ def command(
 ) -> None:
     """Compare with a reference, and name the first node that differs."""
     from tensorkiln.frontend import hub
-    from tensorkiln.frontend.torch import is_torch_source
+    from tensorkiln.frontend.source import frontend_for
     from tensorkiln.tools.bench.engines import ONNXRUNTIME
     from tensorkiln.tools.verify import verify
 
@@ -60,9 +60,9 @@ def command(
         options.check_destination("--dump-tensors", file, source, *options.input_files(input), makes_folders=True)
     if against is Reference.ONNXRUNTIME and not ONNXRUNTIME.is_installed:
         raise typer.BadParameter("onnxruntime is not installed; the `compare` extra has it", param_hint="--against")
-    path = hub.fetch(source) if source.startswith(hub.PREFIX) else Path(source)
+    path = hub.locate(source)
     if against is None:
-        can_run = ONNXRUNTIME.is_installed and not is_torch_source(path)
+        can_run = ONNXRUNTIME.is_installed and ONNXRUNTIME.package in frontend_for(path).engines
         against = Reference.ONNXRUNTIME if can_run else Reference.INTERPRETER
     use_onnxruntime = against is Reference.ONNXRUNTIME
     with show_progress() as progress:

@@ -1,4 +1,4 @@
-"""What users add to the frontends: their own operators, and sources that are neither ONNX nor PyTorch."""
+"""What users add to the frontends: their own operators, and sources that build their own graphs."""
 
 from __future__ import annotations
 

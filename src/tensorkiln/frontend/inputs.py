@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -32,6 +32,16 @@ class DeclaredInput:
 def quoted(names: Iterable[object], most: int = 8) -> str:
     shown = [repr(name) for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "") or "none"
+
+
+def chosen_outputs(outputs: object, known: Container[str], declared: Iterable[str]) -> list[str]:
+    """The names in an `outputs` option, each once. They must be `known`; `declared` are the model's own outputs."""
+    names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ModelError(f"outputs must be a list of one or more names, not {outputs!r}")
+    if unknown := [name for name in names if not name or name not in known]:
+        raise ModelError(f"the model has no value named {quoted(unknown)}; its outputs are {quoted(declared)}")
+    return list(dict.fromkeys(names))
 
 
 class InputOptions:

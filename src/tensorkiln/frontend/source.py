@@ -5,27 +5,54 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self, TypeAlias
 
-from tensorkiln.core.errors import ModelError
 from tensorkiln.core.pixels import Pixels
 from tensorkiln.frontend.custom import CustomOperators, GraphSource, checked_operators
 from tensorkiln.frontend.inputs import InputOptions, SizeOption
-from tensorkiln.frontend.onnx.hooks import ModelPass, apply_passes
-from tensorkiln.frontend.onnx.importer import import_onnx
+from tensorkiln.frontend.onnx.frontend import OnnxFrontend
+from tensorkiln.frontend.onnx.hooks import ModelPass
 from tensorkiln.frontend.onnx.proto import pb
-from tensorkiln.frontend.onnx.reader import read_model
 from tensorkiln.frontend.pixels import PixelOptions
-from tensorkiln.frontend.torch import import_torch, is_torch_source
+from tensorkiln.frontend.protocol import Frontend
+from tensorkiln.frontend.torch.frontend import TorchFrontend
 from tensorkiln.graph.graph import Graph
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-__all__ = ["ModelPass", "Source", "default_name", "import_model"]
+__all__ = ["ModelPass", "Source", "default_name", "frontend_for", "import_model"]
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | pb.ModelProto | ExportedProgram | GraphSource"
+
+
+@dataclass
+class _GraphFrontend(Frontend):
+    source: GraphSource
+    format = "tensorkiln"
+
+    @classmethod
+    def recognize(cls, source: object) -> Self | None:
+        return cls(source) if isinstance(source, GraphSource) else None
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def to_graph(self, options: InputOptions, outputs: Iterable[str] | None, operators: CustomOperators) -> Graph:
+        return self.source._build(options, outputs)
+
+    def operator_names(self) -> Iterable[str]:
+        return [self.name]
+
+
+FRONTENDS: tuple[type[Frontend], ...] = (_GraphFrontend, TorchFrontend, OnnxFrontend)
+"""The first that recognises a source reads it. ONNX is last, as it takes whatever is left."""
+
+
+def frontend_for(source: Source) -> Frontend:
+    return next(frontend for kind in FRONTENDS if (frontend := kind.recognize(source)))
 
 
 def import_model(
@@ -39,15 +66,9 @@ def import_model(
 ) -> Graph:
     """The source is left unchanged."""
     options = InputOptions(shapes, constants) if pixels is None else PixelOptions(shapes, constants, pixels)
-    custom = checked_operators(operators)
-    if not (isinstance(source, GraphSource) or is_torch_source(source)):
-        graph = import_onnx(*apply_passes(passes, *read_model(source)), options, outputs, custom)
-    elif passes:
-        raise ModelError("passes work on a ModelProto, so the source must be an ONNX model")
-    elif isinstance(source, GraphSource):
-        graph = source._build(options, outputs)
-    else:
-        graph = import_torch(source, options, outputs, custom)
+    custom, frontend = checked_operators(operators), frontend_for(source)
+    frontend.run_passes(passes)
+    graph = frontend.to_graph(options, outputs, custom)
     options.finish(graph)
     graph.prune()
     return graph
@@ -55,8 +76,6 @@ def import_model(
 
 def default_name(source: Source) -> str:
     """The file's stem as a C identifier, or "model" where there is none."""
-    stem = Path(os.fsdecode(source)).stem if isinstance(source, str | os.PathLike) else ""
-    stem = source.name if isinstance(source, GraphSource) else stem
     # C reserves the names that start with an underscore.
-    name = re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_")
+    name = re.sub(r"[^A-Za-z0-9]+", "_", frontend_for(source).name).strip("_")
     return f"model_{name}" if name[:1].isdigit() else name or "model"

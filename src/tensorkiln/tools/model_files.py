@@ -1,19 +1,10 @@
 """The files that make up a source model."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from tensorkiln.frontend import hub
-
-if TYPE_CHECKING:
-    from google.protobuf.message import Message
-
-
-def locate(source: str) -> Path:
-    """The model's own file, downloaded if need be."""
-    return hub.fetch(source) if source.startswith(hub.PREFIX) else Path(source)
 
 
 @dataclass(frozen=True)
@@ -21,22 +12,16 @@ class ModelFiles:
     model: Path
     data: tuple[str, ...]
     """The files of external data, relative to the model's folder and inside it."""
-    is_torch: bool = False
+    reader_bytes: int = 0
+    """The memory that the library which reads them takes."""
 
     @classmethod
     def of(cls, source: str) -> Self:
         """Raises ModelError if one cannot be read."""
-        from tensorkiln.frontend.onnx.reader import read_model
-        from tensorkiln.frontend.onnx.wire import OWN_BYTES
-        from tensorkiln.frontend.torch import is_torch_source
+        from tensorkiln.frontend.source import frontend_for  # A build with no stale job must not load the compiler.
 
-        if is_torch_source(source):
-            return cls(locate(source), (), is_torch=True)
-        model, read_data = read_model(source)
-        locations = sorted(set(_data_locations(model)) - {OWN_BYTES})
-        for location in locations:
-            read_data(location)  # fetches it, and refuses one that leads out of the folder
-        return cls(locate(source), tuple(locations))
+        frontend = frontend_for(source)
+        return cls(hub.locate(source), tuple(frontend.data_files()), frontend.reader_bytes)
 
     @property
     def paths(self) -> dict[str, Path]:
@@ -46,20 +31,3 @@ class ModelFiles:
     @property
     def bytes(self) -> int:
         return sum(path.stat().st_size for path in self.paths.values())
-
-
-def _data_locations(model: "Message") -> Iterator[str]:
-    """Tensors occur in attributes, subgraphs and functions as well as among the initializers."""
-    from google.protobuf.message import Message
-
-    from tensorkiln.frontend.onnx.proto import pb
-
-    unvisited = [model]
-    while unvisited:
-        message = unvisited.pop()
-        if not isinstance(message, pb.TensorProto):
-            for field, value in message.ListFields():
-                if field.message_type:
-                    unvisited.extend([value] if isinstance(value, Message) else value)
-        elif message.data_location == pb.TensorProto.EXTERNAL:
-            yield from (entry.value for entry in message.external_data if entry.key == "location")

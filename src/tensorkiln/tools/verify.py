@@ -12,11 +12,8 @@ from tensorkiln.compiler.pipeline import Options, build
 from tensorkiln.core.dtypes import Array, DType, dtype_of
 from tensorkiln.core.errors import RunError, UnsupportedError
 from tensorkiln.core.progress import Progress
-from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_name, stored_tensors
-from tensorkiln.frontend.onnx.proto import pb
-from tensorkiln.frontend.onnx.reader import read_model
-from tensorkiln.frontend.source import import_model
-from tensorkiln.frontend.torch import is_torch_source
+from tensorkiln.frontend.protocol import Frontend, SourceNode
+from tensorkiln.frontend.source import frontend_for, import_model
 from tensorkiln.graph.interpreter import interpret
 from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.model import Model
@@ -35,7 +32,6 @@ Evaluator = Callable[[Sequence[str]], Mapping[str, Array]]
 _TOLERANCE = 1e-3
 _TOLERANCE_BY_TYPE = {DType.F16: 0.01, DType.BF16: 0.05}
 """Several steps of a type that a reference may round to after any layer."""
-_NARROW_TYPES: dict[int, DType] = {pb.TensorProto.FLOAT16: DType.F16, pb.TensorProto.BFLOAT16: DType.BF16}
 
 
 @dataclass(frozen=True)
@@ -83,9 +79,9 @@ def verify(
 
     With `via`, the compiled model runs through that command, and the reference still runs here.
     """
-    is_torch = is_torch_source(source)
-    if is_torch and use_onnxruntime:
-        raise UnsupportedError("ONNX Runtime cannot run a PyTorch file, so try --against interpreter")
+    frontend = frontend_for(source)
+    if use_onnxruntime and EXACT_ONNXRUNTIME.package not in frontend.engines:
+        raise UnsupportedError(f"ONNX Runtime cannot run a {frontend.format} file, so try --against interpreter")
     bundle = build(source, options, progress)
     feed = complete_inputs(bundle.manifest, given)
     names = [tensor.name for tensor in bundle.manifest.outputs]
@@ -100,14 +96,12 @@ def verify(
 
     peer = partial(_run_onnxruntime, source, bundle.manifest, options, feed, threads or usable_cpus())
     reference = peer if use_onnxruntime else interpreted
-    graph = None if is_torch else read_model(source)[0].graph
     if tolerance is None:
         ports = [DType(tensor.dtype.name) for tensor in (*bundle.manifest.inputs, *bundle.manifest.outputs)]
-        weights = [_NARROW_TYPES.get(tensor.data_type, DType.F32) for tensor in graph.initializer] if graph else []
-        weights += [DType.F16] if options.weights == "float16" or options.precision == "half" else []
-        tolerance = usual_tolerance([*ports, *weights])
+        rounded = [DType.F16] if options.weights == "float16" or options.precision == "half" else []
+        tolerance = usual_tolerance([*ports, *frontend.weight_types(), *rounded])
     # Narrow types move every layer a little, so a search would blame whichever node first passes the tolerance.
-    searched = None if options.weights or options.precision == "half" else graph
+    searched = None if options.weights or options.precision == "half" else frontend
     with RemoteMachine(via, bundle.manifest.platform) if via else nullcontext() as machine:
         return compare(searched, names, compiled, reference, tolerance, progress)
 
@@ -118,14 +112,14 @@ def usual_tolerance(dtypes: Iterable[DType]) -> float:
 
 
 def compare(
-    graph: pb.GraphProto | None,
+    searched: Frontend | None,
     names: Sequence[str],
     subject: Evaluator,
     reference: Evaluator,
     tolerance: float,
     progress: Progress,
 ) -> Verification:
-    """The first node that differs is looked for only in an ONNX graph."""
+    """The first node that differs is looked for only if a model is given to be `searched`."""
 
     def check(wanted: Sequence[str]) -> list[Comparison]:
         got, expected = subject(wanted), reference(wanted)
@@ -133,10 +127,11 @@ def compare(
 
     with progress.phase("compare"):
         outputs = check(names)
-    if graph is None or not (wrong := [output for output in outputs if not output.matches]):
+    if searched is None or not (wrong := [output for output in outputs if not output.matches]):
         return Verification(outputs, None, tolerance)
     with progress.phase("find the first difference"):
-        return Verification(outputs, _bisect(graph, wrong, check), tolerance)
+        nodes = searched.nodes_behind([output.name for output in wrong])
+        return Verification(outputs, _bisect(nodes, wrong, check), tolerance)
 
 
 def _compare_arrays(name: str, got: Array, expected: Array, tolerance: float) -> Comparison:
@@ -148,15 +143,16 @@ def _compare_arrays(name: str, got: Array, expected: Array, tolerance: float) ->
 
 
 def _bisect(
-    graph: pb.GraphProto, wrong: Sequence[Comparison], check: Callable[[Sequence[str]], list[Comparison]]
+    nodes: Sequence[SourceNode], wrong: Sequence[Comparison], check: Callable[[Sequence[str]], list[Comparison]]
 ) -> Culprit | None:
     """Each trial keeps a single value, so all that comes before it is fused as in the whole model."""
-    leaves = {*stored_tensors(graph), *(value.name for value in graph.input)}
-    nodes = needed_nodes(graph.node, [output.name for output in wrong], leaves)
-    producers = {name: node for node in nodes if node.op_type != "Constant" for name in node.output if name}
+    producers = {name: node for node in nodes for name in node.results}
 
     def ancestors(name: str) -> list[str]:
-        read = {operand for node in needed_nodes(nodes, [name], leaves) for operand in names_read(node)}
+        read = set(producers[name].reads)
+        for node in reversed(nodes):
+            if not read.isdisjoint(node.results):
+                read.update(node.reads)
         return [value for value in producers if value in read]
 
     known: dict[str, Comparison | None] = {output.name: output for output in wrong}
@@ -164,12 +160,12 @@ def _bisect(
     cleared: set[str] = set()
     while suspect:
         node = producers[suspect.name]
-        operands = [name for name in dict.fromkeys(names_read(node)) if name in producers]
+        operands = [name for name in dict.fromkeys(node.reads) if name in producers]
         # A right value only suggests that its ancestors are: a Relu or a Shape can hide an error.
         # So the operands are tried in the end, cleared or not.
         candidates = [name for name in ancestors(suspect.name) if name not in cleared and name not in known]
         if not (candidates := candidates or [name for name in operands if name not in known]):
-            return Culprit(node_name(node), node.op_type, suspect, [*filter(None, map(known.get, operands))])
+            return Culprit(node.name, node.operator, suspect, [*filter(None, map(known.get, operands))])
         middle = candidates[len(candidates) // 2]
         try:
             trial = known[middle] = check([middle])[0]

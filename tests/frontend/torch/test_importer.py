@@ -238,7 +238,8 @@ def test_weights_and_modules_are_told_how_to_be_exported(tmp_path):
 def test_telling_what_a_file_is_does_not_import_torch(tmp_path):
     torch.save({}, tmp_path / "empty.pt")
     script = (
-        "import sys; from tensorkiln.frontend.torch import is_torch_source\n"
-        "assert is_torch_source(sys.argv[1]) and not is_torch_source(b'onnx') and 'torch' not in sys.modules"
+        "import sys; from tensorkiln.frontend.source import frontend_for\n"
+        "assert [frontend_for(source).format for source in (sys.argv[1], b'onnx')] == ['PyTorch', 'ONNX']\n"
+        "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "empty.pt"], check=True)

@@ -17,7 +17,7 @@ GB = 10**9
 
 def task(name, memory, seconds=1, cap=None):
     stale = SimpleNamespace(
-        job=Job(name, "host", "", {}, cap), files=SimpleNamespace(model="", is_torch=False), choices={}
+        job=Job(name, "host", "", {}, cap), files=SimpleNamespace(model="", reader_bytes=0), choices={}
     )
     return Task(stale, 0, seconds, memory)
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
-
-from google.protobuf.message import Message
 
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import DataFiles
-from tensorkiln.frontend.onnx.tensors import external_bytes
+from tensorkiln.frontend.onnx.tensors import external_bytes, external_tensors
 
 ModelPass: TypeAlias = Callable[[pb.ModelProto], pb.ModelProto]
 
@@ -36,22 +34,11 @@ def apply_passes(
 def with_data_inside(model: pb.ModelProto, files: DataFiles) -> pb.ModelProto:
     copy = pb.ModelProto()
     copy.CopyFrom(model)
-    for tensor in _tensors_in(copy):
-        if tensor.data_location == pb.TensorProto.EXTERNAL:
-            tensor.raw_data = external_bytes(tensor, files).tobytes()
-            tensor.ClearField("data_location")
-            tensor.ClearField("external_data")
+    for tensor in external_tensors(copy):
+        tensor.raw_data = external_bytes(tensor, files).tobytes()
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
     return copy
-
-
-def _tensors_in(message: Message) -> Iterator[pb.TensorProto]:
-    if isinstance(message, pb.TensorProto):
-        yield message
-        return
-    for field, content in message.ListFields():
-        if field.message_type:
-            for part in [content] if isinstance(content, Message) else content:
-                yield from _tensors_in(part)
 
 
 def plain_attribute(attribute: pb.AttributeProto) -> object:

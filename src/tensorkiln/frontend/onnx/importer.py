@@ -1,8 +1,4 @@
-"""Walks an ONNX graph, translating each node that the outputs need.
-
-A node that is refused leaves its results unknown, and the walk goes on. The nodes after it can still have their
-operators and attributes checked, so one error lists everything that is missing.
-"""
+"""Walks an ONNX graph, translating each node that the outputs need."""
 
 from __future__ import annotations
 
@@ -10,7 +6,6 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from enum import Enum
 from functools import partial
 from typing import TypeAlias
 
@@ -18,7 +13,7 @@ from tensorkiln.core.dtypes import BOOL
 from tensorkiln.core.errors import DamagedModelError, ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Size
 from tensorkiln.frontend.custom import CustomOperators
-from tensorkiln.frontend.inputs import DeclaredInput, InputOptions, quoted
+from tensorkiln.frontend.inputs import DeclaredInput, InputOptions, chosen_outputs, quoted
 from tensorkiln.frontend.onnx import arguments
 from tensorkiln.frontend.onnx.functions import standard_body
 from tensorkiln.frontend.onnx.hooks import plain_attribute
@@ -29,6 +24,7 @@ from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import DataFiles
 from tensorkiln.frontend.onnx.registry import EXTENSIONS, IsItOne, Node
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_input
+from tensorkiln.frontend.refusals import Refusals, Refused, Unknown
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.composites.sequence_flow import Carried, branch, tensors_only
 from tensorkiln.ops.composites.sequences import TensorSequence
@@ -47,15 +43,7 @@ HIGHEST_RANK = 16
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
-class _Refused(Exception):
-    """Raised on reading a value whose refusal has been recorded already."""
-
-
-class _Unknown(Enum):
-    REFUSED = "refused"
-
-
-Binding: TypeAlias = Carried | pb.TensorProto | pb.SparseTensorProto | _Unknown | None
+Binding: TypeAlias = Carried | pb.TensorProto | pb.SparseTensorProto | Unknown | None
 """A stored tensor is read on its first use. None is an optional input that a function's caller left out."""
 
 
@@ -92,12 +80,8 @@ def import_onnx(
     importer = _Importer(model, files, operators)
     scope = _Scope(ChainMap(dict(stored_tensors(model.graph))), _standard_opset(model.opset_import))
     importer.add_inputs(model.graph.input, options, scope)
-    try:
+    with importer.refusals.reporting():
         results = importer.import_nodes(model.graph.node, wanted, scope)
-    except _Refused:
-        results = []
-    if importer.refusals:
-        raise UnsupportedError(_summarize(importer.refusals))
     for name, value in zip(wanted, results, strict=True):
         if isinstance(value, TensorSequence):
             raise UnsupportedError(
@@ -109,16 +93,12 @@ def import_onnx(
 
 def _wanted_outputs(graph: pb.GraphProto, outputs: Iterable[str] | None) -> list[str]:
     declared = [value.name for value in graph.output]
-    wanted = declared if outputs is None else list(outputs) if isinstance(outputs, Iterable) else []
     if outputs is not None:
-        if isinstance(outputs, str) or not wanted or not all(isinstance(name, str) for name in wanted):
-            raise ModelError(f"outputs must be a list of one or more names, not {outputs!r}")
         known = {*stored_tensors(graph), *(v.name for v in graph.input), *(n for i in graph.node for n in i.output)}
-        if unknown := [name for name in wanted if not name or name not in known]:
-            raise ModelError(f"the model has no value named {quoted(unknown)}; its outputs are {quoted(declared)}")
-    if not wanted:
+        return chosen_outputs(outputs, known, declared)
+    if not declared:
         raise ModelError("the model has no outputs; name the values to compute in outputs=")
-    return list(dict.fromkeys(wanted))
+    return list(dict.fromkeys(declared))
 
 
 def _standard_opset(imports: Iterable[pb.OperatorSetIdProto]) -> int | None:
@@ -129,16 +109,10 @@ def _qualified_name(node: pb.NodeProto) -> str:
     return node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
 
 
-def _summarize(refusals: Mapping[tuple[str, str], Iterable[str]]) -> str:
-    lines = [f"{kind} {quoted(names, most=3)}: {reason}" for (kind, reason), names in refusals.items()]
-    return lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} things in the model are unsupported:", *lines])
-
-
 class _Importer:
     def __init__(self, model: pb.ModelProto, files: DataFiles, operators: CustomOperators) -> None:
         self.graph = Graph()
-        self.refusals: dict[tuple[str, str], dict[str, None]] = {}
-        """The names of what was refused, by its kind and the reason."""
+        self.refusals = Refusals()
         self._duplications = self._questions = 0
         self._declared_ranks = {
             value.name: len(value.type.tensor_type.shape.dim)
@@ -151,30 +125,14 @@ class _Importer:
         self._tensors = TensorReader(files)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
 
-    @contextmanager
-    def _blaming(self, kind: str, name: str, malformed: type[ModelError] = ModelError) -> Iterator[None]:
-        """Record a refusal and go on, or say where a fault in the model lies."""
-        try:
-            yield
-        except _Refused:
-            pass
-        except UnsupportedError as error:
-            self.refusals.setdefault((kind, str(error)), {})[name] = None
-        except ModelError as error:
-            place = f"{kind} {name!r}: "
-            raise type(error)(place + str(error).removeprefix(place)) from error.__cause__
-        except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
-            # There is no checker before the import, so a rank or a list length that ONNX forbids ends up here.
-            raise malformed(f"{kind} {name!r} is malformed: {error}") from error
-
     def add_inputs(self, inputs: Sequence[pb.ValueInfoProto], options: InputOptions, scope: _Scope) -> None:
         options.check_names([value.name for value in inputs])
         declared: dict[str, DeclaredInput] = {}
         for value in inputs:
             # An input with an initializer is a weight, unless an option speaks of it.
             if value.name not in scope.names or value.name in options.shapes or value.name in options.constants:
-                scope.names[value.name] = _Unknown.REFUSED
-                with self._blaming("input", value.name):
+                scope.names[value.name] = Unknown.REFUSED
+                with self.refusals.blaming("input", value.name, ModelError):
                     declared[value.name] = read_input(value)
         scope.names.update(options.bind(self.graph, list(declared.values())))
 
@@ -182,9 +140,9 @@ class _Importer:
         needed = needed_nodes(nodes, wanted, scope.names)
         used = {*wanted, *(name for node in needed for name in names_read(node))}
         for place, node in enumerate(needed):  # noqa: B007 (it is read after a break)
-            results: dict[str, Binding] = dict.fromkeys(node.output, _Unknown.REFUSED)
+            results: dict[str, Binding] = dict.fromkeys(node.output, Unknown.REFUSED)
             origin = scope.caller or node_name(node)
-            with self._blaming(node.op_type, origin), self.graph.deriving_from([origin]):
+            with self.refusals.blaming(node.op_type, origin, ModelError), self.graph.deriving_from([origin]):
                 try:
                     values = self._translate(node, scope)
                 except RanksDiffer:
@@ -208,16 +166,16 @@ class _Importer:
 
     def _read(self, names: Sequence[str], scope: _Scope) -> list[Carried | None]:
         bindings = [self._look_up(name, scope) if name else None for name in names]
-        if _Unknown.REFUSED in bindings:
-            raise _Refused
+        if Unknown.REFUSED in bindings:
+            raise Refused
         return [binding if isinstance(binding, Carried) else None for binding in bindings]
 
     def _look_up(self, name: str, scope: _Scope) -> Binding:
         owner = next(names for names in scope.names.maps if name in names)
         stored = owner[name]
         if isinstance(stored, pb.TensorProto | pb.SparseTensorProto):
-            owner[name] = _Unknown.REFUSED
-            with self._blaming("initializer", name, DamagedModelError):
+            owner[name] = Unknown.REFUSED
+            with self.refusals.blaming("initializer", name, DamagedModelError):
                 owner[name] = self.graph.constant(self._tensors.read(stored))
         binding = owner[name]
         if isinstance(binding, TensorSequence):
@@ -247,10 +205,10 @@ class _Importer:
             try:
                 settings[name] = arguments.read_attribute(operator, name, attribute, self._tensors, import_subgraph)
             except UnsupportedError as error:
-                self.refusals.setdefault((node.op_type, str(error)), {})[self.graph.origins[0]] = None
+                self.refusals.add(node.op_type, self.graph.origins[0], error)
         inputs = self._read(node.input, scope)
         if len(settings) < len(given):
-            raise _Refused
+            raise Refused
         call = partial(
             arguments.call, operator, Node(self.graph, scope.opset, len(node.output), scope.assumed), settings=settings
         )
@@ -306,8 +264,8 @@ class _Importer:
                 self._holds_to_ranks = True
                 return branch(condition, *sides)
         except UnsupportedError as error:
-            self.refusals.setdefault(("If", str(error)), {})[node_name(nodes[0])] = None
-            raise _Refused from None
+            self.refusals.add("If", node_name(nodes[0]), error)
+            raise Refused from None
 
     def _import_for_both_answers(
         self, size: Size, nodes: Sequence[pb.NodeProto], wanted: Sequence[str], scope: _Scope
@@ -321,10 +279,10 @@ class _Importer:
 
         self._questions += 1
         if self._questions <= _MOST_QUESTIONS:
-            earlier, self.refusals = self.refusals, {}
+            earlier, self.refusals = self.refusals, Refusals()
             try:
                 with (
-                    suppress(UnsupportedError, _Refused),
+                    suppress(UnsupportedError, Refused),
                     self.graph.deriving_from([scope.caller or node_name(nodes[0])]),
                 ):
                     results = branch(

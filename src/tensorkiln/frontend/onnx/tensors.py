@@ -1,8 +1,10 @@
 """ONNX's element types, stored tensors and declared inputs."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
+from google.protobuf.message import Message
 
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import BOOL, F32, F64, I64, U32, U64, Array, DType
@@ -53,6 +55,19 @@ def _unpacked(content: Array, bits: int) -> Array:
     """A byte for each element of a stream of bits, lowest first."""
     stream = np.unpackbits(content, count=8 * content.size // bits * bits, bitorder="little")
     return np.packbits(stream.reshape(-1, bits), axis=1, bitorder="little").ravel()
+
+
+def external_tensors(model: pb.ModelProto) -> Iterator[pb.TensorProto]:
+    """Tensors occur in attributes, subgraphs and functions as well as among the initializers."""
+    unvisited: list[Message] = [model]
+    while unvisited:
+        message = unvisited.pop()
+        if not isinstance(message, pb.TensorProto):
+            for field, value in message.ListFields():
+                if field.message_type:
+                    unvisited.extend([value] if isinstance(value, Message) else value)
+        elif message.data_location == pb.TensorProto.EXTERNAL:
+            yield message
 
 
 def external_bytes(tensor: pb.TensorProto, files: DataFiles) -> Array:

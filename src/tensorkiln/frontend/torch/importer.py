@@ -1,14 +1,9 @@
-"""Walks a functional FX graph of ATen operators, translating each node that the outputs need.
-
-As with ONNX, a node that is refused leaves its result unknown and the walk goes on, so one error lists all that is
-missing.
-"""
+"""Walks a functional FX graph of ATen operators, translating each node that the outputs need."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,9 +13,9 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorkiln.core.dtypes import BOOL, F64, I64
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.frontend.custom import REGISTERED_WITH_TORCH, CustomOperator, CustomOperators
-from tensorkiln.frontend.inputs import quoted
+from tensorkiln.frontend.refusals import Refusals, Refused, Unknown
 from tensorkiln.frontend.torch import scalars
 from tensorkiln.frontend.torch.complex_numbers import Complex, translate_complex
 from tensorkiln.frontend.torch.operators import OPERATORS
@@ -30,15 +25,10 @@ from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.primitives import control
 from tensorkiln.ops.primitives.conversions import convert, held_as, is_held_wide, widened
 
-_REFUSED = object()
 _ASSERTIONS = ("aten::_assert_scalar", "aten::_assert_async", "aten::_assert_async.msg")
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit")
 """Keyword arguments that change no value, but for the type, which the recorded result shows."""
 _SIZE_TYPES = ("int", "List[int]", "Optional[int]", "Optional[List[int]]")
-
-
-class _Refused(Exception):
-    """Raised on reading a value whose refusal has been recorded already."""
 
 
 def origin(node: fx.Node) -> str:
@@ -59,22 +49,14 @@ class Importer:
     def __init__(self, operators: CustomOperators) -> None:
         self._custom = {**REGISTERED_WITH_TORCH, **operators}
         self._weights: dict[object, Any] = {}
-        self._refusals: dict[tuple[str, str], dict[object, None]] = {}
+        self._refusals = Refusals()
 
     def import_module(
         self, graph: Graph, module: fx.GraphModule, inputs: Sequence[object], wanted: Sequence[Any]
     ) -> list[Value]:
         """An input that is a torch.Tensor is a weight."""
-        try:
-            results = self._walk(graph, module, inputs, wanted)
-        except _Refused:
-            results = []
-        lines = [f"{kind} {quoted(names, most=3)}: {reason}" for (kind, reason), names in self._refusals.items()]
-        if len(lines) > 1:
-            raise UnsupportedError("\n  ".join([f"{len(lines)} things in the model are unsupported:", *lines]))
-        if lines:
-            raise UnsupportedError(lines[0])
-        return results
+        with self._refusals.reporting():
+            return self._walk(graph, module, inputs, wanted)
 
     def _walk(
         self, graph: Graph, module: fx.GraphModule, inputs: Sequence[object], wanted: Sequence[Any]
@@ -82,9 +64,9 @@ class Importer:
         given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         known: dict[fx.Node, Any] = {}
         for node in _needed(module, wanted):
-            known[node] = _REFUSED
+            known[node] = Unknown.REFUSED
             kind = operator_name(node.target) if node.op == "call_function" else "tensor"
-            with self._blaming(kind, origin(node)), graph.deriving_from([origin(node)]):
+            with self._refusals.blaming(kind, origin(node)), graph.deriving_from([origin(node)]):
                 if node.op == "call_function":
                     known[node] = self._call(graph, node, known)
                 else:
@@ -94,17 +76,6 @@ class Importer:
         if any(isinstance(result, Complex) for result in results):
             raise UnsupportedError("a result cannot be complex; return torch.view_as_real of it")
         return [_as_tensor(graph, result) for result in results]
-
-    @contextmanager
-    def _blaming(self, kind: str, name: str) -> Iterator[None]:
-        try:
-            yield
-        except _Refused:
-            pass
-        except UnsupportedError as error:
-            self._refusals.setdefault((kind, str(error)), {})[name] = None
-        except ModelError as error:
-            raise type(error)(f"{kind} {name!r}: {error}") from error.__cause__
 
     def _leaf(self, graph: Graph, leaf: object) -> object:
         if isinstance(leaf, Complex):
@@ -175,8 +146,8 @@ def _needed(module: fx.GraphModule, wanted: Sequence[Any]) -> list[fx.Node]:
 
 def _read(arguments: Any, known: Mapping[fx.Node, Any]) -> Any:
     def look_up(node: fx.Node) -> Any:
-        if known[node] is _REFUSED:
-            raise _Refused
+        if known[node] is Unknown.REFUSED:
+            raise Refused
         return known[node]
 
     return fx.node.map_arg(arguments, look_up)

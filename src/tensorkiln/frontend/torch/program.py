@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.custom import REGISTERED_WITH_TORCH, CustomOperators
-from tensorkiln.frontend.inputs import InputOptions, quoted
+from tensorkiln.frontend.inputs import InputOptions, chosen_outputs
 from tensorkiln.frontend.torch.dimensions import Example, add_inputs, require_guards
 from tensorkiln.frontend.torch.importer import Importer, operator_name, origin, returned
 from tensorkiln.frontend.torch.names import distinct, input_names, output_names
@@ -89,16 +89,11 @@ class Program:
             if not self._outputs:
                 raise ModelError("the program has no outputs")
             return self._outputs
-        names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
-        if not names or not all(isinstance(name, str) for name in names):
-            raise ModelError(f"outputs must be a list of one or more names, not {outputs!r}")
         # Of the nodes that one was decomposed into, the last of its type is its result.
         nodes = self._module.graph.nodes
         inner = {origin(x): x for x in nodes if _is_alike(x.meta.get("val"), self._examples.get(origin(x)))}
         known = inner | self._inputs | self._outputs
-        if unknown := [name for name in names if name not in known]:
-            raise ModelError(f"the model has no value named {quoted(unknown)}; its outputs are {quoted(self._outputs)}")
-        return {name: known[name] for name in names}
+        return {name: known[name] for name in chosen_outputs(outputs, known, self._outputs)}
 
 
 def _decomposed(exported: ExportedProgram, custom: set[str]) -> ExportedProgram:

@@ -16,7 +16,6 @@ from tensorkiln import __version__
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import RunError
 from tensorkiln.core.progress import Progress
-from tensorkiln.frontend.torch import is_torch_source
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.tools.bench.engine_process import EngineProcess, Startup
 from tensorkiln.tools.bench.engines import PEERS, TENSORKILN, Engine
@@ -63,16 +62,23 @@ def bench(
     source: Path | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
 ) -> Report:
-    """Time each engine for about `seconds`. Given the bundle's ONNX `source`, the installed peers take part."""
+    """Time each engine for about `seconds`. Given the bundle's `source`, the peers that run it take part."""
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
         paths = {TENSORKILN: Path(folder, "bundle")}
         bundle.save(paths[TENSORKILN])
-        if source and not is_torch_source(source) and (peers := [peer for peer in PEERS if peer.is_installed]):
+        if source and (peers := _peers_for(source)):
             from tensorkiln.tools.bench.peer_model import write_peer_model
 
             paths |= dict.fromkeys(peers, Path(folder, "model.onnx"))
             write_peer_model(source, bundle.manifest, constants or {}, paths[peers[0]])
         return race(paths, inputs, threads, seconds, progress)
+
+
+def _peers_for(source: Path) -> list[Engine]:
+    from tensorkiln.frontend.source import frontend_for  # Timing a bundle needs no frontend.
+
+    engines = frontend_for(source).engines
+    return [peer for peer in PEERS if peer.package in engines and peer.is_installed]
 
 
 class Processor(NamedTuple):

@@ -8,7 +8,6 @@ from tensorkiln.tools.build.freshness import Stale
 from tensorkiln.tools.build.state import Cost
 
 _PYTHON_BYTES = 70_000_000
-_TORCH_BYTES = 400_000_000
 COMPILER_BYTES = 110_000_000
 """One clang or lld, with the pages of its own file."""
 _BYTES_PER_SOURCE_BYTE = 2.2
@@ -32,7 +31,7 @@ class Task:
     @classmethod
     def estimate(cls, stale: Stale, source_bytes: int, cost: Cost | None) -> "Task":
         """From the last build's cost, or else from that of a model with nothing in it, and from the growth since."""
-        cost = cost or Cost(1.0, _PYTHON_BYTES + COMPILER_BYTES + _TORCH_BYTES * stale.files.is_torch, 0)
+        cost = cost or Cost(1.0, _PYTHON_BYTES + COMPILER_BYTES + stale.files.reader_bytes, 0)
         growth = max(source_bytes - cost.source_bytes, 0)
         memory = int(cost.peak_bytes * _MARGIN + growth * _BYTES_PER_SOURCE_BYTE)
         return cls(stale, source_bytes, cost.seconds + growth * _SECONDS_PER_SOURCE_BYTE, memory)

@@ -10,11 +10,12 @@ import numpy as np
 
 from tensorkiln.compiler.records import recorded_choices
 from tensorkiln.core.target import find_tiers
+from tensorkiln.frontend import hub
 from tensorkiln.toolchain.cache import key_of
 from tensorkiln.tools.build.jobs import Job, Recorded
 from tensorkiln.tools.build.state import Record, State
 from tensorkiln.tools.identity import compiler_identity, host_identity
-from tensorkiln.tools.model_files import ModelFiles, locate
+from tensorkiln.tools.model_files import ModelFiles
 
 _TUNING = "the tuning records"
 
@@ -42,7 +43,7 @@ def check(job: Job, folder: Path, state: State) -> Stale | None:
     }
     if record := state.records.get(job.folder):
         # While the model's own file is the same, so is its list of external data.
-        facts = _facts(job, ModelFiles(locate(job.source), tuple(record.data)), state)
+        facts = _facts(job, ModelFiles(hub.locate(job.source), tuple(record.data)), state)
         facts[_TUNING] = _tuning(choices, record.kernels)
         if changed := [name for name, fact in facts.items() if fact != record.facts.get(name)]:
             reason = f"{changed[0]} changed"

@@ -11,12 +11,13 @@ from onnx import helper, numpy_helper
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import DamagedModelError, ModelError, UnsupportedError
 from tensorkiln.frontend import hub
+from tensorkiln.frontend.onnx.frontend import OnnxFrontend
 from tensorkiln.frontend.onnx.hooks import with_data_inside
 from tensorkiln.frontend.onnx.ordering import describe, names_read, needed_nodes, stored_tensors
 from tensorkiln.frontend.onnx.reader import read_model
 from tensorkiln.frontend.onnx.tensors import TensorReader
 from tensorkiln.frontend.onnx.wire import OWN_BYTES
-from tensorkiln.frontend.torch import is_torch_source
+from tensorkiln.frontend.source import frontend_for
 
 _STANDARD = ("", "ai.onnx")
 _QUANTIZED_PREFIXES = ("QLinear", "Quantize", "Dequantize", "DynamicQuantize", "MatMulInteger", "ConvInteger")
@@ -79,12 +80,12 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def read_float_model(source: str) -> FloatModel:
-    if is_torch_source(source):
+    if not isinstance(found := frontend_for(source), OnnxFrontend):
         raise UnsupportedError(
-            f"{source} is a PyTorch file, and quantize reads ONNX; convert it with torch.onnx.export"
+            f"{source} is a {found.format} file, and quantize reads ONNX; convert it with {found.onnx_converter}"
         )
     original, read_file = read_model(source)
-    path, locations = hub.fetch(source) if source.startswith(hub.PREFIX) else Path(source), set[str]()
+    path, locations = hub.locate(source), set[str]()
 
     def files(location: str) -> Array:
         locations.add(location)
