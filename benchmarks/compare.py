@@ -9,7 +9,8 @@ from statistics import geometric_mean, median
 from turns import rounds_of
 
 from models import Benchmark, chosen
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.tools.bench.engines import PEERS, TENSORKILN
 from tensorkiln.tools.bench.peer_model import write_peer_model
 from tensorkiln.tools.bench.race import difference
@@ -17,7 +18,7 @@ from tensorkiln.tools.bench.race import difference
 
 def compare(benchmark: Benchmark, threads: int, count: int) -> float:
     """Print a row of the table, and return the faster peer's time over ours."""
-    bundle = build(benchmark.path, Options(benchmark.shapes))
+    bundle = build(benchmark.path, Options(shapes=benchmark.shapes))
     with tempfile.TemporaryDirectory() as folder:
         ours, theirs = Path(folder, "bundle"), Path(folder, "model.onnx")
         bundle.save(ours)

@@ -16,7 +16,8 @@ from turns import paired_ratio
 
 import tensorkiln as tk
 from models import Benchmark, chosen
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.core.symbolic import typical
 from tensorkiln.support.cpus import usable_cpus
 
@@ -42,7 +43,7 @@ def command_seconds(benchmark: Benchmark, folder: Path) -> float:
 
 
 def arena_over_live_set(benchmark: Benchmark) -> float:
-    planned = compile_model(benchmark.path, Options(benchmark.shapes)).planned
+    planned = compile_model(benchmark.path, Options(shapes=benchmark.shapes)).planned
     steps = range(len(planned.plan.steps))
     live = max(sum(typical(a.bytes) for a in planned.allocations if a.first_step <= n <= a.last_step) for n in steps)
     return planned.plan.sizes.evaluate([])[planned.plan.arena_bytes] / live

@@ -26,7 +26,7 @@ import skimage
 from onnx import numpy_helper, parser
 from PIL import Image
 
-from tensorkiln.compiler.pipeline import Options
+from tensorkiln.compiler.options import Options
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import TARGETS, host
 from tensorkiln.images.engine import Arrangement, Engine

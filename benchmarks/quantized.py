@@ -19,7 +19,8 @@ from photographs import CALIBRATION, HELD_OUT, crops
 from turns import rounds_of
 
 from models import BY_NAME, Benchmark, Feed
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.dtypes import Array
 from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.tools.bench.engines import EXACT_ONNXRUNTIME, ONNXRUNTIME, PEERS, TENSORKILN
@@ -59,7 +60,7 @@ def onnxruntimes(
 
 def bundle_of(model: Path, benchmark: Benchmark, target: str, folder: Path) -> tuple[Path, int]:
     """Where it is saved, and its bytes."""
-    build(model, Options(benchmark.shapes, target=target)).save(bundle := folder / f"{model.stem}-bundle")
+    build(model, Options(shapes=benchmark.shapes, target=target)).save(bundle := folder / f"{model.stem}-bundle")
     return bundle, sum(file.stat().st_size for file in bundle.iterdir())
 
 

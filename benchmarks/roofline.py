@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 
 from tensorkiln.cli.display import format_seconds
-from tensorkiln.compiler.pipeline import Options, build, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build, compile_model
 from tensorkiln.core.progress import Progress
 from tensorkiln.runtime.model import Model
 from tensorkiln.support.cpus import usable_cpus

@@ -7,7 +7,8 @@ from functools import partial
 from turns import paired_ratio
 
 from models import Benchmark, chosen
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.techniques import GPU_ONLY, Technique
 from tensorkiln.runtime.model import Model
 
@@ -15,7 +16,7 @@ TECHNIQUES = [technique for technique in Technique if technique not in GPU_ONLY]
 
 
 def row(benchmark: Benchmark, threads: int, seconds: float) -> list[str]:
-    usual = Options(benchmark.shapes)
+    usual = Options(shapes=benchmark.shapes)
     variants = [replace(usual, without=frozenset({technique})) for technique in TECHNIQUES]
     bundle, cells = build(benchmark.path, usual), []
     with Model(bundle, threads) as default:

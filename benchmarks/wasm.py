@@ -10,7 +10,8 @@ from statistics import median
 import numpy as np
 
 from models import FOLDER, Benchmark, chosen
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.tools.bench.engines import ONNXRUNTIME
 from tensorkiln.tools.bench.peer_model import write_peer_model
 from tensorkiln.tools.bench.race import difference
@@ -26,7 +27,7 @@ def install_peer() -> Path:
 
 def compare(benchmark: Benchmark, peer: Path, count: int) -> None:
     """Print a row of the table. The errors are against native ONNX Runtime."""
-    bundle = build(benchmark.path, Options(benchmark.shapes, target="wasm32"))
+    bundle = build(benchmark.path, Options(shapes=benchmark.shapes, target="wasm32"))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         bundle.save(folder / "bundle")

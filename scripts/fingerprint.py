@@ -48,8 +48,9 @@ def corpus(files: list[Path]) -> Iterator[tuple[str, Any, dict[str, Any]]]:
 
 
 def fingerprint(files: list[Path]) -> Iterator[str]:
-    from tensorkiln.compiler.pipeline import Options, compile_model
-    from tensorkiln.selection.candidates import candidates
+    from tensorkiln.compiler.backends import backend_for
+    from tensorkiln.compiler.options import Options
+    from tensorkiln.compiler.pipeline import compile_model
     from tensorkiln.selection.operands import Operands
 
     for name, model, settings in corpus(files):
@@ -60,7 +61,7 @@ def fingerprint(files: list[Path]) -> Iterator[str]:
         for file, content in {**bundle.extras, "header": bundle.header, "weights": bundle.weights.tobytes()}.items():
             yield f"{title}: {file} {_hash(content if file == 'weights' else _COMMENT.sub(b'', content))}"
         for key, compiled in {each.group.key: each for each in compilation.planned.step_groups}.items():
-            offered = candidates(Operands(compiled.group.template), compilation.target, options.techniques)
+            offered = backend_for(compilation.target).candidates(Operands(compiled.group.template), options.techniques)
             labels = _hash("\n".join(sorted(candidate.label for candidate in offered)).encode())
             yield f"{title}: group {key}, candidates {labels}, chosen {compiled.kernel.label}"
 

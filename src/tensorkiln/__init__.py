@@ -35,13 +35,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tensorkiln.compiler.pipeline import compile
+    from tensorkiln.compiler.compile import compile
 else:
 
     def __getattr__(name: str) -> object:
         # The compiler is imported on first use, so that loading a bundle needs only NumPy.
         if name == "compile":
-            from tensorkiln.compiler.pipeline import compile
+            from tensorkiln.compiler.compile import compile
 
             return compile
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

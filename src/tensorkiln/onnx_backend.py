@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from tensorkiln.compiler.pipeline import compile
+from tensorkiln.compiler.compile import compile
 from tensorkiln.core.errors import InputError, TensorkilnError, UnsupportedError
 from tensorkiln.frontend.onnx.registry import NEWEST_OPSET
 from tensorkiln.frontend.source import import_model

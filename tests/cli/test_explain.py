@@ -101,8 +101,19 @@ def test_strict_math_reaches_the_compiler(tensorkiln, layers, monkeypatch, comma
     def stop(options):
         raise OSError(f"strict: {options.strict_math}")
 
-    monkeypatch.setattr("tensorkiln.compiler.pipeline.Options.techniques", property(stop))
+    monkeypatch.setattr("tensorkiln.compiler.options.Options.techniques", property(stop))
     assert "strict: True" in tensorkiln(f"{command} {layers} --strict-math").err
+
+
+@pytest.mark.parametrize("command", ["compile -o out", "run", "inspect", "verify", "bench", "profile"])
+def test_every_command_that_compiles_takes_the_options_of_the_graph(tensorkiln, layers, monkeypatch, command):
+    def stop(source, options, progress):
+        raise OSError(f"{options.weights} {options.target} {options.precision} {options.state} {options.outputs}")
+
+    for module in ("compiler.pipeline", "tools.inspection"):
+        monkeypatch.setattr(f"tensorkiln.{module}.optimize", stop)
+    flags = "--weights int8 --target opencl --precision half --state a=b --keep y"
+    assert "int8 opencl half {'a': 'b'} ['y']" in tensorkiln(f"{command} {layers} {flags}").err
 
 
 def test_names_are_cut_to_the_terminal(monkeypatch):

@@ -11,7 +11,8 @@ import pytest
 import tensorkiln as tk
 from models import normal, parse
 from tensorkiln.cli.tune import print_report
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.compiler.records import Scope, read_choices, update_choices
 from tensorkiln.core.target import host
 from tensorkiln.tools.tune.measurer import Measurer

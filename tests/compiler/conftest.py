@@ -2,7 +2,8 @@ import pytest
 
 import tensorkiln as tk
 from compiler.networks import network
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 
 
 @pytest.fixture(scope="session")

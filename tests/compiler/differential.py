@@ -6,14 +6,15 @@ import pytest
 import tensorkiln as tk
 from compiler.random_graphs import random_graph
 from models import onnxruntime_outputs
-from tensorkiln.compiler.pipeline import Options, compile_optimized, optimize
+from tensorkiln.compiler.backends import backend_for
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_optimized, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target
 from tensorkiln.frontend.source import import_model
 from tensorkiln.graph.interpreter import interpret
 from tensorkiln.graph.verify import verify
 from tensorkiln.passes.pipeline import graph_passes
-from tensorkiln.selection.candidates import candidates
 from tensorkiln.selection.operands import Operands
 
 _ERROR = 2e-4
@@ -41,10 +42,10 @@ def check_compiled(seed):
     model, feeds, doubtful_feed, shapes = random_graph(seed)
     random = np.random.default_rng(seed)
     target = "x86_64-linux:sse2" if random.random() < 0.2 else "host"
-    optimized = optimize(model, Options(shapes), Progress())
+    optimized = optimize(model, Options(shapes=shapes), Progress())
     choices = {}
     for group in optimized.groups if random.random() < 0.5 else ():
-        options = candidates(Operands(group), find_target(target), Options().techniques)
+        options = backend_for(find_target(target)).candidates(Operands(group), Options().techniques)
         choices[group.key] = options[random.integers(len(options))].label
     compilation = compile_optimized(optimized, "model", Options(target=target, choices=choices), Progress())
     with tk.Model(compilation.bundle, threads=2) as compiled:

@@ -5,7 +5,8 @@ from functools import cache
 import numpy as np
 
 from models import i64, normal, parse
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 
 MODEL = parse(
     """(float[b,2,past,8] cache, float[b,2,n,8] x, int64 limit, int64[picks] ids)

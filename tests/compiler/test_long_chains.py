@@ -3,7 +3,8 @@
 import pytest
 
 from models import assert_same, i64, normal, onnxruntime_outputs, parse
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.runtime.model import Model
 
 LINKS = 16

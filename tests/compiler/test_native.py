@@ -12,7 +12,8 @@ from compiler.networks import feed_of, network
 from tensorkiln.codegen.tables import print_tables
 from tensorkiln.codegen.text import prelude
 from tensorkiln.codegen.tiers import Tier
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.runtime.sources import c_source
 from tensorkiln.toolchain import zig
 from tensorkiln.toolchain.build import Source

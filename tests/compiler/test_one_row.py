@@ -2,7 +2,8 @@ import numpy as np
 
 import tensorkiln as tk
 from models import assert_same, normal, onnxruntime_outputs, parse
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 
 
 def test_a_large_layer_has_other_code_for_one_row_and_stores_its_weights_once():

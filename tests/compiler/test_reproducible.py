@@ -7,7 +7,8 @@ import sys
 import onnx
 
 from compiler.networks import network
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.toolchain import zig
 
 

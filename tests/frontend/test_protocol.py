@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensorkiln.compiler.pipeline import Options
+from tensorkiln.compiler.options import Options
 from tensorkiln.core.dtypes import F32
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.progress import Progress

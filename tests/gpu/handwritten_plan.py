@@ -6,7 +6,7 @@ import numpy as np
 
 from runtime.plans import bundle_of
 from tensorkiln.codegen.tiers import Tier
-from tensorkiln.compiler.translation_units import Packaging
+from tensorkiln.compiler.options import Options
 from tensorkiln.core.dtypes import F32
 from tensorkiln.core.target import find_target
 from tensorkiln.plan.plan import Action, Call, Dimension, Location, Plan, Port, Space, Verb
@@ -75,7 +75,7 @@ def plan():
 def build(name, prelude="", threads=THREADS, shared_bytes=0, **forms):
     target = find_target(name)
     tier = Tier(target, plan(), FUNCTIONS, dict.fromkeys(FUNCTIONS, threads), {"scale": shared_bytes})
-    return bundle_of([tier], prelude or PRELUDES[target.device], Packaging("net", name, **forms))
+    return bundle_of([tier], prelude or PRELUDES[target.device], Options(name="net", target=name, **forms))
 
 
 def feed_of(n, seed=0):

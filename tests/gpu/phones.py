@@ -5,11 +5,10 @@ an ulp or two. Whatever the real device offers, the kernels' source is changed s
 """
 
 import re
-from dataclasses import replace
 
 import pytest
 
-from tensorkiln.compiler import bundling
+from tensorkiln.compiler.backends.gpu import OpenClBackend
 
 _LIMITS = """
 #undef cl_khr_fp64
@@ -38,13 +37,11 @@ def _by_reciprocals(source):
 @pytest.fixture(autouse=True)
 def phone_arithmetic(request, monkeypatch):
     """Every OpenCL library that a test compiles in this process gets it, unless the test is marked `native_opencl`."""
-    device_code = bundling.device_code
+    codes = OpenClBackend.codes
 
-    def code_for_a_phone(tier, prelude, *others):
-        if tier.target.device == "opencl":
-            tier = replace(tier, functions={name: _by_reciprocals(text) for name, text in tier.functions.items()})
-            prelude = _LIMITS + _by_reciprocals(prelude).replace("#define double ", "#undef double\n#define double ")
-        return device_code(tier, prelude, *others)
+    def codes_for_a_phone(backend, prelude, functions, progress):
+        prelude = _LIMITS + _by_reciprocals(prelude).replace("#define double ", "#undef double\n#define double ")
+        return codes(backend, prelude, [*map(_by_reciprocals, functions)], progress)
 
     if not request.node.get_closest_marker("native_opencl"):
-        monkeypatch.setattr(bundling, "device_code", code_for_a_phone)
+        monkeypatch.setattr(OpenClBackend, "codes", codes_for_a_phone)

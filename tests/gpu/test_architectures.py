@@ -11,7 +11,8 @@ from gpu.environment import needs_cuda_wheels, succeed
 from gpu.handwritten_plan import FUNCTIONS, PRELUDES, build
 from models import parse
 from tensorkiln.cli.build_file import read_build_file
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.core.gpu import NVIDIA
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target, host

@@ -12,7 +12,8 @@ from gpu import emulator
 from gpu.environment import DEVICES, has_nvidia_gpu
 from gpu.llama import STATE, conversation, llama, reference
 from models import normal, onnxruntime_outputs, parse
-from tensorkiln.compiler.pipeline import Options, compile_model, optimize
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model, optimize
 from tensorkiln.core.dtypes import F16, F32
 from tensorkiln.core.progress import Progress
 from tensorkiln.graph.interpreter import interpret
@@ -113,7 +114,7 @@ def test_sibling_layers_become_one_unless_that_would_cost_an_epilogue():
 def test_it_is_refused_where_it_would_do_nothing():
     with pytest.raises(tk.UnsupportedError, match="needs a target for a GPU"):
         tk.compile(network(), precision="half")
-    with pytest.raises(tk.ModelError, match="must be float32 or half, not 'fp16'"):
+    with pytest.raises(tk.ModelError, match="must be one of float32, half, not 'fp16'"):
         tk.compile(network(), target="cuda", precision="fp16")
 
 

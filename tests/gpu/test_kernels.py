@@ -20,7 +20,8 @@ from property_tests import seeds
 from schedules import graph_generators
 from schedules.candidate_checks import GraphBuilder, ScheduledGraph
 from tensorkiln import lang
-from tensorkiln.compiler.pipeline import Options, optimize
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target
 from tensorkiln.ops.primitives.matmul import matmul as multiply

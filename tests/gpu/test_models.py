@@ -23,7 +23,8 @@ from gpu.environment import (
 )
 from models import assert_same, normal, onnxruntime_outputs, parse
 from tensorkiln.codegen.text import device_prelude
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.toolchain import nvrtc
 
 LAYER = parse(

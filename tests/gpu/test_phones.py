@@ -20,7 +20,8 @@ from kernel import test_maths as maths
 from models import assert_same, f32, i64, normal, onnxruntime_outputs, parse
 from tensorkiln import lang
 from tensorkiln.codegen.text import device_prelude
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.fusion import arguments
 from tensorkiln.runtime import program_cache
 

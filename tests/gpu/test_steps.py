@@ -10,13 +10,14 @@ import tensorkiln as tk
 from gpu.environment import DEVICES, needs_oclgrind, needs_opencl, python, succeed, under_oclgrind
 from models import assert_same, i64, normal, onnxruntime_outputs, parse
 from tensorkiln import lang
-from tensorkiln.compiler.pipeline import Options, compile_model, optimize
+from tensorkiln.compiler.backends import backend_for
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.symbolic import highest
 from tensorkiln.core.target import find_target
 from tensorkiln.kernel.statements import For, LoopKind, statements_in
 from tensorkiln.ops.primitives.stepwise import Stepwise
-from tensorkiln.selection.candidates import schedule_group
 
 STEPS = parse(
     """(int64[2,n] x, float[2,n] scores, int32[m,3] table, int64[n,1] rows, int32[n,3] updates, int64[4,3] few)
@@ -110,5 +111,5 @@ def test_no_thread_walks_a_long_row(text):
     source = parse(text, axis=i64(0), few=i64([5]), all=i64([50000]))
     groups = optimize(source, Options(target="opencl"), Progress()).groups
     (group,) = (each for each in groups if each.anchor and isinstance(each.anchor.op, Stepwise))
-    (scheduled,) = schedule_group(group, find_target("opencl"), frozenset(), None, {})
+    (scheduled,) = backend_for(find_target("opencl")).schedule(group, frozenset(), None, {})
     assert 1 < max(longest_chain(function.body) for function in scheduled.kernel.functions) <= 256

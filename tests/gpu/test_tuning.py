@@ -9,7 +9,8 @@ import pytest
 from gpu import emulator
 from gpu.environment import cuda_environment, has_nvidia_gpu, succeed
 from models import normal, parse
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.compiler.records import Scope, recorded_choices, update_choices
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target, host

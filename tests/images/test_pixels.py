@@ -7,7 +7,8 @@ from PIL import Image
 import tensorkiln as tk
 from images.pictures import PICTURE, classifier, distance, filters, noise
 from models import f32, load, onnxruntime_outputs, parse
-from tensorkiln.compiler.pipeline import Options, optimize
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.images import Pixels
 

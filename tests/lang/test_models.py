@@ -10,7 +10,8 @@ import pytest
 import tensorkiln as tk
 from lang.definitions import blur, matmul, pointwise, softmax
 from tensorkiln import lang
-from tensorkiln.compiler.pipeline import Options, optimize
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.progress import Progress
 
 RNG = np.random.default_rng(0)

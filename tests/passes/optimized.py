@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from models import parse
-from tensorkiln.compiler.pipeline import Options
+from tensorkiln.compiler.options import Options
 from tensorkiln.core.symbolic import typical
 from tensorkiln.frontend.source import import_model
 from tensorkiln.fusion.fusing import fuse

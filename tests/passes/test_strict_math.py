@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from passes.optimized import Optimized
-from tensorkiln.compiler.pipeline import Options
+from tensorkiln.compiler.backends import backend_for
+from tensorkiln.compiler.options import Options
 from tensorkiln.core.target import AVX2
-from tensorkiln.selection.candidates import candidates
 from tensorkiln.selection.operands import Operands
 
 RESIZE = 'Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">'
@@ -35,5 +35,5 @@ def test_a_rewrite_that_changes_rounding_is_left_out(rewrite, strict_math):
 @pytest.mark.parametrize("strict_math", [False, True])
 def test_winograd_is_no_candidate(strict_math):
     (group,) = optimized("y = Conv(x, filters)", strict_math).groups
-    options = candidates(Operands(group), AVX2, Options(strict_math=strict_math).techniques)
+    options = backend_for(AVX2).candidates(Operands(group), Options(strict_math=strict_math).techniques)
     assert any(option.label.startswith("winograd") for option in options) != strict_math

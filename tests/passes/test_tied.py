@@ -4,7 +4,8 @@ import pytest
 import tensorkiln as tk
 from models import assert_same, onnxruntime_outputs
 from passes.optimized import Optimized
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 
 TEXT = "(int64[n] ids) => (float[] y) { e = Gather(table, ids) r = Relu(e) t = Transpose(table) y = MatMul(r, t) }"
 

@@ -10,7 +10,8 @@ import pytest
 from compiler.random_graphs import random_graph
 from models import parse
 from property_tests import seeds
-from tensorkiln.compiler.pipeline import Options, optimize
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.plan.kernels import CompiledGroup, CompiledKernel, Operand, Routine

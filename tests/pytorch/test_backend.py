@@ -9,19 +9,18 @@ from torch.testing import assert_close
 
 import tensorkiln as tk
 from pytorch.programs import randn
-from tensorkiln.compiler import pipeline
 
 
 @pytest.fixture(autouse=True)
 def models(monkeypatch):
     """Weak references to the models that the test has had compiled."""
-    made, real = [], pipeline.compile
+    made, real = [], tk.compile
 
     def recording(*arguments, **options):
         made.append(weakref.ref(model := real(*arguments, **options)))
         return model
 
-    monkeypatch.setattr(pipeline, "compile", recording)
+    monkeypatch.setattr(tk, "compile", recording)
     torch.manual_seed(0)
     yield made
     torch.compiler.reset()

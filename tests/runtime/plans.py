@@ -4,7 +4,8 @@ import numpy as np
 
 from tensorkiln.codegen.tiers import Tier
 from tensorkiln.compiler.bundling import assemble
-from tensorkiln.compiler.translation_units import CFiles, Packaging
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.translation_units import TranslationUnits
 from tensorkiln.core.dtypes import F32, I64
 from tensorkiln.core.target import host
 from tensorkiln.plan.plan import Action, Call, Dimension, Location, Plan, Port, Requirement, Space, Verb
@@ -40,14 +41,14 @@ FUNCTIONS = {
 }
 
 
-def bundle_of(tiers, prelude, packaging):
+def bundle_of(tiers, prelude, options):
     with Compilers() as compilers:
-        return assemble(tiers, CFiles(prelude, packaging, compilers))
+        return assemble(tiers, TranslationUnits(prelude, options, compilers))
 
 
 def build(plan, name="net", target=None, functions=FUNCTIONS, **forms):
     target = target or host()
-    return bundle_of([Tier(target, plan, functions)], PRELUDE, Packaging(name, target.name, **forms))
+    return bundle_of([Tier(target, plan, functions)], PRELUDE, Options(name=name, target=target.name, **forms))
 
 
 def layers(weights=(1, 2, 3, 4), flips=5, input_name="x", message="x starts with NaN"):

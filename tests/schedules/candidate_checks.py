@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from kernel.shared_library import PendingKernel, build_together
+from tensorkiln.compiler.backends import backend_for
 from tensorkiln.core.dtypes import BOOL, F32
 from tensorkiln.core.symbolic import Symbol, symbol
 from tensorkiln.core.target import AVX2, AVX512, SSE2, host
@@ -15,7 +16,6 @@ from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.rewrite import rewrite
 from tensorkiln.graph.types import Dimensions, TensorType
 from tensorkiln.ops.primitives.halves import from_half
-from tensorkiln.selection.candidates import candidates
 from tensorkiln.selection.operands import Operands
 
 TARGETS = {
@@ -108,7 +108,7 @@ class ScheduledGraph:
         self.builder, self.kernels, self.labels = builder, [], []
         for group in fuse(builder.graph, bands=not builder.target.device)[0]:
             operands = Operands(group)
-            options = candidates(operands, builder.target, set(Technique))
+            options = backend_for(builder.target).candidates(operands, set(Technique))
             options = [option for option in options if wanted in option.label] or options
             cheapest = min(options, key=lambda option: option.cycles)
             chosen = cheapest if builder.random.random() < 0.25 else builder.pick(*options)

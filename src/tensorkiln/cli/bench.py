@@ -7,25 +7,23 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorkiln.cli import options
+from tensorkiln.cli.compile_flags import compiles
 from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, printable, show_progress
+from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.support.cpus import usable_cpus
 
 if TYPE_CHECKING:
     from tensorkiln.tools.bench.race import Measurement, Report
 
 
+@compiles(Effect.GRAPH, Effect.KERNELS)
 def command(
     source: options.SourceOrBundle,
+    settings: Options,
     input: options.Inputs = None,
-    shape: options.Shapes = None,
-    constant: options.Constants = None,
-    strict_math: options.StrictMath = False,
-    precision: options.Precision = None,
-    records: options.Records = None,
     threads: options.Threads = None,
     seconds: Annotated[float, typer.Option(min=0.001, max=86400, metavar="S", help="Time for each engine.")] = 2.0,
     peers: Annotated[bool, typer.Option(help="Compare with ONNX Runtime and OpenVINO, where installed.")] = True,
-    target: options.Target = None,
     via: options.Via = None,
     json: options.Json = False,
 ) -> None:
@@ -34,14 +32,13 @@ def command(
     from tensorkiln.tools.bench.race import bench, bench_via
     from tensorkiln.tools.samples import complete_inputs, tensors_of
 
-    settings = options.compile_options(shape, constant, None, strict_math, records, target, precision=precision)
-    given, wrapper = options.read_inputs(input), options.parse_via(via, target)
+    given, wrapper = options.read_inputs(input), options.parse_via(via, settings.target)
     onnx_file = hub.fetch(source) if source.startswith(hub.PREFIX) else None if Path(source).is_dir() else Path(source)
     with show_progress() as progress:
         if onnx_file:
             bundle = options.compile_bundle(str(onnx_file), settings, progress)
         else:
-            bundle = options.read_bundle(source, shape, constant, strict_math, records, target, precision)
+            bundle = options.read_bundle(source, settings)
         inputs = complete_inputs(bundle.manifest, given)
         if wrapper:
             report, threads, device = bench_via(wrapper, bundle, inputs, threads, seconds, progress)

@@ -15,13 +15,12 @@ import typer
 from tensorkiln.cli import pixels
 from tensorkiln.cli.arrays import read_array
 from tensorkiln.cli.options import parse_shapes
+from tensorkiln.compiler.options import Form, PublicOptions, declarations
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.errors import InputError, TensorkilnError
 from tensorkiln.core.pixels import Pixels
 from tensorkiln.core.target import DEVICES, GPU_TARGETS, PLATFORMS, split_architectures
-from tensorkiln.core.techniques import PRECISIONS
 from tensorkiln.frontend.hub import PREFIX as HUB_PREFIX
-from tensorkiln.runtime.manifest import EMITS
 from tensorkiln.tools.build.jobs import BuildFile, Job
 
 VERSION = 1
@@ -122,27 +121,32 @@ def _pixel_field(key: str, value: Any) -> Any:
 _PIXEL_KEYS = [field.name for field in fields(Pixels)]
 """They may also stand directly in a model's table, as they do on the command line."""
 
-COMPILE_OPTIONS: Mapping[str, Reader] = {
-    "shapes": _table_of(_shape),
-    "constants": _table_of(_constant),
-    "outputs": _list_of(_text),
-    "state": _table_of(_text),
-    "strict_math": _flag,
-    "records": _path,
-    "weights": _one_of("float16", "int8", "int4"),
-    "precision": _one_of(*PRECISIONS),
-    "emit": _one_of(*EMITS),
-    "embed_weights": _flag,
-    "freestanding": _flag,
-    "pixels": _pixels,
+_READERS: Mapping[Form, Reader] = {
+    Form.SWITCH: _flag,
+    Form.COUNT: lambda value, folder: _expect(int, value),
+    Form.PATH: _path,
+    Form.NAMES: _list_of(_text),
+    Form.PAIRS: _table_of(_text),
+    Form.SHAPES: _table_of(_shape),
+    Form.CONSTANTS: _table_of(_constant),
+    Form.PIXELS: _pixels,
 }
-"""Each is a keyword of `tensorkiln.compile`. A test checks that none is missing."""
+_DECLARED = declarations(PublicOptions)
+COMPILE_OPTIONS: Mapping[str, Reader] = {
+    name: _one_of(*each.choices) if each.choices else _READERS[each.form]
+    for name, each in _DECLARED.items()
+    if each.form not in (Form.IDENTIFIER, Form.TARGET, Form.OBJECT)
+}
+"""A model's name and its targets also name its jobs' folders, so they are read apart from these."""
 
 _MISTAKEN_KEYS = {
-    "keep": "write `outputs`",
+    **{each.flag[2:]: f"write `{name}`" for name, each in _DECLARED.items() if each.flag},
+    **{
+        name: "Python objects can be given only to tensorkiln.compile"
+        for name, each in _DECLARED.items()
+        if each.form == Form.OBJECT
+    },
     "threads": "the thread count is chosen when a bundle is opened",
-    "operators": "Python objects can be given only to tensorkiln.compile",
-    "passes": "Python objects can be given only to tensorkiln.compile",
     "output": "the output folder goes above the first [[model]]; to choose a model's results, write `outputs`",
     "version": "it goes above the first [[model]]",
 }

@@ -1,32 +1,30 @@
 """`tensorkiln images`."""
 
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tensorkiln.cli import options, pixels
+from tensorkiln.cli import options
+from tensorkiln.cli.compile_flags import compiles
 from tensorkiln.cli.display import format_seconds, print_json, print_table, print_wrapped, printable, show_progress
+from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.core.errors import InputError
 from tensorkiln.images.settings import MAX_PIXELS, SHORTEST_TILE, Report, Settings, require_pillow
 
 _INTERRUPTED = 130
 
 
+@compiles(Effect.GRAPH, Effect.PICTURES, Effect.KERNELS, without=["state"])
 def command(
     model: options.Source,
     source: Annotated[Path, typer.Argument(metavar="IN", help="A folder of pictures, or one picture.")],
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="OUT", help="A folder, or a classifier's JSON Lines file.")
     ],
-    range: pixels.Range = None,
-    mean: pixels.Mean = None,
-    std: pixels.Std = None,
-    bgr: pixels.Bgr = False,
-    resize: pixels.Resize = None,
-    crop: pixels.Crop = None,
+    settings: Options,
     format: Annotated[
         str | None, typer.Option("--format", metavar="FORMAT", help="Such as jpg, png or webp. Default: each input's.")
     ] = None,
@@ -37,18 +35,13 @@ def command(
         int | None, typer.Option(min=SHORTEST_TILE, metavar="N", help="The longest side of a tile. Default: by memory.")
     ] = None,
     max_pixels: Annotated[int, typer.Option(min=1, metavar="N", help="Skip larger pictures.")] = MAX_PIXELS,
-    shape: options.Shapes = None,
-    constant: options.Constants = None,
-    keep: options.Keep = None,
-    strict_math: options.StrictMath = False,
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
     """Run a model on a folder of pictures. It may make pictures or classify them."""
-    wanted = pixels.parse(range, mean, std, bgr, resize, crop)
     names = None if labels is None else labels.read_text("utf-8-sig", "replace").rstrip().splitlines()
     try:
-        settings = Settings(format, quality, top_k, names, tile, max_pixels, threads)
+        job = Settings(format, quality, top_k, names, tile, max_pixels, threads)
     except InputError as error:
         raise typer.BadParameter(str(error)) from error
     require_pillow()
@@ -57,10 +50,9 @@ def command(
     from tensorkiln.images.job import run_job
 
     Image.MAX_IMAGE_PIXELS = None  # --max-pixels takes the place of Pillow's limit.
-    compile_options = replace(options.compile_options(shape, constant, keep, strict_math), pixels=wanted)
     try:
         with show_progress() as progress:
-            report = run_job(model, source, output, compile_options, settings, progress)
+            report = run_job(model, source, output, settings, job, progress)
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
         raise typer.Exit(_INTERRUPTED) from None

@@ -4,25 +4,24 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from tensorkiln.cli import options
+from tensorkiln.cli.compile_flags import compiles
 from tensorkiln.cli.display import fit_names, print_json, print_table, print_wrapped, show_progress
+from tensorkiln.compiler.options import Effect, Options
 
 if TYPE_CHECKING:
     from tensorkiln.frontend.protocol import Port
     from tensorkiln.tools.inspection import Inspection
 
 
+@compiles(Effect.GRAPH, Effect.PICTURES)
 def command(
     source: options.Source,
-    shape: options.Shapes = None,
-    constant: options.Constants = None,
-    keep: options.Keep = None,
-    strict_math: options.StrictMath = False,
+    settings: Options,
     json: options.Json = False,
 ) -> None:
     """List a model's operators, what is unsupported and what is fused."""
     from tensorkiln.tools.inspection import inspect_model
 
-    settings = options.compile_options(shape, constant, keep, strict_math)
     with show_progress() as progress:
         inspection = inspect_model(source, settings, progress)
     if json:

@@ -5,13 +5,13 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from tensorkiln.cli.arrays import read_archive, read_array
+from tensorkiln.compiler.options import Options
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import ModelError, UnsupportedError
@@ -21,20 +21,6 @@ from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.model import MOST_THREADS
 from tensorkiln.support.machine import this_platform
 
-if TYPE_CHECKING:
-    from tensorkiln.compiler.pipeline import Options
-
-
-class WeightType(StrEnum):
-    FLOAT16 = "float16"
-    INT8 = "int8"
-    INT4 = "int4"
-
-
-class Arithmetic(StrEnum):
-    FLOAT32 = "float32"
-    HALF = "half"
-
 
 def _checked_source(source: str) -> str:
     if Path(source).is_dir():
@@ -42,12 +28,12 @@ def _checked_source(source: str) -> str:
     return source
 
 
-def checked_target(name: str | None) -> str | None:
-    if name is not None and name != "host":
+def checked_target(name: str) -> str:
+    if name != "host":
         try:
             find_target(name)
         except UnsupportedError as error:
-            raise typer.BadParameter(str(error)) from error
+            raise _misuse("--target", str(error)) from error
     return name
 
 
@@ -58,43 +44,12 @@ Source = Annotated[
     ),
 ]
 SourceOrBundle = Annotated[str, typer.Argument(metavar="MODEL|DIR", help="A model file, hf:ORG/REPO/FILE or a bundle.")]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="INPUT=SIZES", help="An input's shape, such as x=batch,3,224,224. Repeatable."),
-]
-Constants = Annotated[
-    list[str] | None,
-    typer.Option("--constant", metavar="INPUT=VALUE", help="Fix an input to a number, list or .npy file. Repeatable."),
-]
-Keep = Annotated[
-    list[str] | None,
-    typer.Option("--keep", metavar="VALUE", help="Output this value instead of the model's outputs. Repeatable."),
-]
-State = Annotated[
-    list[str] | None, typer.Option("--state", metavar="INPUT=OUTPUT", help="Keep this pair in one buffer. Repeatable.")
-]
-StrictMath = Annotated[
-    bool, typer.Option("--strict-math", help="Leave out rewrites that change rounding, such as Winograd convolution.")
-]
-Weights = Annotated[WeightType | None, typer.Option("--weights", help="Store the large weights in this type.")]
-Precision = Annotated[
-    Arithmetic | None, typer.Option("--precision", help="The operands of large products on a GPU. Default: float32.")
-]
-Records = Annotated[
-    Path | None, typer.Option("--records", metavar="FILE", help="Tuning records. Default: those in the cache's folder.")
-]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar="INPUT=FILE", help="x=x.npy, or an .npz file of named inputs. Repeatable."),
 ]
 Threads = Annotated[
     int | None, typer.Option(min=1, max=MOST_THREADS, metavar="N", help="Default: the CPUs that this process may use.")
-]
-Target = Annotated[
-    str | None,
-    typer.Option(
-        "--target", metavar="TARGET", callback=checked_target, help="What to build a MODEL for. Default: host."
-    ),
 ]
 Via = Annotated[
     str | None,
@@ -125,6 +80,10 @@ def _parse_size(text: str) -> int | str | Dim:
         return Dim(match[1], **bounds) if bounds else match[1]
     except ModelError as error:
         raise _misuse("--shape", str(error)) from error
+
+
+def parse_pairs(texts: Iterable[str]) -> dict[str, str]:
+    return _assignments(texts, "--state", "past=present")
 
 
 def parse_constants(texts: Iterable[str] | None) -> dict[str, Any]:
@@ -177,39 +136,10 @@ def check_destination(option: str, file: Path | None, *inputs: str | Path, makes
         raise _misuse(option, f"cannot write {file}: permission denied")
 
 
-def compile_options(
-    shape: list[str] | None,
-    constant: list[str] | None,
-    keep: list[str] | None,
-    strict_math: bool,
-    records: Path | None = None,
-    target: str | None = None,
-    weights: WeightType | None = None,
-    state: list[str] | None = None,
-    precision: Arithmetic | None = None,
-) -> "Options":
-    shapes, constants = parse_shapes(shape), parse_constants(constant)
-    pairs = _assignments(state, "--state", "past=present")
-    # The compiler is imported late, so that --help and running a bundle do not wait for it.
-    from tensorkiln.compiler.pipeline import Options
-
-    return Options(
-        shapes,
-        constants,
-        keep or None,
-        target=target or "host",
-        strict_math=strict_math,
-        records=records,
-        state=pairs,
-        weights=weights and weights.value,
-        precision=(precision or Arithmetic.FLOAT32).value,
-    )
-
-
-def parse_via(text: str | None, target: str | None) -> list[str] | None:
+def parse_via(text: str | None, target: str) -> list[str] | None:
     """The command's words. With none, the target must be one that this machine can run."""
     if text is None:
-        if target and (platform := find_target(target).platform) != this_platform():
+        if target != "host" and (platform := find_target(target).platform) != this_platform():
             raise _misuse("--target", f"this is {this_platform()}, so running {platform} code needs --via")
         return None
     try:
@@ -221,14 +151,15 @@ def parse_via(text: str | None, target: str | None) -> list[str] | None:
     return words
 
 
-def compile_bundle(source: str, options: "Options", progress: Progress) -> Bundle:
+def compile_bundle(source: str, options: Options, progress: Progress) -> Bundle:
+    # The compiler is imported late, so that --help and running a bundle do not wait for it.
     from tensorkiln.compiler.pipeline import build
 
     return build(source, options, progress)
 
 
-def read_bundle(path: str, *compile_options: object) -> Bundle:
-    if any(compile_options):
+def read_bundle(path: str, options: Options) -> Bundle:
+    if options != Options():
         raise _misuse("MODEL|DIR", f"{path} is already compiled, so it takes no compile options")
     return Bundle.read(path)
 

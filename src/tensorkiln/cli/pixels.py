@@ -24,9 +24,9 @@ Crop = Annotated[str | None, typer.Option("--crop", metavar="N|WxH", help="Keep 
 
 
 def parse(
-    range: str | None, mean: str | None, std: str | None, bgr: bool, resize: str | None, crop: str | None
+    range: Range = None, mean: Mean = None, std: Std = None, bgr: Bgr = False, resize: Resize = None, crop: Crop = None
 ) -> Pixels | None:
-    """None if no option is given."""
+    """None if no option is given. A command that takes `pixels` gets these parameters as flags."""
     given: dict[str, Any] = {"bgr": True} if bgr else {}
     for name, text, example in (("range", range, "0:255"), ("mean", mean, "0.5,0.5,0.5"), ("std", std, "0.5,0.5,0.5")):
         if text is not None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorkiln.cli import options
+from tensorkiln.cli.compile_flags import compiles
 from tensorkiln.cli.display import (
     fit_names,
     format_bytes,
@@ -23,7 +24,8 @@ from tensorkiln.cli.display import (
     printable,
     show_progress,
 )
-from tensorkiln.core.target import DEVICES, split_architectures
+from tensorkiln.compiler.options import Effect, Options
+from tensorkiln.core.target import find_target
 from tensorkiln.support.cpus import usable_cpus
 
 if TYPE_CHECKING:
@@ -34,19 +36,12 @@ if TYPE_CHECKING:
 _NOTABLE_CONTROL_SHARE = 0.01
 
 
+@compiles(Effect.GRAPH, Effect.PICTURES, Effect.KERNELS)
 def command(
     source: options.Source,
+    settings: Options,
     input: options.Inputs = None,
-    shape: options.Shapes = None,
-    constant: options.Constants = None,
-    keep: options.Keep = None,
-    state: options.State = None,
-    strict_math: options.StrictMath = False,
-    precision: options.Precision = None,
-    weights: options.Weights = None,
-    records: options.Records = None,
     threads: options.Threads = None,
-    target: Annotated[str, typer.Option("--target", metavar="TARGET", help="One of host, opencl, cuda.")] = "host",
     seconds: Annotated[float, typer.Option(min=0.001, max=86400, metavar="S", help="Time for each measurement.")] = 2.0,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many kernels to print.")] = 10,
     batch: Annotated[str | None, typer.Option(metavar="SIZES", help="Also time batch sizes, such as 1,2,4,8.")] = None,
@@ -55,6 +50,7 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Show which kernels are slow, and what they are waiting for."""
+    from tensorkiln.compiler.backends import backend_for
     from tensorkiln.compiler.pipeline import compile_model
     from tensorkiln.tools.profile import formats
     from tensorkiln.tools.profile.batches import time_batch, with_batch
@@ -63,16 +59,13 @@ def command(
     from tensorkiln.tools.profile.measure import profile
     from tensorkiln.tools.samples import complete_inputs
 
-    plain, _ = split_architectures(target)
-    if plain not in ("host", *DEVICES):
-        raise typer.BadParameter(f"expected one of host, {', '.join(DEVICES)}, got {target!r}", param_hint="--target")
-    if html and plain in DEVICES:
+    has_ceilings = not backend_for(find_target(settings.target)).has_accelerator
+    if has_ceilings and settings.target != "host":
+        raise typer.BadParameter(f"expected host, or a GPU, got {settings.target!r}", param_hint="--target")
+    if html and not has_ceilings:
         raise typer.BadParameter("the page needs a CPU's ceilings; on a GPU, use --trace", param_hint="--html")
-    if batch and state:
+    if batch and settings.state:
         raise typer.BadParameter("it fixes every size, so it cannot be combined with --state", param_hint="--batch")
-    settings = options.compile_options(
-        shape, constant, keep, strict_math, records, target, weights, state, precision=precision
-    )
     sizes = _parse_batches(batch)
     given, threads = options.read_inputs(input), threads or usable_cpus()
     for option, file in (("--html", html), ("--trace", trace)):
@@ -82,7 +75,7 @@ def command(
         feed = complete_inputs(compilation.bundle.manifest, given)
         report = (
             profile_on_device(compilation, feed, seconds, progress)
-            if plain in DEVICES
+            if not has_ceilings
             else profile(compilation, feed, threads, measure_ceilings(threads, progress, seconds), seconds, progress)
         )
         batches = []

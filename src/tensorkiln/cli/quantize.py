@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln.cli import options, pixels
+from tensorkiln.cli import options
+from tensorkiln.cli.compile_flags import compiles
 from tensorkiln.cli.display import format_bytes, print_json, print_table, print_wrapped, show_progress
+from tensorkiln.compiler.options import Effect, Options
 
 if TYPE_CHECKING:
     from tensorkiln.tools.quantize.quantizer import Quantization
@@ -21,6 +23,7 @@ class Method(StrEnum):
     MSE = "mse"
 
 
+@compiles(Effect.PICTURES, only=["shapes"])
 def command(
     source: Annotated[str, typer.Argument(metavar="MODEL", help="A float32 ONNX file, or hf:ORG/REPO/FILE.")],
     data: Annotated[
@@ -30,6 +33,7 @@ def command(
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The model to write.")],
+    settings: Options,
     method: Annotated[Method, typer.Option(help="How an activation's range is chosen.")] = Method.PERCENTILE,
     max_error: Annotated[
         float | None,
@@ -37,20 +41,13 @@ def command(
             min=0, metavar="E", help="Keep layers in float until each output's relative RMS error is within E."
         ),
     ] = None,
-    shape: options.Shapes = None,
-    range: pixels.Range = None,
-    mean: pixels.Mean = None,
-    std: pixels.Std = None,
-    bgr: pixels.Bgr = False,
-    resize: pixels.Resize = None,
-    crop: pixels.Crop = None,
     json: options.Json = False,
 ) -> None:
     """Quantise a model to int8, and report the error of each layer."""
     if max_error is not None and not math.isfinite(max_error):
         raise typer.BadParameter(f"expected a number such as 0.05, got {max_error}", param_hint="--max-error")
     options.check_destination("--output", output, makes_folders=True)
-    shapes, preparation = options.parse_shapes(shape), pixels.parse(range, mean, std, bgr, resize, crop)
+    shapes, preparation = settings.shapes or {}, settings.pixels
 
     from tensorkiln.cli.calibration import data_files
     from tensorkiln.tools.quantize.quantizer import quantize
@@ -72,12 +69,12 @@ def command(
 
     if json:
         outputs = [{"name": name, "error": error} for name, error in result.outputs.items()]
-        settings = {"method": method, "max_error": max_error, "runs": len(samples)}
+        used = {"method": method, "max_error": max_error, "runs": len(samples)}
         print_json(
             {
                 "path": str(output),
                 "bytes": size,
-                **settings,
+                **used,
                 "layers": [*map(asdict, result.layers)],
                 "outputs": outputs,
             }

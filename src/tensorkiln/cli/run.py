@@ -8,7 +8,9 @@ import typer
 
 from tensorkiln.cli import options
 from tensorkiln.cli.arrays import write_archive
+from tensorkiln.cli.compile_flags import compiles
 from tensorkiln.cli.display import print_json, print_table, show_progress
+from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.core.dtypes import Array
 from tensorkiln.runtime.manifest import describe
 from tensorkiln.runtime.model import Model
@@ -17,30 +19,24 @@ from tensorkiln.tools.samples import tensors_of, with_declared_types
 _ELEMENTS_SHOWN = 6
 
 
+@compiles(Effect.GRAPH, Effect.KERNELS)
 def command(
     source: options.SourceOrBundle,
+    settings: Options,
     input: options.Inputs = None,
     file: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the outputs to this .npz file.")
     ] = None,
-    shape: options.Shapes = None,
-    constant: options.Constants = None,
-    keep: options.Keep = None,
-    strict_math: options.StrictMath = False,
-    precision: options.Precision = None,
-    records: options.Records = None,
     threads: options.Threads = None,
-    target: options.Target = None,
     via: options.Via = None,
     json: options.Json = False,
 ) -> None:
     """Run a model or a bundle once."""
-    inputs, wrapper = options.read_inputs(input), options.parse_via(via, target)
+    inputs, wrapper = options.read_inputs(input), options.parse_via(via, settings.target)
     options.check_destination("--output", file, source, *options.input_files(input))
     if Path(source).is_dir():
-        bundle = options.read_bundle(source, shape, constant, keep, strict_math, records, target, precision)
+        bundle = options.read_bundle(source, settings)
     else:
-        settings = options.compile_options(shape, constant, keep, strict_math, records, target, precision=precision)
         shapes = {**{name: array.shape for name, array in inputs.items()}, **(settings.shapes or {})}
         with show_progress() as progress:
             bundle = options.compile_bundle(source, replace(settings, shapes=shapes), progress)

@@ -3,60 +3,55 @@
 import math
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tensorkiln.cli import options
+from tensorkiln.cli.compile_flags import compiles
 from tensorkiln.cli.display import format_seconds, print_json, print_table, print_wrapped, printable, show_progress
+from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.core.target import find_target
 
 if TYPE_CHECKING:
     from tensorkiln.tools.tune.budget import Outcome
 
 
+@compiles(Effect.GRAPH, Effect.PICTURES, Effect.KERNELS)
 def command(
     source: options.Source,
+    settings: Options,
     budget: Annotated[float, typer.Option(min=1, max=1e6, metavar="SECONDS", help="The time to spend.")] = 60.0,
     input: options.Inputs = None,
-    shape: options.Shapes = None,
-    constant: options.Constants = None,
-    keep: options.Keep = None,
-    state: options.State = None,
-    strict_math: options.StrictMath = False,
-    precision: options.Precision = None,
-    weights: options.Weights = None,
-    records: options.Records = None,
     threads: options.Threads = None,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Measure on a worker of this Dask cluster.")
     ] = None,
-    target: options.Target = None,
     via: options.Via = None,
     json: options.Json = False,
 ) -> None:
     """Search for faster schedules, and record them for later compiles. Ctrl-C keeps what was found."""
     start = time.monotonic()
+    from tensorkiln.compiler.backends import backend_for
     from tensorkiln.compiler.records import default_file
     from tensorkiln.tools.cluster.connection import Cluster
     from tensorkiln.tools.tune.session import on_cluster, on_remote_machine, on_this_machine, tune
 
     if math.isnan(budget):
         raise typer.BadParameter("expected a number of seconds", param_hint="--budget")
-    is_for_gpu = bool(target and find_target(target).device)
-    if is_for_gpu and scheduler:
+    has_accelerator = backend_for(find_target(settings.target)).has_accelerator
+    if has_accelerator and scheduler:
         raise typer.BadParameter("kernels for a GPU are tuned on this machine's own", param_hint="--scheduler")
     if scheduler and via is not None:
         raise typer.BadParameter("it cannot be combined with --scheduler", param_hint="--via")
-    wrapper = None if scheduler else options.parse_via(via, target)
-    if target not in (None, "host") and not (wrapper or records or is_for_gpu):
+    wrapper = None if scheduler else options.parse_via(via, settings.target)
+    if settings.target != "host" and not (wrapper or settings.records or has_accelerator):
         message = "a named target reads the default records only from --via, so give --records FILE too"
         raise typer.BadParameter(message, param_hint="--target")
-    settings = options.compile_options(
-        shape, constant, keep, strict_math, target=target, weights=weights, state=state, precision=precision
-    )
-    given, file = options.read_inputs(input), records or default_file()
+    given, file = options.read_inputs(input), Path(settings.records or default_file())
+    settings = replace(settings, records=None)
     if wrapper:
         setting_up = on_remote_machine(wrapper, source, settings, given, threads)
     elif scheduler:

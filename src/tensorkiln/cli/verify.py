@@ -8,7 +8,9 @@ import typer
 
 from tensorkiln.cli import options
 from tensorkiln.cli.arrays import write_archive
+from tensorkiln.cli.compile_flags import compiles
 from tensorkiln.cli.display import print_json, print_table, print_wrapped, show_progress
+from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.runtime.manifest import describe
 
 if TYPE_CHECKING:
@@ -22,16 +24,11 @@ class Reference(StrEnum):
     INTERPRETER = "interpreter"
 
 
+@compiles(Effect.GRAPH, Effect.KERNELS)
 def command(
     source: options.Source,
+    settings: Options,
     input: options.Inputs = None,
-    shape: options.Shapes = None,
-    constant: options.Constants = None,
-    keep: options.Keep = None,
-    strict_math: options.StrictMath = False,
-    precision: options.Precision = None,
-    weights: options.Weights = None,
-    records: options.Records = None,
     threads: options.Threads = None,
     against: Annotated[Reference | None, typer.Option(help="Default: onnxruntime, where it can be used.")] = None,
     tolerance: Annotated[
@@ -41,7 +38,6 @@ def command(
     folder: Annotated[
         Path | None, typer.Option("--dump-tensors", metavar="DIR", help="Save both sides of the compared values.")
     ] = None,
-    target: options.Target = None,
     via: options.Via = None,
     json: options.Json = False,
 ) -> None:
@@ -51,10 +47,7 @@ def command(
     from tensorkiln.tools.bench.engines import ONNXRUNTIME
     from tensorkiln.tools.verify import verify
 
-    settings = options.compile_options(
-        shape, constant, keep, strict_math, records, target, weights, precision=precision
-    )
-    given, wrapper = options.read_inputs(input), options.parse_via(via, target)
+    given, wrapper = options.read_inputs(input), options.parse_via(via, settings.target)
     for name in _DUMPS:
         file = folder and folder / name
         options.check_destination("--dump-tensors", file, source, *options.input_files(input), makes_folders=True)

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from tensorkiln.codegen.functions import c_function
-from tensorkiln.codegen.gpu.functions import device_function
+from tensorkiln.codegen.functions import CFunction
 from tensorkiln.core.symbolic import maximum, minimum
 from tensorkiln.kernel.statements import Buffer, Function, Intrinsic, Store, loads_in, read_buffers, statements_in
 from tensorkiln.plan.kernels import CompiledKernel, Operand, Routine
 from tensorkiln.selection.candidates import ScheduledKernel
 
+Printer = Callable[[Function, str], CFunction]
+"""From a function and its family's name."""
 
-def compile_kernel(key: str, variants: Sequence[ScheduledKernel]) -> CompiledKernel:
+
+def compile_kernel(key: str, variants: Sequence[ScheduledKernel], print_function: Printer) -> CompiledKernel:
     candidate, shared = variants[0].candidate, dict[Hashable, Operand]()
-    routines = [routine for variant in variants for routine in _routines(variant, shared)]
+    routines = [routine for variant in variants for routine in _routines(variant, shared, print_function)]
     if len(variants) > 1:  # The output gets one place, whichever of them runs.
         spent = tuple(x for x in routines[0].may_overwrite if all(x in routine.may_overwrite for routine in routines))
         routines = [replace(routine, may_overwrite=spent) for routine in routines]
@@ -24,7 +26,9 @@ def compile_kernel(key: str, variants: Sequence[ScheduledKernel]) -> CompiledKer
     return CompiledKernel(key, candidate.label, share, tuple(routines))
 
 
-def _routines(scheduled: ScheduledKernel, shared: dict[Hashable, Operand]) -> Iterator[Routine]:
+def _routines(
+    scheduled: ScheduledKernel, shared: dict[Hashable, Operand], print_function: Printer
+) -> Iterator[Routine]:
     kernel, is_chosen = scheduled.kernel, minimum(maximum(scheduled.margin + 1, 0), 1)
 
     def operand(buffer: Buffer) -> Operand:
@@ -46,7 +50,7 @@ def _routines(scheduled: ScheduledKernel, shared: dict[Hashable, Operand]) -> It
         is_update = any(earlier.buffers[-1] is written for earlier in kernel.functions[:place])
         needed_later = {buffer for later in kernel.functions[place + 1 :] for buffer in later.buffers}
         spent = [] if is_update else [x for x in _read_only_where_written(function) if x not in needed_later]
-        printed = (device_function if function.threads else c_function)(function, scheduled.candidate.family.name)
+        printed = print_function(function, scheduled.candidate.family.name)
         yield Routine(
             printed.symbol,
             printed.text,

@@ -11,17 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln.codegen.header import print_header
-from tensorkiln.codegen.tables import print_tables
-from tensorkiln.codegen.tiers import Tier, combine
-from tensorkiln.compiler.backends.gpu import device_code
-from tensorkiln.compiler.translation_units import CFiles, Packaging
+from tensorkiln.codegen.tiers import Tier
+from tensorkiln.compiler.backends import backend_for
+from tensorkiln.compiler.backends.backend import Backend
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.translation_units import TranslationUnits
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.target import Target
 from tensorkiln.plan.plan import Port
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.javascript import javascript_files
 from tensorkiln.runtime.manifest import Cache, Manifest, Tensor
-from tensorkiln.runtime.sources import api_source, c_source, example_source
+from tensorkiln.runtime.sources import c_source, example_source
 from tensorkiln.runtime.weights_file import FINGERPRINT_BYTES, build_weights_file, content_id
 from tensorkiln.support.library import load_library
 from tensorkiln.toolchain.build import Compilers, Source, build_library
@@ -31,36 +32,30 @@ from tensorkiln.toolchain.link import archive, shared_library
 from tensorkiln.toolchain.outside import read_outside
 
 
-def assemble(tiers: Sequence[Tier], files: CFiles) -> Bundle:
+def assemble(tiers: Sequence[Tier], units: TranslationUnits) -> Bundle:
     """`tiers` start with the lowest."""
-    prelude, packaging, progress = files.prelude, files.packaging, files.compilers.progress
-    layout, name = _fingerprint(tiers, prelude), packaging.name
-    if device := tiers[0].target.device:
-        kernels: _Kernels = {tiers[0].target: {}}
-        runtime, tables = device_code(tiers[0], prelude, name, layout, progress)
-    else:
-        tiers = combine(tiers, name)
-        kernels = {tier.target: files.finish(tier) for tier in tiers}
-        runtime, tables = c_source("library.c", name), c_source("plan.h", name) + print_tables(tiers, name, layout)
-    plan, manifest = tiers[0].plan, _manifest(tiers, packaging)
-    others = {f"{name}_runtime.c": files.runtime(runtime), f"{name}_plan.c": Source.data(tables)}
+    options, name, progress = units.options, units.name, units.compilers.progress
+    backend, layout = backend_for(tiers[0].target), _fingerprint(tiers, units.prelude)
+    kernels, runtime, tables = backend.library_code(tiers, units, layout)
+    plan, manifest = tiers[0].plan, _manifest(tiers, name, options)
+    others = {f"{name}_runtime.c": units.runtime(runtime), f"{name}_plan.c": Source.data(tables)}
     with ThreadPoolExecutor(1) as background:
         packing = background.submit(build_weights_file, plan.weights.size, plan.weights.write_into, layout)
-        if packaging.embed_weights:
+        if options.embed_weights:
             content = {f"{name}.weights": packing.result().data}
             others[f"{name}_weights.c"] = Source.data(c_source("weights.c", name), content)
-        if packaging.emit == "source":
-            library, extras = _project(kernels, others, packaging)
+        if options.emit == "source":
+            library, extras = _project(kernels, others, units, backend)
         else:
-            library, extras = _binary(kernels, others, packaging, manifest.files["library"], files.compilers)
+            library, extras = _binary(kernels, others, units, backend, manifest.files["library"])
         with progress.phase("pack weights"):
             weights = packing.result()
 
     extras |= javascript_files(manifest)
     digest = hashlib.sha256(library).hexdigest()
     manifest = replace(manifest, library_sha256=digest, weights_id=str(content_id(weights)), extra_files=tuple(extras))
-    marks = ["EMBEDS_WEIGHTS"] * packaging.embed_weights + ["FREESTANDING"] * packaging.freestanding
-    header = print_header(plan, name, api_source(name, device), marks + [device.upper()] * bool(device))
+    marks = ["EMBEDS_WEIGHTS"] * options.embed_weights + ["FREESTANDING"] * options.freestanding
+    header = print_header(plan, name, c_source(backend.api_file, name), [*marks, *backend.header_marks])
     weights = weights if "weights" in manifest.files else np.empty(0, np.uint8)
     return Bundle(manifest, library, weights, header.encode(), example_source(manifest), extras)
 
@@ -88,23 +83,23 @@ _Library = tuple[bytes, dict[str, bytes]]
 
 
 def _binary(
-    kernels: _Kernels, others: Mapping[str, Source], packaging: Packaging, file: str, compilers: Compilers
+    kernels: _Kernels, others: Mapping[str, Source], units: TranslationUnits, backend: Backend, file: str
 ) -> _Library:
-    lowest, name = next(iter(kernels)), packaging.name
-    exports = re.findall(r"\bNAME(_\w+)\(", api_source("NAME", lowest.device))
-    exports += ["_context_record", "_context_sizes"] * packaging.timed
-    exports += ["_heap_allocate", "_heap_free"] * (lowest.platform == "wasm32" and not packaging.freestanding)
-    is_static = packaging.emit == "static"
+    lowest, name, options = backend.target, units.name, units.options
+    exports = re.findall(r"\bNAME(_\w+)\(", c_source(backend.api_file, "NAME"))
+    exports += ["_context_record", "_context_sizes"] * options.timed
+    exports += ["_heap_allocate", "_heap_free"] * (lowest.platform == "wasm32" and not options.freestanding)
+    is_static = options.emit == "static"
     link = archive(file, lowest) if is_static else shared_library(file, lowest, [name + each for each in exports])
     sources = [replace(source, name=file) for files in (*kernels.values(), others) for file, source in files.items()]
-    outside = read_outside(packaging.outside_files, lowest)
-    library, *extras = build_library(sources, link, lowest, outside, compilers)
+    outside = read_outside(units.outside_files, lowest)
+    library, *extras = build_library(sources, link, lowest, outside, units.compilers)
     return library, dict(zip(link.results[1:], extras, strict=True))
 
 
-def _project(kernels: _Kernels, others: Mapping[str, Source], packaging: Packaging) -> _Library:
-    lowest, name = next(iter(kernels)), packaging.name
-    outside = read_outside(packaging.outside_files, lowest, portable=True)
+def _project(kernels: _Kernels, others: Mapping[str, Source], units: TranslationUnits, backend: Backend) -> _Library:
+    lowest, name, options = backend.target, units.name, units.options
+    outside = read_outside(units.outside_files, lowest, portable=True)
     theirs = [*((".c", text.encode(errors="surrogateescape")) for text in outside.sources), *outside.binaries]
     added = {f"{name}_external_{n}{suffix}": content for n, (suffix, content) in enumerate(theirs)}
     archives = [file for file in added if file.endswith(".a")]
@@ -113,23 +108,23 @@ def _project(kernels: _Kernels, others: Mapping[str, Source], packaging: Packagi
         {target: list(files) for target, files in kernels.items()},
         [file for file in (*others, *added) if file not in archives],
         archives,
-        libraries=["-pthread"] * (lowest.system == "linux" and not packaging.freestanding)
-        + ["m", *["${CMAKE_DL_LIBS}"] * bool(lowest.device)],
-        embedded=f"{name}.weights" if packaging.embed_weights else None,
+        libraries=["-pthread"] * (lowest.system == "linux" and not options.freestanding)
+        + ["m", *backend.cmake_libraries],
+        embedded=f"{name}.weights" if options.embed_weights else None,
     )
     ours = {file: source.text.encode() for files in (*kernels.values(), others) for file, source in files.items()}
     return project.encode(), ours | added
 
 
-def _manifest(tiers: Sequence[Tier], packaging: Packaging) -> Manifest:
+def _manifest(tiers: Sequence[Tier], name: str, options: Options) -> Manifest:
     """All but what identifies the files."""
     plan = tiers[0].plan
     growing = [(number, state) for number, state in enumerate(plan.states) if state.axis >= 0]
     before = {state.input: (state.axis, plan.dimensions[state.length].name) for _, state in growing}
     after = {state.output: (state.axis, state.new_length_formula) for _, state in growing}
     return Manifest(
-        packaging.name,
-        packaging.target,
+        name,
+        options.target,
         tiers[0].target.tier,
         tuple(Dim(d.name, min=d.low, max=d.high, typical=d.typical) for d in plan.dimensions),
         tuple(_tensor(port, before.get(n)) for n, port in enumerate(plan.inputs)),
@@ -140,9 +135,9 @@ def _manifest(tiers: Sequence[Tier], packaging: Packaging) -> Manifest:
         caches=tuple(Cache(n, s.input, s.output, s.axis, plan.dimensions[s.room].name) for n, s in growing),
         platform=tiers[0].target.platform,
         tiers=tuple(tier.target.tier for tier in tiers),
-        emit=packaging.emit,
-        embeds_weights=packaging.embed_weights,
-        freestanding=packaging.freestanding,
+        emit=options.emit,
+        embeds_weights=options.embed_weights,
+        freestanding=options.freestanding,
     )
 
 

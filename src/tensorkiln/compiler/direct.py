@@ -7,8 +7,10 @@ from pathlib import Path
 
 from tensorkiln.codegen.cpu.direct import print_direct
 from tensorkiln.codegen.text import prelude
+from tensorkiln.compiler.backends import backend_for
 from tensorkiln.compiler.kernel_cache import KernelCompiler
-from tensorkiln.compiler.pipeline import Options, optimize
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import host
@@ -26,7 +28,7 @@ def compile_direct(source: Source, symbol: str) -> tuple[str, str, list[Path]]:
     optimized = optimize(source, options, Progress())
     # There is no weight pool here, from which a shared kernel would read its scalars.
     groups = [replace(group, general=None, bindings={}) for group in optimized.groups]
-    compiled = KernelCompiler(host(), options.techniques, {}).compile(groups)
+    compiled = KernelCompiler(backend_for(host()), options.techniques, {}).compile(groups)
     routines = {routine.symbol: f"static {routine.source}" for each in compiled for routine in each.kernel.routines}
     header, function = print_direct(make_plan(optimized.graph, compiled, in_place=True).plan, symbol)
     calls = [group.output.op for group in optimized.groups if isinstance(group.output.op, External)]

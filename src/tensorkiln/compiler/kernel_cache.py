@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from tensorkiln.compiler.backends.backend import Backend
 from tensorkiln.core.dtypes import I8, U8
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.symbolic import typical
-from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
-from tensorkiln.fusion.arguments import check_arguments
 from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.layout import Layout
@@ -23,12 +22,23 @@ from tensorkiln.plan.kernels import CompiledGroup, CompiledKernel
 from tensorkiln.toolchain.cache import Cache, key_of
 
 _WORTH_SHARING_BYTES = 1 << 20
-_KERNEL_MAKERS = ("core", "kernel", "ops", "algorithms", "fusion", "schedules", "selection", "plan", "codegen")
+_KERNEL_MAKERS = (
+    "core",
+    "kernel",
+    "ops",
+    "algorithms",
+    "fusion",
+    "schedules",
+    "selection",
+    "plan",
+    "codegen",
+    "compiler/backends",
+)
 
 
 @dataclass(frozen=True)
 class KernelCompiler:
-    target: Target
+    backend: Backend
     techniques: frozenset[Technique]
     choices: Mapping[str, str]
     """A candidate's label by group key. Other groups get the candidate with the lowest estimate."""
@@ -73,16 +83,13 @@ class KernelCompiler:
     def loop_nests(self, compiled: Sequence[CompiledGroup]) -> str:
         """The lowered form of each kernel, as text. The cache does not keep it, so it is made again."""
         from tensorkiln.kernel.printer import format_functions
-        from tensorkiln.selection.candidates import schedule_group
 
         names: dict[Function, str] = {}
         for each in {tuple(x.symbol for x in each.kernel.routines): each for each in compiled}.values():
             kernel = each.kernel
             if isinstance(each.group.output.op, External):
                 continue
-            variants = schedule_group(
-                each.group.template, self.target, self.techniques, kernel.label, each.weight_layouts
-            )
+            variants = self.backend.schedule(each.group.template, self.techniques, kernel.label, each.weight_layouts)
             functions = [function for variant in variants for function in variant.kernel.functions]
             names |= {function: routine.symbol for function, routine in zip(functions, kernel.routines, strict=True)}
         return format_functions(names)
@@ -90,7 +97,7 @@ class KernelCompiler:
     def _compile(self, group: Group, layouts: Mapping[int, Layout]) -> CompiledGroup:
         label = self.choices.get(group.key)
         techniques = sorted(technique.value for technique in self.techniques)
-        key = key_of(_compiler_identity(), group.key, repr((self.target, techniques, label, layouts)))
+        key = key_of(_compiler_identity(), group.key, repr((self.backend.target, techniques, label, layouts)))
         if key not in self._compiled:
             main = group.anchor or group.output
             with self.progress.piece("kernel", next(iter(main.origins), main.op.name)) as facts:
@@ -101,9 +108,10 @@ class KernelCompiler:
                     kernel = self._make(group.template, label, layouts)
                     Cache.default().put(key, pickle.dumps(kernel))
                 characters = sum(len(routine.source) for routine in kernel.routines)
-                facts.update(cached=bool(stored), tier=self.target.tier, schedule=kernel.label, characters=characters)
-            for routine in kernel.routines if self.target.device else ():
-                check_arguments(group, self.target.device, len(routine.reads) + 1, len(routine.sizes))
+                facts.update(
+                    cached=bool(stored), tier=self.backend.target.tier, schedule=kernel.label, characters=characters
+                )
+            self.backend.check_kernel(group, kernel)
             self._compiled[key] = kernel
         return CompiledGroup(group, self._compiled[key].bound(group.bindings))
 
@@ -111,11 +119,12 @@ class KernelCompiler:
         # Imported here, because a warm compile needs neither and would spend a tenth of its time on them.
         from tensorkiln.codegen.cpu.external import external_kernel
         from tensorkiln.codegen.routines import compile_kernel
-        from tensorkiln.selection.candidates import schedule_group
 
         if isinstance(op := group.output.op, External):
             return external_kernel(group, op)
-        return compile_kernel(group.key, schedule_group(group, self.target, self.techniques, label, layouts))
+        return compile_kernel(
+            group.key, self.backend.schedule(group, self.techniques, label, layouts), self.backend.print_function
+        )
 
 
 def _large_plain_weights(compiled: CompiledGroup) -> list[Value]:

@@ -3,98 +3,41 @@
 from __future__ import annotations
 
 import gc
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from tensorkiln.codegen.text import device_prelude, prelude
 from tensorkiln.codegen.tiers import Tier
+from tensorkiln.compiler.backends import backend_for
 from tensorkiln.compiler.bundling import assemble
 from tensorkiln.compiler.kernel_cache import KernelCompiler
+from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.records import recorded_choices
-from tensorkiln.compiler.translation_units import CFiles, Packaging
-from tensorkiln.core.dim import Dim
-from tensorkiln.core.errors import ModelError, UnsupportedError
-from tensorkiln.core.pixels import Pixels
+from tensorkiln.compiler.translation_units import TranslationUnits
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.symbolic import highest
-from tensorkiln.core.target import Target, find_target, find_tiers
-from tensorkiln.core.techniques import CHANGE_ROUNDING, CPU_ONLY, GPU_ONLY, PRECISIONS, Technique
-from tensorkiln.frontend.custom import CustomOperators
-from tensorkiln.frontend.source import ModelPass, Source, default_name, import_model
-from tensorkiln.fusion.arguments import split_wide_groups
+from tensorkiln.core.target import Target, find_target
+from tensorkiln.core.techniques import Technique
+from tensorkiln.frontend.source import Source, default_name, import_model
 from tensorkiln.fusion.fusing import fuse
 from tensorkiln.fusion.group import Group, format_groups
 from tensorkiln.fusion.sharing import share_kernels
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.printer import format_graph
-from tensorkiln.graph.rewrite import NearMiss, rewrite
+from tensorkiln.graph.rewrite import NearMiss
 from tensorkiln.ops.primitives.custom import External
 from tensorkiln.ops.primitives.state import StatePair, declare_state
 from tensorkiln.passes.pipeline import graph_passes
-from tensorkiln.passes.single_precision import round_integers_directly
 from tensorkiln.plan.kernels import CompiledGroup
 from tensorkiln.plan.planner import Planned, make_plan
 from tensorkiln.plan.storing import widening_group
 from tensorkiln.plan.weights import WeightPool
 from tensorkiln.runtime.bundle import Bundle
-from tensorkiln.runtime.model import JustCompiled, Model
 from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.toolchain.build import Compilers
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
-
-
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `compile`, and some that only the tools use."""
-
-    shapes: Mapping[str, Sequence[int | str | Dim]] | None = None
-    constants: Mapping[str, Any] | None = None
-    outputs: Sequence[str] | None = None
-    name: str | None = None
-    target: str = "host"
-    strict_math: bool = False
-    records: str | os.PathLike[str] | None = None
-    state: Mapping[str, str] | None = None
-    operators: CustomOperators | None = None
-    passes: Sequence[ModelPass] = ()
-    weights: str | None = None
-    pixels: Pixels | None = None
-    emit: str = "shared"
-    embed_weights: bool = False
-    freestanding: bool = False
-    precision: str = "float32"
-    without: frozenset[Technique] = frozenset()
-    timed: bool = False
-    """Build the library with a timer around each step."""
-    incremental: bool = False
-    """Give each function a file of its own: slower at first, but a later build compiles only what has changed."""
-    choices: Mapping[str, str] = field(default_factory=dict)
-    """The label of a candidate to use, by group key, in the lead tier. These overrule the records."""
-
-    def __post_init__(self) -> None:
-        if self.precision not in PRECISIONS:
-            raise ModelError(f"precision must be {' or '.join(PRECISIONS)}, not {self.precision!r}")
-        if self.precision == "half" and not find_target(self.target).device:
-            raise UnsupportedError(f"precision half needs a target for a GPU, such as cuda, and not {self.target}")
-
-    @property
-    def tiers(self) -> tuple[Target, ...]:
-        lead = find_target(self.target)
-        # A timeline is read by one tier's steps. And on ARM, only an operating system can say what the CPU has.
-        has_one = self.timed or (self.freestanding and lead.architecture == "aarch64")
-        return (lead,) if has_one else find_tiers(self.target)
-
-    @property
-    def techniques(self) -> frozenset[Technique]:
-        target = find_target(self.target)
-        usable = frozenset(Technique) - (CPU_ONLY if target.device else GPU_ONLY)
-        usable -= {Technique.INTEGER_LAYERS} if target.device and not target.gpu.has_warps else frozenset()
-        return usable - self.without - (CHANGE_ROUNDING if self.strict_math else frozenset())
 
 
 @dataclass(frozen=True)
@@ -116,6 +59,8 @@ class Compilation:
 
 
 def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
+    backend = backend_for(find_target(options.target))
+    backend.check_options(options)
     with progress.phase("import"):
         graph = import_model(
             source,
@@ -135,16 +80,10 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
                 near_misses += step.run(graph)
                 facts["nodes"] = graph.node_count
             progress.artifact(f"{step.name}.txt", lambda: format_graph(graph))
-        if find_target(options.target).device:
-            from tensorkiln.selection.gpu import prepare_for_device  # A warm compile for a CPU needs no schedules.
-
-            rewrite(graph, [round_integers_directly])
-            prepare_for_device(graph)
+        backend.legalize(graph)
         with progress.piece("pass", "fusion") as facts:
             groups, unfused = fuse(graph, bands=Technique.BAND_FUSION in options.techniques)
-            if device := find_target(options.target).device:
-                groups = split_wide_groups(groups, device)
-            groups = share_kernels(groups, graph.unknowns)
+            groups = share_kernels(backend.split_groups(groups), graph.unknowns)
             facts.update(nodes=graph.node_count, groups=len(groups))
         progress.artifact("fusion.txt", lambda: format_groups(graph, groups))
     return Optimized(graph, groups, near_misses + unfused, state)
@@ -181,36 +120,42 @@ def compile_optimized(
     recorded: Mapping[str, Mapping[str, str]] | None = None,
 ) -> Compilation:
     """Leaves `optimized` as it is, so that it can be compiled again with other choices. `recorded` is by tier."""
-    forms = (options.emit, options.embed_weights, options.freestanding, options.timed, options.incremental)
-    packaging = Packaging(name, options.target, *forms, outside_files(optimized.groups))
     lead = find_target(options.target)
     with Compilers(usable_cpus(), progress) as compilers:
-        files = CFiles(_prelude(lead), packaging, compilers)
-        files.start_runtime(options.tiers[0])
+        backend = backend_for(lead)
+        units = TranslationUnits(
+            backend.prelude, replace(options, name=name), compilers, outside_files(optimized.groups)
+        )
+        backend.start(units, {})
         with progress.phase("schedule"):
-            needed = [*optimized.groups, widening_group()] if options.weights == "float16" else optimized.groups
-            compiled = _schedule(needed, options, recorded or {}, files)
+            setup = [widening_group()] if options.weights == "float16" else []
+            compiled = _schedule([*optimized.groups, *setup], options, recorded or {}, units)
         with progress.phase("plan"):
-            planned = _plan(optimized, compiled, options)
+            weights, in_place = WeightPool(), Technique.IN_PLACE in options.techniques
+            planned = {
+                target: make_plan(optimized.graph, groups, in_place, optimized.state, weights, *setup)
+                for target, groups in compiled.items()
+            }
         tiers = [_tier(each, planned[each], compiled[each]) for each in options.tiers if each in planned]
-        return Compilation(lead, optimized, planned[lead], assemble(tiers, files))
+        return Compilation(lead, optimized, planned[lead], assemble(tiers, units))
 
 
 def _schedule(
-    groups: Sequence[Group], options: Options, recorded: Mapping[str, Mapping[str, str]], files: CFiles
+    groups: Sequence[Group], options: Options, recorded: Mapping[str, Mapping[str, str]], units: TranslationUnits
 ) -> dict[Target, list[CompiledGroup]]:
     """For the lead tier, and then for each other tier that would differ from those before it."""
-    lead, progress = find_target(options.target), files.compilers.progress
+    lead, progress = find_target(options.target), units.compilers.progress
 
     def compiler_for(target: Target, choices: Mapping[str, str]) -> KernelCompiler:
+        backend = backend_for(target)
         return KernelCompiler(
-            target, options.techniques, choices, progress, lambda x: files.add(target, _functions([x]))
+            backend, options.techniques, choices, progress, lambda x: backend.start(units, _functions([x]))
         )
 
     kernels = compiler_for(lead, {**recorded.get(lead.tier, {}), **options.choices})
     compiled = {lead: kernels.compile(groups)}
     progress.artifact("loops.txt", lambda: kernels.loop_nests(compiled[lead]))
-    progress.artifact("kernels.c", lambda: "\n".join([_prelude(lead), *_functions(compiled[lead]).values()]))
+    progress.artifact("kernels.c", lambda: "\n".join([units.prelude, *_functions(compiled[lead]).values()]))
     for target in (target for target in options.tiers if target != lead):
         other = compiler_for(target, recorded.get(target.tier, {}))
         lower = next((compiled[each] for each in reversed(compiled) if target.extends(each)), None)
@@ -218,21 +163,6 @@ def _schedule(
         if lower is None or _functions(own) != _functions(lower):
             compiled[target] = own
     return compiled
-
-
-def _plan(
-    optimized: Optimized, compiled: Mapping[Target, Sequence[CompiledGroup]], options: Options
-) -> dict[Target, Planned]:
-    weights, in_place = WeightPool(), Technique.IN_PLACE in options.techniques
-    halves = options.weights == "float16"
-    return {
-        target: make_plan(optimized.graph, groups, in_place, optimized.state, weights, groups[-1] if halves else None)
-        for target, groups in compiled.items()
-    }
-
-
-def _prelude(target: Target) -> str:
-    return device_prelude(target.device) if target.device else prelude()
 
 
 def _tier(target: Target, planned: Planned, compiled: Sequence[CompiledGroup]) -> Tier:
@@ -254,55 +184,3 @@ def outside_files(groups: Sequence[Group]) -> list[Path]:
 
 def build(source: Source, options: Options, progress: Progress | None = None) -> Bundle:
     return compile_model(source, options, progress).bundle
-
-
-def compile(
-    source: Source,
-    *,
-    shapes: Mapping[str, Sequence[int | str | Dim]] | None = None,
-    constants: Mapping[str, Any] | None = None,
-    outputs: Sequence[str] | None = None,
-    name: str | None = None,
-    target: str = "host",
-    threads: int | None = None,
-    strict_math: bool = False,
-    records: str | os.PathLike[str] | None = None,
-    state: Mapping[str, str] | None = None,
-    operators: CustomOperators | None = None,
-    passes: Sequence[ModelPass] = (),
-    weights: str | None = None,
-    pixels: Pixels | None = None,
-    emit: str = "shared",
-    embed_weights: bool = False,
-    freestanding: bool = False,
-    precision: str = "float32",
-) -> Model:
-    """Compile a model and open the result.
-
-    The source is a path, `hf:ORG/REPO/FILE`, bytes, an ONNX ModelProto, a PyTorch ExportedProgram or a bound operator.
-
-    Args:
-        shapes: Input shapes by name. A size is an int, a name or a `Dim`. The default is what the model declares.
-        constants: Inputs to fix at compile time.
-        outputs: The names of the values to keep. The default is the model's outputs.
-        name: The prefix of the C symbols. The default comes from the file's name.
-        target: What to build for, such as `aarch64-android` or `cuda`. `host` is this CPU alone. A model for another
-            machine can be saved, but not run.
-        threads: How many threads a run uses. The default is the CPUs that the process may use.
-        strict_math: Leave out the rewrites that hold only in exact arithmetic, such as Winograd convolution.
-        records: A file that `tensorkiln tune` wrote. The default is the one that it writes by default.
-        state: For an input such as a key-value cache, the output that takes its place in the next call.
-        operators: Those made with `tensorkiln.lang`, by `domain::name` or by the name of a built-in to replace.
-        passes: Functions from ModelProto to ModelProto, which are applied in order before the import.
-        weights: `float16`, `int8` or `int4`, to store the large weights in that type.
-        pixels: A `tensorkiln.images.Pixels`. The model then takes 8-bit pixels, and gives them if it makes a picture.
-        emit: `shared` for a library that Python can run, `static` for an archive, or `source` for a CMake project.
-        embed_weights: Put the weights in the library, instead of a file beside it.
-        freestanding: Make a library that starts no threads, allocates nothing and opens no files.
-        precision: `half` makes a GPU multiply float16 operands in its large products, and add them up in float32.
-    """
-    options = Options(
-        shapes, constants, outputs, name, target, strict_math, records, state, operators, passes, weights, pixels
-    )
-    options = replace(options, emit=emit, embed_weights=embed_weights, freestanding=freestanding, precision=precision)
-    return JustCompiled(build(source, options), threads)

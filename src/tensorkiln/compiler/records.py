@@ -34,7 +34,7 @@ class Scope(NamedTuple):
     def here(cls, target: Target, strict_math: bool) -> Self:
         """A GPU's name is left empty, since only a model that is open on it can tell."""
         if target.device:
-            return cls("", target.name.removeprefix(f"{target.platform}:"), strict_math, target.platform)
+            return cls("", target.tuning_tier, strict_math, target.platform)
         return cls(this_cpu().name, target.tier, strict_math)
 
 
@@ -55,10 +55,9 @@ def recorded_choices(file: str | os.PathLike[str] | None, target: Target, strict
         return own
     # Most kernels of a tier that extends this one are this tier's own, so its records count here too.
     tiers = [each.tier for each in TARGETS.values() if each.platform == target.platform and each.extends(target)]
-    tiers = [here.tier] if target.device else tiers
     devices = {
         kernel: choice
-        for tier in sorted(tiers, key=lambda tier: tier == target.tier)
+        for tier in (*(tier for tier in tiers if tier != here.tier), here.tier)
         for (scope, kernel), choice in records.items()
         if (scope.platform, scope.tier, scope.strict_math) == (target.platform, tier, strict_math)
     }

@@ -67,6 +67,16 @@ class Target:
         return common_to(self.architectures) if self.architectures else PHONE
 
     @property
+    def loads_libraries(self) -> bool:
+        """Whether its library opens another, such as a driver, when it runs."""
+        return bool(self.device)
+
+    @property
+    def tuning_tier(self) -> str:
+        """The name that its tuning records have for it, such as `avx2` or `cuda:sm_90`."""
+        return self.tier if self.name == "host" else self.name.removeprefix(f"{self.platform}:")
+
+    @property
     def triple(self) -> str:
         return _TRIPLES[self.platform]
 
@@ -87,11 +97,14 @@ class Target:
         return other.tier in self.lineage and other.vector_bytes == self.vector_bytes
 
     def is_a(self, pattern: str) -> bool:
-        """Whether a name such as `avx2`, `x86_64` or `x86_64-linux` covers this target, or else `gpu` or a device's."""
+        """Whether a name such as `avx2`, `x86_64` or `x86_64-linux` covers this target, or else `gpu` or a device's.
+
+        The empty name covers every CPU.
+        """
         if self.device:
             return pattern in ("gpu", self.device)
         is_tier = any(tier.tier == pattern and self.extends(tier) for tier in _TIERS[self.architecture])
-        return is_tier or pattern in (self.architecture, self.platform)
+        return is_tier or pattern in ("", self.architecture, self.platform)
 
 
 def _base(platform: str, tier: str, flags: str, registers: int, has_fma: bool) -> Target:

@@ -28,6 +28,3 @@ CHANGE_ROUNDING = frozenset(
     }
 )
 """These compute something that is equal only in exact arithmetic."""
-
-PRECISIONS = ("float32", "half")
-"""The arithmetic of large products."""

@@ -54,8 +54,8 @@ def process(
     settings = Settings(format, quality, top_k, labels, tile, max_pixels, threads)
     require_pillow()
     # Imported late, so that a server with a `Batcher` needs only NumPy.
-    from tensorkiln.compiler.pipeline import Options
+    from tensorkiln.compiler.options import Options
     from tensorkiln.images.job import run_job
 
-    options = Options(shapes, constants, outputs, strict_math=strict_math, pixels=pixels)
+    options = Options(shapes=shapes, constants=constants, outputs=outputs, strict_math=strict_math, pixels=pixels)
     return run_job(model, Path(source), output, options, settings, Progress())

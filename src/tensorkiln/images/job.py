@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.compiler.pipeline import Options
+from tensorkiln.compiler.options import Options
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError, RunError
 from tensorkiln.core.progress import Progress

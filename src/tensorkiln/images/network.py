@@ -6,7 +6,8 @@ import math
 from dataclasses import replace
 from fractions import Fraction
 
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.core.dtypes import U8
 from tensorkiln.core.errors import InputError, ModelError
 from tensorkiln.core.indexing import is_static, static_shape

@@ -103,7 +103,7 @@ class Written(Definition):
         self, names: set[str], schedule: ir_schedule.Schedule, stages: Mapping[str, ir.Stage], target: Target
     ) -> set[ir.Stage]:
         moves = Schedule(schedule, stages, names, target)
-        if fitting := [f for wanted, f in self.schedules if (target.is_a(wanted) if wanted else not target.device)]:
+        if fitting := [f for wanted, f in self.schedules if target.is_a(wanted or "")]:
             fitting[-1](moves)
         return moves._finish()
 

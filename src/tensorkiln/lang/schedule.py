@@ -12,7 +12,6 @@ from tensorkiln.kernel.algorithm import Stage
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, ScheduleError, Split, Tail
 from tensorkiln.kernel.statements import LoopKind
-from tensorkiln.schedules.gpu.blocks import VECTOR
 
 _P = ParamSpec("_P")
 _Move: TypeAlias = "Callable[Concatenate[StageSchedule, _P], StageSchedule]"
@@ -138,7 +137,7 @@ class Schedule:
     """What a schedule function is given. `s[name]` is a stage, or an input, of which a schedule may store a copy."""
 
     def __init__(self, schedule: ir.Schedule, stages: Mapping[str, Stage], names: Set[str], target: Target) -> None:
-        self.lanes: int = VECTOR if target.device else min(target.lanes(schedule.output.dtype), ir.MOST_LANES)
+        self.lanes: int = min(target.lanes(schedule.output.dtype), ir.MOST_LANES)
         """How many elements of the result fill a vector register."""
         self.registers: int = target.registers
         self._schedule, self._stages, self._names = schedule, stages, names | stages.keys()

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.dim import LARGEST_DIMENSION, Dim
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.errors import InputError, ModelError

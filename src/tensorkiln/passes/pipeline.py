@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
-from tensorkiln.core.errors import ModelError
 from tensorkiln.core.techniques import Technique
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.rewrite import NearMiss, Rule, rewrite
@@ -37,8 +36,6 @@ class Pass:
 
 
 def graph_passes(techniques: Set[Technique], weights: str | None = None, precision: str = "float32") -> Iterator[Pass]:
-    if weights not in (None, "float16", *_WEIGHT_BITS):
-        raise ModelError(f"weights must be float16, int8 or int4, not {weights!r}")
     yield Pass("simplify", (affine.drop_unit_factor, quantized.decode_all_but_weights))
     if Technique.FUSED_ATTENTION in techniques:
         # Before layout, which would put transposes between a scale and its scores.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.symbolic import Symbol, highest, lowest, symbols_of, typical
+from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.primitives.state import StatePair
 from tensorkiln.plan.arena import Allocation, arrange
@@ -38,11 +39,11 @@ def make_plan(
     in_place: bool,
     pairs: Sequence[StatePair] = (),
     weights: WeightPool | None = None,
-    widening: CompiledGroup | None = None,
+    widening: Group | None = None,
 ) -> Planned:
     """Plans that are given the same `weights` store each one once, if they read it in the same layout.
 
-    With a compiled `widening_group`, large float32 weights are stored as float16.
+    With a `widening_group`, which `groups` must hold compiled, large float32 weights are stored as float16.
     """
     capacities = Capacities(graph)
     symbols = (*graph.dimensions, *capacities.of.values(), *capacities.unknowns)

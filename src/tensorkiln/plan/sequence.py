@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorkiln.core.dtypes import Array, DType
 from tensorkiln.core.symbolic import Size, Symbol, highest, product, round_up, symbols_of
+from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Input
 from tensorkiln.graph.types import Op
@@ -51,7 +52,7 @@ class Sequencer:
         slots: Slots,
         in_place: bool,
         weights: WeightPool,
-        widening: CompiledGroup | None,
+        widening: Group | None,
     ) -> None:
         self.weights = weights
         self.allocations: list[Allocation] = []
@@ -63,7 +64,7 @@ class Sequencer:
         self._groups = {compiled.group.output: compiled for compiled in groups}
         self._last_reader = {value: compiled for compiled in groups for value in compiled.group.inputs}
         self._places: dict[Value, Place] = {}
-        self._widening = widening
+        self._widening = widening and self._groups[widening.output]
         self._weight_places: dict[tuple[Op, Layout], Location] = {}
         self._steps_run = 0
 

@@ -32,11 +32,6 @@ def c_source(file: str, name: str) -> str:
     return _PLACEHOLDER.sub(name, paste(file))
 
 
-def api_source(name: str, device: str) -> str:
-    """The declarations of a library's header."""
-    return c_source("device_api.h" if device else "api.h", name)
-
-
 def example_source(manifest: Manifest) -> bytes | None:
     """A C program, unless the library is a WebAssembly module, which C cannot link to."""
     if (manifest.platform, manifest.emit) == ("wasm32", "shared"):

@@ -30,7 +30,7 @@ _MOST_ELEMENTS = 2**31 - 1
 """A grid has no more blocks than this."""
 
 
-def prepare_for_device(graph: Graph) -> None:
+def refuse_what_cannot_run(graph: Graph) -> None:
     """Refuse all that has no GPU schedule, and make prepare refuse the sizes that no grid holds."""
     measuring = set(graph.definitions.values())
     refused: dict[str, dict[str, None]] = {}

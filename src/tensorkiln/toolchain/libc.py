@@ -79,11 +79,15 @@ def identity(target: Target) -> str:
 
 
 def _libraries(target: Target, with_maths: bool) -> list[str]:
-    opens_driver = bool(target.device)
     if target.system != "linux":
-        optional = {"libm.so": with_maths, "libdl.so": opens_driver}
+        optional = {"libm.so": with_maths, "libdl.so": target.loads_libraries}
         return [file for file in _LISTED.get(target.system, ()) if optional.get(file, True)]
-    wanted = {"c": True, "m": with_maths, "pthread": glibc.release_for(target) < _THREADS_IN_LIBC, "dl": opens_driver}
+    wanted = {
+        "c": True,
+        "m": with_maths,
+        "pthread": glibc.release_for(target) < _THREADS_IN_LIBC,
+        "dl": target.loads_libraries,
+    }
     return [file for library, file in _GLIBC_FILES.items() if wanted.get(library)]
 
 

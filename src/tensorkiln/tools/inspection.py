@@ -3,7 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tensorkiln.compiler.pipeline import Options, optimize
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.protocol import Port

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.dtypes import Array, DType, dtype_of
 from tensorkiln.core.errors import RunError, UnsupportedError
 from tensorkiln.core.progress import Progress

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tensorkiln.compiler import pipeline
+import tensorkiln
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.frontend.custom import GraphSource
@@ -87,7 +87,7 @@ class Captured:
             for each in declare_inputs(program.inputs)
             if each.axes and each.name not in fixed
         }
-        model = pipeline.compile(_Source(program, fixed), shapes=shapes, **self._options)
+        model = tensorkiln.compile(_Source(program, fixed), shapes=shapes, **self._options)
         inputs, outputs = [numbers[x.name] for x in model.inputs], [f"output_{n}" for n in range(len(self._results))]
         return Compiled(model, inputs, outputs, {numbers[name]: output for name, output in program.updates.items()})
 

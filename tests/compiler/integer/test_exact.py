@@ -5,12 +5,13 @@ import tensorkiln as tk
 from compiler.integer.layers import convolved, integer_model
 from compiler.targets.runners import run_elsewhere
 from models import one_node
-from tensorkiln.compiler.pipeline import Options, compile_optimized, optimize
+from tensorkiln.compiler.backends import backend_for
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_optimized, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import PLATFORMS, find_target, host
 from tensorkiln.graph.interpreter import interpret
 from tensorkiln.ops.primitives.integer import IntegerLayer
-from tensorkiln.selection.candidates import candidates
 from tensorkiln.selection.operands import Operands
 
 NATIVE = [target.name for target in PLATFORMS[host().platform] if target.tier in host().features]
@@ -25,7 +26,8 @@ def assert_exact(results, expected):
 def with_each_family(optimized, target, families=FAMILIES):
     """A compilation for the cheapest direct candidates, and one for those of each size of Winograd tile."""
     options = {
-        group.key: candidates(Operands(group), find_target(target), Options().techniques) for group in optimized.groups
+        group.key: backend_for(find_target(target)).candidates(Operands(group), Options().techniques)
+        for group in optimized.groups
     }
     for wanted in families:
         matching = {key: [each for each in some if each.label.startswith(wanted)] for key, some in options.items()}

@@ -8,7 +8,8 @@ from onnxruntime import quantization
 
 import tensorkiln as tk
 from models import normal, onnxruntime_outputs, parse, with_graph
-from tensorkiln.compiler.pipeline import Options, optimize
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.progress import Progress
 
 FEED = {"x": normal(2, 3, 20, 20)}

@@ -5,7 +5,8 @@ import pytest
 
 import tensorkiln as tk
 from models import normal, parse
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.ops.primitives.integer import unpacked
 from tensorkiln.passes.weights import quantize_blocks
 

@@ -8,7 +8,8 @@ import pytest
 from compiler.scaling import graphs
 from compiler.scaling.graphs import WIDTH, Builder
 from models import assert_same, normal, onnxruntime_outputs
-from tensorkiln.compiler.pipeline import Options, compile_model, optimize
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.runtime.model import Model
 

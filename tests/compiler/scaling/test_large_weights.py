@@ -11,7 +11,8 @@ from onnx import numpy_helper
 
 from compiler.scaling import graphs
 from models import assert_same, normal, onnxruntime_outputs
-from tensorkiln.compiler.pipeline import Options, build, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build, compile_model
 from tensorkiln.core import mapped
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.plan import storing

@@ -10,7 +10,8 @@ from compiler.scaling import graphs
 
 SCRIPT = """
 import hashlib, sys
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 for path in sys.argv[1:]:
     bundle = build(path, Options(emit="source", weights="float16"))
     files = (bundle.library, bundle.weights, bundle.header, *bundle.extras.values())

@@ -11,7 +11,8 @@ import pytest
 from compiler.differential import assert_close
 from compiler.networks import feed_of, network
 from models import normal, onnxruntime_outputs, parse
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.target import NEON
 from tensorkiln.runtime.arguments import bind_dimensions
 from tensorkiln.toolchain import zig

@@ -8,7 +8,8 @@ import pytest
 from compiler.targets.runners import needs
 from models import normal, parse
 from tensorkiln.codegen.text import prelude
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.core.target import find_target
 from tensorkiln.toolchain.build import Source, compile_source
 

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from compiler.targets.runners import layer, network_for, tool
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.target import find_target
 from tensorkiln.runtime.sources import c_source
 from tensorkiln.toolchain import zig

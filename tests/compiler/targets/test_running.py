@@ -12,8 +12,8 @@ from compiler.targets.runners import FEED, assert_agrees, launcher, layer, needs
 from models import normal, onnxruntime_outputs, parse
 from runtime import plans
 from tensorkiln.codegen.tiers import Tier
-from tensorkiln.compiler.pipeline import Options, build, compile_model
-from tensorkiln.compiler.translation_units import Packaging
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build, compile_model
 from tensorkiln.core.target import PLATFORMS, can_run, host
 from tensorkiln.support.machine import this_cpu
 
@@ -102,7 +102,7 @@ def every_tier(platform):
     """A library that has them all, as only one with integer kernels otherwise would."""
     plan = plans.layers()
     tiers = [Tier(target, plan, plans.FUNCTIONS) for target in PLATFORMS[platform]]
-    return plans.bundle_of(tiers, plans.PRELUDE, Packaging("net", platform))
+    return plans.bundle_of(tiers, plans.PRELUDE, Options(name="net", target=platform))
 
 
 def tier_chosen(bundle, folder, cpu):

@@ -8,7 +8,8 @@ from onnx import helper
 
 import tensorkiln as tk
 from models import assert_agrees, assert_same, i64, load, normal, one_node, onnxruntime_outputs, with_graph
-from tensorkiln.compiler.pipeline import Options, optimize
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.onnx.operators import EXTENSIONS
 

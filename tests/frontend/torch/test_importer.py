@@ -14,7 +14,8 @@ from torch.nn import functional as F
 
 import tensorkiln as tk
 from pytorch.programs import Function, assert_same, export, interpreted, randn
-from tensorkiln.compiler.pipeline import Options, optimize
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.custom import CustomOperator
 from tensorkiln.frontend.source import import_model

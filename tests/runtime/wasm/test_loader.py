@@ -16,7 +16,8 @@ from compiler.networks import feed_of, network
 from compiler.targets.runners import FEED, needs, network_for, shell
 from models import onnxruntime_outputs, parse
 from tensorkiln import Dim
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 
 EXCHANGE = Path(__file__).with_name("exchange.mjs")
 TYPES = {"float32": "Float32Array", "float64": "Float64Array", "int64": "BigInt64Array"}

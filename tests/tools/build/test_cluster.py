@@ -13,7 +13,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 from models import parse
-from tensorkiln.compiler.pipeline import Options
+from tensorkiln.compiler.options import Options
 from tensorkiln.tools.build import executors
 from tensorkiln.tools.cluster import connection
 from tensorkiln.tools.tune.session import on_cluster

@@ -15,7 +15,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.cli.build_file import read_build_file
-from tensorkiln.compiler.pipeline import Options
+from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.records import Scope, update_choices
 from tensorkiln.core.target import find_target, host
 from tensorkiln.tools.build import freshness

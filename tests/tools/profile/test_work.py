@@ -3,7 +3,8 @@
 import numpy as np
 from onnx import numpy_helper, parser
 
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.tools.profile.batches import with_batch
 from tensorkiln.tools.profile.work import Work, count_work

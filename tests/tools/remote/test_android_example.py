@@ -10,7 +10,8 @@ from compiler.differential import assert_close
 from compiler.networks import network
 from compiler.targets.runners import FEED, needs, shell
 from models import onnxruntime_outputs
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.runtime.arguments import bind_dimensions
 from tensorkiln.runtime.bundle import Bundle
 

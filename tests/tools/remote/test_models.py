@@ -4,7 +4,8 @@ from compiler.differential import assert_close
 from compiler.dynamic_models import FEEDS, MODEL, OUT_OF_RANGE, bundle_for
 from compiler.targets.runners import needs
 from models import i64, onnxruntime_outputs, parse
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.errors import RunError
 from tensorkiln.tools.remote.machine import RemoteMachine
 from tensorkiln.tools.remote.model import RemoteModel

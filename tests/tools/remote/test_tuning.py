@@ -7,7 +7,8 @@ import pytest
 
 from compiler.targets.runners import ARM_ROOT, layer, needs
 from models import normal, parse
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.compiler.records import Scope, read_choices, recorded_choices, update_choices
 from tensorkiln.core.target import AVX2, DOTPROD, I8MM, NEON, TARGETS, host
 from tensorkiln.support.machine import this_platform

@@ -1,1 +1,12 @@
 """What differs between kinds of target, behind one interface."""
+
+from tensorkiln.compiler.backends.backend import Backend
+from tensorkiln.compiler.backends.cpu import CpuBackend
+from tensorkiln.compiler.backends.gpu import CudaBackend, OpenClBackend
+from tensorkiln.core.target import Target
+
+_BY_DEVICE: dict[str, type[Backend]] = {"": CpuBackend, "opencl": OpenClBackend, "cuda": CudaBackend}
+
+
+def backend_for(target: Target) -> Backend:
+    return _BY_DEVICE[target.device](target)

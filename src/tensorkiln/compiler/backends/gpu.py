@@ -1,49 +1,118 @@
-"""The C of a GPU library: the runtime for its driver, and the tables that carry its kernels."""
+"""Kernels as OpenCL C or CUDA. The library holds them as data, beside a runtime for their driver."""
+
+from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence, Set
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln.codegen.gpu.tables import Code, print_device_tables
+from tensorkiln.codegen.text import device_prelude
 from tensorkiln.codegen.tiers import Tier
+from tensorkiln.compiler.backends.backend import Backend, LibraryCode
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.translation_units import TranslationUnits
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.progress import Progress
-from tensorkiln.core.target import Target
-from tensorkiln.plan.plan import Plan, Verb
+from tensorkiln.core.techniques import CPU_ONLY, Technique
+from tensorkiln.fusion.arguments import check_arguments, split_wide_groups
+from tensorkiln.fusion.group import Group
+from tensorkiln.graph.graph import Graph
+from tensorkiln.graph.rewrite import rewrite
+from tensorkiln.kernel.statements import Function
+from tensorkiln.passes.single_precision import round_integers_directly
+from tensorkiln.plan.kernels import CompiledKernel
 from tensorkiln.runtime.sources import c_source
 from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.toolchain import nvrtc
 
-
-def device_code(tier: Tier, prelude: str, name: str, layout: bytes, progress: Progress) -> tuple[str, str]:
-    """The runtime and the tables. `prelude` makes the tier's functions OpenCL C or CUDA C++."""
-    _check_plan(tier.plan)
-    if tier.target.device == "cuda":
-        codes = _cuda_codes([f"{prelude}\n{text}" for text in tier.functions.values()], tier.target, progress)
-    else:
-        codes = [Code(["\n".join([prelude, *tier.functions.values()]).encode()])]
-    tables = c_source("device_plan.h", name) + print_device_tables(tier, name, layout, codes)
-    return c_source(f"{tier.target.device}.c", name), tables
+if TYPE_CHECKING:
+    from tensorkiln.codegen.functions import CFunction
+    from tensorkiln.schedules.family import KernelFamily
+    from tensorkiln.selection.operands import Operands
 
 
-def _check_plan(plan: Plan) -> None:
-    if plan.unknown_count or any(action.verb not in (Verb.RUN, Verb.CHECK, Verb.COPY) for action in plan.actions):
-        raise UnsupportedError("a GPU cannot run branches, loops, or sizes that depend on the data")
+class GpuBackend(Backend):
+    api_file = "device_api.h"
+    cmake_libraries = ("${CMAKE_DL_LIBS}",)
+    has_accelerator = True
+
+    def check_options(self, options: Options) -> None:
+        if options.freestanding:
+            raise UnsupportedError("a library for a GPU opens its driver, so it cannot be freestanding")
+
+    def legalize(self, graph: Graph) -> None:
+        from tensorkiln.selection.gpu import refuse_what_cannot_run
+
+        rewrite(graph, [round_integers_directly])
+        refuse_what_cannot_run(graph)
+
+    def split_groups(self, groups: Sequence[Group]) -> Sequence[Group]:
+        return split_wide_groups(groups, self.target.device)
+
+    def families(self, operands: Operands, techniques: Set[Technique]) -> Iterable[KernelFamily[Any]]:
+        from tensorkiln.selection.gpu import gpu_family
+
+        return [gpu_family(operands, self.target)]
+
+    def finish_function(self, function: Function) -> Function:
+        from tensorkiln.kernel.threads import for_threads
+
+        return for_threads(function)
+
+    def print_function(self, function: Function, family: str) -> CFunction:
+        from tensorkiln.codegen.gpu.functions import device_function
+
+        return device_function(function, family)
+
+    def check_kernel(self, group: Group, kernel: CompiledKernel) -> None:
+        for routine in kernel.routines:
+            check_arguments(group, self.target.device, len(routine.reads) + 1, len(routine.sizes))
+
+    @property
+    def prelude(self) -> str:
+        return device_prelude(self.target.device)
+
+    def library_code(self, tiers: Sequence[Tier], units: TranslationUnits, layout: bytes) -> LibraryCode:
+        (tier,), name = tiers, units.name
+        codes = self.codes(units.prelude, [*tier.functions.values()], units.compilers.progress)
+        tables = c_source("device_plan.h", name) + print_device_tables(tier, name, layout, codes)
+        return LibraryCode({tier.target: {}}, c_source(f"{self.target.device}.c", name), tables)
+
+    @abstractmethod
+    def codes(self, prelude: str, functions: Sequence[str], progress: Progress) -> list[Code]:
+        """The kernels in each form that a driver may take, from the most preferred."""
 
 
-def _cuda_codes(sources: list[str], target: Target, progress: Progress) -> list[Code]:
-    """A module for each kernel, so that the cache serves every kernel that another model shares."""
-    with progress.phase("compile CUDA"):
-        report = partial(progress.report, "compile CUDA", total=len(sources))
-        kernels = nvrtc.compile_all(sources, target, usable_cpus(), report)
-    machine_code, text, release = [], [], nvrtc.major_release()
-    for number, architecture in reversed(list(enumerate(target.architectures))):
-        compiled = [each[number] for each in kernels]
-        if architecture not in target.ptx_only:
-            machine_code.append(Code([each.cubin for each in compiled], architecture, release, is_text=False))
-        text.append(Code([each.ptx for each in compiled], architecture, release))
-        progress.artifact(f"kernels.sm_{architecture}.ptx", partial(_listing, compiled))
-    return machine_code + text
+class OpenClBackend(GpuBackend):
+    techniques = frozenset(Technique) - CPU_ONLY - {Technique.INTEGER_LAYERS}
+    header_marks = ("OPENCL",)
+
+    def codes(self, prelude: str, functions: Sequence[str], progress: Progress) -> list[Code]:
+        return [Code(["\n".join([prelude, *functions]).encode()])]
+
+
+class CudaBackend(GpuBackend):
+    techniques = frozenset(Technique) - CPU_ONLY
+    header_marks = ("CUDA",)
+
+    def codes(self, prelude: str, functions: Sequence[str], progress: Progress) -> list[Code]:
+        """A module for each kernel, so that the cache serves every kernel that another model shares."""
+        with progress.phase("compile CUDA"):
+            report = partial(progress.report, "compile CUDA", total=len(functions))
+            kernels = nvrtc.compile_all(
+                [f"{prelude}\n{text}" for text in functions], self.target, usable_cpus(), report
+            )
+        machine_code, text, release = [], [], nvrtc.major_release()
+        for number, architecture in reversed(list(enumerate(self.target.architectures))):
+            compiled = [each[number] for each in kernels]
+            if architecture not in self.target.ptx_only:
+                machine_code.append(Code([each.cubin for each in compiled], architecture, release, is_text=False))
+            text.append(Code([each.ptx for each in compiled], architecture, release))
+            progress.artifact(f"kernels.sm_{architecture}.ptx", partial(_listing, compiled))
+        return machine_code + text
 
 
 def _listing(kernels: Sequence[nvrtc.Compiled]) -> str:

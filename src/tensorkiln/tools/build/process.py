@@ -118,7 +118,8 @@ def _end_with_parent(connection: Connection) -> None:
 
 
 def _compile(request: Request, progress: Progress) -> Outcome:
-    from tensorkiln.compiler.pipeline import Options, compile_model
+    from tensorkiln.compiler.options import Options
+    from tensorkiln.compiler.pipeline import compile_model
     from tensorkiln.frontend.source import default_name
 
     limit_cpus(request.cores)

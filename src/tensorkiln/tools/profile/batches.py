@@ -7,7 +7,8 @@ from statistics import median
 
 import numpy as np
 
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError, ModelError
 from tensorkiln.frontend.source import Source

@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.indexing import is_static, static_shape

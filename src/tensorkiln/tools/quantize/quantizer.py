@@ -11,7 +11,8 @@ import onnx
 from onnx import helper
 
 from tensorkiln import __version__
-from tensorkiln.compiler.pipeline import Options, build
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.onnx.ordering import node_name
@@ -117,7 +118,7 @@ class _Job:
         self.reference = self._compile(unfolded, self._in_bytes + self._reported)
 
     def _compile(self, model: Source, outputs: Sequence[str]) -> Model:
-        return Model(build(model, Options(self._samples.shapes, outputs=outputs, name="model")))
+        return Model(build(model, Options(shapes=self._samples.shapes, outputs=outputs, name="model")))
 
     def check_upgrade(self, original: Source) -> None:
         with self._progress.phase("check the new opset"), self._compile(original, self._source.outputs) as model:

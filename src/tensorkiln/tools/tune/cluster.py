@@ -6,7 +6,7 @@ import time
 from functools import partial
 from typing import Any, Self
 
-from tensorkiln.compiler.pipeline import Options
+from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.records import Scope
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.target import find_target

@@ -7,11 +7,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from tensorkiln.compiler.pipeline import Compilation, Options, compile_optimized, optimize
+from tensorkiln.compiler.backends import backend_for
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import Compilation, compile_optimized, optimize
 from tensorkiln.core.dtypes import Array, DType, dtype_of
 from tensorkiln.core.errors import BundleError, RunError
 from tensorkiln.core.progress import Progress
-from tensorkiln.selection.candidates import candidates
 from tensorkiln.selection.operands import Operands
 from tensorkiln.tools.bench.race import difference
 from tensorkiln.tools.kernels import kernel_names
@@ -68,7 +69,7 @@ class Measurer:
             if not self._calls[steps].any():
                 continue
             compiled = self._default.planned.step_groups[steps[0]]
-            offered = candidates(Operands(compiled.group.template), target, self._options.techniques)
+            offered = backend_for(target).candidates(Operands(compiled.group.template), self._options.techniques)
             cycles = {candidate.label: candidate.cycles for candidate in offered}
             seconds = float(self._step_seconds[steps].sum())
             found.append(Tunable(key, names[compiled.group], seconds, compiled.kernel.label, cycles))

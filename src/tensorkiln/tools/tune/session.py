@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from tensorkiln.compiler.pipeline import Options
+from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.records import Scope, update_choices
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import TensorkilnError, UnsupportedError

@@ -1,6 +1,6 @@
 """Whole models in CUDA on the tests' emulator: their error beside ONNX Runtime, and how they would use a GPU.
 
-It needs no GPU, says nothing of speed, and exits with 1 if a result is wrong. A model is a name from models.py.
+It needs no GPU, says nothing of speed, and exits with 1 if a result is wrong. The inputs are generated.
 """
 
 import argparse
@@ -9,13 +9,13 @@ from pathlib import Path
 
 import onnxruntime
 
-from models import BY_NAME, Benchmark
 from tensorkiln.codegen.text import device_prelude
-from tensorkiln.compiler.pipeline import Compilation, Options, compile_model
-from tensorkiln.core.techniques import PRECISIONS
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import Compilation, compile_model
 from tensorkiln.runtime.model import Model
 from tensorkiln.toolchain import nvrtc
 from tensorkiln.tools.bench.race import difference
+from tensorkiln.tools.samples import complete_inputs
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from gpu import emulator
@@ -35,16 +35,17 @@ def spilled_bytes(compilation: Compilation) -> int:
     )
 
 
-def check(benchmark: Benchmark, target: str, precision: str, is_symbolic: bool) -> bool:
-    options = Options(None if is_symbolic else benchmark.shapes, target=target, precision=precision)
-    compilation = compile_model(benchmark.path, options)
+def check(file: Path, target: str, precision: str) -> bool:
+    options = Options(target=target, precision=precision)
+    compilation = compile_model(file, options)
+    feed = complete_inputs(compilation.bundle.manifest, {})
     with Model(compilation.bundle) as model, emulator.recording() as launches:
-        results = model.run(benchmark.feed)
-    error = difference([*results.values()], onnxruntime.InferenceSession(benchmark.path).run(None, benchmark.feed))
+        results = model.run(feed)
+    error = difference([*results.values()], onnxruntime.InferenceSession(file).run(None, feed))
     in_mma, in_fma = (sum(getattr(each, f"{unit}_products") for each in launches) for unit in ("mma", "fma"))
     small = [each for each in launches if each.blocks < FULL_GRID]
     cells = (
-        benchmark.name,
+        file.stem,
         precision,
         f"{error:.0e}",
         f"{in_mma / (in_mma + in_fma):.1%}",
@@ -59,18 +60,17 @@ def check(benchmark: Benchmark, target: str, precision: str, is_symbolic: bool) 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["mobilenetv2", "resnet50", "upscale", "minilm"], metavar="MODEL")
+    parser.add_argument("files", nargs="+", type=Path, metavar="MODEL", help="an ONNX file")
     parser.add_argument("--target", default="cuda")
-    parser.add_argument("--precision", choices=PRECISIONS, action="append")
-    parser.add_argument("--symbolic", action="store_true", help="leave the sizes as the model declares them")
+    parser.add_argument("--precision", choices=TOLERANCES, action="append")
     arguments = parser.parse_args()
     emulator.install()
     columns = f"Error | In mma | Spills | Conflicts in loops | Under {FULL_GRID} blocks | Most threads in those"
     print(f"| Model | Precision | {columns} |\n{'|---' * 8}|")
     are_right = [
-        check(BY_NAME[name], arguments.target, precision, arguments.symbolic)
-        for name in arguments.names
-        for precision in arguments.precision or PRECISIONS
+        check(file, arguments.target, precision)
+        for file in arguments.files
+        for precision in arguments.precision or TOLERANCES
     ]
     return 0 if all(are_right) else 1
 

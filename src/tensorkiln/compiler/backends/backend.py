@@ -1,0 +1,102 @@
+"""The interface of a back end, in the order in which the pipeline uses it.
+
+A warm compile makes no kernel, and would spend a tenth of its time importing the schedules and the printers. So the
+methods that need those import them.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from tensorkiln.codegen.tiers import Tier
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.translation_units import TranslationUnits
+from tensorkiln.core.target import Target
+from tensorkiln.core.techniques import Technique
+from tensorkiln.fusion.group import Group
+from tensorkiln.graph.graph import Graph
+from tensorkiln.kernel.layout import Layout
+from tensorkiln.kernel.statements import Function
+from tensorkiln.plan.kernels import CompiledKernel
+from tensorkiln.toolchain.build import Source
+
+if TYPE_CHECKING:
+    from tensorkiln.codegen.functions import CFunction
+    from tensorkiln.schedules.family import KernelFamily
+    from tensorkiln.selection.candidates import Candidate, ScheduledKernel
+    from tensorkiln.selection.operands import Operands
+
+
+class LibraryCode(NamedTuple):
+    kernels: Mapping[Target, Mapping[str, Source]]
+    """Each tier's C files by name, from the lowest tier."""
+    runtime: str
+    tables: str
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    target: Target
+    techniques: ClassVar[frozenset[Technique]]
+    header_marks: ClassVar[tuple[str, ...]] = ()
+    """The header defines NAME_ and each of these."""
+    cmake_libraries: ClassVar[tuple[str, ...]] = ()
+    has_accelerator: ClassVar[bool] = False
+    """Its kernels run on hardware other than the CPU, whose name, timers and limits only its driver knows."""
+
+    @abstractmethod
+    def check_options(self, options: Options) -> None: ...
+
+    def legalize(self, graph: Graph) -> None:  # noqa: B027 (most graphs suit a CPU as they are)
+        """Rewrite or refuse what it cannot run, after the passes."""
+
+    def split_groups(self, groups: Sequence[Group]) -> Sequence[Group]:
+        """Those that are too large for one of its kernels."""
+        return groups
+
+    @abstractmethod
+    def families(self, operands: Operands, techniques: Set[Technique]) -> Iterable[KernelFamily[Any]]: ...
+
+    def candidates(self, operands: Operands, techniques: Set[Technique]) -> list[Candidate]:
+        from tensorkiln.selection.candidates import candidates_of
+
+        return candidates_of(self.families(operands, techniques))
+
+    def schedule(
+        self, group: Group, techniques: Set[Technique], label: str | None, layouts: Mapping[int, Layout]
+    ) -> list[ScheduledKernel]:
+        from tensorkiln.selection.candidates import schedule_group
+        from tensorkiln.selection.operands import Operands
+
+        operands = Operands(group)
+        return schedule_group(operands, self.families(operands, techniques), label, layouts, self.finish_function)
+
+    def finish_function(self, function: Function) -> Function:
+        """Its own transformations of a loop nest."""
+        return function
+
+    @abstractmethod
+    def print_function(self, function: Function, family: str) -> CFunction: ...
+
+    def check_kernel(self, group: Group, kernel: CompiledKernel) -> None:  # noqa: B027 (a CPU takes any)
+        """Refuse one that passes a limit of the hardware."""
+
+    @property
+    @abstractmethod
+    def prelude(self) -> str:
+        """What goes above its kernels."""
+
+    def start(self, units: TranslationUnits, functions: Mapping[str, str]) -> None:  # noqa: B027 (it may wait)
+        """It may begin to compile functions that its tier is sure to have, while later kernels are being made."""
+
+    @property
+    @abstractmethod
+    def api_file(self) -> str:
+        """The runtime's file that declares the library's functions."""
+
+    @abstractmethod
+    def library_code(self, tiers: Sequence[Tier], units: TranslationUnits, layout: bytes) -> LibraryCode:
+        """`tiers` start with the lowest, and `layout` identifies how they read the weights."""

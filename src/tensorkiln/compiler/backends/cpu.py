@@ -1,0 +1,54 @@
+"""Kernels as C, for each of a CPU's tiers of instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.codegen.tables import print_tables
+from tensorkiln.codegen.text import prelude
+from tensorkiln.codegen.tiers import Tier, combine, qualified
+from tensorkiln.compiler.backends.backend import Backend, LibraryCode
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.translation_units import TranslationUnits
+from tensorkiln.core.errors import UnsupportedError
+from tensorkiln.core.techniques import GPU_ONLY, Technique
+from tensorkiln.kernel.statements import Function
+from tensorkiln.runtime.sources import c_source
+
+if TYPE_CHECKING:
+    from tensorkiln.codegen.functions import CFunction
+    from tensorkiln.schedules.family import KernelFamily
+    from tensorkiln.selection.operands import Operands
+
+
+class CpuBackend(Backend):
+    techniques = frozenset(Technique) - GPU_ONLY
+    api_file = "api.h"
+
+    def check_options(self, options: Options) -> None:
+        if options.precision == "half":
+            raise UnsupportedError(f"precision half needs a target for a GPU, such as cuda, and not {options.target}")
+
+    def families(self, operands: Operands, techniques: Set[Technique]) -> Iterable[KernelFamily[Any]]:
+        from tensorkiln.selection.cpu import cpu_families
+
+        return cpu_families(operands, self.target, techniques)
+
+    def print_function(self, function: Function, family: str) -> CFunction:
+        from tensorkiln.codegen.functions import c_function
+
+        return c_function(function, family)
+
+    @property
+    def prelude(self) -> str:
+        return prelude()
+
+    def start(self, units: TranslationUnits, functions: Mapping[str, str]) -> None:
+        units.start_runtime("library.c")
+        units.add(self.target, qualified(functions, units.name, self.target))
+
+    def library_code(self, tiers: Sequence[Tier], units: TranslationUnits, layout: bytes) -> LibraryCode:
+        tiers, name = combine(tiers, units.name), units.name
+        tables = c_source("plan.h", name) + print_tables(tiers, name, layout)
+        return LibraryCode({tier.target: units.finish(tier) for tier in tiers}, c_source("library.c", name), tables)
