@@ -44,7 +44,8 @@ def command(
             report, threads, device = bench_via(wrapper, bundle, inputs, threads, seconds, progress)
         else:
             threads, device = threads or usable_cpus(), None
-            report = bench(bundle, inputs, threads, seconds, progress, onnx_file if peers else None, settings.constants)
+            for_peers = onnx_file if peers else None
+            report = bench(bundle, inputs, threads, seconds, progress, for_peers, settings.constants, settings.outputs)
 
     tensors = tensors_of(inputs)
     if json:

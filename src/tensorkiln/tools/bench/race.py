@@ -61,6 +61,7 @@ def bench(
     progress: Progress,
     source: Path | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> Report:
     """Time each engine for about `seconds`. Given the bundle's `source`, the peers that run it take part."""
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
@@ -70,7 +71,7 @@ def bench(
             from tensorkiln.tools.bench.peer_model import write_peer_model
 
             paths |= dict.fromkeys(peers, Path(folder, "model.onnx"))
-            write_peer_model(source, bundle.manifest, constants or {}, paths[peers[0]])
+            write_peer_model(source, bundle.manifest, constants or {}, paths[peers[0]], outputs or ())
         return race(paths, inputs, threads, seconds, progress)
 
 
