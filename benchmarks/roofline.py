@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import time
 from pathlib import Path
 from statistics import median
 
@@ -15,8 +14,9 @@ from tensorkiln.compiler.pipeline import build, compile_model
 from tensorkiln.core.progress import Progress
 from tensorkiln.runtime.model import Model
 from tensorkiln.support.cpus import usable_cpus
+from tensorkiln.support.timing import latency, repeat
 from tensorkiln.tools.profile.ceilings import Ceilings, measure_ceilings
-from tensorkiln.tools.profile.measure import analyse, repeat
+from tensorkiln.tools.profile.measure import analyse
 from tensorkiln.tools.profile.timeline import TimedModel
 from tensorkiln.tools.profile.verdict import Bound
 from tensorkiln.tools.samples import complete_inputs
@@ -31,15 +31,9 @@ def check_total(path: Path, threads: int, ceilings: Ceilings) -> bool:
     feed = complete_inputs(compilation.bundle.manifest, {})
     timelines, latencies = [], []
     with TimedModel(compilation, feed, threads) as timed, Model(build(path, Options()), threads) as plain:
-
-        def latency() -> float:
-            start = time.perf_counter()
-            plain.run(feed)
-            return time.perf_counter() - start
-
         for _ in range(ROUNDS):
             timelines += repeat(timed.run, TURN_SECONDS)
-            latencies += repeat(latency, TURN_SECONDS)
+            latencies += repeat(lambda: latency(plain.run, feed), TURN_SECONDS)
     kernels, whole = analyse(compilation, feed, timed.dimensions, timelines, ceilings).seconds, median(latencies)
     finding = f"kernels {kernels * 1e3:.2f} ms, with no timers {whole * 1e3:.2f} ms ({kernels / whole - 1:+.1%})"
     return report(path.name, finding, abs(kernels / whole - 1) <= MOST_DISAGREEMENT)

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Mapping
 from statistics import median
 
+from tensorkiln.support.timing import latency, repeat
+
 _REST_SECONDS = 0.1
 """Lets the last contestant's threads stop spinning."""
 
@@ -17,25 +19,14 @@ def rounds_of(
 
 def _turn(run: Callable[[], object], seconds: float) -> float:
     time.sleep(_REST_SECONDS)
-    run()
-    times, deadline = [], time.perf_counter() + seconds
-    while len(times) < 2 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return median(times)
+    return median(repeat(lambda: latency(run), seconds, fewest=2, most=None))
 
 
 def paired_ratio(a: Callable[[], object], b: Callable[[], object], seconds: float) -> float:
     """The time of `a` over that of `b`, from alternating calls. It suits our builds, which soon stop spinning."""
-    a(), b()
-    ratios, deadline = [], time.perf_counter() + seconds
-    while len(ratios) < 5 or time.perf_counter() < deadline:
-        times = []
-        for run in (a, b):
-            time.sleep(0.001)
-            start = time.perf_counter()
-            run()
-            times.append(time.perf_counter() - start)
-        ratios.append(times[0] / times[1])
-    return median(ratios)
+
+    def rested(run: Callable[[], object]) -> float:
+        time.sleep(0.001)
+        return latency(run)
+
+    return median(repeat(lambda: rested(a) / rested(b), seconds, most=None))

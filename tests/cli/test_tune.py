@@ -106,11 +106,11 @@ def test_the_measurer_checks_a_trial_against_the_default(measurer, monkeypatch):
 def test_a_decoder_is_tuned_with_the_kernels_that_it_ships_with(tensorkiln, decoder, monkeypatch):
     tuned = []
 
-    def keep_the_measurer(kind, *arguments):
-        tuned.append(kind(*arguments))
+    def keep_the_measurer(*arguments):
+        tuned.append(Measurer(*arguments))
         sys.exit()
 
-    monkeypatch.setattr("tensorkiln.tools.tune.session.Worker", keep_the_measurer)
+    monkeypatch.setattr("tensorkiln.tools.tune.session.start_measurer", keep_the_measurer)
     tensorkiln(f"tune {decoder} --weights int4 --state past=present --threads 1")
     shipped = compile_model(decoder, Options(weights="int4", state={"past": "present"}))
     [measurer] = tuned

@@ -9,7 +9,6 @@ import pytest
 
 import tensorkiln as tk
 from runtime.plans import assert_right, rows_of
-from tensorkiln.support.cpus import cgroup_quotas
 
 
 def thread_ids():
@@ -91,17 +90,3 @@ def test_the_default_thread_count_follows_the_affinity_mask(bundle):
         assert tk.Model(bundle).threads == 1
     finally:
         os.sched_setaffinity(0, allowed)
-
-
-def test_quotas_are_read_from_both_versions_of_control_groups(tmp_path):
-    files = {
-        "membership": "3:cpuset:/x\n2:cpu,cpuacct:/hidden\n0::/a/b\n",
-        "cpu,cpuacct/cpu.cfs_quota_us": "50000\n",
-        "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
-        "a/b/cpu.max": "max 100000\n",
-        "a/cpu.max": "350000 100000\n",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert list(cgroup_quotas(tmp_path / "membership", tmp_path)) == [1, 3]

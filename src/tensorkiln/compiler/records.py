@@ -3,15 +3,15 @@
 import codecs
 import json
 import os
-import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from tensorkiln.core.cache_folder import cache_folder
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.target import TARGETS, Target
+from tensorkiln.support.atomic import replacing_file
+from tensorkiln.support.locks import locked_folder
 from tensorkiln.support.machine import this_cpu
 
 VERSION = 1
@@ -76,13 +76,14 @@ def update_choices(file: Path, scope: Scope, changes: Mapping[str, str | None]) 
         if file.exists() and not file.is_file():
             raise InputError(f"cannot write records to {file}: it is not a regular file")
         file.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(file.parent):
+        # The lock is the folder's, because the file is replaced while it is held. Readers need none.
+        with locked_folder(file.parent), replacing_file(file) as stream:
             old = _read(file) if file.exists() else {}
             new = {**old, **{(scope, kernel): choice for kernel, choice in changes.items()}}
             # Of several devices the last counts, so they stay in the order in which they were tuned.
             places = {where: place for place, where in enumerate([*(where for where, _ in old), scope], 1)}
             keys = sorted(new, key=lambda key: (places[key[0]] if key[0].platform else 0, key))
-            _replace(file, "".join(_line(*key, choice) for key in keys if (choice := new[key])))
+            stream.writelines(_line(*key, choice).encode() for key in keys if (choice := new[key]))
     except OSError as error:
         raise InputError(f"cannot write records to {file}: {error.strerror}") from error
 
@@ -131,30 +132,3 @@ def _parse(record: object) -> tuple[tuple[Scope, str], str]:
     if not isinstance(platform := record.get("platform", ""), str):
         raise ValueError("the record's 'platform' must be a string")
     return (Scope(record["cpu"], record["tier"], record["strict_math"], platform), record["kernel"]), record["choice"]
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The lock is the folder's, because the file is replaced while it is held. Readers need none."""
-    import fcntl  # Not every system that can read records has it.
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _replace(file: Path, text: str) -> None:
-    partial = file.with_name(f".{file.name}.{os.urandom(8).hex()}")
-    try:
-        with partial.open("w", encoding="utf-8") as stream:
-            stream.write(text)
-            stream.flush()
-            os.fsync(stream.fileno())
-        with suppress(FileNotFoundError):
-            shutil.copymode(file, partial)
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -26,7 +26,7 @@ from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError
 from tensorkiln.images.decoding import Decoded, decode
 from tensorkiln.images.encoding import encode
-from tensorkiln.images.journal import replacing_file
+from tensorkiln.images.journal import writing_result
 from tensorkiln.images.network import Network
 from tensorkiln.images.survey import Picture
 from tensorkiln.images.tiles import Cut, Tiler, Tiling
@@ -118,7 +118,7 @@ class Engine:
         with self._decoded(picture) as (decoded, tiling):
             result = self._through_model(decoded.colour, tiling)
             decoded.colour.close()
-            with self._timed("encode"), replacing_file(destination) as file:
+            with self._timed("encode"), writing_result(destination) as file:
                 if (alpha := decoded.alpha) is not None:
                     seen = self._network.seen_part((alpha.height, alpha.width))
                     alpha = alpha.resize(result.size, Image.Resampling.BICUBIC, seen)

@@ -20,7 +20,7 @@ from tensorkiln.core.errors import InputError, RunError
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.source import Source
 from tensorkiln.images.engine import Engine, arrange
-from tensorkiln.images.journal import SUFFIX, Journal, open_journal, replacing_file
+from tensorkiln.images.journal import SUFFIX, Journal, open_journal, writing_result
 from tensorkiln.images.network import Network
 from tensorkiln.images.settings import Report, Settings
 from tensorkiln.images.survey import FORMAT_BY_EXTENSION, Picture, explain, result_names, survey
@@ -123,7 +123,7 @@ class Job:
             best = {picture: top for picture in pictures if (top := journal.result_of(picture)) is not None}
             self.report.resumed = len(best)
             best.update(self._run(work, [picture for picture in pictures if picture not in best], journal))
-            with replacing_file(output) as file:
+            with writing_result(output) as file:
                 for picture in filter(best.__contains__, pictures):
                     file.write(_line(picture.name, best[picture], labels))
 

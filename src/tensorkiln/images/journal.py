@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import fcntl
-import hashlib
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,26 +10,21 @@ from typing import IO, Any
 
 from tensorkiln.core.errors import InputError, RunError
 from tensorkiln.images.survey import Picture
+from tensorkiln.support.atomic import replacing_file
+from tensorkiln.support.locks import lock
 
 SUFFIX = ".tensorkiln-journal"
 _FORMAT = {"format": "tensorkiln images journal", "version": 1}
 
 
 @contextmanager
-def replacing_file(path: Path) -> Iterator[IO[bytes]]:
-    """The temporary name follows from the final one, so doing the work again removes what a killed job left."""
-    partial = path.with_name(f".tensorkiln-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}")
+def writing_result(path: Path) -> Iterator[IO[bytes]]:
+    """It is not synced, since a job that waited for the disk after each picture would be slower."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.unlink(missing_ok=True)
-        with partial.open("xb") as file:
+        with replacing_file(path, sync=False, only_writer=True) as file:
             yield file
-        partial.replace(path)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 class Journal:
@@ -67,12 +59,11 @@ class Journal:
 
 @contextmanager
 def open_journal(path: Path, job: str) -> Iterator[Journal]:
+    def refuse() -> None:
+        raise InputError(f"another job is writing the same results, in {path.parent}") from None
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another job is writing the same results, in {path.parent}") from None
-        except OSError:  # Some network file systems have no locks.
-            pass
+        with suppress(OSError):  # Some network file systems have no locks.
+            lock(file.fileno(), before_waiting=refuse)
         yield Journal(file, job)

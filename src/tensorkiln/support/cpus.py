@@ -1,18 +1,22 @@
-"""How many CPUs this process may use."""
+"""The CPUs that this process may use."""
 
 import os
-from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+
+from tensorkiln.support.cgroups import cpu_quotas
 
 _shares: list[int] = []
 
 
+def allowed_cpus() -> list[int]:
+    """Their numbers, from the affinity mask where the system has one."""
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
 def usable_cpus() -> int:
     """The smallest of the affinity mask, the control groups' quota and this process's share."""
-    quotas = cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
-    if not hasattr(os, "sched_getaffinity"):  # macOS has neither.
-        return os.cpu_count() or 1
-    return min([len(os.sched_getaffinity(0)), *quotas, *_shares])
+    return min([len(allowed_cpus()), *cpu_quotas(), *_shares])
 
 
 def limit_cpus(share: int) -> None:
@@ -20,24 +24,14 @@ def limit_cpus(share: int) -> None:
     _shares.append(share)
 
 
-def cgroup_quotas(membership: Path, mount: Path) -> Iterator[int]:
-    """The quota, in whole CPUs, of each control group that holds this process."""
-    try:
-        lines = membership.read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)  # version 1 or 2
-        group = Path(name.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            try:
-                text = " ".join((mount / controllers / ancestor / file).read_text() for file in files)
-                quota, period = map(int, text.split())
-            except (OSError, ValueError):  # not visible from this container, or "max"
-                continue
-            if quota > 0:
-                # Rounded down: workers spin, so one more would get the whole group throttled.
-                yield max(1, quota // period)
+def pin_this_thread(cpu: int) -> None:
+    os.sched_setaffinity(0, {cpu})
+
+
+def seconds_queued() -> float:
+    """How long this process's threads have waited for a CPU, if the system keeps count."""
+    nanoseconds = 0
+    for file in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # The thread has just ended.
+            nanoseconds += int(file.read_text().split()[1])
+    return nanoseconds / 1e9

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self, TypeVarTuple
 
 from tensorkiln.core.cache_folder import cache_folder, trim
+from tensorkiln.support.atomic import replacing_file
 
 _Arguments = TypeVarTuple("_Arguments")
 
@@ -52,14 +53,9 @@ class Cache:
 
     def put(self, key: str, content: bytes) -> None:
         path = self._path(key)
-        partial = path.with_suffix(f".{os.urandom(8).hex()}")
         with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                partial.write_bytes(_checksum(key, content) + content)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            with replacing_file(path, sync=False) as file:  # After a power cut, the checksum tells.
+                file.write(_checksum(key, content) + content)
             trim(path.parent, self.limit_bytes // _SHARDS)
 
     def get_or_make(self, key: str, make: Callable[[*_Arguments], bytes], *arguments: *_Arguments) -> bytes:

@@ -1,28 +1,15 @@
 """How much memory is free, and how much a process uses."""
 
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
+
+from tensorkiln.support.cgroups import memory_limits
 
 
 def free_memory() -> int:
     """What can be used without swapping, within the limits of this process's control groups."""
-    limits = cgroup_limits(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
-    return int(min([psutil.virtual_memory().available, *limits]))
-
-
-def cgroup_limits(membership: Path, mount: Path) -> Iterator[int]:
-    with suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers in ("", "memory"):
-                file = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1 or 2
-                group = Path(name.lstrip("/"))
-                for ancestor in (group, *group.parents):
-                    with suppress(OSError, ValueError):  # not visible from this container, or "max"
-                        yield int((mount / controllers / ancestor / file).read_text())
+    return int(min([psutil.virtual_memory().available, *memory_limits()]))
 
 
 def own_memory() -> int:

@@ -19,7 +19,7 @@ from tensorkiln.graph.interpreter import interpret
 from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.model import Model
 from tensorkiln.support.cpus import usable_cpus
-from tensorkiln.tools.bench.engine_process import EngineProcess
+from tensorkiln.tools.bench.engine_process import engine_process
 from tensorkiln.tools.bench.engines import EXACT_ONNXRUNTIME
 from tensorkiln.tools.bench.peer_model import write_peer_model
 from tensorkiln.tools.bench.race import difference
@@ -183,10 +183,11 @@ def _bisect(
 def _run_onnxruntime(
     source: Path, manifest: Manifest, options: Options, feed: dict[str, Array], threads: int, wanted: Sequence[str]
 ) -> dict[str, Array]:
-    with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder, EngineProcess() as process:
+    with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
         path = Path(folder, "model.onnx")
         write_peer_model(source, manifest, options.constants or {}, path, wanted)
         try:
-            return dict(zip(wanted, process.start(EXACT_ONNXRUNTIME, path, threads, feed).outputs, strict=True))
+            with engine_process(EXACT_ONNXRUNTIME, path, threads, feed) as process:
+                return dict(zip(wanted, process.call("run_first").outputs, strict=True))
         except RunError as error:
             raise RunError(f"ONNX Runtime cannot run the model, so try --against interpreter: {error}") from error

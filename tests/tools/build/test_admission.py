@@ -10,7 +10,6 @@ from tensorkiln.tools.build.executors import Builder, LocalExecutor
 from tensorkiln.tools.build.jobs import Job, Observer
 from tensorkiln.tools.build.process import Outcome
 from tensorkiln.tools.build.state import Cost
-from tensorkiln.tools.memory import cgroup_limits
 
 GB = 10**9
 
@@ -89,11 +88,3 @@ def test_a_job_that_outgrows_its_room_starts_again_when_there_is_more(tmp_path):
     refused.clear()
     assert errors(task("growing", GB), task("steady", 5 * GB)) == {"growing": None, "steady": None}
     assert sorted(starts) == ["growing", "growing", "steady"]
-
-
-def test_the_limits_of_a_container_are_found(tmp_path):
-    (tmp_path / "a/b").mkdir(parents=True)
-    (tmp_path / "a/memory.max").write_text("4096\n")
-    (tmp_path / "a/b/memory.max").write_text("max\n")
-    (tmp_path / "membership").write_text("0::/a/b\n")
-    assert list(cgroup_limits(tmp_path / "membership", tmp_path)) == [4096]

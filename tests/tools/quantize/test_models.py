@@ -281,8 +281,8 @@ def test_external_data_is_read_and_never_overwritten(quantize, monkeypatch):
 
 
 def test_a_failed_write_leaves_the_old_file(quantize, monkeypatch):
-    def fill_the_disk(model, path, format):
-        Path(path).write_bytes(b"half")
+    def fill_the_disk(model, file, format):
+        file.write(b"half")
         raise OSError(28, "No space left on device")
 
     onnx.save(dense(), "model.onnx")

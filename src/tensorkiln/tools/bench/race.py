@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +18,11 @@ from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import RunError
 from tensorkiln.core.progress import Progress
 from tensorkiln.runtime.bundle import Bundle
-from tensorkiln.tools.bench.engine_process import EngineProcess, Startup
+from tensorkiln.tools.bench.engine_process import Startup, engine_process
 from tensorkiln.tools.bench.engines import PEERS, TENSORKILN, Engine
 from tensorkiln.tools.remote.machine import RemoteMachine
 from tensorkiln.tools.remote.model import RemoteModel
+from tensorkiln.tools.worker import Worker
 
 _TURN_SECONDS = 0.25
 _REST_SECONDS = 0.1
@@ -102,10 +104,8 @@ def bench_via(
             model = RemoteModel(machine, bundle, threads)
             outputs = list(model.run(inputs).values())
         startup = Startup(__version__, model.load_seconds, model.context.last_run_seconds, outputs)
-        entrant, rounds = (
-            _Entrant(startup, lambda: machine.facts().peak_memory_bytes),
-            math.ceil(seconds / _TURN_SECONDS),
-        )
+        entrant = _Entrant(startup, lambda: machine.facts().peak_memory_bytes)
+        rounds = math.ceil(seconds / _TURN_SECONDS)
         with progress.phase("measure"):
             for done in range(1, rounds + 1):
                 times = model.context.run_again(seconds / rounds).seconds.tolist()
@@ -129,7 +129,7 @@ def race(
 ) -> Report:
     """`paths` has each engine's model, starting with tensorkiln's."""
     entrants: dict[Engine, _Entrant] = {}
-    processes: dict[Engine, EngineProcess] = {}
+    processes: dict[Engine, Worker] = {}
     failures: dict[str, str] = {}
 
     @contextmanager
@@ -145,15 +145,15 @@ def race(
     with ExitStack() as stack:
         for engine, path in paths.items():
             with progress.phase(f"load {engine.package}"), dropping_on_failure(engine):
-                process = processes[engine] = stack.enter_context(EngineProcess())
-                entrants[engine] = _Entrant(process.start(engine, path, threads, inputs), process.peak_memory)
+                process = processes[engine] = stack.enter_context(engine_process(engine, path, threads, inputs))
+                entrants[engine] = _Entrant(process.call("run_first"), partial(process.call, "peak_memory"))
         rounds = math.ceil(seconds / _TURN_SECONDS)
         with progress.phase("measure"):
             for done in range(1, rounds + 1):
                 for engine, entrant in list(entrants.items()):
                     time.sleep(_REST_SECONDS)
                     with dropping_on_failure(engine):
-                        entrant.rounds.append(processes[engine].time_runs(seconds / rounds))
+                        entrant.rounds.append(processes[engine].call("time_runs", seconds / rounds))
                 progress.report("measure", done, rounds)
         return Report([_measure(e, entrant, entrants[TENSORKILN]) for e, entrant in entrants.items()], failures)
 

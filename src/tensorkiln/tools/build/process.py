@@ -2,15 +2,10 @@
 
 import gc
 import os
-import signal
-import subprocess
-import sys
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tensorkiln.compiler.records import Scope, update_choices
@@ -18,6 +13,7 @@ from tensorkiln.core.errors import TensorkilnError
 from tensorkiln.core.progress import Progress
 from tensorkiln.runtime.manifest import NAME_PATTERN
 from tensorkiln.support.cpus import limit_cpus
+from tensorkiln.support.processes import EXIT_SECONDS, Child, describe_exit
 from tensorkiln.tools.build.jobs import Job, Recorded
 from tensorkiln.tools.memory import tree_memory
 
@@ -54,67 +50,46 @@ class Outcome:
 
 def run_job(request: Request, may_continue: Callable[[int], bool], on_phase: Callable[[str], None]) -> Outcome:
     """`may_continue` is asked often, with the most memory that the job and its C compilers have yet used."""
-    start, peak, outcome = time.monotonic(), 0, None
+    start, peak, outcome, grace = time.monotonic(), 0, None, 0.0
     Path(request.scratch).mkdir()
     log = Path(request.scratch, "log")
-    ours, theirs = Pipe()
-    with theirs, log.open("wb") as stream:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=stream,
-            stderr=stream,
-            env={**os.environ, "TMPDIR": request.scratch},  # so that being killed leaves nothing elsewhere
-            process_group=0,  # Ctrl-C does not reach it, and a C compiler that it started ends with it
-        )
+    with log.open("wb") as stream:
+        # With its temporary files in the scratch folder, being killed leaves nothing elsewhere.
+        child = Child(_answer, stream, {**os.environ, "TMPDIR": request.scratch})
     try:
-        with suppress(EOFError, OSError):
-            ours.send(request)
-            while outcome is None:
-                before = time.thread_time()
-                peak = max(peak, tree_memory(process.pid))
-                if not may_continue(peak):
-                    outcome = Outcome(stopped=True)
-                elif ours.poll(max(_SAMPLE_SECONDS, (time.thread_time() - before) / _WATCHING_SHARE)):
-                    if isinstance(message := ours.recv(), Outcome):
-                        outcome = message
-                    else:
-                        on_phase(message)
-        if outcome is None:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(1)  # for its own exit status, not that of the kill below
+        child.connection.send(request)
+        while outcome is None:
+            before = time.thread_time()
+            peak = max(peak, tree_memory(child.process.pid))
+            if not may_continue(peak):
+                outcome = Outcome(stopped=True)
+            elif child.connection.poll(max(_SAMPLE_SECONDS, (time.thread_time() - before) / _WATCHING_SHARE)):
+                if isinstance(message := child.connection.recv(), Outcome):
+                    outcome = message
+                else:
+                    on_phase(message)
+    except (EOFError, OSError):
+        grace = EXIT_SECONDS
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        ours.close()
-    outcome = outcome or Outcome(_describe_crash(process.returncode, log))
+        status = child.stop(grace)
+    outcome = outcome or Outcome(_describe_crash(status, log))
     return replace(outcome, seconds=time.monotonic() - start, peak_bytes=peak)
 
 
 def _describe_crash(status: int, log: Path) -> str:
-    ending = f"died ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
     last_words = log.read_text(errors="replace").splitlines()[-_LINES_OF_LAST_WORDS:] if log.exists() else []
-    return "\n".join([f"the compiling process {ending}", *last_words])
+    return "\n".join([f"the compiling process {describe_exit(status)}", *last_words])
 
 
-def serve(descriptor: int) -> None:
+def _answer(connection: Connection) -> None:
     """The child's side."""
     gc.set_threshold(100_000)  # as the command line does
-    connection = Connection(descriptor)
     request = connection.recv()
-    threading.Thread(target=_end_with_parent, args=[connection], daemon=True).start()
     try:
         outcome = _compile(request, _Relay(connection))
     except (TensorkilnError, OSError, MemoryError) as error:
         outcome = Outcome(str(error) or type(error).__name__)
     connection.send(outcome)
-
-
-def _end_with_parent(connection: Connection) -> None:
-    connection.poll(None)  # Nothing more is sent, so this returns when the other end is closed.
-    os.killpg(0, signal.SIGKILL)
 
 
 def _compile(request: Request, progress: Progress) -> Outcome:

@@ -1,6 +1,5 @@
 """What an output folder remembers between builds. Losing it costs a rebuild and nothing else."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -11,6 +10,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tensorkiln.core.errors import BundleError
+from tensorkiln.support.atomic import replacing_file
+from tensorkiln.support.locks import lock
 
 VERSION = 1
 _FOLDER = ".tensorkiln"
@@ -68,28 +69,22 @@ class State:
     def save(self) -> None:
         records = {job: asdict(record) for job, record in self.records.items()}
         costs = {job: asdict(cost) for job, cost in self.costs.items()}
-        partial = self._file.with_suffix(".partial")
-        partial.write_text(
-            json.dumps({"version": VERSION, "records": records, "costs": costs, "digests": self._digests})
-        )
-        partial.replace(self._file)
+        stored = {"version": VERSION, "records": records, "costs": costs, "digests": self._digests}
+        with replacing_file(self._file, only_writer=True) as file:
+            file.write(json.dumps(stored).encode())
 
 
 @contextmanager
 def exclusive_state(output: Path, notify: Callable[[str], None]) -> Iterator[State]:
-    """Waits for any other build into this folder. The system drops the lock of one that was killed."""
+    """Waits for any other build into this folder."""
     folder = output / _FOLDER
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / "lock").open("w")
+        lock_file = (folder / "lock").open("w")
     except OSError as error:
         raise BundleError(f"cannot write to the output folder {output}: {error.strerror}") from error
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            notify(f"waiting for another build into {output}")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with lock_file:
+        lock(lock_file.fileno(), before_waiting=lambda: notify(f"waiting for another build into {output}"))
         state = State(folder)
         shutil.rmtree(state.scratch, ignore_errors=True)
         state.scratch.mkdir(exist_ok=True)

@@ -1,6 +1,5 @@
 """Latency against throughput: the model compiled and timed at several batch sizes."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
@@ -14,7 +13,7 @@ from tensorkiln.core.errors import InputError, ModelError
 from tensorkiln.frontend.source import Source
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.runtime.model import Model
-from tensorkiln.tools.profile.measure import repeat
+from tensorkiln.support.timing import latency, repeat
 
 
 @dataclass(frozen=True)
@@ -34,13 +33,7 @@ def time_batch(
     except ModelError as error:
         raise ModelError(f"the model does not take a batch of {batch}: {error}") from error
     with Model(bundle, threads) as model:
-
-        def latency() -> float:
-            start = time.perf_counter()
-            model.run(inputs)
-            return time.perf_counter() - start
-
-        typical = median(repeat(latency, seconds))
+        typical = median(repeat(lambda: latency(model.run, inputs), seconds))
     return BatchTiming(batch, typical, batch / typical)
 
 

@@ -1,7 +1,6 @@
 """The most arithmetic and memory traffic that this machine can do in a second, measured with probes.c."""
 
 import itertools
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,9 @@ from tensorkiln.compiler.bundling import load_kernels
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import host
 from tensorkiln.runtime.memory import allocate_pages
+from tensorkiln.support.cpus import allowed_cpus, pin_this_thread
 from tensorkiln.support.library import unload_library
+from tensorkiln.support.timing import repeat
 
 _OPERATIONS = range(3)
 """As probes.c numbers them: reading, `c = a + b` and `a += b`."""
@@ -67,11 +68,11 @@ class _Probe:
             self._repeats = int(self._repeats * _TURN_SECONDS / seconds)
 
     def _run(self, pool: ThreadPoolExecutor) -> tuple[int, float]:
-        together, cpus = Barrier(len(self._loops)), sorted(os.sched_getaffinity(0))
+        together, cpus = Barrier(len(self._loops)), allowed_cpus()
 
         def timed(loop: Callable[[int], int], cpu: int) -> tuple[float, int, float]:
             # Threads that wake each other tend to be put on one CPU, and a turn is over before they are moved apart.
-            os.sched_setaffinity(0, {cpu})
+            pin_this_thread(cpu)
             together.wait()
             return time.perf_counter(), loop(self._repeats), time.perf_counter()
 
@@ -101,12 +102,13 @@ def measure_ceilings(threads: int, progress: Progress, seconds: float = 2.0) -> 
 
         arithmetic = _Probe([CFUNCTYPE(c_int64, c_int64)(("multiply_add", library))] * threads)
         memory = [[memory_probes(operation, footprint) for operation in _OPERATIONS] for footprint in footprints]
-        rounds, deadline = 0, time.perf_counter() + seconds
-        while rounds < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+
+        def take_turns() -> None:
             for probes in memory:
                 for probe in (arithmetic, *itertools.chain(*probes)):
                     probe.take_turn(pool)
-            rounds += 1
+
+        repeat(take_turns, seconds, fewest=_FEWEST_ROUNDS, warm_up=False)
     unload_library(library)
     rates = [[max(probe.best_rate for probe in patterns) for patterns in probes] for probes in memory]
     return Ceilings(arithmetic.best_rate, as_levels(capacities, rates))
@@ -114,14 +116,14 @@ def measure_ceilings(threads: int, progress: Progress, seconds: float = 2.0) -> 
 
 def as_levels(capacities: Mapping[str, int], rates: Sequence[Sequence[float]]) -> tuple[Level, ...]:
     """Data passes through the nearer levels, so one that measured slower than a farther one was disturbed."""
-    places = enumerate([*capacities.items(), ("DRAM", None)])
-    return tuple(Level(name, capacity, *map(max, zip(*rates[n:], strict=True))) for n, (name, capacity) in places)
+    levels = enumerate([*capacities.items(), ("DRAM", None)])
+    return tuple(Level(name, capacity, *map(max, zip(*rates[n:], strict=True))) for n, (name, capacity) in levels)
 
 
 def cache_capacities(threads: int, cpus_folder: Path = Path("/sys/devices/system/cpu")) -> dict[str, int]:
     """The bytes that so many threads have at each level, if they spread over its separate caches."""
     caches: dict[str, dict[str, int]] = {}
-    for cpu in os.sched_getaffinity(0):
+    for cpu in allowed_cpus():
         for folder in cpus_folder.glob(f"cpu{cpu}/cache/index*"):
             try:
                 level, kind, size, sharers = (

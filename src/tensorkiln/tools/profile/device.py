@@ -1,6 +1,5 @@
 """A profile on a GPU: each kernel's time by the device's events, beside its work. There are no ceilings to judge by."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
@@ -13,8 +12,9 @@ from tensorkiln.core.dtypes import Array
 from tensorkiln.core.progress import Progress
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.runtime.manifest import Tensor
+from tensorkiln.support.timing import repeat, timed
 from tensorkiln.tools.kernels import kernel_names
-from tensorkiln.tools.profile.measure import repeat, steps_by_group, work_of
+from tensorkiln.tools.profile.measure import steps_by_group, work_of
 from tensorkiln.tools.profile.timeline import TimedModel, Timeline
 from tensorkiln.tools.profile.trace import span, trace
 from tensorkiln.tools.profile.work import Work
@@ -80,12 +80,7 @@ def profile_on_device(
 ) -> DeviceProfile:
     """`compilation` must have been built with `timed`."""
     with progress.phase("measure the model"), TimedModel(compilation, feed, 1) as model:
-
-        def run() -> tuple[Timeline, float]:
-            start = time.perf_counter()
-            return model.run(), time.perf_counter() - start
-
-        runs, device = repeat(run, seconds), model.device_name
+        runs, device = repeat(lambda: timed(model.run), seconds), model.device_name
     planned, names = compilation.planned, kernel_names(compilation.optimized.groups)
     dimensions = Dimensions({symbol: model.dimensions[symbol.name] for symbol in planned.symbols})
     busy = np.array([timeline.busy_seconds for timeline, _ in runs])

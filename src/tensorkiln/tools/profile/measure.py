@@ -1,11 +1,8 @@
 """Runs a timed build, and puts each kernel's time beside its work and its ceiling."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +13,8 @@ from tensorkiln.fusion.group import Group
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.plan.planner import Planned
 from tensorkiln.runtime.manifest import Tensor
+from tensorkiln.support.cpus import seconds_queued
+from tensorkiln.support.timing import repeat
 from tensorkiln.tools.kernels import kernel_names
 from tensorkiln.tools.profile.ceilings import Ceilings
 from tensorkiln.tools.profile.timeline import TimedModel, Timeline
@@ -23,8 +22,6 @@ from tensorkiln.tools.profile.verdict import Timing, Verdict, judge
 from tensorkiln.tools.profile.work import Work, count_work
 from tensorkiln.tools.samples import tensors_of
 
-_T = TypeVar("_T")
-_FEWEST_RUNS, _MOST_RUNS = 5, 2000
 _NOTABLE_STARVED_SHARE = 0.1
 
 
@@ -100,29 +97,10 @@ def profile(
 ) -> Profile:
     """`compilation` must have been built with `timed`."""
     with progress.phase("measure the model"), TimedModel(compilation, feed, threads) as model:
-        start, queued = time.perf_counter(), _seconds_queued()
+        start, queued = time.perf_counter(), seconds_queued()
         timelines = repeat(model.run, seconds)
-        starved_share = (_seconds_queued() - queued) / threads / (time.perf_counter() - start)
+        starved_share = (seconds_queued() - queued) / threads / (time.perf_counter() - start)
     return replace(analyse(compilation, feed, model.dimensions, timelines, ceilings), starved_share=starved_share)
-
-
-def _seconds_queued() -> float:
-    """How long this process's threads have waited for a CPU, if the system keeps count."""
-    nanoseconds = 0
-    for file in Path("/proc/self/task").glob("*/schedstat"):
-        with suppress(OSError):  # The thread has just ended.
-            nanoseconds += int(file.read_text().split()[1])
-    return nanoseconds / 1e9
-
-
-def repeat(run: Callable[[], _T], seconds: float) -> list[_T]:
-    """The results of running for about `seconds`, after one run that pages the memory in."""
-    run()
-    results: list[_T] = []
-    deadline = time.perf_counter() + seconds
-    while len(results) < _FEWEST_RUNS or (len(results) < _MOST_RUNS and time.perf_counter() < deadline):
-        results.append(run())
-    return results
 
 
 def analyse(

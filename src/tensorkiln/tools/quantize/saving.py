@@ -1,12 +1,13 @@
 """Writes a model so that its path holds either the old file or the whole new one."""
 
 import os
-import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import onnx
 
 from tensorkiln.core.errors import RunError
+from tensorkiln.support.atomic import replacing_file
 
 _LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF - (1 << 26)
 """Bytes of weights. Protobuf stops at 2 GB, and the nodes need some room."""
@@ -21,17 +22,15 @@ def save_model(model: onnx.ModelProto, path: Path) -> int:
     """Returns the bytes written. A model that is too large for one file is left without its weights."""
     apart = sum(tensor.ByteSize() for tensor in model.graph.initializer) > _LARGEST_FILE
     path = Path(os.path.realpath(path))
-    files = [data_path(path), path] if apart else [path]
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".tensorkiln-", dir=path.parent) as staging:
-            if apart:
-                for tensor in model.graph.initializer:
-                    if tensor.ByteSize() > 1024:
-                        onnx.external_data_helper.set_external_data(tensor, files[0].name)
-            onnx.save(model, Path(staging, path.name), "protobuf")
-            for file in files:
-                Path(staging, file.name).replace(file)
+        with replacing_file(path) as file, replacing_file(data_path(path)) if apart else nullcontext() as data:
+            for tensor in model.graph.initializer:
+                if data and tensor.ByteSize() > 1024:
+                    offset, length = data.tell(), data.write(tensor.raw_data)
+                    onnx.external_data_helper.set_external_data(tensor, data_path(path).name, offset, length)
+                    tensor.ClearField("raw_data")
+            onnx.save(model, file, "protobuf")
+            file.flush()  # A full disk must show before the weights are replaced.
+            return file.tell() + (data.tell() if data else 0)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}") from error
-    return sum(file.stat().st_size for file in files)

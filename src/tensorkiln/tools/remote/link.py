@@ -9,7 +9,6 @@ writes a dot twice a second, so that a run may take any time and silence still m
 import os
 import select
 import shlex
-import signal
 import struct
 import subprocess
 import tempfile
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tensorkiln.core.errors import RunError
+from tensorkiln.support.processes import describe_exit, kill_group, wait_for
 
 PATIENCE_SECONDS = 60.0
 _GRACE_SECONDS = 5.0
@@ -100,11 +100,10 @@ class Link:
             try:
                 for pipe in self._pipes:
                     pipe.close()
-                self._wait(grace)
+                wait_for(self._process, grace)
             finally:
                 if self._process.returncode is None:
-                    with suppress(ProcessLookupError):
-                        os.killpg(self._process.pid, signal.SIGKILL)
+                    kill_group(self._process.pid)
 
     @contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
@@ -154,17 +153,9 @@ class Link:
         self._fail(f"wrote {text!r} to stdout, which only the runner may use; send that to stderr")
 
     def _report_end(self) -> NoReturn:
-        status = self._wait(_GRACE_SECONDS)
-        if status is None:
-            end = "closed its stdin or stdout"
-        else:
-            end = f"died ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
+        status = wait_for(self._process, _GRACE_SECONDS)
+        end = "closed its stdin or stdout" if status is None else describe_exit(status)
         self._fail(f"{end} {'while the runner was in use' if self._has_started else 'before the runner started'}")
-
-    def _wait(self, seconds: float) -> int | None:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(seconds)
-        return self._process.returncode
 
     def _fail(self, what: str) -> NoReturn:
         size = os.fstat(self._errors.fileno()).st_size

@@ -13,7 +13,7 @@ from tensorkiln.core.target import find_target
 from tensorkiln.tools.cluster import on_worker
 from tensorkiln.tools.cluster.connection import Cluster, ClusterError, Node, WorkerLostError
 from tensorkiln.tools.model_files import ModelFiles
-from tensorkiln.tools.tune.measurer import Measurer
+from tensorkiln.tools.tune.measurer import start_measurer
 from tensorkiln.tools.worker import Worker
 
 _IDLE_SECONDS = 600.0
@@ -83,7 +83,7 @@ class _Hosted:
 
     def close(self) -> None:
         self._timer.cancel()
-        self._worker.__exit__()
+        self._worker.stop()
 
     def _start_timer(self) -> threading.Timer:
         timer = threading.Timer(_IDLE_SECONDS, _close, [self._name])
@@ -100,7 +100,7 @@ def _scope(target: str, strict_math: bool) -> Scope:
 
 
 def _open(name: str, *arguments: object) -> None:
-    _hosted[name] = _Hosted(name, Worker(Measurer, *arguments))
+    _hosted[name] = _Hosted(name, start_measurer(*arguments))
 
 
 def _call(name: str, method: str, arguments: tuple[object, ...], timeout: float | None) -> Any:

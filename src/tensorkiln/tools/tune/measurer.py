@@ -1,6 +1,5 @@
 """Builds a model with given choices, checks it and times it. A candidate may crash, so this runs in a worker."""
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -14,18 +13,18 @@ from tensorkiln.core.dtypes import Array, DType, dtype_of
 from tensorkiln.core.errors import BundleError, RunError
 from tensorkiln.core.progress import Progress
 from tensorkiln.selection.operands import Operands
+from tensorkiln.support.timing import repeat
 from tensorkiln.tools.bench.race import difference
 from tensorkiln.tools.kernels import kernel_names
-from tensorkiln.tools.profile.measure import repeat
 from tensorkiln.tools.profile.timeline import TimedModel, Timeline
 from tensorkiln.tools.remote.machine import RemoteMachine
 from tensorkiln.tools.remote.timed import RemoteTimedModel
 from tensorkiln.tools.samples import complete_inputs
 from tensorkiln.tools.tune.trials import Choices, Comparison, DeviceFaultError, Ratio, TrialError, Tunable
 from tensorkiln.tools.verify import usual_tolerance
+from tensorkiln.tools.worker import Worker
 
 _PROFILE_SECONDS = 0.2
-_FEWEST_PAIRS, _MOST_PAIRS = 6, 1000
 _SHORT_RUN_SECONDS = 0.03
 
 
@@ -47,7 +46,7 @@ class Measurer:
         self._optimized = optimize(source, options, Progress())
         self._build = lru_cache(maxsize=2)(self._compile)
         self._default = self._compile(frozenset())
-        self._is_on_gpu = bool(self._default.target.device)
+        self._is_on_gpu = bool(self._default.bundle.manifest.device)
         self._feed = complete_inputs(self._default.bundle.manifest, given)
         with self._open(self._default) as model:
             runs = repeat(model.run, _PROFILE_SECONDS)
@@ -100,15 +99,13 @@ class Measurer:
             self._machine = self._connect()
         return RemoteTimedModel(self._machine, compilation, self._feed, self._threads)
 
-    def _take_turns(self, old: Compilation, new: Compilation, seconds: float) -> list[tuple[Array, Array]]:
+    def _take_turns(self, old: Compilation, new: Compilation, seconds: float) -> list[list[Array]]:
         with self._open(old) as old_model, self._open(new) as new_model:
             old_model.run()
             new_model.run()
             self._check(new_model)
-            pairs: list[tuple[Array, Array]] = []
-            deadline = time.perf_counter() + seconds
-            while len(pairs) < _FEWEST_PAIRS or (len(pairs) < _MOST_PAIRS and time.perf_counter() < deadline):
-                pairs.append((self._take_turn(old_model), self._take_turn(new_model)))
+            both = (old_model, new_model)
+            pairs = repeat(lambda: [*map(self._take_turn, both)], seconds, fewest=6, most=1000, warm_up=False)
             # The first run had fresh memory, which hides a kernel that reads what it never wrote.
             self._check(new_model)
         return pairs
@@ -127,6 +124,10 @@ class Measurer:
     def _check(self, model: TimedModel | RemoteTimedModel) -> None:
         if (error := difference(model.outputs, self._expected)) > self._tolerance:
             raise TrialError(f"its outputs differ from the default's by {error:.1e} of their peak")
+
+
+def start_measurer(*arguments: object) -> Worker:
+    return Worker("the measuring process", Measurer, *arguments)
 
 
 def _steps_by_key(compilation: Compilation) -> dict[str, list[int]]:

@@ -21,9 +21,8 @@ from tensorkiln.tools.remote.link import UnreachableError
 from tensorkiln.tools.remote.machine import RemoteMachine
 from tensorkiln.tools.tune.budget import Outcome, Tuner
 from tensorkiln.tools.tune.cluster import ClusterMeasurer
-from tensorkiln.tools.tune.measurer import Measurer
+from tensorkiln.tools.tune.measurer import start_measurer
 from tensorkiln.tools.tune.trials import Choices, Comparison, TrialError
-from tensorkiln.tools.worker import Worker
 
 _LEAST_PATIENCE_SECONDS = 20.0
 _PATIENCE = 4
@@ -48,7 +47,7 @@ class Session:
 @contextmanager
 def on_this_machine(source: str, options: Options, given: dict[str, Array], threads: int | None) -> Iterator[Session]:
     scope, threads = Scope.here(find_target(options.target), options.strict_math), threads or usable_cpus()
-    with Worker(Measurer, source, options, given, threads) as worker:
+    with start_measurer(source, options, given, threads) as worker:
         yield Session(worker, scope, threads)
 
 
@@ -76,7 +75,7 @@ def on_remote_machine(
     scope = Scope(facts.cpu, target.tier, options.strict_math, "" if target.name == "host" else platform)
     with tempfile.TemporaryDirectory(prefix="tensorkiln-", ignore_cleanup_errors=True) as scratch:
         connect = partial(RemoteMachine, command, platform, Path(scratch))
-        with Worker(Measurer, source, replace(options, target=target.name), given, threads, connect) as worker:
+        with start_measurer(source, replace(options, target=target.name), given, threads, connect) as worker:
             yield Session(worker, scope, threads)
 
 

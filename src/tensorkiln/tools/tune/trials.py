@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import RunError
+from tensorkiln.tools.worker import FatalError
 
 Choices = Mapping[str, str]
 """A candidate's label by group key. The other kernels have their default."""
@@ -21,7 +22,7 @@ class TrialError(RunError):
     """A build failed, crashed, hung or gave wrong results."""
 
 
-class DeviceFaultError(TrialError):
+class DeviceFaultError(TrialError, FatalError):
     """After a kernel's fault, a GPU's driver refuses all further work from that process."""
 
 
