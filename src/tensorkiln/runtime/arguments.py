@@ -8,8 +8,7 @@ import numpy as np
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError
-from tensorkiln.runtime.manifest import Tensor, describe
-from tensorkiln.runtime.native import Shape
+from tensorkiln.runtime.manifest import Shape, Tensor, describe
 
 
 def list_tensors(tensors: Iterable[Tensor]) -> str:
@@ -40,6 +39,10 @@ def as_input(tensor: Tensor, value: object, as_it_is: bool = False) -> Array:
     elif array.dtype.name != tensor.dtype.name:
         raise InputError(f"input {tensor.name!r} must be {tensor}, got {describe(array.dtype, array.shape)}")
     return np.array(array, tensor.dtype, order="C")
+
+
+def as_inputs(tensors: Sequence[Tensor], feed: Mapping[str, object]) -> list[Array]:
+    return [*map(as_input, tensors, in_order({tensor.name: tensor for tensor in tensors}, feed))]
 
 
 def bind_dimensions(dimensions: Sequence[Dim], tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> dict[str, int]:

@@ -11,8 +11,8 @@ import numpy as np
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError
 from tensorkiln.runtime import arguments
-from tensorkiln.runtime.manifest import Manifest, Tensor, describe
-from tensorkiln.runtime.native import Context, Shape
+from tensorkiln.runtime.manifest import Manifest, Shape, Tensor, describe
+from tensorkiln.runtime.native import NativeContext
 
 _ALIGNMENT = 16
 _Interface: TypeAlias = Mapping[str, Any]
@@ -110,7 +110,7 @@ class _Checked(NamedTuple):
     outputs: list[int]
     stream: int
 
-    def holds_for(self, context: Context, call: Call) -> bool:
+    def holds_for(self, context: NativeContext, call: Call) -> bool:
         is_same = self.interfaces == call.interfaces and self.names == [*call.out]
         return is_same and self.prepared is context.input_shapes
 
@@ -122,7 +122,7 @@ class DeviceRunner:
         self._manifest = manifest
         self._last: _Checked | None = None
 
-    def run(self, context: Context, call: Call) -> list[Array]:
+    def run(self, context: NativeContext, call: Call) -> list[Array]:
         last = self._last
         if not (last and last.holds_for(context, call)):
             last = self._last = _prepare(context, self._manifest, call)
@@ -130,7 +130,7 @@ class DeviceRunner:
         return [call.out[tensor.name] for tensor in self._manifest.outputs]
 
 
-def _prepare(context: Context, manifest: Manifest, call: Call) -> _Checked:
+def _prepare(context: NativeContext, manifest: Manifest, call: Call) -> _Checked:
     if call.out.keys() != {tensor.name for tensor in manifest.outputs}:
         raise InputError(f"with CUDA arrays, out must give one for each of {arguments.list_tensors(manifest.outputs)}")
     inputs_axes = {cache.input: cache.axis for cache in manifest.caches}

@@ -11,6 +11,8 @@ from tensorkiln.core.dim import Dim
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.errors import BundleError, ModelError
 
+Shape = tuple[int, ...]
+
 FILE = "manifest.json"
 FORMAT = "tensorkiln bundle"
 VERSION = 1

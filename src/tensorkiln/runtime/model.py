@@ -1,6 +1,5 @@
 """A compiled model, ready to run. This needs NumPy and nothing else."""
 
-import math
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -8,18 +7,15 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError, RunError
 from tensorkiln.runtime import arguments, cuda_arrays
 from tensorkiln.runtime.bundle import Bundle
-from tensorkiln.runtime.capacity import run_with_room
 from tensorkiln.runtime.manifest import Tensor
-from tensorkiln.runtime.memory import Recycler
-from tensorkiln.runtime.native import Context, NotRunnableError, OpenModel, Shape
-from tensorkiln.runtime.state import GrowingCaches
+from tensorkiln.runtime.native import NativeContext, NotRunnableError, OpenModel
+from tensorkiln.runtime.runner import Runner
 from tensorkiln.support.cpus import usable_cpus
 
 MOST_THREADS = 4096
@@ -136,11 +132,9 @@ class _Resources:
     def __init__(self, bundle: Bundle, threads: int) -> None:
         self.bundle = bundle
         self.native = OpenModel(bundle, threads)
-        self._outputs = bundle.manifest.outputs
-        self._recyclers = {tensor.name: Recycler() for tensor in self._outputs}
-        self._caches = GrowingCaches(bundle.manifest) if bundle.manifest.caches else None
+        self._runner = Runner(bundle.manifest)
         self._device_runner = cuda_arrays.DeviceRunner(bundle.manifest)
-        self._idle: list[Context] = []
+        self._idle: list[NativeContext] = []
 
     def close(self) -> None:
         self.native.close()
@@ -148,17 +142,7 @@ class _Resources:
     def run(self, inputs: list[Array], out: Mapping[str, Array] | None) -> list[Array]:
         context = self._take_context()
         try:
-            if self._caches or self.bundle.manifest.measures_sizes:
-                return self._run_with_room(context, inputs, out)
-            shapes = [array.shape for array in inputs]
-            if shapes != context.input_shapes:
-                manifest = self.bundle.manifest
-                context.prepare(shapes, arguments.bind_dimensions(manifest.dimensions, manifest.inputs, shapes))
-            if out is not None:
-                return self._run_into(context, inputs, out)
-            outputs = [*map(self._new_output, self._outputs, context.output_shapes)]
-            context.run(inputs, outputs)
-            return outputs
+            return self._runner.run(context, inputs, out)
         finally:
             self._idle.append(context)
 
@@ -169,45 +153,11 @@ class _Resources:
         finally:
             self._idle.append(context)
 
-    def _take_context(self) -> Context:
+    def _take_context(self) -> NativeContext:
         try:
             return self._idle.pop()
         except IndexError:
             return self.native.new_context()
-
-    def _run_with_room(self, context: Context, inputs: list[Array], out: Mapping[str, Array] | None) -> list[Array]:
-        if self._caches:
-            outputs = self._caches.run(context, inputs, self._new_output)
-        else:
-            outputs = run_with_room(context, self.bundle.manifest, inputs, self._new_output)
-        if out is None:
-            return outputs
-        arguments.check_out(self._outputs, [array.shape for array in outputs], out)
-        return self._deliver(outputs, out)
-
-    def _run_into(self, context: Context, inputs: list[Array], out: Mapping[str, Array]) -> list[Array]:
-        arguments.check_out(self._outputs, context.output_shapes, out)
-        written = [
-            out[tensor.name]
-            if tensor.name in out and arguments.can_write_directly(tensor, out[tensor.name], inputs)
-            else self._new_output(tensor, shape)
-            for tensor, shape in zip(self._outputs, context.output_shapes, strict=True)
-        ]
-        context.run(inputs, written)
-        return self._deliver(written, out)
-
-    def _deliver(self, written: list[Array], out: Mapping[str, Array]) -> list[Array]:
-        results = [out.get(tensor.name, array) for tensor, array in zip(self._outputs, written, strict=True)]
-        for result, array in zip(results, written, strict=True):
-            if result is not array:
-                np.copyto(result, array)
-        return results
-
-    def _new_output(self, tensor: Tensor, shape: Shape) -> Array:
-        size = math.prod(shape) * tensor.dtype.itemsize
-        if size < Recycler.WORTHWHILE_BYTES:
-            return np.empty(shape, tensor.dtype)
-        return self._recyclers[tensor.name].take(size).view(tensor.dtype).reshape(shape)
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:

@@ -6,17 +6,16 @@ from ctypes import POINTER, addressof, byref, c_char, c_char_p, c_int32, c_int64
 from typing import Any
 
 from tensorkiln.core.dtypes import Array
-from tensorkiln.core.errors import BundleError, InputError, RunError
+from tensorkiln.core.errors import BundleError, RunError
 from tensorkiln.runtime.bundle import Bundle
-from tensorkiln.runtime.manifest import Manifest
+from tensorkiln.runtime.context import NEEDS_CAPACITY, Context
+from tensorkiln.runtime.manifest import Manifest, Shape
 from tensorkiln.runtime.memory import allocate_pages
 from tensorkiln.runtime.program_cache import program_folder
 from tensorkiln.support.library import load_library, unload_library
 from tensorkiln.support.machine import this_platform
 
-Shape = tuple[int, ...]
-
-_UNSUPPORTED_CPU, _BAD_DIMENSIONS, NEEDS_CAPACITY, _NO_DRIVER, _NO_DEVICE = 6, 7, 9, 11, 12
+_UNSUPPORTED_CPU, _NO_DRIVER, _NO_DEVICE = 6, 11, 12
 _MESSAGE_BYTES = 4096
 _ELSEWHERE = "to run it in an emulator or on a device, use `tensorkiln run --via`"
 _ShouldStop = ctypes.CFUNCTYPE(c_int32, c_void_p)
@@ -95,54 +94,25 @@ def _watch_for_signals(raised: list[BaseException]) -> Generator[int, object, No
             raised.append(error)
 
 
-class Context:
-    """A C context with its workspace. One thread uses it at a time."""
-
-    def __init__(self, api: _Api, handle: c_void_p, bundle: Bundle) -> None:
+class NativeContext(Context):
+    def __init__(self, api: _Api, handle: c_void_p, manifest: Manifest) -> None:
+        super().__init__(manifest)
         self._api, self.handle = api, handle
-        self._output_ranks = [len(tensor.shape) for tensor in bundle.manifest.outputs]
-        self._inputs = (c_void_p * len(bundle.manifest.inputs))()
-        self._outputs = (c_void_p * len(bundle.manifest.outputs))()
+        self._inputs = (c_void_p * len(manifest.inputs))()
+        self._outputs = (c_void_p * len(manifest.outputs))()
         self._grow_workspace(0)
         self._raised: list[BaseException] = []
         next(watcher := _watch_for_signals(self._raised))
         self._should_stop = _ShouldStop(watcher.send)
         api.context_poll(handle, self._should_stop, None)
-        self.dimensions: dict[str, int] = {}
-        self.input_shapes: list[Shape] | None = None
-        """What the context is prepared for."""
-        self.output_shapes: list[Shape] = []
-
-    def prepare(self, input_shapes: list[Shape], dimensions: dict[str, int]) -> None:
-        self.input_shapes = None
-        size = c_size_t()
-        sizes = (c_int64 * len(dimensions))(*dimensions.values())
-        if status := self._api.context_prepare(self.handle, sizes, byref(size)):
-            given = ", ".join(f"{name}={value}" for name, value in dimensions.items())
-            error = InputError if status == _BAD_DIMENSIONS else RunError
-            raise error(f"{self._message()}; got {given}" if given else self._message())
-        if size.value > self._workspace.size:
-            self._grow_workspace(size.value)
-        self.output_shapes = self.read_output_shapes()
-        self.input_shapes, self.dimensions = input_shapes, dimensions
-
-    def read_output_shapes(self) -> list[Shape]:
-        ranks = enumerate(self._output_ranks)
-        return [tuple(self._api.context_output_shape(self.handle, index)[:rank]) for index, rank in ranks]
 
     def state_length(self, number: int) -> int:
         return int(self._api.context_state_length(self.handle, number))
 
     def trust_states(self, is_trusted: bool) -> None:
-        """On a GPU: whether the caches are as this context's last run left them, so that they need not be sent."""
         self._api.context_trust_states(self.handle, is_trusted)
 
-    def needed_dimensions(self) -> dict[str, int]:
-        needed = self._api.context_needed_dimensions(self.handle)
-        return {name: needed[number] for number, name in enumerate(self.dimensions)}
-
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
-        """The arrays must be dense and aligned, with the prepared shapes. False if a capacity was too small."""
         self._inputs[:] = [*map(_address, inputs)]
         self._outputs[:] = [*map(_address, outputs)]
         status = self._api.context_run(self.handle, self._inputs, self._outputs, *self._workspace_arguments)
@@ -159,9 +129,15 @@ class Context:
         if api.context_enqueue(self.handle, self._inputs, self._outputs, stream) or api.context_finish(self.handle):
             raise self._failure()
 
-    def _failure(self) -> RunError:
-        self.input_shapes = None  # After a device has failed, a context must be prepared again.
-        return RunError(self._message())
+    def _prepare(self, dimensions: list[int]) -> int:
+        size = c_size_t()
+        status: int = self._api.context_prepare(self.handle, (c_int64 * len(dimensions))(*dimensions), byref(size))
+        if not status and size.value > self._workspace.size:
+            self._grow_workspace(size.value)
+        return status
+
+    def _sizes(self, function: str, count: int, *arguments: int) -> Shape:
+        return tuple(getattr(self._api, function)(self.handle, *arguments)[:count])
 
     def _grow_workspace(self, size: int) -> None:
         workspace = allocate_pages(size)
@@ -219,19 +195,19 @@ class OpenModel:
         """Of a model on a GPU."""
         return str(self._api.model_device_name(self._model), errors="replace")
 
-    def new_context(self) -> Context:
+    def new_context(self) -> NativeContext:
         handle, block = c_void_p(), self._block(self._api.context_size(self._model, self._pool))
         if status := self._api.context_create_in(*block, self._model, self._pool, byref(handle)):
             raise RunError(self._explain(status))
         self._contexts.append(handle)
-        return Context(self._api, handle, self._bundle)
+        return NativeContext(self._api, handle, self._bundle.manifest)
 
-    def record(self, context: Context, timeline: Array) -> None:
+    def record(self, context: NativeContext, timeline: Array) -> None:
         """In a timed build, make the context's runs fill an int64 array. See `tk_timer` in c/job.h."""
         record = self._library[f"{self._bundle.manifest.name}_context_record"]
         record(context.handle, c_void_p(timeline.ctypes.data))
 
-    def sizes(self, context: Context, count: int) -> list[int]:
+    def sizes(self, context: NativeContext, count: int) -> list[int]:
         """In a timed build, the dimensions and then the sizes that the last run measured."""
         read = ctypes.CFUNCTYPE(POINTER(c_int64), c_void_p)(
             (f"{self._bundle.manifest.name}_context_sizes", self._library)

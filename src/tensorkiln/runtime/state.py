@@ -9,7 +9,6 @@ A GPU keeps a copy of each buffer, and is not sent it again. Its views are read-
 
 import math
 import weakref
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,22 +16,21 @@ import numpy as np
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError
-from tensorkiln.runtime.capacity import AnyContext, remembered_dimensions, run_prepared
-from tensorkiln.runtime.manifest import Manifest, Tensor
-from tensorkiln.runtime.native import Context, Shape
+from tensorkiln.runtime.context import Context, NewOutput
+from tensorkiln.runtime.manifest import Manifest, Shape, Tensor
 
 _LEAST_ROOM = 64
 
 
 class _Filled(NamedTuple):
     length: int
-    writer: AnyContext
+    writer: Context
 
 
 class _Claim(NamedTuple):
     buffer: Array
     room: int
-    writer: AnyContext
+    writer: Context
 
 
 class GrowingCaches:
@@ -41,11 +39,9 @@ class GrowingCaches:
         self._filled: dict[int, _Filled] = {}
         """How far each of our buffers has got, by its id. A run that uses one takes its entry out."""
 
-    def run(
-        self, context: AnyContext, inputs: list[Array], new_output: Callable[[Tensor, Shape], Array]
-    ) -> list[Array]:
+    def run(self, context: Context, inputs: list[Array], new_output: NewOutput) -> list[Array]:
         manifest = self._manifest
-        dimensions = remembered_dimensions(context, manifest, [array.shape for array in inputs])
+        dimensions = context.remembered_dimensions([array.shape for array in inputs])
         claims = [self._claim(inputs[cache.input], cache.axis) for cache in manifest.caches]
         lengths = self._prepare(context, inputs, dimensions, claims)
 
@@ -58,13 +54,13 @@ class GrowingCaches:
                 tensor, is_unchanged = manifest.inputs[cache.input], False
                 buffer = self._copy(inputs[cache.input], tensor, cache.axis, context.dimensions[cache.room])
             inputs[cache.input] = buffers[manifest.outputs[cache.output].name] = buffer
-        if manifest.device and isinstance(context, Context):
+        if manifest.device:
             context.trust_states(is_unchanged)
 
         def output(tensor: Tensor, shape: Shape) -> Array:
             return buffers[tensor.name] if tensor.name in buffers else new_output(tensor, shape)
 
-        outputs = run_prepared(context, manifest, inputs, output)
+        outputs = context.run_prepared(inputs, output)
         for cache, length in zip(manifest.caches, lengths, strict=True):
             self._filled[id(inputs[cache.input])] = _Filled(length, context)
             outputs[cache.output] = view = _first(inputs[cache.input], cache.axis, length)
@@ -73,7 +69,7 @@ class GrowingCaches:
         return outputs
 
     def _prepare(
-        self, context: AnyContext, inputs: list[Array], dimensions: dict[str, int], claims: list[_Claim | None]
+        self, context: Context, inputs: list[Array], dimensions: dict[str, int], claims: list[_Claim | None]
     ) -> list[int]:
         """With a claimed buffer's room if that is enough, and else twice what is needed. Gives the new lengths."""
         caches, shapes, most = self._manifest.caches, [array.shape for array in inputs], self._most_room(inputs)
@@ -116,7 +112,7 @@ class GrowingCaches:
         buffer = view.base
         if not isinstance(buffer, np.ndarray) or (filled := self._filled.get(id(buffer))) is None:
             return None
-        is_whole = buffer.ndim == view.ndim and _place(view) == _place(_first(buffer, axis, filled.length))
+        is_whole = buffer.ndim == view.ndim and _layout(view) == _layout(_first(buffer, axis, filled.length))
         is_ours = is_whole and self._filled.pop(id(buffer), None) is filled
         return _Claim(buffer, buffer.shape[axis], filled.writer) if is_ours else None
 
@@ -131,5 +127,5 @@ def _first(buffer: Array, axis: int, length: int) -> Array:
     return buffer[(slice(None),) * axis + (slice(length),)]
 
 
-def _place(array: Array) -> tuple[object, ...]:
+def _layout(array: Array) -> tuple[object, ...]:
     return array.ctypes.data, array.shape, array.strides, array.dtype

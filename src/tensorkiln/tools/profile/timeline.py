@@ -12,11 +12,10 @@ import numpy as np
 from tensorkiln.compiler.pipeline import Compilation
 from tensorkiln.core.dtypes import Array
 from tensorkiln.runtime import arguments
-from tensorkiln.runtime.capacity import run_with_room
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.runtime.memory import allocate_pages
 from tensorkiln.runtime.native import OpenModel
-from tensorkiln.runtime.state import GrowingCaches
+from tensorkiln.runtime.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -65,17 +64,13 @@ class TimedModel:
 
     def __init__(self, compilation: Compilation, feed: Mapping[str, Array], threads: int) -> None:
         manifest = compilation.bundle.manifest
-        values = arguments.in_order({tensor.name: tensor for tensor in manifest.inputs}, feed)
-        self._inputs = [*map(arguments.as_input, manifest.inputs, values)]
+        self._inputs = arguments.as_inputs(manifest.inputs, feed)
         self._native = OpenModel(compilation.bundle, threads)
         self._context = self._native.new_context()
         self._room: dict[str, Array] = {}
-        if manifest.caches:
-            # This swaps each cache among the inputs for its buffer, where every later run appends at the same place.
-            self.outputs = GrowingCaches(manifest).run(self._context, self._inputs, self._new_output)
-            self._room |= {manifest.outputs[cache.output].name: self._inputs[cache.input] for cache in manifest.caches}
-        else:
-            self.outputs = run_with_room(self._context, manifest, self._inputs, self._new_output)
+        self.outputs = Runner(manifest, self._new_output).run(self._context, self._inputs)
+        # Every later run appends to a cache's buffer at the same place.
+        self._room |= {manifest.outputs[cache.output].name: self._inputs[cache.input] for cache in manifest.caches}
         self._destinations = [self._room[tensor.name] for tensor in manifest.outputs]
         symbols = compilation.planned.symbols
         sizes = self._native.sizes(self._context, len(symbols))

@@ -7,14 +7,13 @@ from typing import Self
 import numpy as np
 
 from tensorkiln.core.dtypes import Array
-from tensorkiln.core.errors import BundleError, InputError, RunError
+from tensorkiln.core.errors import BundleError, RunError
 from tensorkiln.core.target import find_target
 from tensorkiln.runtime import arguments
 from tensorkiln.runtime.bundle import Bundle
-from tensorkiln.runtime.capacity import run_with_room
-from tensorkiln.runtime.manifest import Manifest
-from tensorkiln.runtime.native import NEEDS_CAPACITY, Shape
-from tensorkiln.runtime.state import GrowingCaches
+from tensorkiln.runtime.context import NEEDS_CAPACITY, Context
+from tensorkiln.runtime.manifest import Manifest, Shape
+from tensorkiln.runtime.runner import Runner
 from tensorkiln.tools.remote.machine import Called, RemoteLibrary, RemoteMachine
 
 _INT64 = np.dtype(np.int64)
@@ -45,12 +44,7 @@ class RemoteModel:
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         manifest = self._manifest
-        values = arguments.in_order({tensor.name: tensor for tensor in manifest.inputs}, feed)
-        inputs = [*map(arguments.as_input, manifest.inputs, values)]
-        if manifest.caches:
-            outputs = GrowingCaches(manifest).run(self.context, inputs, lambda t, shape: np.empty(shape, t.dtype))
-        else:
-            outputs = run_with_room(self.context, manifest, inputs, lambda t, shape: np.empty(shape, t.dtype))
+        outputs = Runner(manifest).run(self.context, arguments.as_inputs(manifest.inputs, feed))
         return {tensor.name: array for tensor, array in zip(manifest.outputs, outputs, strict=True)}
 
     def __enter__(self) -> Self:
@@ -72,37 +66,20 @@ class RemoteModel:
         return int(library.read(result, library.pointer, 1)[0])
 
 
-class RemoteContext:
-    """See `AnyContext`. The last run's inputs stay on the remote machine, so that it can be repeated."""
+class RemoteContext(Context):
+    """The last run's inputs stay on the remote machine, so that it can be repeated."""
 
     def __init__(self, library: RemoteLibrary, handle: int, manifest: Manifest) -> None:
-        self._library, self.handle, self._manifest = library, handle, manifest
-        self.dimensions: dict[str, int] = {}
-        self.input_shapes: list[Shape] | None = None
-        self.output_shapes: list[Shape] = []
+        super().__init__(manifest)
+        self._library, self.handle = library, handle
         self.last_run_seconds = 0.0
         self._workspace_size = 0
 
-    def prepare(self, input_shapes: list[Shape], dimensions: dict[str, int]) -> None:
-        self.input_shapes, library = None, self._library
-        sizes = library.store("dimensions", np.array([*dimensions.values()], _INT64))
-        result = library.block("result", 8).address
-        if library.call("context_prepare", self.handle, sizes, result).status:
-            given = ", ".join(f"{name}={value}" for name, value in dimensions.items())
-            raise InputError(f"{self._message()}; got {given}" if given else self._message())
-        self._workspace_size = int(library.read(result, library.pointer, 1)[0])
-        self.output_shapes = self.read_output_shapes()
-        self.input_shapes, self.dimensions = input_shapes, dimensions
-
-    def read_output_shapes(self) -> list[Shape]:
-        ranks = enumerate(len(tensor.shape) for tensor in self._manifest.outputs)
-        return [self._sizes("context_output_shape", rank, index) if rank else () for index, rank in ranks]
+    def trust_states(self, is_trusted: bool) -> None:
+        """They are sent with every run."""
 
     def state_length(self, number: int) -> int:
         return self._library.call("context_state_length", self.handle, number).result
-
-    def needed_dimensions(self) -> dict[str, int]:
-        return dict(zip(self.dimensions, self._sizes("context_needed_dimensions", len(self.dimensions)), strict=True))
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
         library = self._library
@@ -128,15 +105,24 @@ class RemoteContext:
         """Once, and then until `seconds` have passed."""
         called = self._library.call("context_run", self.handle, *self._arguments, seconds=seconds)
         if called.status not in (0, NEEDS_CAPACITY):
-            raise RunError(self._message())
+            raise self._failure()
         return called
 
     def read_outputs(self) -> list[Array]:
-        places = zip(self._outputs, self._manifest.outputs, self.read_output_shapes(), strict=True)
-        return [self._library.read(at, tensor.dtype, math.prod(shape)).reshape(shape) for at, tensor, shape in places]
+        outputs = zip(self._outputs, self.manifest.outputs, self.read_output_shapes(), strict=True)
+        return [self._library.read(at, tensor.dtype, math.prod(shape)).reshape(shape) for at, tensor, shape in outputs]
 
-    def _sizes(self, function: str, count: int, *values: int) -> Shape:
-        address = self._library.call(function, self.handle, *values).result
+    def _prepare(self, dimensions: list[int]) -> int:
+        library = self._library
+        sizes, result = library.store("dimensions", np.array(dimensions, _INT64)), library.block("result", 8).address
+        if not (status := library.call("context_prepare", self.handle, sizes, result).status):
+            self._workspace_size = int(library.read(result, library.pointer, 1)[0])
+        return status
+
+    def _sizes(self, function: str, count: int, *arguments: int) -> Shape:
+        if not count:
+            return ()
+        address = self._library.call(function, self.handle, *arguments).result
         return tuple(self._library.read(address, _INT64, count).tolist())
 
     def _message(self) -> str:
