@@ -31,10 +31,10 @@ source = "hf:org/repo/onnx/small.onnx"
 def test_a_file_with_everything(tmp_path, encoding, newline):
     np.save(tmp_path / "table.npy", np.arange(3))
     (tmp_path / "list.toml").write_text(SAMPLE, encoding, newline=newline)
-    fleet = read_build_file(tmp_path / "list.toml")
-    assert fleet.output == tmp_path / "../bundles"
-    assert [job.folder for job in fleet.jobs] == ["host/text-v2", "x86_64-linux-avx2/text-v2", "host/small"]
-    text, _, small = fleet.jobs
+    build_file = read_build_file(tmp_path / "list.toml")
+    assert build_file.output == tmp_path / "../bundles"
+    assert [job.folder for job in build_file.jobs] == ["host/text-v2", "x86_64-linux-avx2/text-v2", "host/small"]
+    text, _, small = build_file.jobs
     assert (text.source, small.source) == (str(tmp_path / "models/text.onnx"), "hf:org/repo/onnx/small.onnx")
     assert text.memory_cap == 3 << 29
     shape = ("batch", tk.Dim("seq", max=512))

@@ -54,13 +54,13 @@ class Grant:
     cores: int = 1
 
 
-def free_memory(builder: Builder, grants: Collection[Grant]) -> int:
+def spare_memory(builder: Builder, grants: Collection[Grant]) -> int:
     return builder.memory - sum(grant.memory for grant in grants if grant.builder == builder)
 
 
 def admit(waiting: Collection[Task], builders: Sequence[Builder], running: Collection[Grant], most: int) -> list[Grant]:
     """Up to `most` new grants: the longest jobs first, and shorter ones in whatever room that leaves."""
-    memory = {builder: free_memory(builder, running) for builder in builders}
+    memory = {builder: spare_memory(builder, running) for builder in builders}
     cores = {each: each.cores - sum(grant.cores for grant in running if grant.builder == each) for each in builders}
     granted: list[Grant] = []
     for task in sorted(waiting, key=lambda task: -task.seconds):

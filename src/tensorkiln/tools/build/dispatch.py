@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from tensorkiln.core.errors import TensorkilnError
-from tensorkiln.tools.build.admission import Grant, Task, admit, free_memory
+from tensorkiln.tools.build.admission import Grant, Task, admit, spare_memory
 from tensorkiln.tools.build.executors import Assignment, Builder, Executor
 from tensorkiln.tools.build.jobs import Observer
 from tensorkiln.tools.build.process import Outcome, Request
@@ -74,7 +74,7 @@ class Dispatcher:
     def _may_continue(self, grant: Grant, used: int) -> bool:
         """A job may grow into memory that no other job has been promised."""
         with self._accounts:
-            if grant.memory < used <= min(grant.ceiling, grant.memory + free_memory(grant.builder, self._grants())):
+            if grant.memory < used <= min(grant.ceiling, grant.memory + spare_memory(grant.builder, self._grants())):
                 grant.memory = used
             return used <= grant.memory and not self._stopping.is_set()
 

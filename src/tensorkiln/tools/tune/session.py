@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from tensorkiln.compiler.backends import backend_for
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.records import Scope, update_choices
 from tensorkiln.core.dtypes import Array
@@ -67,7 +68,7 @@ def on_remote_machine(
     tiers = find_tiers(options.target)
     if (platform := tiers[0].platform) == "wasm32":
         raise UnsupportedError("wasm32 cannot be tuned: a module has no clock to time its kernels with")
-    if tiers[0].device:
+    if backend_for(tiers[0]).has_accelerator:
         raise UnsupportedError(f"--via tunes kernels for a CPU, and those of {options.target} run on a GPU")
     with RemoteMachine(command, platform) as machine:
         facts = machine.facts()
