@@ -15,6 +15,7 @@ from tensorkiln.core.symbolic import Size
 from tensorkiln.frontend.custom import CustomOperators
 from tensorkiln.frontend.inputs import DeclaredInput, InputOptions, chosen_outputs, quoted
 from tensorkiln.frontend.onnx import arguments
+from tensorkiln.frontend.onnx.contrib import CONTRIB_OPERATORS
 from tensorkiln.frontend.onnx.functions import standard_body
 from tensorkiln.frontend.onnx.hooks import plain_attribute
 from tensorkiln.frontend.onnx.narrow import translate_widened
@@ -22,7 +23,7 @@ from tensorkiln.frontend.onnx.operators import find_operator
 from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_name, stored_tensors
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import DataFiles
-from tensorkiln.frontend.onnx.registry import EXTENSIONS, IsItOne, Node
+from tensorkiln.frontend.onnx.registry import IsItOne, Node
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_input
 from tensorkiln.frontend.refusals import Refusals, Refused, Unknown
 from tensorkiln.graph.graph import Graph, Value
@@ -190,12 +191,12 @@ class _Importer:
             return custom._translate(self.graph, tensors_only(self._read(node.input, scope), "its inputs"), plain)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._inline(function, node, given, scope)
-        extension = EXTENSIONS.get((node.domain, node.op_type))
-        if node.domain not in _STANDARD_DOMAINS and not extension:
+        contrib = CONTRIB_OPERATORS.get((node.domain, node.op_type))
+        if node.domain not in _STANDARD_DOMAINS and not contrib:
             raise UnsupportedError(f"this operator of the domain {node.domain!r} is not implemented; see operators=")
         if scope.opset is None:
             raise ModelError("the model names no opset for the standard operators")
-        operator = extension or find_operator(node.op_type, scope.opset)
+        operator = contrib or find_operator(node.op_type, scope.opset)
         if operator.translate is None:
             body = standard_body(node, scope.opset, given, tensors_only(self._read(node.input, scope), "its inputs"))
             return self._inline(body, node, given, scope)

@@ -1,14 +1,11 @@
-"""How operators meet the narrow element types, such as float16.
-
-Most translations never see one. They get their inputs widened, and their results are then given the narrow type
-that the standard prescribes, without being rounded to it. The tables list the operators that differ.
-"""
+"""Which of ONNX's operators get narrow inputs as they are, and which types the standard gives the others' results."""
 
 from collections.abc import Callable, Sequence
 
 from tensorkiln.graph.graph import Value
+from tensorkiln.ops.composites.narrow import Narrow
 from tensorkiln.ops.composites.sequence_flow import Carried
-from tensorkiln.ops.primitives.conversions import held_as, is_held_wide, widened
+from tensorkiln.ops.primitives.conversions import held_as, widened
 
 SEE_THE_TYPES = frozenset(
     {
@@ -18,7 +15,6 @@ SEE_THE_TYPES = frozenset(
         *("SequenceConstruct", "SequenceInsert", "SplitToSequence"),
     }
 )
-"""These get their inputs as they are, and choose the types of their results."""
 
 ONLY_MOVE = frozenset(
     {
@@ -27,7 +23,6 @@ ONLY_MOVE = frozenset(
         *("Unsqueeze", "Where"),
     }
 )
-"""These move narrow elements as they are, unless that would round a result that is still wide."""
 
 TYPED_BY: dict[str, tuple[int | None, ...]] = {
     "BatchNormalization": (0, 3, 3),
@@ -45,10 +40,10 @@ def translate_widened(
     name: str, given: Sequence[Carried | None], translate: Callable[[Sequence[Carried | None]], list[Carried]]
 ) -> list[Carried]:
     """The results of the operator `name`, whose translation is given inputs of the types that it can take."""
-    inputs = [x if isinstance(x, Value) else None for x in given]
-    narrow = [x for x in inputs if x and x.dtype.is_narrow]
-    if not narrow or name in SEE_THE_TYPES or (name in ONLY_MOVE and not any(map(is_held_wide, narrow))):
+    treatment = Narrow.SEEN if name in SEE_THE_TYPES else Narrow.MOVED if name in ONLY_MOVE else Narrow.WIDENED
+    if not treatment.widens(given):
         return translate(given)
+    inputs = [x if isinstance(x, Value) else None for x in given]
 
     def typed(number: int, result: Carried) -> Value:
         assert isinstance(result, Value)

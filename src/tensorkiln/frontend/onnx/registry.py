@@ -64,8 +64,8 @@ OPERATORS: dict[str, list[Operator]] = {}
 """The meanings of each name, oldest first."""
 
 
-EXTENSIONS: dict[tuple[str, str], Operator] = {}
-"""The operators that ONNX Runtime adds to the standard's, by domain and name. They have one version each."""
+CONTRIB_OPERATORS: dict[tuple[str, str], Operator] = {}
+"""Those that ONNX Runtime adds to the standard's, by domain and name. They have one version each."""
 
 
 def register(name: str, translate: Translation | None, since: int = OLDEST_OPSET, limits: str = "") -> None:
@@ -82,9 +82,24 @@ def translates(name: str, since: int = OLDEST_OPSET, limits: str = "") -> Callab
     return decorate
 
 
-def extends(name: str, limits: str = "", domain: str = "com.microsoft") -> Callable[[_T], _T]:
+def with_attributes_of(other: Translation) -> Callable[[_T], _T]:
+    """For a translation that passes `**attributes` on to another. It takes that one's attributes besides its own."""
+
     def decorate(translate: _T) -> _T:
-        EXTENSIONS[domain, name] = Operator(1, translate, limits)
+        own, theirs = (inspect.signature(each, eval_str=True).parameters.values() for each in (translate, other))
+        parameters = [
+            *(p for p in own if p.kind is not p.VAR_KEYWORD),
+            *(p for p in theirs if p.kind is p.KEYWORD_ONLY),
+        ]
+        vars(translate)["__signature__"] = inspect.Signature(parameters)
+        return translate
+
+    return decorate
+
+
+def contrib(name: str, limits: str = "", domain: str = "com.microsoft") -> Callable[[_T], _T]:
+    def decorate(translate: _T) -> _T:
+        CONTRIB_OPERATORS[domain, name] = Operator(1, translate, limits)
         return translate
 
     return decorate

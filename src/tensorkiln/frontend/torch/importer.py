@@ -19,11 +19,11 @@ from tensorkiln.frontend.refusals import Refusals, Refused, Unknown
 from tensorkiln.frontend.torch import scalars
 from tensorkiln.frontend.torch.complex_numbers import Complex, translate_complex
 from tensorkiln.frontend.torch.operators import OPERATORS
-from tensorkiln.frontend.torch.registry import Narrow, Node, Operator
+from tensorkiln.frontend.torch.registry import Node, Operator
 from tensorkiln.frontend.torch.tensors import as_array, element_type
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.primitives import control
-from tensorkiln.ops.primitives.conversions import convert, held_as, is_held_wide, widened
+from tensorkiln.ops.primitives.conversions import convert, held_as, widened
 
 _ASSERTIONS = ("aten::_assert_scalar", "aten::_assert_async", "aten::_assert_async.msg")
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit")
@@ -184,8 +184,7 @@ def _call_custom(custom: CustomOperator, graph: Graph, target: OpOverload, argum
 
 
 def _translate(found: Operator, node: Node, target: OpOverload, arguments: dict[str, Any]) -> object:
-    is_held = any(isinstance(x, Value) and is_held_wide(x) for x in tree_leaves(arguments))
-    if found.narrow is Narrow.WIDENED or (found.narrow is Narrow.MOVED and is_held):
+    if found.narrow.widens(tree_leaves(arguments)):
         arguments = tree_map_only(Value, widened, arguments)
     positional, keywords = [], {"node": node} if "node" in found.parameters else {}
     for each in target._schema.arguments:

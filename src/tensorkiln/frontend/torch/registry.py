@@ -10,7 +10,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cached_property
 from typing import TypeAlias, TypeVar
 
@@ -23,6 +22,7 @@ from tensorkiln.core.symbolic import Size
 from tensorkiln.frontend.torch.scalars import Operand, as_value
 from tensorkiln.frontend.torch.tensors import element_type
 from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.ops.composites.narrow import Narrow
 from tensorkiln.ops.primitives.primitive import normalize_axes, normalize_axis
 
 Ints: TypeAlias = Sequence[int]
@@ -52,15 +52,6 @@ class Node:
     def promoted(self, operand: Operand) -> Value:
         """In the type that the result is computed in."""
         return as_value(self.graph, operand, self.result_type.wide)
-
-
-class Narrow(Enum):
-    """How a translation gets its narrow tensors."""
-
-    WIDENED = auto()
-    MOVED = auto()
-    """As they are, unless that would round a result that is still wide."""
-    SEEN = auto()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from tensorkiln.core.dtypes import I64
 from tensorkiln.core.symbolic import Size, at_most
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.primitives import elementwise as ew
-from tensorkiln.ops.primitives.movement import Concat, Gather, Iota
+from tensorkiln.ops.primitives.movement import Gather, Iota, part_at
 from tensorkiln.ops.primitives.reindex import Reindex
 
 _DEEPEST_FORMULA = 6
@@ -37,19 +37,9 @@ def _largest(x: Value, depth: int) -> Size | None:
     if isinstance(x.op, Gather):
         return _largest(x.operands[0], depth - 1)
     if isinstance(x.op, Reindex):
-        return _largest(_part_in_view(x.operands[0], x.op), depth - 1)
+        found = part_at(x.operands[0], x.op.indices)
+        return _largest(found[0] if found else x.operands[0], depth - 1)
     if x.op in (ew.add, ew.multiply):
         a, b = (_largest(operand, depth - 1) for operand in x.operands)
         return None if a is None or b is None else a + b if x.op is ew.add else a * b
     return None
-
-
-def _part_in_view(whole: Value, view: Reindex) -> Value:
-    """The view's operand, or the one part of it that the view shows if it is a concatenation."""
-    if isinstance(whole.op, Concat):
-        at = view.indices[whole.op.axis]
-        for part in whole.operands:
-            if at_most(0, at) and at_most(at + 1, part.shape[whole.op.axis]):
-                return part
-            at -= part.shape[whole.op.axis]
-    return whole

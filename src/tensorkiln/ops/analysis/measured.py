@@ -11,10 +11,10 @@ from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
-from tensorkiln.core.symbolic import Shape, Size, at_most, product
+from tensorkiln.core.symbolic import Shape, Size, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.primitives import elementwise as ew
-from tensorkiln.ops.primitives.movement import Concat, Iota
+from tensorkiln.ops.primitives.movement import Iota, part_at
 from tensorkiln.ops.primitives.reindex import Reindex, reindex, reshape
 
 _MOST_SIZES = 64
@@ -44,12 +44,8 @@ def _element(x: Value, place: Sequence[Size], depth: int) -> Value:
     if depth and x.rank and is_static([*place, *(size for operand in x.operands for size in operand.shape)]):
         if isinstance(x.op, Reindex):
             return _element(x.operands[0], x.op.source_of(place), depth - 1)
-        if isinstance(x.op, Concat):
-            axis, at = x.op.axis, place[x.op.axis]
-            for part in x.operands:
-                if at_most(at + 1, part.shape[axis]):
-                    return _element(part, (*place[:axis], at, *place[axis + 1 :]), depth - 1)
-                at -= part.shape[axis]
+        if found := part_at(x, place):
+            return _element(*found, depth - 1)
         if isinstance(x.op, ew.Elementwise):
             places = (
                 [0 if size == 1 else at for at, size in zip(place, each.shape, strict=False)] for each in x.operands

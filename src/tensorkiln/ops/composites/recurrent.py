@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from tensorkiln.core.dtypes import I64
 from tensorkiln.graph.graph import Value
@@ -10,6 +11,8 @@ from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.control import Pass, loop
 from tensorkiln.ops.primitives.movement import Gather
 from tensorkiln.ops.primitives.reindex import reindex, reshape, slice_axis
+
+Activation: TypeAlias = Callable[[Value], Value]
 
 
 def element_at(x: Value, position: Value) -> Value:
@@ -24,6 +27,48 @@ def reversed_in_time(x: Value) -> Value:
 def gates(x: Value, count: int) -> list[Value]:
     width = x.shape[-1] // count
     return [slice_axis(x, x.rank - 1, n * width, width) for n in range(count)]
+
+
+def lstm_cell(
+    totals: Sequence[Value],
+    cell: Value,
+    activations: Sequence[Activation] = (ew.sigmoid, ew.tanh, ew.tanh),
+    peepholes: Sequence[Value | None] = (None, None, None),
+    coupled: bool = False,
+) -> list[Value]:
+    """The next hidden state and cell state, from the `totals` of the input, forget and output gates and the candidate.
+
+    The activations are those of the gates, the candidate and the cell state. Each gate may have a peephole, through
+    which it sees the cell state. A `coupled` forget gate is one minus the input gate.
+    """
+    on_gate, on_candidate, on_cell = activations
+
+    def gate(number: int, seen: Value) -> Value:
+        total, peephole = totals[number], peepholes[number]
+        return on_gate(ew.add(total, ew.multiply(seen.graph.adopt(peephole), seen)) if peephole else total)
+
+    input_gate = gate(0, cell)
+    forget_gate = ew.subtract(1, input_gate) if coupled else gate(1, cell)
+    cell = ew.add(ew.multiply(forget_gate, cell), ew.multiply(input_gate, on_candidate(totals[3])))
+    return [ew.multiply(gate(2, cell), on_cell(cell)), cell]
+
+
+def gru_gates(
+    inputs: Sequence[Value],
+    recurrent: Sequence[Value],
+    recall: Callable[[Value], Value],
+    activations: Sequence[Activation] = (ew.sigmoid, ew.tanh),
+) -> tuple[Value, Value]:
+    """The update gate, and the candidate that it blends with the hidden state.
+
+    `inputs` are the input's terms in the update gate, the reset gate and the candidate. `recurrent` are the hidden
+    state's in the two gates, and `recall` gives its term in the candidate, from the reset gate.
+
+    The caller blends, since formats arrange that sum differently and so round it differently.
+    """
+    on_gate, on_candidate = activations
+    update, reset = (on_gate(ew.add(inputs[number], recurrent[number])) for number in (0, 1))
+    return update, on_candidate(ew.add(inputs[2], recall(reset)))
 
 
 def recur(

@@ -18,7 +18,7 @@ from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.movement import concat
 from tensorkiln.ops.primitives.reduce import reduce, softmax
-from tensorkiln.ops.primitives.reindex import reindex, reshape, slice_axis, transpose
+from tensorkiln.ops.primitives.reindex import move_axis, reindex, reshape, slice_axis, transpose
 
 
 def split_heads(x: Value, heads: Size) -> Value:
@@ -34,34 +34,46 @@ def merge_heads(x: Value) -> Value:
     return reshape(transpose(x, (0, 2, 1, 3)), (batch, length, heads * size))
 
 
-def repeat_heads(x: Value, times: int) -> Value:
-    batch, heads, length, size = x.shape
-    return reindex(x, (batch, heads * times, length, size), lambda n, head, at, k: (n, head // times, at, k))
+def repeat_heads(x: Value, heads: Size, group: Size) -> Value:
+    """Keys or values for grouped-query attention: of the `heads` in the result, each `group` in a row are one."""
+    return reindex(x, (*x.shape[:-3], heads, *x.shape[-2:]), lambda *i: (*i[:-3], i[-3] // group, *i[-2:]))
 
 
 def attend(
-    queries: Value, keys: Value, values: Value, biases: Sequence[Value], scale: float = 0, soft_cap: float = 0
+    queries: Value,
+    keys: Value,
+    values: Value,
+    biases: Sequence[Value],
+    scale: Value | float = 0,
+    soft_cap: float = 0,
+    zero_if_all_masked: bool = False,
 ) -> Value:
-    """A scale of zero stands for one over the root of the head size. The biases are added after the cap."""
-    size = queries.shape[-1]
-    if not isinstance(size, int):
-        raise UnsupportedError(f"the size of a head must be fixed, not {size}; fix it with shapes=")
-    logits = ew.multiply(matmul(queries, transpose(keys, (0, 1, 3, 2))), scale or 1 / math.sqrt(size))
+    """Scaled dot-product attention over the last two axes.
+
+    A scale of the number zero stands for one over the root of the head size. The biases are added after the cap.
+    A query from which they hide every key gives NaNs, or zeros with `zero_if_all_masked`.
+    """
+    if not isinstance(scale, Value):
+        if not isinstance(size := queries.shape[-1], int):
+            raise UnsupportedError(f"the size of a head must be fixed, not {size}; fix it with shapes=")
+        scale = scale or 1 / math.sqrt(size)
+    logits = ew.multiply(matmul(queries, move_axis(keys, -1, -2)), scale)
     if soft_cap:
         logits = ew.multiply(ew.tanh(ew.divide(logits, soft_cap)), soft_cap)
     for bias in biases:
         logits = ew.add(logits, bias)
-    return matmul(softmax(logits, 3), values)
+    weights = softmax(logits, logits.rank - 1)
+    return matmul(ew.where(ew.is_nan(weights), 0, weights) if zero_if_all_masked else weights, values)
 
 
 def bias_unless(is_visible: Value, penalty: float, like: Value) -> Value:
     return ew.where(is_visible, like.graph.constant(0, like.dtype), penalty)
 
 
-def causal_bias(queries: Value, keys: Value) -> Value:
-    """The queries are those of the last keys, and each sees none after its own."""
-    new, total = queries.shape[2], keys.shape[2]
-    is_visible = ew.less_equal(diagonals(queries.graph, new, total), queries.graph.sizes(total - new))
+def causal_bias(queries: Value, keys: Value, past: Size) -> Value:
+    """The first query goes with the key at the position `past`, and each sees no key after its own."""
+    graph = queries.graph
+    is_visible = ew.less_equal(diagonals(graph, queries.shape[-2], keys.shape[-2]), graph.sizes(past))
     return bias_unless(is_visible, -math.inf, queries)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.core.dtypes import I64, Array
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.indexing import flatten, is_static
-from tensorkiln.core.symbolic import Shape, Size
+from tensorkiln.core.symbolic import Shape, Size, at_most
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.leaves import KnownSizes
 from tensorkiln.graph.types import Dimensions, TensorType
@@ -96,6 +96,17 @@ class Concat(Primitive):
             return guard([shifted[self.axis]], element(second, shifted), element(first, position))
 
         return compute("joined", self._shape([part.shape for part in operands]), lambda *i: element(operands, i))
+
+
+def part_at(joined: Value, position: Sequence[Size]) -> tuple[Value, Shape] | None:
+    """If this is a concatenation, the part that provably holds the element at `position`, and its position there."""
+    if isinstance(joined.op, Concat):
+        axis, at = joined.op.axis, position[joined.op.axis]
+        for part in joined.operands:
+            if at_most(0, at) and at_most(at + 1, part.shape[axis]):
+                return part, (*position[:axis], at, *position[axis + 1 :])
+            at -= part.shape[axis]
+    return None
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:

@@ -1,14 +1,10 @@
-"""The translations, by family. Importing a family registers its operators."""
+"""The standard's operators, by family. Importing a family registers its operators."""
 
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators import (
     arithmetic,
     control,
     defined,
-    fused,
-    fused_attention,
-    fused_blocks,
-    fused_quantized,
     layers,
     movement,
     quantized,
@@ -23,19 +19,14 @@ from tensorkiln.frontend.onnx.operators import (
     structure,
     text,
 )
-from tensorkiln.frontend.onnx.registry import EXTENSIONS, NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
+from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
 
 __all__ = [
-    "EXTENSIONS",
     "OPERATORS",
     "arithmetic",
     "control",
     "defined",
     "find_operator",
-    "fused",
-    "fused_attention",
-    "fused_blocks",
-    "fused_quantized",
     "layers",
     "movement",
     "quantized",

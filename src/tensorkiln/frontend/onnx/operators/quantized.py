@@ -1,11 +1,12 @@
 """Quantisation, and the products and convolutions of quantised tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tensorkiln.core.dtypes import F64, U8, DType
 from tensorkiln.core.errors import ModelError
-from tensorkiln.frontend.onnx.operators.layers import AutoPad, conv
-from tensorkiln.frontend.onnx.registry import Ints, translates
+from tensorkiln.frontend.onnx.operators.layers import conv
+from tensorkiln.frontend.onnx.registry import translates, with_attributes_of
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites.shaping import along_axis
 from tensorkiln.ops.primitives import quantization
@@ -94,32 +95,19 @@ def quantized_matmul(
 
 
 @translates("ConvInteger", 10)
+@with_attributes_of(conv)
 def integer_conv(
-    x: Value,
-    filters: Value,
-    x_zero: Value | None = None,
-    filter_zero: Value | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    x: Value, filters: Value, x_zero: Value | None = None, filter_zero: Value | None = None, **attributes: Any
 ) -> Value:
     return conv(
         without_zero_point(x, x_zero and reshape(x_zero, ())),
         without_zero_point(filters, filter_zero and _aligned(filter_zero, filters, 0)),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
+        **attributes,
     )
 
 
 @translates("QLinearConv", 10)
+@with_attributes_of(conv)
 def quantized_conv(
     x: Value,
     x_scale: Value,
@@ -130,26 +118,9 @@ def quantized_conv(
     y_scale: Value,
     y_zero: Value,
     bias: Value | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Value:
-    total = integer_conv(
-        x,
-        filters,
-        x_zero,
-        filter_zero,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    total = integer_conv(x, filters, x_zero, filter_zero, **attributes)
     total = total if bias is None else add(total, along_axis(bias, total, 1))
     factor = divide(multiply(reshape(x_scale, ()), _aligned(filter_scale, total, 1)), reshape(y_scale, ()))
     return _requantized(total, factor, reshape(y_zero, ()))

@@ -7,19 +7,17 @@ from typing import Literal
 
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Shape, Size
-from tensorkiln.frontend.onnx.operators.fused_quantized import dynamic_matmul
-from tensorkiln.frontend.onnx.registry import Floats, Strings, extends, translates
+from tensorkiln.frontend.onnx.registry import Floats, Strings, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import activations
 from tensorkiln.ops.composites.grids import full
-from tensorkiln.ops.composites.recurrent import gates, recur
+from tensorkiln.ops.composites.recurrent import Activation, gates, gru_gates, lstm_cell, recur
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.movement import concat
 from tensorkiln.ops.primitives.reindex import move_axis, reindex, reshape, respell, slice_axis, transpose
 
 Direction = Literal["forward", "reverse", "bidirectional"]
-Activation = Callable[[Value], Value]
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Floats]] = {
     "relu": (activations.relu, ()),
@@ -38,15 +36,17 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Floats]] = {
 
 
 @dataclass(frozen=True)
-class _Matrices:
+class Matrices:
     """`[directions, inputs, gates * hidden]`. Quantised ones have a scale and a zero point, per column or for all."""
 
     elements: Value
     encoding: Sequence[Value] = ()
+    multiply: Callable[..., Value] = matmul
+    """It takes the left factor, the matrix, and then the encoding."""
 
     @staticmethod
-    def of_rows(x: Value) -> "_Matrices":
-        return _Matrices(transpose(x, (0, 2, 1)))
+    def of_rows(x: Value) -> "Matrices":
+        return Matrices(transpose(x, (0, 2, 1)))
 
     def times(self, x: Value, direction: int, start: Size = 0, count: Size | None = None) -> Value:
         """The product of `x` and some columns of one direction's matrix."""
@@ -55,8 +55,7 @@ class _Matrices:
             own = _row(whole, direction)
             return x.graph.adopt(slice_axis(own, own.rank - 1, start, count) if own.rank and count else own)
 
-        matrix = part(self.elements)
-        return dynamic_matmul(x, matrix, *map(part, self.encoding)) if self.encoding else matmul(x, matrix)
+        return self.multiply(x, part(self.elements), *map(part, self.encoding))
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class _Weights:
     """Those of one direction, for a cell to use."""
 
     number: int
-    recurrent: _Matrices
+    recurrent: Matrices
     recurrent_bias: Value | None
     activations: Sequence[Activation]
 
@@ -75,10 +74,10 @@ class _Weights:
 
 
 @dataclass(frozen=True)
-class _Layer:
+class Layer:
     x: Value
-    w: _Matrices
-    r: _Matrices
+    w: Matrices
+    r: Matrices
     bias: Value | None
     lengths: Value | None
     direction: Direction
@@ -128,8 +127,9 @@ class _Layer:
             state.graph.require_equal(size, wanted, f"the initial state must have the shape {list(shape)}")
         return respell(state, shape)
 
-    def clipped(self, x: Value) -> Value:
-        return x if self.clip is None else ew.minimum(ew.maximum(x, -self.clip), self.clip)
+    def clipping(self, activation: Activation) -> Activation:
+        clip = self.clip
+        return activation if clip is None else lambda x: activation(ew.minimum(ew.maximum(x, -clip), clip))
 
 
 def _row(x: Value, number: int) -> Value:
@@ -173,10 +173,10 @@ def rnn(
     layout: bool = False,
 ) -> Sequence[Value]:
     functions = _activations(activations, ("Tanh",), direction, activation_alpha, activation_beta)
-    layer = _Layer(x, _Matrices.of_rows(w), _Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
+    layer = Layer(x, Matrices.of_rows(w), Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
 
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
-        return [weights.activations[0](layer.clipped(ew.add(projected, weights.of(state[0], 0, 1))))]
+        return [layer.clipping(weights.activations[0])(ew.add(projected, weights.of(state[0], 0, 1)))]
 
     return layer.run([initial_h], cell)
 
@@ -200,19 +200,18 @@ def gru(
     linear_before_reset: bool = False,
 ) -> Sequence[Value]:
     functions = _activations(activations, ("Sigmoid", "Tanh"), direction, activation_alpha, activation_beta)
-    layer = _Layer(x, _Matrices.of_rows(w), _Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
+    layer = Layer(x, Matrices.of_rows(w), Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
 
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
-        (hidden,), (gate, squash), (*inputs, new) = state, weights.activations, gates(projected, 3)
-        count = 3 if linear_before_reset else 2
-        shares = gates(weights.of(hidden, 0, count), count)
-        update, reset = (gate(layer.clipped(ew.add(a, b))) for a, b in zip(inputs, shares, strict=False))
-        if linear_before_reset:
-            bias = weights.recurrent_bias
-            recalled = ew.multiply(reset, ew.add(shares[2], hidden.graph.adopt(bias)) if bias else shares[2])
-        else:
-            recalled = weights.of(ew.multiply(reset, hidden), 2, 1)
-        candidate = squash(layer.clipped(ew.add(new, recalled)))
+        (hidden,), bias, count = state, weights.recurrent_bias, 3 if linear_before_reset else 2
+        inputs, shares = gates(projected, 3), gates(weights.of(hidden, 0, count), count)
+
+        def recall(reset: Value) -> Value:
+            if linear_before_reset:
+                return ew.multiply(reset, ew.add(shares[2], hidden.graph.adopt(bias)) if bias else shares[2])
+            return weights.of(ew.multiply(reset, hidden), 2, 1)
+
+        update, candidate = gru_gates(inputs, shares, recall, [*map(layer.clipping, weights.activations)])
         return [ew.add(ew.multiply(ew.subtract(1, update), candidate), ew.multiply(update, hidden))]
 
     return layer.run([initial_h], cell, late_bias_gates=linear_before_reset)
@@ -239,54 +238,18 @@ def lstm(
     layout: bool = False,
 ) -> Sequence[Value]:
     functions = _activations(activations, ("Sigmoid", "Tanh", "Tanh"), direction, activation_alpha, activation_beta)
-    layer = _Layer(x, _Matrices.of_rows(w), _Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
-    return _run_lstm(layer, initial_h, initial_c, peepholes, input_forget)
+    layer = Layer(x, Matrices.of_rows(w), Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
+    return run_lstm(layer, initial_h, initial_c, peepholes, input_forget)
 
 
-@extends("DynamicQuantizeLSTM", "The usual activations.")
-def quantized_lstm(
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None,
-    lengths: Value | None,
-    initial_h: Value | None,
-    initial_c: Value | None,
-    peepholes: Value | None,
-    w_scale: Value,
-    w_zero: Value,
-    r_scale: Value,
-    r_zero: Value,
-    *,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int = 0,
-    input_forget: bool = False,
-) -> Sequence[Value]:
-    matrices = _Matrices(w, (w_scale, w_zero)), _Matrices(r, (r_scale, r_zero))
-    functions = _activations(None, ("Sigmoid", "Tanh", "Tanh"), direction, (), ())
-    layer = _Layer(x, *matrices, bias, lengths, direction, False, clip, functions)
-    return _run_lstm(layer, initial_h, initial_c, peepholes, input_forget)
-
-
-def _run_lstm(
-    layer: _Layer, initial_h: Value | None, initial_c: Value | None, peepholes: Value | None, input_forget: bool
+def run_lstm(
+    layer: Layer, initial_h: Value | None, initial_c: Value | None, peepholes: Value | None, input_forget: bool
 ) -> Sequence[Value]:
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
-        (hidden, memory), (gate, squash, reveal) = state, weights.activations
-        totals = gates(ew.add(weights.of(hidden, 0, 4), projected), 4)
-
-        def opening(number: int, seen: Value) -> Value:
-            total = totals[number]
-            if peepholes:
-                total = ew.add(
-                    total, ew.multiply(seen.graph.adopt(gates(_row(peepholes, weights.number), 3)[number]), seen)
-                )
-            return gate(layer.clipped(total))
-
-        admit = opening(0, memory)
-        keep = ew.subtract(1, admit) if input_forget else opening(2, memory)
-        memory = ew.add(ew.multiply(keep, memory), ew.multiply(admit, squash(layer.clipped(totals[3]))))
-        return [ew.multiply(opening(1, memory), reveal(memory)), memory]
+        on_gate, on_candidate, on_cell = weights.activations
+        i, o, f, c = gates(ew.add(weights.of(state[0], 0, 4), projected), 4)
+        p_i, p_o, p_f = gates(_row(peepholes, weights.number), 3) if peepholes else (None, None, None)
+        functions = layer.clipping(on_gate), layer.clipping(on_candidate), on_cell
+        return lstm_cell((i, f, o, c), state[1], functions, (p_i, p_f, p_o), coupled=input_forget)
 
     return layer.run([initial_h, initial_c], cell)

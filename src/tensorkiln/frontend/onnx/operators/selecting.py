@@ -1,10 +1,11 @@
 """The operators that choose elements or regions by what the data holds."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 from tensorkiln.core.dtypes import I64
-from tensorkiln.frontend.onnx.registry import translates
+from tensorkiln.frontend.onnx.registry import register, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import selection
 from tensorkiln.ops.composites.indexing import pick_along_axis
@@ -63,26 +64,8 @@ def non_max_suppression(
     return suppression.non_max_suppression(boxes, scores, limit, threshold, floor, centered=center_point_box == 1)
 
 
-@translates("RoiAlign", 10)
-def roi_align_unshifted(
-    x: Value,
-    rois: Value,
-    batch_indices: Value,
-    *,
-    mode: Literal["avg", "max"] = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
-) -> Value:
-    bins = (output_height, output_width)
-    image, regions = move_axis(x, 1, -1), multiply(rois, spatial_scale)
-    pooled = roi_align(image, regions, batch_indices, bins, sampling_ratio, half_pixel=False, average=mode == "avg")
-    return move_axis(pooled, -1, 1)
-
-
 @translates("RoiAlign", 16)
-def roi_align_either_way(
+def align_regions(
     x: Value,
     rois: Value,
     batch_indices: Value,
@@ -98,3 +81,6 @@ def roi_align_either_way(
     image, regions = move_axis(x, 1, -1), multiply(rois, spatial_scale)
     pooled = roi_align(image, regions, batch_indices, bins, sampling_ratio, half_pixel, average=mode == "avg")
     return move_axis(pooled, -1, 1)
+
+
+register("RoiAlign", partial(align_regions, coordinate_transformation_mode="output_half_pixel"), 10)

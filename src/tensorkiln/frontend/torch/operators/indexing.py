@@ -8,11 +8,12 @@ from typing import NamedTuple
 from tensorkiln.core.dtypes import BOOL, I64, U8
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.symbolic import Shape, product
-from tensorkiln.frontend.torch.registry import Narrow, axis_of, translates
+from tensorkiln.frontend.torch.registry import axis_of, translates
 from tensorkiln.frontend.torch.scalars import Operand, as_value
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import indexing, selection
 from tensorkiln.ops.composites.grids import full
+from tensorkiln.ops.composites.narrow import Narrow
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives import scatter
 from tensorkiln.ops.primitives.movement import Gather

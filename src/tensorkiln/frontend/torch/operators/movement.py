@@ -6,11 +6,12 @@ from functools import partial
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.symbolic import Size, at_most, maximum, minimum
-from tensorkiln.frontend.torch.registry import Ints, Narrow, Node, Sizes, axis_of, translates
+from tensorkiln.frontend.torch.registry import Ints, Node, Sizes, axis_of, translates
 from tensorkiln.frontend.torch.scalars import Operand, as_value
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import grids, shaping
 from tensorkiln.ops.composites.indexing import take
+from tensorkiln.ops.composites.narrow import Narrow
 from tensorkiln.ops.primitives import movement
 from tensorkiln.ops.primitives.conversions import convert
 from tensorkiln.ops.primitives.primitive import normalize_axis

@@ -11,7 +11,7 @@ from tensorkiln.frontend.torch.operators.layers import linear
 from tensorkiln.frontend.torch.registry import TRAINING, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites.activations import relu
-from tensorkiln.ops.composites.recurrent import gates, recur
+from tensorkiln.ops.composites.recurrent import Activation, gates, gru_gates, lstm_cell, recur
 from tensorkiln.ops.composites.shaping import squeeze, unsqueeze
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.movement import concat
@@ -29,23 +29,19 @@ class _Weights(NamedTuple):
         return linear(hidden, hidden.graph.adopt(self.recurrent), self.bias and hidden.graph.adopt(self.bias))
 
 
-def _plain_cell(
-    activation: Callable[[Value], Value], weights: _Weights, x: Value, state: Sequence[Value]
-) -> list[Value]:
+def _plain_cell(activation: Activation, weights: _Weights, x: Value, state: Sequence[Value]) -> list[Value]:
     return [activation(ew.add(x, weights.share_of(state[0])))]
 
 
 def _gru_cell(weights: _Weights, x: Value, state: Sequence[Value]) -> list[Value]:
-    own, past = gates(x, 3), gates(weights.share_of(state[0]), 3)
-    reset, update = (ew.sigmoid(ew.add(own[n], past[n])) for n in (0, 1))
-    new = ew.tanh(ew.add(own[2], ew.multiply(reset, past[2])))
-    return [ew.add(new, ew.multiply(update, ew.subtract(state[0], new)))]
+    (x_r, x_z, x_n), (h_r, h_z, h_n) = gates(x, 3), gates(weights.share_of(state[0]), 3)
+    update, candidate = gru_gates((x_z, x_r, x_n), (h_z, h_r), lambda reset: ew.multiply(reset, h_n))
+    return [ew.add(candidate, ew.multiply(update, ew.subtract(state[0], candidate)))]
 
 
 def _lstm_cell(weights: _Weights, x: Value, state: Sequence[Value]) -> list[Value]:
-    enter, forget, new, leave = gates(ew.add(x, weights.share_of(state[0])), 4)
-    cell = ew.add(ew.multiply(ew.sigmoid(forget), state[1]), ew.multiply(ew.sigmoid(enter), ew.tanh(new)))
-    hidden = ew.multiply(ew.sigmoid(leave), ew.tanh(cell))
+    i, f, g, o = gates(ew.add(x, weights.share_of(state[0])), 4)
+    hidden, cell = lstm_cell((i, f, o, g), state[1])
     return [linear(hidden, x.graph.adopt(weights.projection), None) if weights.projection else hidden, cell]
 
 

@@ -5,11 +5,12 @@ from functools import partial
 from tensorkiln.core.dtypes import BOOL, F64, I64
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.symbolic import Size
-from tensorkiln.frontend.torch.registry import Narrow, Node, Sizes, axis_of, translates
+from tensorkiln.frontend.torch.registry import Node, Sizes, axis_of, translates
 from tensorkiln.frontend.torch.scalars import Operand, as_value, require
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.analysis.measured import measured_range
 from tensorkiln.ops.composites import grids
+from tensorkiln.ops.composites.narrow import Narrow
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.conversions import convert
 from tensorkiln.ops.primitives.reindex import broadcast_to, reshape

@@ -7,15 +7,15 @@ from typing import Literal
 from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Size, maximum
-from tensorkiln.frontend.onnx.operators.fused import plus
-from tensorkiln.frontend.onnx.operators.fused_quantized import integer_matmul_to_float
-from tensorkiln.frontend.onnx.registry import Ints, extends
+from tensorkiln.frontend.onnx.contrib.fused import plus
+from tensorkiln.frontend.onnx.contrib.quantized import integer_matmul_to_float
+from tensorkiln.frontend.onnx.registry import Ints, contrib
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import transformer
 from tensorkiln.ops.composites.grids import positions
 from tensorkiln.ops.composites.indexing import take
 from tensorkiln.ops.composites.shaping import split, squeeze, unsqueeze
-from tensorkiln.ops.composites.transformer import attend, bias_unless, merge_heads, split_heads
+from tensorkiln.ops.composites.transformer import attend, bias_unless, merge_heads, repeat_heads, split_heads
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.movement import concat
@@ -38,14 +38,15 @@ def _biases(
     queries: Value, keys: Value, mask: Value | None, penalty: float, is_causal: bool, bias: Value | None
 ) -> list[Value]:
     masking = mask and bias_unless(_visible_keys(mask, queries.shape[0], keys.shape[2]), penalty, queries)
-    return [term for term in (masking, transformer.causal_bias(queries, keys) if is_causal else None, bias) if term]
+    causal = transformer.causal_bias(queries, keys, keys.shape[2] - queries.shape[2]) if is_causal else None
+    return [term for term in (masking, causal, bias) if term]
 
 
 def _unstacked(x: Value, axis: int, count: int) -> list[Value]:
     return [squeeze(part, [axis]) for part in split(x, axis, [1] * count)]
 
 
-@extends("Attention", "No rotary embedding, shared cache buffer or mask of rank 4.")
+@contrib("Attention", "No rotary embedding, shared cache buffer or mask of rank 4.")
 def attention(
     x: Value,
     weights: Value,
@@ -67,7 +68,7 @@ def attention(
     return _self_attention(parts, num_heads, past, mask, mask_filter_value, unidirectional, attention_bias, scale)
 
 
-@extends("QAttention", "As Attention.")
+@contrib("QAttention", "As Attention.")
 def quantized_attention(
     x: Value,
     weights: Value,
@@ -108,7 +109,7 @@ def _self_attention(
     return [y, concat([unsqueeze(keys, [0]), unsqueeze(values, [0])], 0)] if keys.shape == values.shape else [y]
 
 
-@extends("MultiHeadAttention", "No shared cache buffer, and no output of the scores.")
+@contrib("MultiHeadAttention", "No shared cache buffer, and no output of the scores.")
 def multi_head_attention(
     query: Value,
     key: Value | None = None,
@@ -154,7 +155,7 @@ def _rotated(x: Value, places: Value, cosines: Value, sines: Value, interleaved:
     return transformer.rotate(x, take(cosines, places, 0), take(sines, places, 0), interleaved)
 
 
-@extends("RotaryEmbedding", "No packed batches.")
+@contrib("RotaryEmbedding", "No packed batches.")
 def rotary_embedding(
     x: Value,
     position_ids: Value,
@@ -180,7 +181,7 @@ def rotary_embedding(
     return y if x.rank == 4 else merge_heads(y)
 
 
-@extends("GroupQueryAttention", "Causal. The cache is copied in each run. No head sinks, norms or quantised cache.")
+@contrib("GroupQueryAttention", "Causal. The cache is copied in each run. No head sinks, norms or quantised cache.")
 def group_query_attention(
     query: Value,
     key: Value | None,
@@ -246,7 +247,6 @@ def group_query_attention(
     if local_window_size >= 0:
         is_visible = ew.bit_and(is_visible, ew.less(age, local_window_size))
     biases = [term for term in (attention_bias, bias_unless(is_visible, -math.inf, queries)) if term]
-    keys, values = (
-        transformer.repeat_heads(slice_axis(x, 2, 0, total_length), num_heads // kv_num_heads) for x in present
-    )
+    group = num_heads // kv_num_heads
+    keys, values = (repeat_heads(slice_axis(x, 2, 0, total_length), x.shape[1] * group, group) for x in present)
     return merge_heads(attend(queries, keys, values, biases, scale, softcap)), *present

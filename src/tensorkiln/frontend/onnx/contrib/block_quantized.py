@@ -9,9 +9,9 @@ from tensorkiln.core.dtypes import U8
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.indexing import static_shape
 from tensorkiln.frontend.onnx.arguments import not_known
-from tensorkiln.frontend.onnx.operators.fused import plus
-from tensorkiln.frontend.onnx.operators.fused_quantized import Zero
-from tensorkiln.frontend.onnx.registry import extends
+from tensorkiln.frontend.onnx.contrib.fused import plus
+from tensorkiln.frontend.onnx.contrib.quantized import Zero
+from tensorkiln.frontend.onnx.registry import contrib
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites.grids import full
 from tensorkiln.ops.composites.indexing import take
@@ -29,7 +29,7 @@ _LEVELS = np.array([[*_FP4_MAGNITUDES, *-_FP4_MAGNITUDES], [*_NF4_BELOW_ZERO, 0,
 """What each code stands for, in the formats FP4 and NF4 of bitsandbytes."""
 
 
-@extends("MatMulNBits", "Constant weights, and no g_idx. The products are in float32 at every accuracy_level.")
+@contrib("MatMulNBits", "Constant weights, and no g_idx. The products are in float32 at every accuracy_level.")
 def matmul_n_bits(
     a: Value,
     b: Value,
@@ -60,7 +60,7 @@ def matmul_n_bits(
     return plus(matmul(a, transpose(weights, (1, 0))), bias)
 
 
-@extends("MatMulBnb4", "Constant weights, which the bundle holds as float32.")
+@contrib("MatMulBnb4", "Constant weights, which the bundle holds as float32.")
 def matmul_bnb4(
     a: Value,
     b: Value,
@@ -84,7 +84,7 @@ def matmul_bnb4(
     return matmul(a, transpose(weights, (1, 0)) if transB else weights)
 
 
-@extends("GatherBlockQuantized", "A constant table. The bundle holds a byte for each of its elements.")
+@contrib("GatherBlockQuantized", "A constant table. The bundle holds a byte for each of its elements.")
 def gather_blocks(
     table: Value,
     indices: Value,

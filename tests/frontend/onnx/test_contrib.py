@@ -11,7 +11,7 @@ from models import assert_agrees, assert_same, i64, load, normal, one_node, onnx
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.progress import Progress
-from tensorkiln.frontend.onnx.operators import EXTENSIONS
+from tensorkiln.frontend.onnx.contrib import CONTRIB_OPERATORS
 
 BATCH, LENGTH, PAST, HEADS, SIZE = 2, 5, 3, 2, 16
 WIDTH = HEADS * SIZE
@@ -29,7 +29,7 @@ def case(name, *inputs, outputs=1, version=17, **attributes):
         for port, x in feed.items()
     ]
     wanted = [f"y{n}" * used for n, used in enumerate([1] * outputs if isinstance(outputs, int) else outputs)]
-    domain = next(domain for domain, known in EXTENSIONS if known == name)
+    domain = next(domain for domain, known in CONTRIB_OPERATORS if known == name)
     ports = [f"x{n}" * (x is not None) for n, x in enumerate(inputs)]
     node = helper.make_node(name, ports, wanted, domain=domain, **attributes)
     results = [onnx.ValueInfoProto(name=port) for port in wanted if port]
@@ -201,7 +201,7 @@ def test_a_table_in_blocks(weights, attributes):
 
 def test_every_extension_has_a_case():
     needs_constants = {"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}  # The first is in tests/compiler/integer.
-    assert {case.id for case in CASES} | needs_constants == {name for _, name in EXTENSIONS}
+    assert {case.id for case in CASES} | needs_constants == {name for _, name in CONTRIB_OPERATORS}
 
 
 @pytest.mark.parametrize(("model", "feed"), {case.id: case for case in CASES}.values())

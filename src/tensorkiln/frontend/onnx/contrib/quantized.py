@@ -5,10 +5,10 @@ from typing import Literal
 
 from tensorkiln.core.dtypes import F32
 from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.frontend.onnx.contrib.fused import embed_layer_norm, plus
 from tensorkiln.frontend.onnx.operators import quantized
-from tensorkiln.frontend.onnx.operators.fused import embed_layer_norm, plus
 from tensorkiln.frontend.onnx.operators.layers import AutoPad, average_pool
-from tensorkiln.frontend.onnx.registry import Ints, extends
+from tensorkiln.frontend.onnx.registry import Ints, contrib
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import activations
 from tensorkiln.ops.primitives import elementwise as ew
@@ -20,8 +20,8 @@ from tensorkiln.ops.primitives.reindex import transpose
 
 Zero = Value | None
 
-extends("QuantizeLinear")(quantized.quantize)
-extends("DequantizeLinear")(quantized.dequantize)
+contrib("QuantizeLinear")(quantized.quantize)
+contrib("DequantizeLinear")(quantized.dequantize)
 
 
 def _around(apply: Callable[[Value], Value], x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Zero) -> Value:
@@ -41,23 +41,23 @@ def _binary(apply: Callable[[Value, Value], Value]) -> Callable[..., Value]:
     return translate
 
 
-extends("QLinearAdd")(_binary(ew.add))
-extends("QLinearMul")(_binary(ew.multiply))
+contrib("QLinearAdd")(_binary(ew.add))
+contrib("QLinearMul")(_binary(ew.multiply))
 
 
-@extends("QLinearSigmoid")
+@contrib("QLinearSigmoid")
 def sigmoid(x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Zero = None) -> Value:
     return _around(ew.sigmoid, x, scale, zero, y_scale, y_zero)
 
 
-@extends("QLinearLeakyRelu")
+@contrib("QLinearLeakyRelu")
 def leaky_relu(
     x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Zero = None, *, alpha: float = 0.01
 ) -> Value:
     return _around(lambda y: activations.leaky_relu(y, alpha), x, scale, zero, y_scale, y_zero)
 
 
-@extends("QLinearSoftmax")
+@contrib("QLinearSoftmax")
 def quantized_softmax(
     x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Zero, *, axis: int = -1, opset: int = 13
 ) -> Value:
@@ -67,7 +67,7 @@ def quantized_softmax(
     return _around(lambda y: softmax(y, along), x, scale, zero, y_scale, y_zero)
 
 
-@extends("QLinearGlobalAveragePool")
+@contrib("QLinearGlobalAveragePool")
 def global_average(
     x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Zero, *, channels_last: bool = False
 ) -> Value:
@@ -75,7 +75,7 @@ def global_average(
     return _around(lambda y: mean(y, space), x, scale, zero, y_scale, y_zero)
 
 
-@extends("QLinearAveragePool", "Channels first.")
+@contrib("QLinearAveragePool", "Channels first.")
 def quantized_average_pool(
     x: Value,
     scale: Value,
@@ -103,7 +103,7 @@ def quantized_average_pool(
     return _encoded(pooled, y_scale, y_zero, x)
 
 
-@extends("QLinearConcat")
+@contrib("QLinearConcat")
 def quantized_concat(scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
     if not triples or len(triples) % 3:
         raise ModelError("each part needs a tensor, a scale and a zero point")
@@ -111,7 +111,7 @@ def quantized_concat(scale: Value, zero: Value, *triples: Value, axis: int) -> V
     return quantized.quantize(concat(parts, normalize_axis(axis, parts[0].rank)), scale, zero)
 
 
-@extends("QGemm")
+@contrib("QGemm")
 def quantized_gemm(
     a: Value,
     a_scale: Value,
@@ -133,7 +133,7 @@ def quantized_gemm(
     return y if scale is None else _encoded(y, scale, zero, a)
 
 
-@extends("MatMulIntegerToFloat")
+@contrib("MatMulIntegerToFloat")
 def integer_matmul_to_float(
     a: Value,
     b: Value,
@@ -147,13 +147,13 @@ def integer_matmul_to_float(
     return plus(ew.multiply(total, ew.multiply(a_scale, b_scale)), bias)
 
 
-@extends("DynamicQuantizeMatMul")
+@contrib("DynamicQuantizeMatMul")
 def dynamic_matmul(a: Value, b: Value, b_scale: Value, b_zero: Zero = None, bias: Value | None = None) -> Value:
     steps, scale, zero = quantization.quantize_dynamically(a)
     return integer_matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
 
 
-@extends("QLinearWhere")
+@contrib("QLinearWhere")
 def quantized_where(
     condition: Value,
     a: Value,
@@ -169,7 +169,7 @@ def quantized_where(
     return _around(lambda x: ew.where(condition, x, other), a, a_scale, a_zero, scale, zero)
 
 
-@extends("QEmbedLayerNormalization")
+@contrib("QEmbedLayerNormalization")
 def quantized_embedding(
     ids: Value,
     segment_ids: Value | None,

@@ -1,12 +1,12 @@
 """The fused operators that ONNX Runtime's optimisers write, taken apart again. The passes fuse them anew."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from tensorkiln.core.dtypes import F32, I32, DType
 from tensorkiln.core.errors import ModelError
-from tensorkiln.frontend.onnx.operators.layers import AutoPad, conv, gemm, layer_norm
-from tensorkiln.frontend.onnx.registry import Floats, Ints, extends
+from tensorkiln.frontend.onnx.operators.layers import conv, gemm, layer_norm
+from tensorkiln.frontend.onnx.registry import Floats, contrib, with_attributes_of
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.composites import activations, norms
@@ -55,27 +55,27 @@ def plus(x: Value, term: Value | None) -> Value:
     return x if term is None else ew.add(x, term)
 
 
-@extends("Gelu")
+@contrib("Gelu")
 def gelu(x: Value) -> Value:
     return ew.gelu(x)
 
 
-@extends("BiasGelu")
+@contrib("BiasGelu")
 def bias_gelu(x: Value, bias: Value) -> Value:
     return ew.gelu(ew.add(x, bias))
 
 
-@extends("FastGelu")
+@contrib("FastGelu")
 def fast_gelu(x: Value, bias: Value | None = None) -> Value:
     return ew.gelu_tanh(plus(x, bias))
 
 
-@extends("QuickGelu")
+@contrib("QuickGelu")
 def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
     return activations.swish(x, alpha)
 
 
-@extends("FusedMatMul")
+@contrib("FusedMatMul")
 def fused_matmul(
     a: Value,
     b: Value,
@@ -94,7 +94,8 @@ def fused_matmul(
     return y if alpha == 1 else ew.multiply(y, alpha)
 
 
-@extends("FusedGemm")
+@contrib("FusedGemm")
+@with_attributes_of(gemm)
 def fused_gemm(
     a: Value,
     b: Value,
@@ -104,13 +105,10 @@ def fused_gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
+    **attributes: Any,
 ) -> Value:
     settings = [each for each in (activation_alpha, activation_beta, activation_gamma) if each is not None]
-    return _activated(gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB), activation, settings)
+    return _activated(gemm(a, b, c, **attributes), activation, settings)
 
 
 def _activated(x: Value, activation: Activation, settings: Sequence[float]) -> Value:
@@ -120,7 +118,8 @@ def _activated(x: Value, activation: Activation, settings: Sequence[float]) -> V
     return activate(x, *settings[:count])
 
 
-@extends("FusedConv")
+@contrib("FusedConv")
+@with_attributes_of(conv)
 def fused_conv(
     x: Value,
     filters: Value,
@@ -129,32 +128,17 @@ def fused_conv(
     *,
     activation: Activation = "",
     activation_params: Floats = (),
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Value:
-    y = conv(
-        x,
-        filters,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = conv(x, filters, bias, **attributes)
     return _activated(plus(y, residual), activation, activation_params)
 
 
 # ONNX Runtime puts these two in the standard's domain.
-extends("LayerNormalization", "In any opset.", domain="")(layer_norm)
+contrib("LayerNormalization", "In any opset.", domain="")(layer_norm)
 
 
-@extends("SimplifiedLayerNormalization", domain="")
+@contrib("SimplifiedLayerNormalization", domain="")
 def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DType = F32
 ) -> Sequence[Value]:
@@ -163,7 +147,7 @@ def rms_norm(
     return y, convert(ew.divide(1, deviation), stash_type)
 
 
-@extends("SkipLayerNormalization")
+@contrib("SkipLayerNormalization")
 def skip_layer_norm(
     x: Value,
     skip: Value,
@@ -179,7 +163,7 @@ def skip_layer_norm(
     return plus(ew.multiply(normal, scale), shift), ew.cast(center, F32), ew.cast(ew.divide(1, deviation), F32), total
 
 
-@extends("SkipSimplifiedLayerNormalization")
+@contrib("SkipSimplifiedLayerNormalization")
 def skip_rms_norm(
     x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> Sequence[Value]:
@@ -188,7 +172,7 @@ def skip_rms_norm(
     return y, full(x.graph.constant(0, F32), inverse_deviation.shape), inverse_deviation, total
 
 
-@extends("EmbedLayerNormalization")
+@contrib("EmbedLayerNormalization")
 def embed_layer_norm(
     ids: Value,
     segment_ids: Value | None,
