@@ -87,14 +87,19 @@ def pick(x: Value, coordinates: Sequence[Value]) -> Value:
     return x.graph.add(Gather(0), rows, row)
 
 
-def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
-    """`result[i, j, k] = x[i, indices[i, j, k], k]`, for axis 1."""
-    message = f"the indices {indices.type} do not fit {x.type}"
+def checked_along_axis(x: Value, indices: Value, axis: int, message: str) -> Value:
+    """`checked`, for indices that must also be no larger than `x` on its other axes."""
     if indices.rank != x.rank or not indices.dtype.is_integer:
         raise ModelError(message)
     for other in set(range(x.rank)) - {axis}:
         x.graph.require(x.shape[other] - indices.shape[other], message)
-    return pick_along_axis(x, checked(indices, x.shape[axis]), axis)
+    return checked(indices, x.shape[axis])
+
+
+def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
+    """`result[i, j, k] = x[i, indices[i, j, k], k]`, for axis 1."""
+    message = f"the indices {indices.type} do not fit {x.type}"
+    return pick_along_axis(x, checked_along_axis(x, indices, axis, message), axis)
 
 
 def pick_along_axis(x: Value, indices: Value, axis: int) -> Value:

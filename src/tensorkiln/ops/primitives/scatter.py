@@ -16,7 +16,7 @@ from tensorkiln.kernel.expr import Expr, Index, constant, guard, lookup, not_equ
 from tensorkiln.kernel.updates import add_update
 from tensorkiln.ops.composites.arithmetic import modulo
 from tensorkiln.ops.composites.grids import full, positions
-from tensorkiln.ops.composites.indexing import checked, require_valid
+from tensorkiln.ops.composites.indexing import checked, checked_along_axis, require_valid
 from tensorkiln.ops.composites.shaping import along_axis, split
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.reduce import UFUNCS
@@ -150,11 +150,8 @@ def _with_shape(x: Value, shape: Shape, message: str) -> Value:
 def put_along_axis(x: Value, indices: Value, updates: Value, axis: int, how: Combination = "none") -> Value:
     """The counterpart of `take_along_axis`."""
     message = f"the indices {indices.type} and the updates {updates.type} do not fit {x.type}"
-    if indices.rank != x.rank or not indices.dtype.is_integer:
-        raise ModelError(message)
-    for other in set(range(x.rank)) - {axis}:
-        x.graph.require(x.shape[other] - indices.shape[other], message)
-    return put(x, checked(indices, x.shape[axis]), _with_shape(updates, indices.shape, message), axis, how)
+    places = checked_along_axis(x, indices, axis, message)
+    return put(x, places, _with_shape(updates, indices.shape, message), axis, how)
 
 
 def put_by_coordinates(x: Value, indices: Value, updates: Value, how: Combination = "none") -> Value:

@@ -49,14 +49,14 @@ def matmul_n_bits(
     if min(K, N, block_size) < 1:
         raise ModelError("K, N and block_size must be positive")
     blocks = -(-K // block_size)
-    steps = _unpacked("b", b, bits, N, K)
-    scale = quantization.spread_over_blocks(reshape(scales, (N, blocks)), steps, 1, block_size)
+    integers = _unpacked("b", b, bits, N, K)
+    scale = quantization.spread_over_blocks(reshape(scales, (N, blocks)), integers, 1, block_size)
     if zeros is None:
-        weights = quantization.dequantize(steps, scale, a.graph.constant(1 << bits - 1, U8))
+        weights = quantization.dequantize(integers, scale, a.graph.constant(1 << bits - 1, U8))
     else:
         each = _unpacked("zeros", zeros, bits, N, blocks) if zeros.dtype == U8 else reshape(zeros, (N, blocks))
-        zero = quantization.spread_over_blocks(each, steps, 1, block_size)
-        weights = quantization.dequantize(steps if zero.dtype == U8 else ew.cast(steps, zero.dtype), scale, zero)
+        zero = quantization.spread_over_blocks(each, integers, 1, block_size)
+        weights = quantization.dequantize(integers if zero.dtype == U8 else ew.cast(integers, zero.dtype), scale, zero)
     return plus(matmul(a, transpose(weights, (1, 0))), bias)
 
 
@@ -96,7 +96,7 @@ def gather_blocks(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """A uint8 holds several steps along the last axis. The narrower types arrive with one in each element."""
+    """A uint8 holds several integers along the last axis. The narrower types arrive with one in each element."""
     axis, blocked = normalize_axis(gather_axis, table.rank), normalize_axis(quantize_axis, table.rank)
     if table.dtype == U8:
         *outer, width = static_shape(table.shape)
@@ -111,11 +111,11 @@ def gather_blocks(
         if axis == blocked:
             return take(quantization.spread_over_blocks(x, table, blocked, block_size), indices, axis)
         moved = blocked + (indices.rank - 1) * (blocked > axis)
-        return quantization.spread_over_blocks(take(x, indices, axis), steps, moved, block_size)
+        return quantization.spread_over_blocks(take(x, indices, axis), integers, moved, block_size)
 
-    steps = take(table, indices, axis)
+    integers = take(table, indices, axis)
     wide = widened(scales)
-    centered = ew.cast(steps, wide.dtype)
+    centered = ew.cast(integers, wide.dtype)
     centered = ew.subtract(centered, ew.cast(picked(zeros), wide.dtype)) if zeros else centered
     return held_as(ew.multiply(centered, picked(wide)), scales.dtype)
 

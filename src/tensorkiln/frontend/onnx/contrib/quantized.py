@@ -149,8 +149,8 @@ def integer_matmul_to_float(
 
 @contrib("DynamicQuantizeMatMul")
 def dynamic_matmul(a: Value, b: Value, b_scale: Value, b_zero: Zero = None, bias: Value | None = None) -> Value:
-    steps, scale, zero = quantization.quantize_dynamically(a)
-    return integer_matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
+    integers, scale, zero = quantization.quantize_dynamically(a)
+    return integer_matmul_to_float(integers, b, scale, b_scale, zero, b_zero, bias)
 
 
 @contrib("QLinearWhere")

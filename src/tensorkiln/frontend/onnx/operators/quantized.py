@@ -33,8 +33,8 @@ def _by_row(parameter: Value, a: Value) -> Value:
 
 
 def _requantized(total: Value, factor: Value, zero: Value) -> Value:
-    steps = multiply(cast(total, factor.dtype), factor)
-    return quantization.quantize(steps, total.graph.constant(1, factor.dtype), zero, zero.dtype)
+    scaled = multiply(cast(total, factor.dtype), factor)
+    return quantization.quantize(scaled, total.graph.constant(1, factor.dtype), zero, zero.dtype)
 
 
 @translates("QuantizeLinear", 10)
