@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorkiln.core.dtypes import DType
+from tensorkiln.core.gpu import Gpu
 from tensorkiln.core.indexing import flatten, unflatten
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, at_most, highest, index, product, round_up
 from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, extent_of
@@ -72,9 +73,9 @@ class Array:
 
 
 class BlockProgram:
-    def __init__(self, threads: int, grid: Mapping[str, Size]) -> None:
+    def __init__(self, gpu: Gpu, threads: int, grid: Mapping[str, Size]) -> None:
         """`grid` has the extents of the blocks' coordinates. The last varies fastest."""
-        self.threads, self.tasks = threads, product(grid.values())
+        self.gpu, self.threads, self.tasks = gpu, threads, product(grid.values())
         self.task, self.thread = index("task", self.tasks), index("thread", threads)
         self.shared_bytes = self._shared_in_use = 0
         self._blocks: list[list[Statement]] = [[]]
@@ -107,6 +108,7 @@ class BlockProgram:
         self.emit(Allocate(buffer, self._shared_in_use))
         self._shared_in_use += highest(round_up(buffer.size * dtype.bytes, WIDEST_ACCESS_BYTES))
         self.shared_bytes = max(self.shared_bytes, self._shared_in_use)
+        assert self.shared_bytes <= self.gpu.shared_bytes, "its family underestimated the shared memory"
         return Array(buffer, shape)
 
     def free_shared(self) -> None:

@@ -68,12 +68,6 @@ def schedule_group(
         numbers = {buffer: tensors.index(tensor) for buffer, tensor in kernel.arguments.items()}
         return ScheduledKernel(candidate, kernel, numbers, margin)
 
-    usual, specialization = (
-        candidate.family.schedule(candidate.config),
-        candidate.family.specialization(candidate.config),
-    )
-    return (
-        [lowered(-1 - specialization.margin, usual), lowered(*specialization)]
-        if specialization
-        else [lowered(0, usual)]
-    )
+    family, config, _ = candidate
+    usual, special = family.schedule(config), family.specialization(config)
+    return [lowered(-1 - special.margin, usual), lowered(*special)] if special else [lowered(0, usual)]

@@ -92,9 +92,6 @@ def _convolution(target: Target, epilogue: Epilogue, sums: Stage, filters: Tenso
 
 def _flash_attention(target: Target, epilogue: Epilogue, op: Attention, tensors: list[Tensor]) -> FlashAttention | None:
     queries, keys, values = (alias(name, x) for name, x in zip(("queries", "keys", "values"), tensors, strict=False))
-    if not all(isinstance(x.shape[-1], int) and x.shape[-1] for x in (queries, values)):
-        return None
     stages = op.stages(queries, keys, values, *tensors[3:])
-    own = (stages.scores, stages.logits, stages.scale, stages.mixed, stages.result)
-    flash = FlashAttention(target, epilogue, queries, keys, values, *own)
-    return flash if any(flash.configs()) else None
+    own = stages.scores, stages.logits, stages.scale, stages.mixed, stages.result
+    return FlashAttention.of(target, epilogue, queries, keys, values, *own)

@@ -6,57 +6,39 @@ With few queries, a block's warps also take slices of each tile of keys, and mer
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 
 from tensorkiln.core.dtypes import U32
-from tensorkiln.core.symbolic import Shape, Size, Symbol, ceil_div, index, minimum
+from tensorkiln.core.symbolic import Shape, Size, Symbol, ceil_div, index, minimum, round_up
+from tensorkiln.core.target import Target
 from tensorkiln.kernel import maths
-from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, tensors_behind
+from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, axes_of, tensors_behind
 from tensorkiln.kernel.block_program import Array, BlockProgram, Formulas, with_values
 from tensorkiln.kernel.builtins import pair_of_halves, rough_exp2
 from tensorkiln.kernel.expr import Expr, constant, equal, guard, select
-from tensorkiln.kernel.matrix_instructions import LANES, MatrixInstruction
+from tensorkiln.kernel.matrix_instructions import LANES
 from tensorkiln.kernel.schedule import Schedule
 from tensorkiln.kernel.statements import Barrier, LoopKind
 from tensorkiln.schedules.access import Access
-from tensorkiln.schedules.costs import blocks, sized
-from tensorkiln.schedules.family import KernelFamily
-from tensorkiln.schedules.gpu import costs
+from tensorkiln.schedules.costs import sized
+from tensorkiln.schedules.family import Epilogue
+from tensorkiln.schedules.gpu.attention_tilings import STAGES, AttentionTiling, AttentionWorkload
 from tensorkiln.schedules.gpu.epilogues import Corner, TileWriter
 from tensorkiln.schedules.gpu.exchange import all_reduce, preloaded
 from tensorkiln.schedules.gpu.fragments import Accumulators, Warp
 from tensorkiln.schedules.gpu.products import Roles, as_operand, extent, instruction_for, runs_along_lines
-from tensorkiln.schedules.gpu.staging import Pipeline, SharedTile, TileShape, slots_for
-
-_STAGES = 2
-_MOST_CANDIDATES = 24
-_SOFTMAX_CYCLES = 12 / 128
-"""For a score: a dozen instructions, on 128 lanes."""
+from tensorkiln.schedules.gpu.staging import Pipeline, SharedTile
+from tensorkiln.schedules.gpu.workloads import TiledFamily, best_tilings
 
 
 @dataclass(frozen=True)
-class AttentionTiling:
-    queries: int
-    keys: int
-    features: int
-    """A block's queries, the keys that it takes in a step, and its part of the values."""
-    warps_down: int
-    slices: int
-
-    @property
-    def warps(self) -> int:
-        return self.warps_down * self.slices
-
-
-@dataclass(frozen=True)
-class FlashAttention(KernelFamily[AttentionTiling]):
-    """The queries' depth and the values' features are fixed. It has no configs if they are too long for a block."""
-
+class FlashAttention(TiledFamily[AttentionTiling]):
     name = "flash"
+    workload: AttentionWorkload
+    roles: Roles
     queries: Stage
     keys: Stage
     values: Stage
@@ -66,117 +48,60 @@ class FlashAttention(KernelFamily[AttentionTiling]):
     mixed: Stage
     result: Stage
 
-    def configs(self) -> Iterator[AttentionTiling]:
-        return iter(self._estimates)
-
-    def cycles(self, config: AttentionTiling) -> float:
-        return self._estimates[config]
+    @staticmethod
+    def of(target: Target, epilogue: Epilogue, *stages: Stage) -> FlashAttention | None:
+        """From the stages in the order of its fields. None unless a query and a value are short enough for a block."""
+        queries, keys, values, *_, result = stages
+        if not all(isinstance(x.shape[-1], int) and x.shape[-1] for x in (queries, values)):
+            return None
+        roles, accesses = _roles(keys, values, result), [Access(x) for x in (queries, keys, values)]
+        instruction = instruction_for([each.body for each in accesses], target.gpu)
+        batch, rows, length = extent(roles.batch), extent(roles.rows), keys.shape[-1]
+        lines_and_terms = queries.axes[-2:], keys.axes[:-3:-1], values.axes[:-3:-1]
+        is_depth_major = tuple(
+            not runs_along_lines(access, [line], [term])
+            for access, (line, term) in zip(accesses, lines_and_terms, strict=True)
+        )
+        depth = sized(round_up(queries.shape[-1], instruction.depth))
+        sizes = sized(batch), sized(rows), sized(length), depth, sized(values.shape[-1])
+        workload = AttentionWorkload(target.gpu, instruction, *sizes, is_depth_major, isinstance(length, int))
+        return (
+            FlashAttention(target, epilogue, workload, batch, rows, roles, *stages) if best_tilings(workload) else None
+        )
 
     def schedule(self, config: AttentionTiling) -> Schedule:
         out = self.epilogue.after(self.result)
-        s = Schedule(out)
-        operands = set(tensors_behind(self.queries, self.keys, self.values))
+        s, operands = Schedule(out), set(tensors_behind(self.queries, self.keys, self.values))
         totals = [x for x in tensors_behind(self.result) if isinstance(x, Stage) and x.reducer and x not in operands]
-        s.compute_by(
-            out, lambda formulas: _Attending(self, formulas, config).write(out), [*totals, self.scale, self.result]
-        )
+        inside = [*totals, self.scale, self.result]
+        s.compute_by(out, lambda formulas: _Attending(self, formulas, config).write(out), inside)
         return s
 
-    @cached_property
-    def instruction(self) -> MatrixInstruction:
-        return instruction_for([Access(x).body for x in (self.queries, self.keys, self.values)], self.target.gpu)
 
-    @cached_property
-    def roles(self) -> Roles:
-        """Heads that share their keys and values are rows of one product, so those are read once."""
-        *heads, query, feature = axes = self.result.axes
-        sizes = (dict(zip(heads, x.shape[:-2], strict=False)) for x in (self.keys, self.values))
-        batch = {axis for each in sizes for axis, size in each.items() if size != 1}
-        rows = tuple(axis for axis in (*heads, query) if axis not in batch)
-        return Roles(axes, tuple(axis for axis in heads if axis in batch), rows, (feature,))
-
-    def tile_shapes(self, tiling: AttentionTiling) -> list[TileShape]:
-        """Of the queries, the keys and the values."""
-        dtype, depth = self.instruction.operand, self.padded_depth
-        sizes = (tiling.queries, depth), (tiling.keys, depth), (tiling.features, tiling.keys)
-        return [TileShape(dtype, *size, major) for size, major in zip(sizes, self._is_depth_major, strict=True)]
-
-    @property
-    def padded_depth(self) -> int:
-        return blocks(sized(self.queries.shape[-1]), self.instruction.depth) * self.instruction.depth
-
-    @cached_property
-    def _is_depth_major(self) -> list[bool]:
-        sides = (self.queries, -2, -1), (self.keys, -1, -2), (self.values, -1, -2)
-        return [not runs_along_lines(Access(x), [x.axes[line]], [x.axes[term]]) for x, line, term in sides]
-
-    @cached_property
-    def _estimates(self) -> dict[AttentionTiling, float]:
-        gpu, work = self.target.gpu, {tiling: self._work(tiling) for tiling in self._tilings()}
-        fitting = {t: (w.cycles(n, gpu), n) for t, (w, n) in work.items() if w.shared_bytes <= gpu.shared_bytes}
-        return dict(
-            sorted(costs.favouring_full_grids(fitting, gpu).items(), key=lambda item: item[1])[:_MOST_CANDIDATES]
-        )
-
-    def _tilings(self) -> Iterator[AttentionTiling]:
-        instruction, rows, keys = self.instruction, sized(extent(self.roles.rows)), sized(self.scores.shape[-1])
-        most = LANES * costs.most_accumulators(instruction, self.target.gpu)
-        unit = max(instruction.columns, instruction.depth)
-        widths = {blocks(sized(self.result.shape[-1]), parts * unit) * unit for parts in (1, 2, 4)}
-        teams = [(down, warps // down) for warps in (2, 4, 8) for down in (1, 2, 4, 8) if down <= warps]
-        for (down, slices), tall, long, features in itertools.product(teams, (1, 2, 4), (1, 2, 4), sorted(widths)):
-            queries, own_keys = tall * instruction.rows, long * unit
-            is_needed = down * queries < 2 * max(rows, instruction.rows) and slices * own_keys < 2 * max(keys, 2 * unit)
-            if is_needed and queries * (own_keys + features) <= most:
-                yield AttentionTiling(down * queries, slices * own_keys, features, down, slices)
-
-    def _work(self, tiling: AttentionTiling) -> tuple[costs.BlockWork, int]:
-        """A block's, and how many there are."""
-        instruction, keys, size = self.instruction, self.scores.shape[-1], self.instruction.operand.bytes
-        steps, depth, scores = blocks(sized(keys), tiling.keys), self.padded_depth, tiling.queries * tiling.keys
-        own_queries, own_keys = tiling.queries // tiling.warps_down, tiling.keys // tiling.slices
-        queries_tile, *others = (shape.bytes for shape in self.tile_shapes(tiling))
-        tiles = queries_tile + slots_for(ceil_div(keys, tiling.keys), _STAGES) * sum(others)
-        tiles += 0 if instruction.uses_tensor_cores else _weights_shape(instruction, tiling).bytes
-        exchanged = 4 * 4 * own_queries * LANES * tiling.warps // instruction.rows * 2
-        posted = 4 * tiling.slices * tiling.queries * tiling.features * (tiling.slices > 1)
-        loaded = steps * tiling.keys * (depth + tiling.features) * size + queries_tile
-        fragments = tiling.warps * ((own_queries + own_keys) * depth + own_keys * tiling.features) * size
-        work = costs.BlockWork(
-            warps=tiling.warps,
-            registers=3 * own_queries * (own_keys + tiling.features) // (2 * LANES) + 50,
-            shared_bytes=max(tiles + exchanged, posted),
-            arithmetic=steps
-            * scores
-            * ((depth + tiling.features) / instruction.products_per_cycle + _SOFTMAX_CYCLES)
-            * max(4 / tiling.warps, 1),
-            shared_traffic=steps * fragments + loaded + 2 * posted,
-            global_traffic=loaded,
-            trips=steps,
-            barriers=3 * steps + 4 * (tiling.slices > 1),
-        )
-        rows, features = sized(extent(self.roles.rows)), sized(self.result.shape[-1])
-        return work, sized(extent(self.roles.batch)) * blocks(rows, tiling.queries) * blocks(features, tiling.features)
-
-
-def _weights_shape(instruction: MatrixInstruction, tiling: AttentionTiling) -> TileShape:
-    return TileShape(instruction.operand, tiling.queries, tiling.keys)
+def _roles(keys: Stage, values: Stage, result: Stage) -> Roles:
+    """Heads that share their keys and values are rows of one product, so those are read once."""
+    *heads, query, feature = result.axes
+    batch = {axis for x in (keys, values) for axis, size in zip(heads, x.shape[:-2], strict=False) if size != 1}
+    rows = tuple(axis for axis in (*heads, query) if axis not in batch)
+    return Roles(result.axes, tuple(axis for axis in heads if axis in batch), rows, (feature,))
 
 
 class _Attending:
     """Builds the program."""
 
     def __init__(self, family: FlashAttention, formulas: Formulas, tiling: AttentionTiling) -> None:
-        self._family, self._formulas, self._tiling, self._gpu = family, formulas, tiling, family.target.gpu
-        self._instruction, roles = family.instruction, family.roles
+        self._family, self._formulas, self._tiling = family, formulas, tiling
+        self._instruction, roles = family.workload.instruction, family.roles
         self._height, self._length, self._width = extent(roles.rows), family.scores.shape[-1], extent(roles.columns)
         bands, panels = ceil_div(self._height, tiling.queries), ceil_div(self._width, tiling.features)
-        program = BlockProgram(LANES * tiling.warps, {"batch": extent(roles.batch), "band": bands, "panel": panels})
+        program = BlockProgram(
+            family.target.gpu, LANES * tiling.warps, {"batch": extent(roles.batch), "band": bands, "panel": panels}
+        )
         self._program, (self._batch, band, panel) = program, program.block
         team = {"slice": tiling.slices, "down": tiling.warps_down, "lane": LANES}
         part, down, lane = program.coordinates(program.thread, team)
         self._warp = Warp(program, self._instruction, lane)
-        self._own_queries, self._own_keys = tiling.queries // tiling.warps_down, tiling.keys // tiling.slices
+        self._own_queries, self._own_keys = tiling.warp_tile
         self._first_query, self._first_feature = band * tiling.queries, panel * tiling.features
         self._query, self._key = down * self._own_queries, part * self._own_keys
         """The warp's first, within the block's tiles."""
@@ -187,13 +112,11 @@ class _Attending:
     def write(self, out: Stage) -> BlockProgram:
         program, family, tiling = self._program, self._family, self._tiling
         step = index("step", ceil_div(self._length, tiling.keys))
-        pipeline = Pipeline(program, self._gpu, step.high + 1, _STAGES)
-        query_shape, key_shape, value_shape = family.tile_shapes(tiling)
+        pipeline = Pipeline(program, step.high + 1, STAGES)
+        query_shape, key_shape, value_shape, _ = family.workload.tile_shapes(tiling)
         queries = SharedTile(program, "queries", query_shape, 1)
-        keys, values = (
-            pipeline.tile("keys", key_shape, self._key_at),
-            pipeline.tile("values", value_shape, self._value_at),
-        )
+        keys = pipeline.tile("keys", key_shape, self._key_at)
+        values = pipeline.tile("values", value_shape, self._value_at)
         program.assign(self._peaks, lambda _: constant(family.scores.dtype, -math.inf))
         program.assign(self._totals, lambda _: constant(family.scores.dtype, 0))
         pipeline.start(once=[(queries, self._query_at)])
@@ -235,7 +158,7 @@ class _Attending:
         return index("turn", depth // self._instruction.depth), kind
 
     def _multiply(self, scores: Accumulators, queries: SharedTile, keys: SharedTile, step: Size) -> None:
-        warp, (turn, kind) = self._warp, self._along(self._family.padded_depth)
+        warp, (turn, kind) = self._warp, self._along(self._family.workload.depth)
         with self._program.loop(turn, kind):
             term = turn * self._instruction.depth
             left = warp.load_left(queries, 0, self._query, self._own_queries, term)
@@ -245,16 +168,10 @@ class _Attending:
         """Starts to load the masks. What it returns turns the scores into logits."""
         family, adjacent = self._family, self._instruction.adjacent_columns
         lanes = adjacent if self._length % adjacent == 0 else 1
-        row, vector, lane = (
-            index("own_row", scores.own_rows),
-            index("own_keys", scores.own_columns // lanes),
-            index("key", lanes),
-        )
+        row, vector, lane = axes_of({"own_row": scores.own_rows, "own_keys": scores.own_columns // lanes, "key": lanes})
         query = minimum(self._first_query + self._query + scores.row_of(row), self._height - 1)
-        first, last = (
-            (step * self._tiling.keys + self._key + scores.column_of(vector * lanes)) // lanes,
-            self._length // lanes - 1,
-        )
+        first = (step * self._tiling.keys + self._key + scores.column_of(vector * lanes)) // lanes
+        last = self._length // lanes - 1
         position = (*family.roles.position(self._batch, query, 0)[:-1], minimum(first, last) * lanes + lane)
         (logit,) = preloaded(self._program, [self._formulas.resolve(family.logits[position])], (row, vector, lane))
         score = scores.own(row, vector * lanes + lane)
@@ -274,7 +191,7 @@ class _Attending:
             return reduce(Reducer.MAX_NUMBER.combine, logits)
 
         program.assign(peaks, peak)
-        all_reduce(program, self._gpu, Reducer.MAX_NUMBER, peaks, self._lanes_in_row)
+        all_reduce(program, Reducer.MAX_NUMBER, peaks, self._lanes_in_row)
         self._rescale(peaks)
         row, column = index("own_row", scores.own_rows), index("own_key", scores.own_columns)
         with program.unrolled(row, column):
@@ -302,7 +219,7 @@ class _Attending:
     def _mix(self, weights: Accumulators, values: SharedTile, step: Size) -> None:
         program, warp, instruction = self._program, self._warp, self._instruction
         if not instruction.uses_tensor_cores:
-            tile = SharedTile(program, "weights", _weights_shape(instruction, self._tiling), 1)
+            tile = SharedTile(program, "weights", self._family.workload.tile_shapes(self._tiling)[-1], 1)
             row, column = index("own_row", weights.own_rows), index("own_key", weights.own_columns)
             with program.unrolled(row, column):
                 place = tile.at(0, self._query + weights.row_of(row), self._key + weights.column_of(column))
@@ -320,13 +237,13 @@ class _Attending:
     def _normalize(self) -> None:
         """Makes each slice's mixture its share of the result, which is linear in it."""
         program, family, mixed, slices = self._program, self._family, self._mixed, self._tiling.slices
-        all_reduce(program, self._gpu, Reducer.SUM, self._totals, self._lanes_in_row)
+        all_reduce(program, Reducer.SUM, self._totals, self._lanes_in_row)
         if slices > 1:
             peaks = self._for_each_row("all_peaks")
             program.assign(peaks, lambda row: self._peaks[row])
-            all_reduce(program, self._gpu, Reducer.MAX_NUMBER, peaks, slices, program.threads // slices)
+            all_reduce(program, Reducer.MAX_NUMBER, peaks, slices, program.threads // slices)
             self._rescale(peaks)
-            all_reduce(program, self._gpu, Reducer.SUM, self._totals, slices, program.threads // slices)
+            all_reduce(program, Reducer.SUM, self._totals, slices, program.threads // slices)
         (total,), scales = family.scale.sources, self._for_each_row("scales")
         program.assign(scales, lambda row: with_values(family.scale.body, {total: self._totals[row]}))
         row, column = index("own_row", mixed.own_rows), index("own_feature", mixed.own_columns)

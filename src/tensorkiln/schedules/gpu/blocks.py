@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from tensorkiln.core.indexing import is_static
 from tensorkiln.core.symbolic import Shape, Size, Substitution, Symbol, product
 from tensorkiln.kernel.algorithm import Stage, compute, reads
 from tensorkiln.kernel.block_program import WIDEST_ACCESS_BYTES
@@ -21,14 +22,13 @@ from tensorkiln.kernel.schedule import Schedule, Scheduler, Tail
 from tensorkiln.kernel.threads import MOST_THREADS
 from tensorkiln.schedules.consumers import follow_consumer, runs_along_terms, with_consumers
 from tensorkiln.schedules.costs import sized
-from tensorkiln.schedules.family import KernelFamily, Specialization, Streaming
+from tensorkiln.schedules.family import Streaming
 from tensorkiln.schedules.gpu.products import contraction_of, extent
 from tensorkiln.schedules.gpu.rows import Rows
 from tensorkiln.schedules.gpu.tiles import Tiled
-from tensorkiln.schedules.gpu.tilings import Tiling, Workload, best_tilings, for_other_rows
+from tensorkiln.schedules.gpu.tilings import Tiling
+from tensorkiln.schedules.gpu.workloads import TiledFamily, best_tilings
 
-VECTOR = 4
-"""Floats in the widest load."""
 _SHORTEST_ROW = 16
 _MOST_RECOMPUTED = 2
 """Arithmetic is cheap beside a pass over memory, but a chain of stencils would multiply it."""
@@ -71,7 +71,7 @@ class Blocks(Streaming):
             stage = self._finished(stage) if original is core else stage
             if original in totals and (contraction := contraction_of(copies[totals[original]], self.target.gpu)):
                 whole = Tiled.of(stage, contraction, self.target.gpu)
-                chosen = tiling or next(iter(best_tilings(whole.workload, self.target.gpu)))
+                chosen = tiling or best_tilings(whole.workload)[0]
                 stage, part = whole.split(chosen)
                 tiled[part] = chosen
                 del consumers[totals[original]]
@@ -107,11 +107,15 @@ class Blocks(Streaming):
         """A thread for each vector of elements. Vectors and blocks are as large as still fill the GPU."""
         if loops := s.loops(stage):
             each = sized(product(stage.shape)) // self.target.gpu.multiprocessors
-            widest = min(WIDEST_ACCESS_BYTES // stage.dtype.bytes, 2 * VECTOR) * scale
-            lanes = next((n for n in (8, 4, 2) if n <= min(widest, scale * each / 128) and stage.shape[-1] % n == 0), 1)
+            widest = WIDEST_ACCESS_BYTES // stage.dtype.bytes
+            # Symbolic sizes may be far larger than is typical, and then narrow loads would cost most.
+            most = scale * (min(widest, each / 128) if is_static(stage.shape) else min(widest, 4))
+            lanes = next((n for n in (8, 4, 2) if n <= most and stage.shape[-1] % n == 0), 1)
             if lanes > 1:
                 loops[-1], _ = s.vectorize(loops[-1], lanes, Tail.SHORTEN)
-            size = next((n for n in (MOST_THREADS, 128, 64) if n * lanes <= each), LANES)
+            size = next(
+                (n for n in (MOST_THREADS, 128, 64) if n * lanes <= each), LANES if is_static(stage.shape) else 64
+            )
             blocks, threads = s.split(reduce(s.fuse, loops), size)
             s.parallel(blocks)
             s.bind(threads)
@@ -156,26 +160,14 @@ def _agree(indices: Sequence[Size], axes: Sequence[Symbol]) -> bool:
 
 
 @dataclass(frozen=True)
-class Tiles(KernelFamily[Tiling]):
+class Tiles(TiledFamily[Tiling]):
     """For a layer that is one contraction: the same schedule, with a choice of tilings."""
 
     name = "tiles"
     blocks: Blocks
-    workload: Workload
-    rows: Size
-
-    def configs(self) -> Iterator[Tiling]:
-        return iter(best_tilings(self.workload, self.target.gpu))
-
-    def cycles(self, config: Tiling) -> float:
-        return best_tilings(self.workload, self.target.gpu)[config]
 
     def schedule(self, config: Tiling) -> Schedule:
         return self.blocks.automatic(1.0, config)
-
-    def specialization(self, config: Tiling) -> Specialization | None:
-        found = for_other_rows(self.workload, config, self.rows, self.target.gpu)
-        return found and Specialization(found[0], self.schedule(found[1]))
 
 
 def tiles_or_blocks(blocks: Blocks) -> Tiles | Blocks:
@@ -183,4 +175,5 @@ def tiles_or_blocks(blocks: Blocks) -> Tiles | Blocks:
     if (contraction := contraction_of(core, gpu)) is None:
         return blocks
     workload = Tiled.of(blocks.epilogue.after(core, blocks.position), contraction, gpu).workload
-    return Tiles(blocks.target, blocks.epilogue, blocks, workload, extent(contraction.roles.rows))
+    batch, rows, *_ = contraction.extents
+    return Tiles(blocks.target, blocks.epilogue, workload, batch, rows, blocks)

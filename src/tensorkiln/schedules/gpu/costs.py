@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 from tensorkiln.core.gpu import Gpu
 from tensorkiln.kernel.matrix_instructions import LANES, MatrixInstruction
@@ -19,10 +17,6 @@ GLOBAL_BYTES_PER_CYCLE = 32
 SHARED_BYTES_PER_CYCLE = 128
 _REGISTERS = 1 << 16
 _MOST_WARPS = 64
-_FULL_GRID = 108
-"""The multiprocessors of an A100. A larger GPU loses less by idling a few than by the smaller tiles that fill it."""
-
-_Config = TypeVar("_Config")
 
 
 def most_accumulators(instruction: MatrixInstruction, gpu: Gpu) -> int:
@@ -64,9 +58,3 @@ class BlockWork:
         busy = max(uses) + 0.3 * (sum(uses) - max(uses))
         waiting = (self.trips + 1) * TRIP_CYCLES + self.barriers * BARRIER_CYCLES
         return LAUNCH_CYCLES + each * busy + each / resident * waiting
-
-
-def favouring_full_grids(estimates: Mapping[_Config, tuple[float, int]], gpu: Gpu) -> dict[_Config, float]:
-    """From each config's cycles and blocks."""
-    enough = min(gpu.multiprocessors, _FULL_GRID)
-    return {config: cycles * (1 if count >= enough else 1.5) for config, (cycles, count) in estimates.items()}

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from tensorkiln.core.gpu import Gpu
 from tensorkiln.core.symbolic import Symbol
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.kernel.block_program import Array, BlockProgram
@@ -17,13 +16,13 @@ from tensorkiln.kernel.statements import Barrier
 _WIDEST_FAN = 16
 
 
-def all_reduce(program: BlockProgram, gpu: Gpu, reducer: Reducer, totals: Array, count: int, stride: int = 1) -> None:
+def all_reduce(program: BlockProgram, reducer: Reducer, totals: Array, count: int, stride: int = 1) -> None:
     """Combine these registers over each group of `count` threads that are `stride` apart. All get the result.
 
     Both numbers are powers of two, and every thread of the block must come here.
     """
     end = stride * count
-    while gpu.has_warps and stride < min(end, LANES):
+    while program.gpu.has_warps and stride < min(end, LANES):
         program.assign(totals, lambda *i: reducer.combine(totals[i], shuffled(totals[i], stride)))  # noqa: B023
         stride *= 2
     while stride < end:

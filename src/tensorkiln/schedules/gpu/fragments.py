@@ -53,9 +53,8 @@ class Warp:
         together = math.gcd(count * fragment.registers, 4)
         load, within = index("load", count * fragment.registers // together), self.lane % _MATRIX_LINES
         matrix = unflatten(load * together + self.lane // _MATRIX_LINES % together, registers.shape)
-        name, moved = (
-            ("load_matrices", (within, 0)) if tile.shape.is_depth_major else ("load_transposed_matrices", (0, within))
-        )
+        name = "load_matrices" if tile.shape.is_depth_major else "load_transposed_matrices"
+        moved = (within, 0) if tile.shape.is_depth_major else (0, within)
         with program.unrolled(load):
             places = registers[unflatten(load * together, registers.shape)], place(0, *matrix, *moved)
             program.emit(Intrinsic(name, (together,), places))

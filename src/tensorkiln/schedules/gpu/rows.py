@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tensorkiln.core.gpu import Gpu
+from tensorkiln.core.indexing import is_static
 from tensorkiln.core.symbolic import Size, Symbol, ceil_div, index, minimum
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
 from tensorkiln.kernel.block_program import BlockProgram, Formulas, with_values
 from tensorkiln.kernel.expr import Expr, substitute
+from tensorkiln.kernel.matrix_instructions import LANES
 from tensorkiln.kernel.statements import AWAIT_EARLIER_KERNELS, LoopKind
 from tensorkiln.kernel.threads import MOST_THREADS
 from tensorkiln.schedules.costs import blocks, sized
@@ -33,8 +35,13 @@ class _Sweep:
     margin: Size
 
     @property
-    def fits_registers(self) -> bool:
-        return (self.turn.highest + 1) * (self.lane.highest + 1) <= _MOST_HELD
+    def is_held(self) -> bool:
+        """Whether a thread's share fits its registers."""
+        return isinstance(self.turn.high, int) and (self.turn.highest + 1) * (self.lane.highest + 1) <= _MOST_HELD
+
+    @property
+    def kind(self) -> LoopKind:
+        return LoopKind.UNROLLED if self.is_held else LoopKind.SERIAL
 
 
 @dataclass(frozen=True)
@@ -52,9 +59,9 @@ class Rows:
         row_axes, stages = self.out.axes[: self.count], (*self.scalars, self.out)
         rows, group = extent(row_axes), self._group()
         together = max(_BLOCK_THREADS // group, 1)
-        while together > 1 and together * group > 32 and blocks(sized(rows), together) < self.gpu.multiprocessors:
+        while together > 1 and together * group > LANES and blocks(sized(rows), together) < self.gpu.multiprocessors:
             together //= 2
-        program = BlockProgram(together * group, {"rows": ceil_div(rows, together)})
+        program = BlockProgram(self.gpu, together * group, {"rows": ceil_div(rows, together)})
         within, member = program.coordinates(program.thread, {"row": together, "member": group})
         own = program.block[0] * together + within
         row = list(digits(row_axes, minimum(own, rows - 1)).values())
@@ -71,7 +78,7 @@ class Rows:
         for stage, sweep, value in zip(self.scalars, sweeps, values, strict=False):
             known[stage] = self._scalar(program, stage, sweep, with_values(value, known), group)
         sweep, at = sweeps[-1], self._position(self.out, row, sweeps[-1])
-        with program.loop(sweep.turn, _kind_of(sweep)), program.when(rows - 1 - own, sweep.margin):
+        with program.loop(sweep.turn, sweep.kind), program.when(rows - 1 - own, sweep.margin):
             place = formulas.destination(self.out, [at[axis] for axis in self.out.axes])
             program.store(place, with_values(values[-1], known), sweep.lane)
         return program
@@ -83,11 +90,11 @@ class Rows:
             return result[()]
         parts = program.registers(f"{stage.name}.parts", stage.dtype, sweep.lane.highest + 1)
         program.assign(parts, lambda _: reducer.identity(stage.dtype))
-        with program.loop(sweep.turn, _kind_of(sweep)), program.when(sweep.margin):
+        with program.loop(sweep.turn, sweep.kind), program.when(sweep.margin):
             program.store(parts[sweep.lane], reducer.combine(parts[sweep.lane], value), sweep.lane)
         terms: list[Expr] = [parts[n] for n in range(parts.shape[0])]
         program.store(result[()], reduce(reducer.combine, terms))
-        all_reduce(program, self.gpu, reducer, result, group)
+        all_reduce(program, reducer, result, group)
         return result[()]
 
     def _position(self, stage: Stage, row: Sequence[Size], sweep: _Sweep) -> dict[Symbol, Size]:
@@ -95,8 +102,10 @@ class Rows:
 
     def _group(self) -> int:
         """A vector for each thread if the rows are too few to fill the GPU, and else as many as its registers hold."""
-        length = max(sized(extent(stage.reduced)) for stage in self.scalars)
-        is_full = sized(extent(self.out.axes[: self.count])) >= 16 * self.gpu.multiprocessors
+        lengths, rows = [extent(stage.reduced) for stage in self.scalars], sized(extent(self.out.axes[: self.count]))
+        if rows < self.gpu.multiprocessors and not is_static(lengths):
+            return MOST_THREADS
+        length, is_full = max(map(sized, lengths)), rows >= 16 * self.gpu.multiprocessors
         threads = blocks(length, max(round((24 if is_full else 8) * self.scale), 1))
         return min(1 << (threads - 1).bit_length(), MOST_THREADS)
 
@@ -108,20 +117,12 @@ class Rows:
         return _Sweep(turn, lane, digits(axes, minimum(vector, vectors - 1) * lanes + lane), vectors - 1 - vector)
 
 
-def _kind_of(sweep: _Sweep) -> LoopKind:
-    return LoopKind.UNROLLED if _is_held(sweep) else LoopKind.SERIAL
-
-
-def _is_held(sweep: _Sweep) -> bool:
-    return isinstance(sweep.turn.high, int) and sweep.fits_registers
-
-
 def _preloaded(
     program: BlockProgram, values: Sequence[Expr], sweeps: Sequence[_Sweep], only_weights: bool
 ) -> list[Expr]:
     """Sweeps of one length have the same positions, so what several of them read is loaded once."""
     result = list(values)
-    for axes in dict.fromkeys((sweep.turn, sweep.lane) for sweep in sweeps if _is_held(sweep)):
+    for axes in dict.fromkeys((sweep.turn, sweep.lane) for sweep in sweeps if sweep.is_held):
         alike = [n for n, sweep in enumerate(sweeps) if (sweep.turn, sweep.lane) == axes]
         for n, value in zip(alike, preloaded(program, [values[n] for n in alike], axes, only_weights), strict=True):
             result[n] = value

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorkiln.core.dtypes import DType
-from tensorkiln.core.gpu import Gpu
 from tensorkiln.core.indexing import coarse_margin, is_aligned_run
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, highest, index
 from tensorkiln.kernel.block_program import WIDEST_ACCESS_BYTES, BlockProgram
@@ -71,9 +70,9 @@ class SharedTile:
     def at(self, step: Size, line: Size, term: Size) -> Load:
         return self._array[step % self._slots, *((line, term) if self.shape.is_depth_major else (term, line))]
 
-    def fill(self, gpu: Gpu, step: Size, element: Element) -> None:
+    def fill(self, step: Size, element: Element) -> None:
         """With asynchronous copies where the source lies in memory as the tile does, and else through registers."""
-        for size in _COPY_BYTES if gpu.has_warps else ():
+        for size in _COPY_BYTES if self._program.gpu.has_warps else ():
             lanes = size // self.shape.dtype.bytes
             if lanes and self.shape.stored[1] % lanes == 0 and self._move(step, element, lanes, _copying):
                 return
@@ -131,8 +130,8 @@ def slots_for(steps: Size, stages: int) -> int:
 class Pipeline:
     """A loop over steps, in which the tiles of the next `stages - 1` are on their way while one's are used."""
 
-    def __init__(self, program: BlockProgram, gpu: Gpu, steps: Size, stages: int) -> None:
-        self._program, self._gpu, self._steps, self._stages = program, gpu, steps, stages
+    def __init__(self, program: BlockProgram, steps: Size, stages: int) -> None:
+        self._program, self._steps, self._stages = program, steps, stages
         self._ahead = slots_for(steps, stages - 1)
         self._tiles: list[tuple[SharedTile, Element]] = []
 
@@ -153,7 +152,7 @@ class Pipeline:
             self._fetch(step, weights)
         program.emit(AWAIT_EARLIER_KERNELS)
         for tile, element in once:
-            tile.fill(self._gpu, 0, element)
+            tile.fill(0, element)
         with program.unrolled(step):
             self._fetch(step, [each for each in self._tiles if each not in weights])
             self._tell("commit_copies")
@@ -179,8 +178,8 @@ class Pipeline:
             # Under this name it is known to be a step, so the last tile needs a guard only if it is ragged.
             (known,) = self._program.coordinates(step, {"fetched": self._steps})
             for tile, element in tiles:
-                tile.fill(self._gpu, known, element)
+                tile.fill(known, element)
 
     def _tell(self, name: str, *numbers: int) -> None:
-        if self._gpu.has_warps:
+        if self._program.gpu.has_warps:
             self._program.emit(Intrinsic(name, numbers))

@@ -26,7 +26,7 @@ from tensorkiln.schedules.gpu.epilogues import Corner, TileWriter
 from tensorkiln.schedules.gpu.fragments import Accumulators, Warp
 from tensorkiln.schedules.gpu.products import Contraction, as_operand, digits, inlined, runs_along_lines
 from tensorkiln.schedules.gpu.staging import Pipeline
-from tensorkiln.schedules.gpu.tilings import Tiling, Workload
+from tensorkiln.schedules.gpu.tilings import ProductWorkload, Tiling
 
 _LONGEST_RUN = 8
 
@@ -47,20 +47,18 @@ class Tiled:
         """Tiles lie as their operands do in memory, except that `ldmatrix` transposes only elements of 16 bits."""
         total, layouts = product.total, _weights_layouts(product)
         can_transpose = not product.instruction.uses_tensor_cores or product.instruction.operand.bytes == 2
-        sides = (product.left, product.roles.rows), (product.right, product.roles.columns)
         left, right = (
-            can_transpose and runs_along_lines(inlined(total, x), lines, total.reduced) for x, lines in sides
+            can_transpose and runs_along_lines(inlined(total, factor), lines, total.reduced)
+            for factor, lines in ((product.left, product.roles.rows), (product.right, product.roles.columns))
         )
         return Tiled(consumer, product, gpu, (not left, not right or bool(layouts)), layouts)
 
     @property
-    def workload(self) -> Workload:
-        extents, instruction = self.contraction.extents, self.contraction.instruction
+    def workload(self) -> ProductWorkload:
+        extents = self.contraction.extents
+        details = self.is_depth_major, self.consumer.dtype.bytes, isinstance(extents[-1], int)
         batch, rows, columns, depth = map(sized, extents)
-        is_fixed = isinstance(extents[-1], int)
-        return Workload(
-            instruction, batch, rows, columns, depth, self.is_depth_major, self.consumer.dtype.bytes, is_fixed
-        )
+        return ProductWorkload(self.gpu, self.contraction.instruction, batch, rows, columns, depth, *details)
 
     def split(self, tiling: Tiling) -> tuple[Stage, Tiled]:
         """What takes the consumer's place, and the contraction to tile. With split-K, that stores each part's sums."""
@@ -92,7 +90,7 @@ class Tiled:
         product, roles, instruction = self.contraction, self.contraction.roles, self.contraction.instruction
         batches, height, width, depth = product.extents
         grid = {"batch": batches, "band": ceil_div(height, tiling.rows), "panel": ceil_div(width, tiling.columns)}
-        program = BlockProgram(LANES * tiling.warps, grid)
+        program = BlockProgram(self.gpu, LANES * tiling.warps, grid)
         batch, band, panel = program.block
         team = {"slice": tiling.slices, "down": tiling.warps_down, "across": tiling.warps_across, "lane": LANES}
         part, down, across, lane = program.coordinates(program.thread, team)
@@ -115,7 +113,7 @@ class Tiled:
             return operand(product.right, roles.position(batch, 0, column), width - 1 - column, step, term)
 
         step = index("step", ceil_div(depth, tiling.depth))
-        pipeline = Pipeline(program, self.gpu, step.high + 1, tiling.stages)
+        pipeline = Pipeline(program, step.high + 1, tiling.stages)
         left_shape, right_shape = tiling.tile_shapes(instruction, self.is_depth_major)
         lefts, rights = pipeline.tile("left", left_shape, left), pipeline.tile("right", right_shape, right)
         corner = Corner(batch, band * tiling.rows + down * warp_rows, panel * tiling.columns + across * warp_columns)
