@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tensorkiln.graph.graph import Graph, Value
@@ -28,23 +28,47 @@ Rule: TypeAlias = Callable[[Value], Value | Declined | None]
 """Given a value, builds an equal and better one. It may leave unused nodes behind."""
 
 
-def rewrite(graph: Graph, rules: Sequence[Rule], revisit: bool = True) -> list[NearMiss]:
+@dataclass
+class RewriteLog:
+    """Numbers the rewrites of a compile from 1, across its passes. A search over `budget` finds the first wrong one."""
+
+    budget: int | None = None
+    """How many rewrites may be made."""
+    entries: list[str] = field(default_factory=list)
+
+    @property
+    def is_full(self) -> bool:
+        return self.budget is not None and len(self.entries) >= self.budget
+
+    def record(self, rule: Rule, value: Value) -> None:
+        source = f"  # {', '.join(map(ascii, value.origins))}" if value.origins else ""
+        self.entries.append(f"rewrite {len(self.entries) + 1}: {rule.__name__} replaces {value}{source}")
+
+    def __str__(self) -> str:
+        return "".join(f"{entry}\n" for entry in self.entries)
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule], revisit: bool = True, log: RewriteLog | None = None) -> list[NearMiss]:
     """Apply the first rule that fires to each value, operands first.
 
     With `revisit`, new nodes and the users of replaced ones are tried again, so the rules must not undo each other.
+    Rules that a correct result needs are run with no `log`, so that no budget stops them. Nor does one stop folding.
     """
     graph.prune()
     pending = deque(graph.order())
     declined: dict[Value, NearMiss] = {}
-    rules = (fold_constants, *rules)
     with graph.deriving_from(()):
         while pending:
             value = pending.popleft()
             declined.pop(value, None)
             graph.origins = value.origins
-            for rule in rules if value.is_live and value.operands and value is not graph.results else ():
+            # A rule may change the graph before it returns, so the budget is consulted first.
+            allowed = (fold_constants,) if log and log.is_full else (fold_constants, *rules)
+            for rule in allowed if value.is_live and value.operands and value is not graph.results else ():
                 outcome = rule(value)
                 if isinstance(outcome, Value) and outcome is not value:
+                    if log and rule is not fold_constants:
+                        log.record(rule, value)
                     users, created = graph.replace(value, outcome), graph.prune()
                     if revisit:
                         pending.extendleft(reversed(created))

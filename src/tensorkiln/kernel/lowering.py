@@ -56,6 +56,7 @@ from tensorkiln.kernel.statements import (
 )
 from tensorkiln.kernel.storage import Storage
 from tensorkiln.kernel.updates import Decision, Update, owner_of
+from tensorkiln.kernel.verify import verified
 
 STACK_BYTES = 4096
 """Local buffers up to this size go on the stack, from where the C compiler can move them to registers."""
@@ -90,7 +91,7 @@ def lower(schedule: Schedule) -> Kernel:
 
     arguments = {storage[tensor].buffer: tensor for tensor in inputs}
     layouts = {storage[tensor].buffer: storage[tensor].layout for tensor in inputs}
-    return Kernel(tuple(map(build, roots)), arguments, layouts)
+    return Kernel(tuple(verified(build(stage)) for stage in roots), arguments, layouts)
 
 
 def _function(

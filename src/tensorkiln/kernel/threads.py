@@ -29,6 +29,7 @@ from tensorkiln.kernel.statements import (
     statements_in,
     with_blocks,
 )
+from tensorkiln.kernel.verify import verified
 
 MOST_THREADS = 256
 """What phones' GPUs allow in a block."""
@@ -69,7 +70,7 @@ def for_threads(function: Function) -> Function:
         raise ScheduleError(f"{names} take {size} bytes of shared memory, and a block has {MOST_SHARED_BYTES}")
     body = (*map(Allocate, shared, offsets), AWAIT_EARLIER_KERNELS, *body)
     threads = min(max((highest(loop.extent) for loop in loops), default=1), MOST_THREADS)
-    return replace(function, body=body, scratch_bytes=size, threads=max(threads, 1))
+    return verified(replace(function, body=body, scratch_bytes=size, threads=max(threads, 1)))
 
 
 def _thread_loops(block: Block) -> list[For]:

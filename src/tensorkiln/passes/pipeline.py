@@ -6,8 +6,10 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 from tensorkiln.core.techniques import Technique
+from tensorkiln.core.verifying import blaming, is_verifying
 from tensorkiln.graph.graph import Graph
-from tensorkiln.graph.rewrite import NearMiss, Rule, rewrite
+from tensorkiln.graph.rewrite import NearMiss, RewriteLog, Rule, rewrite
+from tensorkiln.graph.verify import verify
 from tensorkiln.passes import (
     affine,
     halves,
@@ -31,8 +33,12 @@ class Pass:
     rules: tuple[Rule, ...]
     revisit: bool = True
 
-    def run(self, graph: Graph) -> list[NearMiss]:
-        return [miss for each in graph.family() for miss in rewrite(each, self.rules, self.revisit)]
+    def run(self, graph: Graph, log: RewriteLog | None = None) -> list[NearMiss]:
+        with blaming(f"the pass {self.name}"):
+            near_misses = [miss for each in graph.family() for miss in rewrite(each, self.rules, self.revisit, log)]
+            if is_verifying():
+                verify(graph)
+        return near_misses
 
 
 def graph_passes(techniques: Set[Technique], weights: str | None = None, precision: str = "float32") -> Iterator[Pass]:

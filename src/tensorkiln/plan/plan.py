@@ -28,6 +28,9 @@ class Location:
     space: Space
     index: int
 
+    def __str__(self) -> str:
+        return f"{self.space.name.lower()} {self.index}"
+
 
 @dataclass(frozen=True)
 class Call:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tensorkiln.core.errors import ModelError
-from tensorkiln.core.symbolic import Symbol, highest, lowest, symbols_of, typical
+from tensorkiln.core.symbolic import Size, Symbol, highest, lowest, symbols_of, typical
+from tensorkiln.core.verifying import is_verifying
 from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.primitives.state import StatePair
@@ -14,8 +16,10 @@ from tensorkiln.plan.arena import Allocation, arrange
 from tensorkiln.plan.capacity import Capacities
 from tensorkiln.plan.kernels import CompiledGroup
 from tensorkiln.plan.plan import NOWHERE, Call, Dimension, Location, Plan, Port, Requirement, Space, State
-from tensorkiln.plan.sequence import Place, Sequencer, Step
+from tensorkiln.plan.sequence import PendingAction, Place, Sequencer, Step
+from tensorkiln.plan.sizes import Slot
 from tensorkiln.plan.slots import Slots
+from tensorkiln.plan.verify import verify
 from tensorkiln.plan.weights import WeightPool
 
 _FIRST_CAPACITY = 8
@@ -24,13 +28,23 @@ _FIRST_CAPACITY = 8
 
 @dataclass(frozen=True)
 class Planned:
+    """A plan, with what its tables were made from."""
+
     plan: Plan
-    step_groups: tuple[CompiledGroup, ...]
-    """The group that each step belongs to."""
-    allocations: Mapping[Allocation, int]
+    setup: Sequence[Step]
+    steps: Sequence[Step]
+    actions: Sequence[PendingAction]
+    allocations: Mapping[Allocation, Slot]
     """What is in the arena, each with the slot of its offset."""
     symbols: tuple[Symbol, ...]
     """What the size program's dimensions stand for: the plan's dimensions, then the unknowns."""
+    formulas: Mapping[Slot, Size]
+    """What the slots compute, but for the arena's offsets."""
+
+    @cached_property
+    def step_groups(self) -> tuple[CompiledGroup, ...]:
+        """The group that each step belongs to."""
+        return tuple(step.group for step in self.steps)
 
 
 def make_plan(
@@ -100,4 +114,7 @@ def make_plan(
         unknown_count=len(capacities.unknowns),
         states=tuple(map(state, pairs)),
     )
-    return Planned(plan, tuple(step.group for step in sequence.steps), offsets, symbols)
+    planned = Planned(plan, sequence.setup, sequence.steps, sequence.actions, offsets, symbols, slots.formulas)
+    if is_verifying():
+        verify(planned)
+    return planned

@@ -33,6 +33,10 @@ class Slots:
         self._numbers = {symbol: number for number, symbol in enumerate(dimensions)}
         self._known: dict[Size, Slot] = {symbol: self.program.dimension(n) for n, symbol in enumerate(dimensions)}
 
+    @property
+    def formulas(self) -> dict[Slot, Size]:
+        return {slot: size for size, slot in self._known.items()}
+
     def number_of(self, dimension: Symbol) -> int:
         return self._numbers[dimension]
 
