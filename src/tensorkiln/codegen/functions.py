@@ -101,9 +101,9 @@ class FunctionPrinter:
                 self._cursors[buffer] = cursor = self._scopes.fresh("ahead")
                 start = size(offset * buffer.dtype.bytes)
                 line(f"uintptr_t {cursor} = (uintptr_t){self._values.buffer(buffer)} + ({start});")
-            case Prefetch(buffer, step_bytes):
+            case Prefetch(buffer, stride_bytes):
                 line(f"__builtin_prefetch((const void *){self._cursors[buffer]}, 0, 2);")
-                line(f"{self._cursors[buffer]} += {step_bytes};")
+                line(f"{self._cursors[buffer]} += {stride_bytes};")
 
     def _loop(self, loop: For) -> None:
         name, extent = self._scopes.fresh(loop.variable.name), self._scopes.size(loop.extent)

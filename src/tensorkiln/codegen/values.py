@@ -226,7 +226,7 @@ class ValuePrinter:
         """The instructions take whole registers, and a left operand that is the same in all lanes."""
         if not self._varies(dot.right) or self._varies(dot.left):
             return self._value(dot.instruction.meaning(*dot.children))
-        if dot.takes_two_steps:
+        if dot.takes_two_instructions:
             return self._value(DotAddition(dot.instruction, dot.total, dot.products))
         operands = {"left": self._vector(dot.left), "word": self._value(dot.left), "right": self._vector(dot.right)}
         return self._onto(dot.total, dot.instruction.spelling, **operands)

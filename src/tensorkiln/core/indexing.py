@@ -58,7 +58,7 @@ def unflatten(position: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
 
 
 def stride_along(size: Size, moving: Symbol) -> Size | None:
-    """How much `size` grows with each step of a symbol, or None if that varies."""
+    """How much `size` grows when a symbol grows by 1, or None if that varies."""
     line = linear_in(size, moving)
     return None if line is None or moving in symbols_of(line[0]) | symbols_of(line[1]) else line[0]
 

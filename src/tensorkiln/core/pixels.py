@@ -12,7 +12,7 @@ LONGEST_SIDE = 1 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Pixels:
-    """How 8-bit pixels become a model's input. The steps are resize, crop, colour order, range, mean and std.
+    """How 8-bit pixels become a model's input. In order: resize, crop, colour order, range, mean and std.
 
     Attributes:
         range: The numbers that stand for the levels 0 and 255.

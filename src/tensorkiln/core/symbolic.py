@@ -19,8 +19,8 @@ from typing import Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 _CACHE_ENTRIES = 1 << 16
-_PROOF_STEPS = 200
-"""Minima and maxima fork a proof. Past this many steps, the answer is "not proved"."""
+_PROOF_GOALS = 200
+"""Minima and maxima fork a proof. Past this many goals, the answer is "not proved"."""
 
 _interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 _serials = itertools.count()
@@ -313,11 +313,11 @@ def at_most(a: Size, b: Size) -> bool:
 
 @lru_cache(_CACHE_ENTRIES)
 def _proves_nonnegative(claim: Size) -> bool:
-    steps = itertools.count()
+    goals = itertools.count()
 
     def holds(size: Size) -> bool:
         """Replace the deepest atom by whichever of its bounds makes the size smaller."""
-        if lowest(size) >= 0 or highest(size) < 0 or next(steps) > _PROOF_STEPS:
+        if lowest(size) >= 0 or highest(size) < 0 or next(goals) > _PROOF_GOALS:
             return lowest(size) >= 0
         atom = max((atom for monomial in terms_of(size) for atom in monomial), key=lambda atom: atom.depth)
         if (line := linear_in(size, atom)) is None:
@@ -395,8 +395,8 @@ def _long_division(size: Size, divisor: Size) -> tuple[Size, Size]:
         others = list(monomial)
         for atom in leading:
             others.remove(atom)
-        step = from_terms({tuple(others): factor // scale})
-        whole, size = whole + step, size - step * divisor
+        term = from_terms({tuple(others): factor // scale})
+        whole, size = whole + term, size - term * divisor
 
 
 @lru_cache(_CACHE_ENTRIES)

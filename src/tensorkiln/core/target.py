@@ -1,7 +1,8 @@
 """What the compiler knows about a CPU: how to build for it, and what its cost model needs.
 
 A platform, such as `x86_64-linux`, has tiers of instructions. A `Target` is one tier on one platform.
-A GPU takes a tier's place: `aarch64-android:opencl` has its kernels on the device, and the rest in the lowest tier.
+The host is the CPU that calls a model, and the target `host` is this machine's. A device is a GPU that a host drives.
+A device takes a tier's place: `aarch64-android:opencl` has its kernels on the GPU, and the rest in the lowest tier.
 CUDA's architectures may follow, as in `aarch64-linux:cuda:sm_87` or `cuda:sm_80,sm_89`.
 """
 

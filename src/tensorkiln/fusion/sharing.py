@@ -1,7 +1,7 @@
 """Lets groups that are alike but for a few numbers share one kernel, which takes those numbers as arguments.
 
 They may differ in scalar constants, in where their slices start, and in which measured sizes they use. So the experts
-of a mixture, the steps of an unrolled loop and the layers of a quantised model are each compiled once.
+of a mixture, the iterations of an unrolled loop and the layers of a quantised model are each compiled once.
 """
 
 from __future__ import annotations

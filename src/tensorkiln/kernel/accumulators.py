@@ -1,4 +1,4 @@
-"""Partial totals of a reduction: one for each lane and each factored iteration, folded in halves at the end."""
+"""Partial accumulators of a reduction: one for each lane and each factored iteration, folded in halves at the end."""
 
 from collections.abc import Callable, Iterator, Sequence
 

@@ -47,14 +47,14 @@ def _decode_magnitude(code: Expr, layout: FloatFormat) -> Expr:
     """The bits of the float32."""
     aligned = code << _FRACTION_BITS - layout.fraction_bits
     normal = aligned + (_BIAS - layout.bias << _FRACTION_BITS)
-    subnormal = (code.cast(F32) * _subnormal_step(layout)).bitcast(I32)
+    subnormal = (code.cast(F32) * _subnormal_ulp(layout)).bitcast(I32)
     finite = select(code < 1 << layout.fraction_bits, subnormal, normal)
     if layout.specials in (Specials.IEEE, Specials.ALL_ONES):
         return select(code > layout.largest_code, aligned | _INFINITY, finite)
     return finite
 
 
-def _subnormal_step(layout: FloatFormat) -> float:
+def _subnormal_ulp(layout: FloatFormat) -> float:
     return 2.0 ** (1 - layout.bias - layout.fraction_bits)
 
 
@@ -93,8 +93,8 @@ def _encode_magnitude(size: Expr, layout: FloatFormat) -> Expr:
     rounded = size + ((1 << dropped - 1) - 1) + (size >> dropped & 1) >> dropped
     if layout.bias == _BIAS:
         return rounded
-    # Adding a number whose last place is one subnormal step rounds to such steps, and counts them in its low bits.
-    shifter = _subnormal_step(layout) * 2**_FRACTION_BITS
+    # Adding a number whose last place is one subnormal ulp rounds to such units, and counts them in its low bits.
+    shifter = _subnormal_ulp(layout) * 2**_FRACTION_BITS
     subnormal = (size.bitcast(F32) + shifter).bitcast(I32) & (1 << _FRACTION_BITS) - 1
     rebias = _BIAS - layout.bias
     return select(size < rebias + 1 << _FRACTION_BITS, subnormal, rounded - (rebias << layout.fraction_bits))

@@ -41,9 +41,9 @@ _ERFC_LEVELS = 24
 
 _PIECE_BITS = 26
 """Such a piece times either half of a float64 is exact."""
-_BAND_BITS, _BANDS = 128, 8
+_BRACKET_BITS, _BRACKETS = 128, 8
 _PIECES = 11
-"""286 bits: 180 that only reach whole turns for the largest number of a band, and 106 for the fraction."""
+"""286 bits: 180 that only reach whole turns for the largest number of a bracket, and 106 for the fraction."""
 
 
 def _halves(x: Expr) -> tuple[Expr, Expr]:
@@ -157,16 +157,16 @@ def turns_per_radian(bits: int) -> int:
     return (one << bits) // (32 * _arccotangent(5, one) - 8 * _arccotangent(239, one))  # Machin's formula.
 
 
-def _band_shift(band: int) -> int:
-    """Every number in a band, if that is not the first, is a multiple of 2 to this power."""
-    return max(band * _BAND_BITS - 52, 0)
+def _bracket_shift(bracket: int) -> int:
+    """Every number in a bracket, if that is not the first, is a multiple of 2 to this power."""
+    return max(bracket * _BRACKET_BITS - 52, 0)
 
 
 @cache
-def _turns_per_step(band: int) -> list[float]:
+def _turns_per_unit(bracket: int) -> list[float]:
     """The fraction of `2 ** shift / (2 pi)`, in pieces."""
     kept = _PIECES * _PIECE_BITS
-    digits = turns_per_radian(_band_shift(band) + kept)
+    digits = turns_per_radian(_bracket_shift(bracket) + kept)
     places = range(kept - _PIECE_BITS, -1, -_PIECE_BITS)
     return [math.ldexp((digits >> place) % (1 << _PIECE_BITS), place - kept) for place in places]
 
@@ -174,17 +174,17 @@ def _turns_per_step(band: int) -> list[float]:
 def _fraction_of_a_turn(size: Expr) -> tuple[Expr, Expr]:
     """`size / (2 pi)` less whole turns, as a sum of two floats that is good to about 2 ** -100."""
 
-    def by_band(numbers: list[float]) -> Expr:
+    def by_bracket(numbers: list[float]) -> Expr:
         chosen: Expr = constant(F64, numbers[0])
-        for band in range(1, _BANDS):
-            chosen = select(size < 2.0 ** (band * _BAND_BITS), chosen, numbers[band])
+        for bracket in range(1, _BRACKETS):
+            chosen = select(size < 2.0 ** (bracket * _BRACKET_BITS), chosen, numbers[bracket])
         return chosen
 
-    halves = _halves(size * by_band([2.0 ** -_band_shift(band) for band in range(_BANDS)]))
+    halves = _halves(size * by_bracket([2.0 ** -_bracket_shift(bracket) for bracket in range(_BRACKETS)]))
     total: Expr = constant(F64, 0)
     error = total
-    for pieces in zip(*map(_turns_per_step, range(_BANDS)), strict=True):
-        for part in (half * by_band(list(pieces)) for half in halves):
+    for pieces in zip(*map(_turns_per_unit, range(_BRACKETS)), strict=True):
+        for part in (half * by_bracket(list(pieces)) for half in halves):
             total, lost = sum_and_error(total - round_even(total), part - round_even(part))
             error += lost
     return total, error
@@ -212,7 +212,7 @@ def cos(x: Expr) -> Expr:
 
 
 def remainder(a: Expr, b: Expr) -> Expr:
-    """C's `fmod`, which is exact. The power of two between the operands is reduced by squaring, in 11 steps."""
+    """C's `fmod`, which is exact. The power of two between the operands is reduced by squaring, in 11 rounds."""
     (dividend, upper), (modulus, lower) = whole_and_exponent(a), whole_and_exponent(b)
 
     def product(x: Expr, y: Expr) -> Expr:

@@ -233,7 +233,10 @@ class Load(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Guard(Expr):
-    """`inside` if `margin >= 0`, else `outside`. Only that side is evaluated, so it may protect a read."""
+    """`inside` if `margin >= 0`, else `outside`. Only that side is evaluated, so it may protect a read.
+
+    Every predicate on positions is written in this way, as a margin: a size that is negative where the predicate fails.
+    """
 
     dtype: DType
     margin: Size
@@ -294,7 +297,7 @@ class Lookup(Expr):
 
 
 class Accumulating(Expr):
-    """A term that one instruction can both compute and add to a total."""
+    """A term that one instruction can both compute and add to an accumulator."""
 
     def onto(self, total: Expr) -> Expr:
         raise NotImplementedError

@@ -1,7 +1,8 @@
 """The integer dot products that C cannot express, as rows of data.
 
 Each works on 32-bit lanes that hold several narrow integers, multiplies those pair by pair, and adds all the products
-to the lane's total. None rounds or saturates: x86's `pmaddubsw` could, so it gets only weights that are too small to.
+to the lane's accumulator, `total`. None rounds or saturates: x86's `pmaddubsw` could, so it gets only weights that are
+too small to.
 """
 
 from __future__ import annotations
@@ -68,13 +69,13 @@ class Dot(Accumulating):
         return self.instruction(self.left, self.right)
 
     @property
-    def takes_two_steps(self) -> bool:
+    def takes_two_instructions(self) -> bool:
         return bool(self.instruction.addition) and self is not self.products
 
 
 @dataclass(frozen=True, eq=False)
 class DotAddition(Expr):
-    """The second step of a dot product that takes two."""
+    """The second instruction of a dot product that takes two."""
 
     instruction: DotProduct
     total: Expr

@@ -229,7 +229,9 @@ class _FunctionBuilder:
         for rule in rules:
             stored, last = point.storage[rule.tensor], [span.stop - 1 for span in regions[rule.tensor]]
             block.append(StartPrefetch(stored.buffer, stored.offset(last) + 1))
-        block += [Prefetch(point.storage[r.tensor].buffer, r.step_bytes) for r in point.prefetches if r.during is loop]
+        block += [
+            Prefetch(point.storage[r.tensor].buffer, r.stride_bytes) for r in point.prefetches if r.during is loop
+        ]
         for stage in filter(regions.__contains__, producers):
             point = self._allocate(point, stage, regions[stage], block)
             block += self._produce(point, stage, regions[stage])

@@ -231,7 +231,7 @@ def whole_and_exponent(x: Expr) -> tuple[Expr, Expr]:
 
 
 def remainder(a: Expr, b: Expr) -> Expr:
-    """C's `fmod`, which is exact. The power of two between the operands is reduced by squaring, in 4 steps."""
+    """C's `fmod`, which is exact. The power of two between the operands is reduced by squaring, in 4 rounds."""
     (dividend, upper), (modulus, lower) = whole_and_exponent(a), whole_and_exponent(b)
     reciprocal, distance = 1 / apply(Opcode.MAX, modulus, 1).cast(F32), apply(Opcode.MAX, upper - lower, 0)
 

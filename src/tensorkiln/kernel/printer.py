@@ -73,7 +73,7 @@ def _lines(statement: Statement) -> Iterator[str]:
         case StartPrefetch():
             yield f"prefetch from {statement.buffer.name}[{statement.offset}]"
         case Prefetch():
-            yield f"prefetch {statement.buffer.name}, step {statement.step_bytes} bytes"
+            yield f"prefetch {statement.buffer.name}, stride {statement.stride_bytes} bytes"
         case Barrier():
             yield "barrier"
         case Intrinsic():

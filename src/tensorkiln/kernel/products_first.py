@@ -27,7 +27,7 @@ def _distributed(row: Statement) -> Block | None:
             return None
     # Two products fit: one takes the spare register, and the last takes that of the operand that they share.
     is_row = row.extent == row.width == 2 and row.variable not in dot.left.symbols
-    if not (is_row and dot.takes_two_steps and lanes.extent == lanes.width):
+    if not (is_row and dot.takes_two_instructions and lanes.extent == lanes.width):
         return None
     held = Buffer("products", I32, row.width * lanes.width, is_padded=True)
     place = row.variable * lanes.width + lanes.variable

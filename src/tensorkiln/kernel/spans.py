@@ -114,9 +114,9 @@ class SpanFinder:
             rises = at_most(0, slope)
             if span is None or not (rises or at_most(slope, 0)):
                 return None
-            start, step = (slope * span.start, slope) if rises else (slope * (span.stop - 1), -slope)
+            start, stride = (slope * span.start, slope) if rises else (slope * (span.stop - 1), -slope)
             total = Span(
-                total.start + start, total.extent + step * (span.extent - 1), total.most + step * (span.most - 1)
+                total.start + start, total.extent + stride * (span.extent - 1), total.most + stride * (span.most - 1)
             )
         return Span(total.start, total.extent, total.extent) if self._is_fixed(total.extent) else total
 

@@ -58,7 +58,7 @@ class For:
 
 @dataclass(frozen=True)
 class If:
-    """Runs `then` if no margin is negative."""
+    """Runs `then` if its predicate holds, which is where no margin is negative."""
 
     margins: tuple[Size, ...]
     then: Block
@@ -116,7 +116,7 @@ class Prefetch:
     """Fetches the cache line at the buffer's cursor, then moves the cursor on."""
 
     buffer: Buffer
-    step_bytes: int
+    stride_bytes: int
 
 
 @dataclass(frozen=True)

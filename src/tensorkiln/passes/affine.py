@@ -34,7 +34,7 @@ def split_bias(value: Value) -> tuple[Value, Array | None]:
 
 
 def out_of_range(dtype: DType, weights: Array, bias: Array | None) -> Declined | None:
-    """Constants that a rewrite has multiplied together may leave the range that each step of the model stayed in."""
+    """Constants that a rewrite has multiplied together may leave the range that each node of the model stayed in."""
     limits = np.finfo(dtype.numpy)
     peak = np.maximum(weights.max(initial=0), -weights.min(initial=0))
     if not peak <= limits.max or (bias is not None and not (np.abs(bias) <= limits.max).all()):
@@ -48,8 +48,10 @@ def pointwise_conv_to_matmul(value: Value) -> Value | None:
     if not isinstance(op, Conv) or max(op.window.size) > 1 or op.window.is_padded or value.operands[1].shape[0] != 1:
         return None
     x, filters = value.operands
-    steps = (1, *op.window.strides, 1)
-    visited = reindex(x, (*value.shape[:-1], x.shape[-1]), lambda *i: [at * n for at, n in zip(i, steps, strict=True)])
+    strides = (1, *op.window.strides, 1)
+    visited = reindex(
+        x, (*value.shape[:-1], x.shape[-1]), lambda *i: [at * n for at, n in zip(i, strides, strict=True)]
+    )
     return matmul(visited, reshape(filters, filters.shape[-2:]))
 
 

@@ -79,7 +79,7 @@ def window_over_halves(value: Value) -> Value | None:
 
 
 def _follows_product(value: Value) -> bool:
-    """Whether it is one of half precision, or that after some elementwise steps with constants."""
+    """Whether it is one of half precision, or that after some elementwise operations with constants."""
     while isinstance(value.op, ew.Elementwise):
         computed = [x for x in dict.fromkeys(value.operands) if x.data is None]
         if len(computed) != 1:

@@ -54,8 +54,8 @@ def _order_in_memory(value: Value) -> tuple[int, ...] | None:
                 Substitution(dict.fromkeys(axes, 0) | {axis: at})(value.op.indices[moved[-1]]) for at in (0, axis.high)
             )
             # Of the axes that one source axis was split into, any of size 1 stays in front.
-            steps = typical(axis.high)
-            speeds[place] = (moved[-1], -abs(typical(end - start)) / steps if steps > 0 else -math.inf)
+            span = typical(axis.high)
+            speeds[place] = (moved[-1], -abs(typical(end - start)) / span if span > 0 else -math.inf)
     ranked = iter(sorted(speeds, key=speeds.__getitem__))
     order = tuple(next(ranked) if place in speeds else place for place in range(value.rank))
     return None if order == tuple(range(value.rank)) else order

@@ -84,7 +84,7 @@ def _row_mean_of(value: Value) -> Value | None:
 
 
 def recognize_attention(value: Value) -> Value | Declined | None:
-    """A product, elementwise steps, a softmax and another product."""
+    """A product, elementwise operations, a softmax and another product."""
     if not isinstance(value.op, MatMul):
         return None
     weights, values = value.operands
@@ -110,15 +110,15 @@ def recognize_attention(value: Value) -> Value | Declined | None:
     # Scales move from the operands to the scores, where one serves for all and the operands can be read in place.
     (query_scale, queries), (key_scale, keys) = map(_unscaled, path[0].operands)
     scale = query_scale * key_scale
-    for before, step in itertools.pairwise(path):
-        assert isinstance(step.op, Elementwise)
-        if any(x.data is not None and not x.data.any() for _, x in operands_of(step, ew.add)):
+    for before, node in itertools.pairwise(path):
+        assert isinstance(node.op, Elementwise)
+        if any(x.data is not None and not x.data.any() for _, x in operands_of(node, ew.add)):
             continue  # A mask of zeros can change only a zero's sign, which a softmax does not see.
-        if not adjustments and (scaled := _unscaled(step))[1] is before:
+        if not adjustments and (scaled := _unscaled(node))[1] is before:
             scale *= scaled[0]
             continue
-        extras += [x for x in dict.fromkeys(step.operands) if x is not before and x not in extras]
-        adjustments.append(Adjustment(step.op, tuple(None if x is before else extras.index(x) for x in step.operands)))
+        extras += [x for x in dict.fromkeys(node.operands) if x is not before and x not in extras]
+        adjustments.append(Adjustment(node.op, tuple(None if x is before else extras.index(x) for x in node.operands)))
     if scale != 1:
         adjustments.insert(0, Adjustment(ew.multiply, (None, len(extras))))
         extras.append(value.graph.constant(scale, value.dtype))
@@ -131,11 +131,11 @@ def _unscaled(value: Value) -> tuple[float, Value]:
     return (scale, parts[0]) if is_mild else (1, value)
 
 
-def _path_to_scores(value: Value, steps: int) -> list[Value] | None:
+def _path_to_scores(value: Value, depth: int) -> list[Value] | None:
     """A matrix product, and the elementwise nodes of its type that lead from it to this value."""
     if isinstance(value.op, MatMul):
         return [value]
-    for operand in value.operands if isinstance(value.op, Elementwise) and steps else ():
-        if operand.type == value.type and (path := _path_to_scores(operand, steps - 1)):
+    for operand in value.operands if isinstance(value.op, Elementwise) and depth else ():
+        if operand.type == value.type and (path := _path_to_scores(operand, depth - 1)):
             return [*path, value]
     return None

@@ -50,7 +50,7 @@ def fold_offset_into_bias(value: Value) -> Value | None:
     sums, offset = with_constant(converted.operands[0], ew.subtract) or (value, None)
     if offset is None or not isinstance(sums.op, IntegerLayer):
         return None
-    # The sums are rounded before they cancel, which is far below a step but would show in a float result.
+    # The sums are rounded before they cancel, which is far below a quantisation level but would show in a float result.
     if not all(user.op is QUANTIZE for user in value.users):
         return None
     merged = value.graph.constant(bias - offset * scale.astype(np.float64), F32)

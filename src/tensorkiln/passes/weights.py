@@ -54,7 +54,7 @@ def weight_rules(bits: int) -> tuple[Rule, ...]:
 
 
 def quantize_blocks(matrix: Array, bits: int) -> tuple[Array, Array]:
-    """The words and the scales. A scale's sign gives a block's largest weight the one extra negative step."""
+    """The words and the scales. A scale's sign gives a block's largest weight the one extra negative level."""
     (depth, outputs), block, half = matrix.shape, _BLOCK[bits], 1 << bits - 1
     blocks = -(-depth // block)
     words = np.empty((-(-depth * bits // 32), outputs), np.int32)
@@ -66,13 +66,13 @@ def quantize_blocks(matrix: Array, bits: int) -> tuple[Array, Array]:
         tight = np.where(high > -low, high, low) / -half
         tight = np.where(np.abs(tight) < np.finfo(np.float32).tiny, 1, tight)
         tried = [tight * stretch for stretch in _STRETCHES[bits]]
-        errors = [((_steps(weights, each, half) - weights / each) ** 2).sum(1, keepdims=True) for each in tried]
+        errors = [((_levels(weights, each, half) - weights / each) ** 2).sum(1, keepdims=True) for each in tried]
         costs = [error * stretch**2 for error, stretch in zip(errors, _STRETCHES[bits], strict=True)]
         best = np.choose(np.argmin(costs, 0), tried)
-        words[columns] = packed(_steps(weights, best, half).astype(np.int8).reshape(blocks * block, -1)[:depth], bits)
+        words[columns] = packed(_levels(weights, best, half).astype(np.int8).reshape(blocks * block, -1)[:depth], bits)
         scales[columns] = best[:, 0]
     return words, scales
 
 
-def _steps(weights: Array, scales: Array, half: int) -> Array:
+def _levels(weights: Array, scales: Array, half: int) -> Array:
     return np.asarray(np.rint(weights / scales).clip(-half, half - 1))

@@ -34,7 +34,7 @@ class Location:
 
 @dataclass(frozen=True)
 class Call:
-    """A step: `function(buffers, sizes, task, scratch)` for each task below `tasks`, in any order."""
+    """A step of the plan: `function(buffers, sizes, task, scratch)` for each task below `tasks`, in any order."""
 
     function: str
     buffers: tuple[Location, ...]

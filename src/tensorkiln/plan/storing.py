@@ -59,6 +59,6 @@ def store(data: Array, layout: Layout, dtype: np.dtype[np.generic], into: Array)
 def _parts(data: Array, multiple: int) -> tuple[int, list[tuple[int, Array]]]:
     """The axis that is outermost in memory, and slices along it with their starts, which are multiples."""
     axis = max(range(data.ndim), key=lambda axis: abs(data.strides[axis]) * (data.shape[axis] > 1))
-    step = max(data.shape[axis] * _PART_BYTES // data.nbytes // multiple, 1) * multiple
-    starts = range(0, data.shape[axis], step)
-    return axis, [(start, data[(*[slice(None)] * axis, slice(start, start + step))]) for start in starts]
+    length = max(data.shape[axis] * _PART_BYTES // data.nbytes // multiple, 1) * multiple
+    starts = range(0, data.shape[axis], length)
+    return axis, [(start, data[(*[slice(None)] * axis, slice(start, start + length))]) for start in starts]

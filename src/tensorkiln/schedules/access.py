@@ -30,7 +30,7 @@ class Access:
         return self.reads[0].tensor if is_view else None
 
     def stride(self, axis: Symbol) -> Size | None:
-        """The step through memory of a view, or None if the stage is no view or the step varies."""
+        """The stride through memory of a view, or None if the stage is no view or the stride varies."""
         return stride_along(self.offsets[0], axis) if self.viewed else None
 
     def contiguous_axis(self) -> int:
@@ -42,7 +42,7 @@ class Access:
         return max(reversed(range(len(self.stage.axes))), key=lambda place: score(self.stage.axes[place]))
 
     def is_one_run(self, outer: Symbol, inner: Symbol, stored_at: Size) -> bool:
-        """Whether a step of `outer` is to every address and guard what a whole pass of `inner` is."""
+        """Whether an iteration of `outer` is to every address and guard what a whole pass of `inner` is."""
         positions = [size for node in self.nodes if not isinstance(node, Read | Lookup) for size in node.sizes]
         for size in (stored_at, *self.offsets, *positions):
             if outer in symbols_of(size) or inner in symbols_of(size):

@@ -19,7 +19,7 @@ from tensorkiln.ops.primitives.reduce import numpy_softmax, softmax_parts
 
 
 class Adjustment(NamedTuple):
-    """An elementwise step between the scores and the softmax, such as a scale or a mask."""
+    """An elementwise operation between the scores and the softmax, such as a scale or a mask."""
 
     op: Elementwise
     operands: tuple[int | None, ...]
@@ -45,7 +45,7 @@ class Attention(Primitive):
 
     def __str__(self) -> str:
         return (
-            f"attention<{', '.join([step.op.label for step in self.adjustments] + ['zeroes_nan'] * self.zeroes_nan)}>"
+            f"attention<{', '.join([each.op.label for each in self.adjustments] + ['zeroes_nan'] * self.zeroes_nan)}>"
         )
 
     def infer(self, *operands: TensorType) -> TensorType:

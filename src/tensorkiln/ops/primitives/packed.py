@@ -38,7 +38,7 @@ class Unpack(Primitive):
         count, dtype = 32 // self.bits, I8 if self.bits == 8 else DType.I4
 
         def element(k: Size, n: Size) -> Expr:
-            steps = part(words[k // count, n], Index(k % count).cast(I32), dtype).cast(F32)
-            return (steps - zeros[0][k // self.block, n] if zeros else steps) * scales[k // self.block, n]
+            levels = part(words[k // count, n], Index(k % count).cast(I32), dtype).cast(F32)
+            return (levels - zeros[0][k // self.block, n] if zeros else levels) * scales[k // self.block, n]
 
         return compute("unpacked", (self.depth, words.shape[-1]), element)

@@ -1,6 +1,6 @@
 """Linear quantisation. Scales and zero points broadcast with the tensor.
 
-The steps between float32 and bytes are primitives, so that a pass can find the layers between them. Bytes that are
+Conversions between float32 and bytes are primitives, so that a pass can find the layers between them. Bytes that are
 computed are always uint8: an int8 is the uint8 that is 128 more, and so is its zero point.
 """
 
@@ -98,17 +98,17 @@ def _spelled_out(x: Value, zero: Value, *scale: Value) -> Value:
     return multiply(cast(centered, scale[0].dtype), scale[0]) if scale else centered
 
 
-def saturate(steps: Value, zero: Value | None, dtype: DType, clips_floats: bool = True) -> Value:
+def saturate(levels: Value, zero: Value | None, dtype: DType, clips_floats: bool = True) -> Value:
     """Rounds ties to even. An integer type rounds before the zero point is added, and a float type after."""
     if dtype.is_float and dtype.bits <= 8:
         # Taking off a zero keeps a negative zero, where adding one would not.
         return convert(
-            steps if zero is None else subtract(steps, subtract(0, cast(zero, steps.dtype))), dtype, clips_floats
+            levels if zero is None else subtract(levels, subtract(0, cast(zero, levels.dtype))), dtype, clips_floats
         )
     if not dtype.is_integer or dtype.bytes > 2:
         raise UnsupportedError(f"quantising to {dtype.value} is not implemented")
-    rounded = round_even(steps)
-    return convert(clip(rounded if zero is None else add(rounded, cast(zero, steps.dtype)), *dtype.limits), dtype)
+    rounded = round_even(levels)
+    return convert(clip(rounded if zero is None else add(rounded, cast(zero, levels.dtype)), *dtype.limits), dtype)
 
 
 def without_zero_point(x: Value, zero: Value | None) -> Value:

@@ -135,10 +135,10 @@ def _same_position(shape: Shape, other: Shape) -> Shape:
     return (*indices, *unflatten(flatten(axes[start:], shape[start:]), other[len(indices) :]))
 
 
-def slice_axis(x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Value:
+def slice_axis(x: Value, axis: int, start: Size, length: Size, stride: int = 1) -> Value:
     """`length` elements from `start`, all of which must be inside `x`."""
     shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
-    return reindex(x, shape, lambda *i: (*i[:axis], start + step * i[axis], *i[axis + 1 :]))
+    return reindex(x, shape, lambda *i: (*i[:axis], start + stride * i[axis], *i[axis + 1 :]))
 
 
 def respell(x: Value, shape: Sequence[Size]) -> Value:

@@ -45,9 +45,9 @@ class Scan(Stepwise):
         (x,) = operands
         totals = compute("running", x.shape, lambda *i: x[i])
         axes = axes_of([maximum(size - 1, 0) if axis == self.axis else size for axis, size in enumerate(x.shape)])
-        step = axes[self.axis]
-        following = [at + 1 if at is step else at for at in axes]
-        add_update(totals, axes, following, lambda term: self.reducer.combine(totals[axes], term), set(axes) - {step})
+        along = axes[self.axis]
+        following = [at + 1 if at is along else at for at in axes]
+        add_update(totals, axes, following, lambda term: self.reducer.combine(totals[axes], term), set(axes) - {along})
         return totals
 
     def parallel_algorithm(self, *operands: Tensor) -> Stage:

@@ -92,7 +92,7 @@ class _Field(IntEnum):
     """What a merge writes for each element, in this order."""
 
     SOURCE = 0
-    """Where it was before this merge. That also tells the next step how far each of the two runs is used up."""
+    """Where it was before this merge. That also tells the next iteration how far each of the two runs is used up."""
     KEY = 1
     ORIGIN = 2
 

@@ -1,4 +1,4 @@
-"""The primitives whose algorithms update a stage step by step, because an element depends on those before it."""
+"""The primitives whose algorithms update a stage in sequence, because an element depends on those before it."""
 
 from abc import abstractmethod
 
@@ -13,5 +13,5 @@ class Stepwise(Primitive):
         """How much arithmetic it nominally has, on operands of these shapes."""
 
     def parallel_algorithm(self, *operands: Tensor) -> Stage:
-        """The result for a GPU: more work may be done, so that no thread has a long chain of steps."""
+        """The result for a GPU: more work may be done, so that no thread has a long chain of updates."""
         return self.algorithm(*operands)

@@ -136,8 +136,8 @@ class _Tasks:
         cycles = sum(self._cycles_per_row(member, axes) for member, axes in members.items())
         height = max(int(TASK_WORK_CYCLES * scale / cycles), 1)
         is_plain = not any(member.reducer for member in members) and len(members) == 1
-        step = 1 if is_plain and row != long[-1] else loops[stage].width if row == long[-1] else _SHARED_ROWS
-        bands, within = s.split(axes[row], -(-height // step) * step)
+        unit = 1 if is_plain and row != long[-1] else loops[stage].width if row == long[-1] else _SHARED_ROWS
+        bands, within = s.split(axes[row], -(-height // unit) * unit)
         s.parallel(*axes[:row], bands)
         self._task_of |= dict.fromkeys(members.keys() - {stage}, bands)
         return [*axes[:row], within, *axes[row + 1 :]], False
@@ -169,10 +169,10 @@ def _sources(stage: Stage, body: Expr) -> list[Tensor]:
 
 
 def _moved_by(axis: Symbol, read: Read) -> int:
-    """The one axis of the tensor along which the read steps forward with this index, or else -1."""
+    """The one axis of the tensor along which the read moves forward with this index, or else -1."""
     places = [place for place, at in enumerate(read.indices) if axis in symbols_of(at)]
-    step = stride_along(read.indices[places[0]], axis) if len(places) == 1 else None
-    return places[0] if isinstance(step, int) and step > 0 else -1
+    stride = stride_along(read.indices[places[0]], axis) if len(places) == 1 else None
+    return places[0] if isinstance(stride, int) and stride > 0 else -1
 
 
 def _keep_guards_at_edges(s: Schedule, bodies: Mapping[Stage, Expr], consumers: Mapping[Stage, Stage]) -> None:

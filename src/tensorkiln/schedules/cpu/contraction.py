@@ -1,4 +1,8 @@
-"""Matrix products and direct convolutions: register tiles over panels of the right operand."""
+"""Matrix products (GEMM and GEMV) and direct convolutions: a microkernel over panels of the right operand.
+
+A convolution is an implicit GEMM. There is no im2col buffer: the microkernel reads its rows from the padded image.
+A band is the consecutive rows of the image that one task computes. A matrix product has an image of height 1.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,7 @@ class Blocking:
     whole_image: bool
     """The rows run through all of an image's pixels."""
     band: int
-    """For each task: positions on the axis outside the rows, ..."""
+    """For each task: rows of the image, ..."""
     row_tiles: int
     """... tiles along the rows, ..."""
     panels: int
@@ -52,7 +56,7 @@ class Blocking:
 
 @dataclass(frozen=True)
 class Halo:
-    """For the band and the rows: how far a step moves in the left operand, and how far each position reads."""
+    """For the height and the rows: the stride through the left operand, and how far each position reads."""
 
     strides: tuple[int, int] = (1, 1)
     reach: tuple[int, int] = (1, 1)
@@ -68,13 +72,13 @@ class Halo:
         if self.row_length:
             band, rows = blocks(rows, self.row_length) + (rows % self.row_length > 0), self.row_length
         return math.prod(
-            (n - 1) * step + far for n, step, far in zip((band, rows), self.strides, self.reach, strict=True)
+            (n - 1) * stride + far for n, stride, far in zip((band, rows), self.strides, self.reach, strict=True)
         )
 
 
 @dataclass(frozen=True)
 class Contraction(KernelFamily[Blocking]):
-    """`sums[..., band, row, column]`, where only `right` varies along the columns, which are its last axis."""
+    """`sums[..., height, row, column]`, where only `right` varies along the columns, which are its last axis."""
 
     name = "contraction"
     sums: Stage
@@ -89,9 +93,9 @@ class Contraction(KernelFamily[Blocking]):
 
     @cached_property
     def _extents(self) -> tuple[int, int, Size, Size, int]:
-        *batch, band, rows, columns = self.sums.shape
+        *batch, height, rows, columns = self.sums.shape
         depth = math.prod(sized(extent_of(axis)) for axis in self.sums.reduced)
-        return math.prod(map(sized, batch)), sized(band), rows, columns, depth
+        return math.prod(map(sized, batch)), sized(height), rows, columns, depth
 
     @property
     def _left_length(self) -> int:
@@ -99,27 +103,27 @@ class Contraction(KernelFamily[Blocking]):
         return sized(extent_of(self.sums.reduced[-1]))
 
     def _tile_cycles(self, tile: Tile) -> float:
-        batch, band, rows, columns, depth = self._extents
-        return batch * band * tile.cycles(self.target, rows, columns, depth, self.epilogue.operations)
+        batch, height, rows, columns, depth = self._extents
+        return batch * height * tile.cycles(self.target, rows, columns, depth, self.epilogue.operations)
 
     def configs(self) -> Iterator[Blocking]:
-        _, band, rows, columns, _ = self._extents
+        _, height, rows, columns, _ = self._extents
         ranked = sorted(tiles(self.target, self.lanes(self.sums.dtype), rows, columns), key=self._tile_cycles)
         stagings = [Staging.IN_PLACE] if self.left_is_view else [Staging.TASK, Staging.STEP]
         for tile in ranked[:_TILES_CONSIDERED]:
             row_tiles = list(even_blocks(blocks(sized(rows), tile.rows)))
-            bands = list(even_blocks(band)) if self.halo.reach[0] > 1 else [1]
+            bands = list(even_blocks(height)) if self.halo.reach[0] > 1 else [1]
             panels = even_blocks(blocks(sized(columns), tile.columns))
             for choice in itertools.product(bands, row_tiles[: 3 if len(bands) > 1 else None], panels, stagings):
                 for rows_outside in (False, True)[: 1 + (choice[2] > 1)]:
                     yield Blocking(tile, self.halo.row_length is not None, *choice[:3], rows_outside, choice[3])
 
     def cycles(self, config: Blocking) -> float:
-        batch, band, symbolic_rows, symbolic_columns, depth = self._extents
+        batch, height, symbolic_rows, symbolic_columns, depth = self._extents
         rows, columns, tile, width = sized(symbolic_rows), sized(symbolic_columns), config.tile, self.sums.dtype.bytes
         block_rows, panels = min(config.row_tiles * tile.rows, rows), blocks(columns, tile.columns)
-        row_blocks = batch * blocks(band, config.band) * blocks(rows, block_rows)
-        row_tiles, column_blocks = batch * band * blocks(rows, tile.rows), blocks(panels, config.panels)
+        row_blocks = batch * blocks(height, config.band) * blocks(rows, block_rows)
+        row_tiles, column_blocks = batch * height * blocks(rows, tile.rows), blocks(panels, config.panels)
         left = self.halo.positions(config.band, block_rows) * self._left_length * width
         panel, l1, l2 = depth * tile.columns * width, self.target.l1_bytes * 0.75, self.target.l2_bytes * 0.6
 
@@ -140,7 +144,7 @@ class Contraction(KernelFamily[Blocking]):
             cycles += repeats * panels * depth * tile.vectors * _UNPACKING_CYCLES
         # The output is written a few lines at a time, which the hardware prefetcher does not follow.
         run = tile.columns * (config.panels if config.rows_outside else 1) * width
-        cycles += batch * band * rows * blocks(columns * width, run) * 6 * (run < columns * width)
+        cycles += batch * height * rows * blocks(columns * width, run) * 6 * (run < columns * width)
         if config.rows_outside:  # Nothing fetches the weights ahead of their first use.
             cycles += 0.3 * panels * panel / costs.MEMORY_BYTES_PER_CYCLE
         if config.staging == Staging.TASK and self.halo.reach[0] > 1 and not config.whole_image and block_rows < rows:
@@ -152,16 +156,16 @@ class Contraction(KernelFamily[Blocking]):
     def _staging_cycles(self, staging: Staging, bytes_in_blocks: int, column_blocks: int) -> float:
         if staging == Staging.TASK:
             return 2 * bytes_in_blocks * column_blocks / costs.L2_BYTES_PER_CYCLE
-        batch, band, rows, *_ = self._extents
-        whole = batch * self.halo.positions(band, sized(rows)) * self._left_length * self.sums.dtype.bytes
+        batch, height, rows, *_ = self._extents
+        whole = batch * self.halo.positions(height, sized(rows)) * self._left_length * self.sums.dtype.bytes
         # Each core reads what the others wrote, and the next run takes those lines back.
         return costs.STEP_CYCLES + 4 * whole / costs.SHARED_BYTES_PER_CYCLE
 
     def schedule(self, config: Blocking) -> Schedule:
         tile, out = config.tile, self.epilogue.after(self.sums, self.position)
         s = Schedule(out)
-        *batch, band, rows, columns = s.loops(out)
-        bands, in_band = s.split(band, config.band)
+        *batch, height, rows, columns = s.loops(out)
+        bands, in_band = s.split(height, config.band)
         row_tiles, row = split_rows(s, rows, out.shape[-2], tile)
         row_blocks, row_tile = s.split(row_tiles, config.row_tiles)
         panels, vector, lane = split_columns(s, columns, tile)
@@ -199,7 +203,7 @@ class Contraction(KernelFamily[Blocking]):
         return config.row_tiles > 1 and not config.rows_outside
 
     def specialization(self, config: Blocking) -> Specialization | None:
-        """A decoder's prompt has many rows and each later token one, which only waits for the weights.
+        """A decoder's prefill has many rows. Each later token has one: a GEMV, which only waits for the weights.
 
         A tile that is one row by several panels has four times as many of their cache lines on the way at once.
         """

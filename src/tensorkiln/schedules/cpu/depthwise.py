@@ -42,7 +42,7 @@ class Patch:
 
 @dataclass(frozen=True)
 class DepthwiseWindow(KernelFamily[Patch]):
-    """`totals[..., band, pixel, channel]`, reduced over a window of `source`."""
+    """`totals[..., height, pixel, channel]`, reduced over a window of `source`."""
 
     name = "window"
     totals: Stage
@@ -70,10 +70,10 @@ class DepthwiseWindow(KernelFamily[Patch]):
         return ((2 * count, None) for count in lines)
 
     def configs(self) -> Iterator[Patch]:
-        *_, band, width, _ = map(sized, self.totals.shape)
+        *_, height, width, _ = map(sized, self.totals.shape)
         for pixels, slides in self._register_tiles():
             row_tiles = list(even_blocks(blocks(width, pixels)))[:3]
-            for rows, across, channels in itertools.product(even_blocks(band), row_tiles, self._channel_blocks()):
+            for rows, across, channels in itertools.product(even_blocks(height), row_tiles, self._channel_blocks()):
                 yield Patch(pixels, slides, rows, across, *channels)
 
     def _tile_cycles(self, pixels: int, slides: bool) -> float:
@@ -86,11 +86,11 @@ class DepthwiseWindow(KernelFamily[Patch]):
         return max(products, loads / target.loads_per_cycle) + 0.1 * loads + finish
 
     def cycles(self, config: Patch) -> float:
-        *batch, band, width, channels = map(sized, self.totals.shape)
-        vectors, rows = blocks(channels, self.lanes(self.totals.dtype)), math.prod(batch) * band
+        *batch, height, width, channels = map(sized, self.totals.shape)
+        vectors, rows = blocks(channels, self.lanes(self.totals.dtype)), math.prod(batch) * height
         block_width, block_vectors = min(config.tiles * config.pixels, width), min(config.vectors, vectors)
         channel_blocks = blocks(vectors, block_vectors)
-        tasks = math.prod(batch) * blocks(band, config.band) * blocks(width, block_width) * channel_blocks
+        tasks = math.prod(batch) * blocks(height, config.band) * blocks(width, block_width) * channel_blocks
 
         whole, rest = whole_and_rest(self.totals.shape[-2], config.pixels)
         row = whole * self._tile_cycles(config.pixels, config.slides) + (rest > 0) * self._tile_cycles(
@@ -115,8 +115,8 @@ class DepthwiseWindow(KernelFamily[Patch]):
     def schedule(self, config: Patch) -> Schedule:
         out, lanes = self.epilogue.after(self.totals), self.lanes(self.totals.dtype)
         s = Schedule(out)
-        *batch, band, width, channels = s.loops(out)
-        bands, in_band = s.split(band, config.band)
+        *batch, height, width, channels = s.loops(out)
+        bands, in_band = s.split(height, config.band)
         row_tiles, pixel = s.split(width, config.pixels, Tail.PEEL)
         tile_blocks, tile = s.split(row_tiles, config.tiles)
         vectors, lane = s.vectorize(channels, lanes)

@@ -1,4 +1,8 @@
-"""The register tile at the heart of every contraction: rows of broadcast scalars times vectors of columns."""
+"""The microkernel of every contraction: a tile of accumulators that stays in registers for a whole reduction.
+
+For each term, it loads a few vectors of the right operand's columns, and multiplies them by one broadcast scalar from
+each row of the left. With a single row, it is a GEMV's.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from tensorkiln.schedules.vectors import unrolled_vectors
 _MOST_ROWS = 12
 """Each row may need a pointer, and x86-64 has 15 general registers."""
 _TILE_CYCLES = 18
-"""Zeroing the sums, the loop's mispredicted end, and the last products' latency."""
+"""Zeroing the accumulators, the loop's mispredicted end, and the last products' latency."""
 _PEEL_WHEN_WASTE = 0.01
 """A short last tile gets code of its own if computing it whole would waste this share."""
 
@@ -48,13 +52,14 @@ class Tile:
         def one(height: int, width: int) -> float:
             products = height * width * (1 if target.has_fma else 1.5) / target.fma_units
             loads = (height / (target.by_lane or 1) + width) / target.loads_per_cycle
-            step_bytes = (width + height / self.lanes) * target.vector_bytes
-            if depth * step_bytes > target.l1_bytes * 0.75:
-                loads = max(loads, step_bytes / L2_BYTES_PER_CYCLE)
+            term_bytes = (width + height / self.lanes) * target.vector_bytes
+            if depth * term_bytes > target.l1_bytes * 0.75:
+                loads = max(loads, term_bytes / L2_BYTES_PER_CYCLE)
             # Loads that nearly fill their ports, or sums that barely cover the latency, cost a little as well.
-            step = math.pow(products**8 + (1.1 * loads) ** 8 + (0.9 * target.fma_latency) ** 8, 1 / 8)
-            step += 0.04 * loads  # Of two tiles that both fill the FMA units, the one with fewer loads measures faster.
-            return depth * step + _TILE_CYCLES + height * width * (1 + epilogue / target.fma_units)
+            each_term = math.pow(products**8 + (1.1 * loads) ** 8 + (0.9 * target.fma_latency) ** 8, 1 / 8)
+            # Of two tiles that both fill the FMA units, the one with fewer loads measures faster.
+            each_term += 0.04 * loads
+            return depth * each_term + _TILE_CYCLES + height * width * (1 + epilogue / target.fma_units)
 
         tall, short = whole_and_rest(rows, self.rows)
         wide, narrow = divmod(blocks(sized(columns), self.lanes), self.vectors)
@@ -65,7 +70,7 @@ class Tile:
 
 
 def tiles(target: Target, lanes: int, rows: Size, columns: Size) -> Iterator[Tile]:
-    """Those whose sums, one vector for each column, and one broadcast fit in the registers."""
+    """Those whose accumulators, one vector for each column, and one broadcast fit in the registers."""
     spare = target.registers - (1 if target.has_fma else 2)
     for vectors in range(1, min(blocks(sized(columns), lanes), 8) + 1):
         # With a single row, each column vector is used once and needs no register.
@@ -91,7 +96,7 @@ def split_columns(s: Schedule, loop: Loop, tile: Tile) -> tuple[Loop, Loop, Loop
 def accumulate(
     s: Schedule, sums: Stage, at: Loop, tile: Tile, row_axis: int = -2, column_axis: int = -1, most_terms: int = 4
 ) -> tuple[Loop, int]:
-    """Keep a tile of a reduction in registers. Returns its innermost real loop, and the terms that each pass adds."""
+    """Make a reduction a microkernel. Returns its innermost real loop, and the terms that each pass adds."""
     loops = s.axis_loops(sums)
     kept, reduced = loops[: len(sums.axes)], loops[len(sums.axes) :]
     row, column = kept[row_axis], kept[column_axis]
