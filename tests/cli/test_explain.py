@@ -90,9 +90,8 @@ def test_dump_writes_each_form_in_order(tensorkiln, layers):
     status, out, _ = tensorkiln(f"compile {layers} -o out --dump dump --json")
     files = {file.name[3:]: file.read_text() for file in sorted(Path("dump").iterdir())}
     assert status == 0 and "import" in json.loads(out)["timings"]
-    assert [name for name in files if name in ("imported.txt", "layout.txt", "fusion.txt", "kernels.c")] == [
-        *("imported.txt", "layout.txt", "fusion.txt", "kernels.c")
-    ]
+    forms = ["imported.txt", "layout.txt", "rewrites.txt", "fusion.txt", "loops.txt", "kernels.c", "plan.txt"]
+    assert [name for name in files if name in forms] == forms
     assert "matmul" in files["imported.txt"] and "kernel 0" in files["fusion.txt"] and "TK_FMA" in files["kernels.c"]
 
 
@@ -136,3 +135,11 @@ def test_verify_saves_no_tensors_over_its_input(tensorkiln, layers, folder):
     np.savez("reference.npz", x=np.zeros((1, 32), np.float32))
     status, _, err = tensorkiln(f"verify {layers} --input reference.npz --dump-tensors {folder}")
     assert status == 2 and "--dump-tensors" in err
+
+
+def test_a_dump_ends_its_list_of_rewrites_at_the_budget(tensorkiln):
+    save("(float[4] x) => (float[4] y) <float one = {1}> { a = Mul(x, one) b = Softmax(a) y = Div(b, one) }")
+    assert tensorkiln("compile net.onnx -o out --emit source --dump dump --rewrite-budget 1").status == 0
+    (rewrite,) = next(Path("dump").glob("*rewrites.txt")).read_text().splitlines()
+    assert rewrite.startswith("rewrite 1: drop_unit_factor replaces multiply")
+    assert "at least 0" in tensorkiln("compile net.onnx -o out --rewrite-budget -1").err

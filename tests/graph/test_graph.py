@@ -88,3 +88,14 @@ def test_rewriting_runs_to_a_fixed_point_and_reports_near_misses(graph, x):
         "%2: f32[n, 6] = negate(%1)  # 'last'",
         "output 'y' = %2",
     ]
+
+
+def test_an_output_that_is_replaced_leaves_the_graph():
+    graph = Graph()
+    x = graph.add_input("x", TensorType(F32, (2,)))
+    graph.add_output("y", add(x, 1))
+    graph.prune()
+    graph.set_output("y", add(x, 2))
+    graph.prune()
+    verify(graph)
+    assert [*x.users] == [graph.outputs["y"]]

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from models import parse
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.core.dtypes import F32, I32
 from tensorkiln.core.symbolic import index, symbol
 from tensorkiln.kernel import lowering

@@ -6,7 +6,8 @@ from functools import cache
 import pytest
 
 from models import normal, parse
-from tensorkiln.compiler.pipeline import Options, compile_model
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.plan import planner
 from tensorkiln.plan.arena import Allocation, arrange
 from tensorkiln.plan.plan import Location, Space, Verb
@@ -23,7 +24,8 @@ LOOP = """(float[8,8] x, int64 count, bool go) => (float[] y) {
     }>
 }"""
 BRANCH = """(float[8] x, bool flag) => (float[] y) {
-    y = If(flag) <then_branch = yes () => (float[8] a) { a = Neg(x) }, else_branch = no () => (float[8] b) { b = Abs(x) }>
+    y = If(flag) <then_branch = yes () => (float[8] a) { a = Neg(x) },
+        else_branch = no () => (float[8] b) { b = Abs(x) }>
 }"""
 
 

@@ -13,6 +13,7 @@ from tensorkiln.core.dtypes import I8, U8
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.symbolic import typical
 from tensorkiln.core.techniques import Technique
+from tensorkiln.core.verifying import blaming, is_verifying
 from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.layout import Layout
@@ -97,10 +98,13 @@ class KernelCompiler:
     def _compile(self, group: Group, layouts: Mapping[int, Layout]) -> CompiledGroup:
         label = self.choices.get(group.key)
         techniques = sorted(technique.value for technique in self.techniques)
-        key = key_of(_compiler_identity(), group.key, repr((self.backend.target, techniques, label, layouts)))
+        # A kernel that was cached with the verifier off has not been verified.
+        settings = (self.backend.target, techniques, label, layouts, is_verifying())
+        key = key_of(_compiler_identity(), group.key, repr(settings))
         if key not in self._compiled:
             main = group.anchor or group.output
-            with self.progress.piece("kernel", next(iter(main.origins), main.op.name)) as facts:
+            name = next(iter(main.origins), main.op.name)
+            with self.progress.piece("kernel", name) as facts, blaming(f"the kernel for {name}"):
                 if stored := Cache.default().get(key):
                     # The cache also supplies the machine code that is about to run, so it is trusted already.
                     kernel = pickle.loads(stored)

@@ -135,6 +135,8 @@ class PublicOptions:
             declaration, value = each.metadata.get("declaration"), getattr(self, each.name)
             if declaration and declaration.choices and value not in (each.default, *declaration.choices):
                 raise OptionError(f"{each.name} must be one of {', '.join(declaration.choices)}, not {value!r}")
+            if declaration and declaration.form == Form.COUNT and (value or 0) < 0:
+                raise OptionError(f"{each.name} must be at least 0, not {value}")
         if self.name is not None and not NAME_PATTERN.fullmatch(self.name):
             rule = "at most 200 ASCII letters, digits and _, with no digit first"
             raise OptionError(f"the name {self.name!r} must be {rule}")
@@ -144,6 +146,9 @@ class PublicOptions:
 class Options(PublicOptions):
     """With those that only the tools use. One that has a declaration is a flag too."""
 
+    rewrite_budget: int | None = option(
+        None, Form.COUNT, Effect.GRAPH, "Make only the first N rewrites of the graph, to search for a wrong one."
+    )
     without: frozenset[Technique] = frozenset()
     timed: bool = False
     """Build the library with a timer around each step."""

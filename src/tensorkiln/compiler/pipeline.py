@@ -25,12 +25,14 @@ from tensorkiln.fusion.group import Group, format_groups
 from tensorkiln.fusion.sharing import share_kernels
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.printer import format_graph
-from tensorkiln.graph.rewrite import NearMiss
+from tensorkiln.graph.rewrite import NearMiss, RewriteLog
+from tensorkiln.graph.verify import verifying_after
 from tensorkiln.ops.primitives.custom import External
 from tensorkiln.ops.primitives.state import StatePair, declare_state
 from tensorkiln.passes.pipeline import graph_passes
 from tensorkiln.plan.kernels import CompiledGroup
 from tensorkiln.plan.planner import Planned, make_plan
+from tensorkiln.plan.printer import format_plan
 from tensorkiln.plan.storing import widening_group
 from tensorkiln.plan.weights import WeightPool
 from tensorkiln.runtime.bundle import Bundle
@@ -71,17 +73,21 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
             options.passes,
             options.pixels,
         )
-        state = [] if options.state is None else declare_state(graph, options.state)
+        with verifying_after("import", graph):
+            state = [] if options.state is None else declare_state(graph, options.state)
+            graph.prune()
         progress.artifact("imported.txt", lambda: format_graph(graph))
     with progress.phase("optimise"):
-        near_misses = []
-        for step in graph_passes(options.techniques, options.weights, options.precision):
-            with progress.piece("pass", step.name) as facts:
-                near_misses += step.run(graph)
+        near_misses, log = [], RewriteLog(options.rewrite_budget)
+        for each in graph_passes(options.techniques, options.weights, options.precision):
+            with progress.piece("pass", each.name) as facts:
+                near_misses += each.run(graph, log)
                 facts["nodes"] = graph.node_count
-            progress.artifact(f"{step.name}.txt", lambda: format_graph(graph))
-        backend.legalize(graph)
-        with progress.piece("pass", "fusion") as facts:
+            progress.artifact(f"{each.name}.txt", lambda: format_graph(graph))
+        progress.artifact("rewrites.txt", lambda: str(log))
+        with verifying_after("legalize", graph):
+            backend.legalize(graph)
+        with progress.piece("pass", "fusion") as facts, verifying_after("fusion", graph):
             groups, unfused = fuse(graph, bands=Technique.BAND_FUSION in options.techniques)
             groups = share_kernels(backend.split_groups(groups), graph.unknowns)
             facts.update(nodes=graph.node_count, groups=len(groups))
@@ -136,6 +142,7 @@ def compile_optimized(
                 target: make_plan(optimized.graph, groups, in_place, optimized.state, weights, *setup)
                 for target, groups in compiled.items()
             }
+            progress.artifact("plan.txt", lambda: format_plan(planned[lead]))
         tiers = [_tier(each, planned[each], compiled[each]) for each in options.tiers if each in planned]
         return Compilation(lead, optimized, planned[lead], assemble(tiers, units))
 

@@ -108,7 +108,7 @@ class Graph:
         self.requirements: dict[Size, Requirement] = {}
         self.origins: tuple[str, ...] = parent.origins if parent else ()
         self.created: list[Value] = []
-        """The nodes added since `prune` last ran."""
+        """The nodes added since `prune` last ran, and the outputs replaced since then."""
         self.unknowns: list[Symbol] = parent.unknowns if parent else []
         """The sizes that only a run finds out, in the whole model."""
         self._spill: Spill = parent._spill if parent else Spill()
@@ -174,6 +174,7 @@ class Graph:
         self._add_result(name, value)
 
     def set_output(self, name: str, value: Value) -> None:
+        self.created.append(self.outputs[name])  # If nothing else uses it, the next `prune` removes it.
         self.set_operands(self.results, tuple(value if role == name else old for role, old in self._with_roles()))
 
     def add_check(self, passed: Value, message: str) -> None:

@@ -1,7 +1,20 @@
 """The invariants that every pass must keep."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tensorkiln.core.symbolic import symbols_of
+from tensorkiln.core.verifying import blaming, is_verifying
 from tensorkiln.graph.graph import Graph
+
+
+@contextmanager
+def verifying_after(name: str, graph: Graph) -> Iterator[None]:
+    """Surrounds a pass. If the verifiers are on, the graph is verified when it ends, and a fault is put down to it."""
+    with blaming(f"the pass {name}"):
+        yield
+        if is_verifying():
+            verify(graph)
 
 
 def verify(root: Graph) -> None:

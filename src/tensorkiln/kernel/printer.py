@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import assert_never
 
+from tensorkiln.core.symbolic import Shape
 from tensorkiln.kernel.builtins import Builtin
 from tensorkiln.kernel.expr import Constant, Expr, Index, Load, Lookup, Opcode, Operation, walk
 from tensorkiln.kernel.statements import (
@@ -56,7 +57,7 @@ def _lines(statement: Statement) -> Iterator[str]:
             yield f"{statement.kind.value}{width} {statement.variable} < {statement.extent}:"
             yield from _indented(statement.body)
         case If():
-            yield f"if {' and '.join(f'{margin} >= 0' for margin in statement.margins)}:"
+            yield f"if {_predicate(statement.margins)}:" if statement.margins else "scope:"
             yield from _indented(statement.then)
             if statement.otherwise:
                 yield "else:"
@@ -68,8 +69,8 @@ def _lines(statement: Statement) -> Iterator[str]:
         case Let():
             yield f"let {statement.variable} = {statement.value}"
         case Allocate():
-            place = "the stack" if statement.scratch_offset is None else f"scratch + {statement.scratch_offset}"
-            yield f"allocate {_declaration(statement.buffer)} at {place}"
+            place = "on the stack" if statement.scratch_offset is None else f"at scratch + {statement.scratch_offset}"
+            yield f"allocate {_declaration(statement.buffer)} {place}"
         case StartPrefetch():
             yield f"prefetch from {statement.buffer.name}[{statement.offset}]"
         case Prefetch():
@@ -78,10 +79,14 @@ def _lines(statement: Statement) -> Iterator[str]:
             yield "barrier"
         case Intrinsic():
             arguments = [*map(str, statement.numbers), *(f"&{_format_node(place, [])}" for place in statement.places)]
-            tests = " and ".join(f"{margin} >= 0" for margin in statement.margins or ())
+            tests = _predicate(statement.margins or ())
             yield f"{statement.name}({', '.join(arguments)}){f' if {tests}' if tests else ''}"
         case _:
             assert_never(statement)
+
+
+def _predicate(margins: Shape) -> str:
+    return " and ".join(f"{margin} >= 0" for margin in margins)
 
 
 def _assignment(left: str, value: Expr) -> Iterator[str]:

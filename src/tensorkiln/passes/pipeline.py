@@ -6,10 +6,9 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 from tensorkiln.core.techniques import Technique
-from tensorkiln.core.verifying import blaming, is_verifying
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.rewrite import NearMiss, RewriteLog, Rule, rewrite
-from tensorkiln.graph.verify import verify
+from tensorkiln.graph.verify import verifying_after
 from tensorkiln.passes import (
     affine,
     halves,
@@ -34,11 +33,8 @@ class Pass:
     revisit: bool = True
 
     def run(self, graph: Graph, log: RewriteLog | None = None) -> list[NearMiss]:
-        with blaming(f"the pass {self.name}"):
-            near_misses = [miss for each in graph.family() for miss in rewrite(each, self.rules, self.revisit, log)]
-            if is_verifying():
-                verify(graph)
-        return near_misses
+        with verifying_after(self.name, graph):
+            return [miss for each in graph.family() for miss in rewrite(each, self.rules, self.revisit, log)]
 
 
 def graph_passes(techniques: Set[Technique], weights: str | None = None, precision: str = "float32") -> Iterator[Pass]:

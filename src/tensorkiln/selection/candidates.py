@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tensorkiln.core.symbolic import Size
+from tensorkiln.core.verifying import blaming
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.lowering import Kernel, lower
 from tensorkiln.kernel.schedule import Schedule
@@ -56,6 +57,7 @@ def schedule_group(
     candidate = min(labelled or options, key=lambda option: option.cycles)
     tensors = [operands.tensors[value] for value in operands.group.inputs]
 
+    @blaming(f"scheduled as {candidate.label}")
     def lowered(margin: Size, schedule: Schedule) -> ScheduledKernel:
         for tensor, layout in schedule.layouts.items():
             lanes = candidate.family.target.panel_bytes // tensor.dtype.bytes
