@@ -61,11 +61,9 @@ class Bundle:
             kept = _files_to_keep(folder)
             if clashes := sorted(kept & contents.keys()):
                 raise BundleError(f"it would overwrite {clashes[0]}, which is not part of the bundle there")
-            with replacing_folder(folder) as staging:
+            with replacing_folder(folder, kept) as staging:
                 for file, content in contents.items():
                     (staging / file).write_bytes(content)
-                for file in kept:
-                    os.link(folder / file, staging / file, follow_symlinks=False)
         except OSError as error:
             raise BundleError(f"cannot save the bundle to {path}: {error.strerror}") from error
         except BundleError as error:

@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -40,12 +40,15 @@ def replacing_file(path: Path, *, sync: bool = True, only_writer: bool = False) 
 
 
 @contextmanager
-def replacing_folder(folder: Path) -> Iterator[Path]:
-    """Give an empty folder to fill. If the block succeeds, that takes the place of `folder` and its content."""
+def replacing_folder(folder: Path, kept: Iterable[str] = ()) -> Iterator[Path]:
+    """Give an empty folder to fill. If the block succeeds, it replaces `folder`, of which only `kept` files stay."""
     staging = folder.parent / f".tensorkiln-{os.urandom(8).hex()}"
     staging.mkdir(parents=True)
     try:
         yield staging
+        for name in kept:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            os.link(folder / name, staging / name, follow_symlinks=False)
         if folder.exists():
             shutil.copymode(folder, staging)
             _exchange(staging, folder)

@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -46,14 +47,19 @@ def linux_cpu(cpuinfo: str, caches: Path) -> Cpu:
     facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in cpuinfo.splitlines())}
     arm_name = " ".join(facts[key] for key in ("CPU implementer", "CPU part") if key in facts)
     name = " ".join(facts.get("model name", "").split()) or f"{platform.machine()} {arm_name}".strip()
-    sizes = {}
+    sizes = {level: size for level, size, _ in data_caches(caches)}
+    flags = frozenset((facts.get("flags") or facts.get("Features", "")).split())
+    return Cpu(name, flags, sizes, (facts.get("vendor_id"), facts.get("cpu family")) == ("AuthenticAMD", "25"))
+
+
+def data_caches(caches: Path) -> Iterator[tuple[int, int, str]]:
+    """From a CPU's folder of caches: the level and the bytes of each, and which CPUs share it."""
     for folder in caches.glob("index*"):
         with suppress(OSError, ValueError):
             level, kind, size = ((folder / file).read_text().strip() for file in ("level", "type", "size"))
+            sharers = folder / "shared_cpu_list"
             if kind != "Instruction":
-                sizes[int(level)] = int(size.removesuffix("K")) << 10
-    flags = frozenset((facts.get("flags") or facts.get("Features", "")).split())
-    return Cpu(name, flags, sizes, (facts.get("vendor_id"), facts.get("cpu family")) == ("AuthenticAMD", "25"))
+                yield int(level), int(size.removesuffix("K")) << 10, sharers.read_text() if sharers.exists() else ""
 
 
 def _apple_cpu() -> Cpu:

@@ -20,14 +20,10 @@ def install(bundle: Path, folder: Path, earlier: Collection[str]) -> list[str]:
     """The names of the bundle's files. Whatever the user has added to the folder stays."""
     check_destination(folder, earlier)
     names, folder = _files(bundle), Path(os.path.realpath(folder))
-    added = set(_files(folder)) - {*names, *earlier}
-    with replacing_folder(folder) as staging:
-        for name in (*names, *added):
+    with replacing_folder(folder, kept=set(_files(folder)) - {*names, *earlier}) as staging:
+        for name in names:
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            if name in added:
-                os.link(folder / name, staging / name, follow_symlinks=False)
-            else:
-                shutil.move(bundle / name, staging / name)
+            shutil.move(bundle / name, staging / name)
     return names
 
 

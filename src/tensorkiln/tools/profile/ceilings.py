@@ -17,6 +17,7 @@ from tensorkiln.core.target import host
 from tensorkiln.runtime.memory import allocate_pages
 from tensorkiln.support.cpus import allowed_cpus, pin_this_thread
 from tensorkiln.support.library import unload_library
+from tensorkiln.support.machine import data_caches
 from tensorkiln.support.timing import repeat
 
 _OPERATIONS = range(3)
@@ -124,15 +125,8 @@ def cache_capacities(threads: int, cpus_folder: Path = Path("/sys/devices/system
     """The bytes that so many threads have at each level, if they spread over its separate caches."""
     caches: dict[str, dict[str, int]] = {}
     for cpu in allowed_cpus():
-        for folder in cpus_folder.glob(f"cpu{cpu}/cache/index*"):
-            try:
-                level, kind, size, sharers = (
-                    (folder / name).read_text().strip() for name in ("level", "type", "size", "shared_cpu_list")
-                )
-                if kind != "Instruction":
-                    caches.setdefault(f"L{level}", {})[sharers] = int(size.removesuffix("K")) << 10
-            except (OSError, ValueError):
-                continue
+        for level, size, sharers in data_caches(cpus_folder / f"cpu{cpu}/cache"):
+            caches.setdefault(f"L{level}", {})[sharers] = size
     found = {name: sum(sorted(sizes.values(), reverse=True)[:threads]) for name, sizes in sorted(caches.items())}
     return found or {"L1": host().l1_bytes * threads, "L2": host().l2_bytes * threads}
 
