@@ -82,8 +82,8 @@ def translates(name: str, since: int = OLDEST_OPSET, limits: str = "") -> Callab
     return decorate
 
 
-def with_attributes_of(other: Translation) -> Callable[[_T], _T]:
-    """For a translation that passes `**attributes` on to another. It takes that one's attributes besides its own."""
+def with_attributes_of(other: Callable[..., object]) -> Callable[[_T], _T]:
+    """For a translation that passes `**attributes` on to `other`, whose keyword parameters become its attributes."""
 
     def decorate(translate: _T) -> _T:
         own, theirs = (inspect.signature(each, eval_str=True).parameters.values() for each in (translate, other))

@@ -1,7 +1,7 @@
 """The standard's operators, by family. Importing a family registers its operators."""
 
 from tensorkiln.core.errors import UnsupportedError
-from tensorkiln.frontend.onnx.operators import (
+from tensorkiln.frontend.onnx.operators import (  # noqa: F401
     arithmetic,
     control,
     defined,
@@ -21,26 +21,7 @@ from tensorkiln.frontend.onnx.operators import (
 )
 from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
 
-__all__ = [
-    "OPERATORS",
-    "arithmetic",
-    "control",
-    "defined",
-    "find_operator",
-    "layers",
-    "movement",
-    "quantized",
-    "random",
-    "recurrent",
-    "reductions",
-    "resampling",
-    "scattering",
-    "selecting",
-    "sequences",
-    "signals",
-    "structure",
-    "text",
-]
+__all__ = ["OPERATORS", "find_operator"]
 
 
 def find_operator(name: str, opset: int) -> Operator:

@@ -1,13 +1,13 @@
 """Products, convolutions, pools and norms. ONNX puts channels first, and the windowed operators want them last."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from tensorkiln.core.dtypes import F32, DType
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.symbolic import Size, ceil_div, maximum
-from tensorkiln.frontend.onnx.registry import Ints, Node, translates
+from tensorkiln.frontend.onnx.registry import Ints, Node, translates, with_attributes_of
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.composites import norms, pooling
@@ -157,20 +157,24 @@ def transposed_conv(
     return move_axis(conv_transpose(move_axis(x, 1, -1), filters, bias, sliding, group), -1, 1)
 
 
-@translates("MaxPool")
-def max_pool(
+def _pool_window(
     x: Value,
     *,
-    node: Node,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
     dilations: Ints = (),
     pads: Ints = (),
-    storage_order: Literal[0, 1] = 0,
     strides: Ints = (),
+) -> Window:
+    return _auto_padded(x, window_over(x.rank - 2, kernel_shape, strides, dilations, pads), auto_pad)
+
+
+@translates("MaxPool")
+@with_attributes_of(_pool_window)
+def max_pool(
+    x: Value, *, node: Node, ceil_mode: bool = False, storage_order: Literal[0, 1] = 0, **attributes: Any
 ) -> Sequence[Value]:
-    sliding = _auto_padded(x, window_over(x.rank - 2, kernel_shape, strides, dilations, pads), auto_pad)
+    sliding = _pool_window(x, **attributes)
     image = move_axis(x, 1, -1)
     results = [pooling.pool(Reducer.MAX, image, sliding, ceil_mode)]
     if node.outputs > 1:
@@ -179,18 +183,9 @@ def max_pool(
 
 
 @translates("AveragePool", limits="Not dilations, ceil_mode and count_include_pad all at once.")
-def average_pool(
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    sliding = _auto_padded(x, window_over(x.rank - 2, kernel_shape, strides, dilations, pads), auto_pad)
+@with_attributes_of(_pool_window)
+def average_pool(x: Value, *, ceil_mode: bool = False, count_include_pad: bool = False, **attributes: Any) -> Value:
+    sliding = _pool_window(x, **attributes)
     if ceil_mode and count_include_pad and max(sliding.dilations) > 1 and max(sliding.strides) > 1:
         raise UnsupportedError(
             "with dilations, ceil_mode and count_include_pad, the standard and ONNX Runtime disagree on the divisor"
@@ -199,18 +194,9 @@ def average_pool(
 
 
 @translates("LpPool")
-def lp_pool(
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: Ints = (),
-    p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    sliding = _auto_padded(x, window_over(x.rank - 2, kernel_shape, strides, dilations, pads), auto_pad)
+@with_attributes_of(_pool_window)
+def lp_pool(x: Value, *, ceil_mode: bool = False, p: int = 2, **attributes: Any) -> Value:
+    sliding = _pool_window(x, **attributes)
     return move_axis(pooling.lp_pool(move_axis(x, 1, -1), sliding, ceil_mode, p), -1, 1)
 
 

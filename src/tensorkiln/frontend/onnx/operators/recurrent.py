@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Shape, Size
-from tensorkiln.frontend.onnx.registry import Floats, Strings, translates
+from tensorkiln.frontend.onnx.registry import Floats, Strings, translates, with_attributes_of
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import activations
 from tensorkiln.ops.composites.grids import full
@@ -136,14 +136,27 @@ def _row(x: Value, number: int) -> Value:
     return reindex(x, x.shape[1:], lambda *i: (number, *i))
 
 
-def _activations(
-    given: Strings | None, usual: Strings, direction: Direction, alphas: Floats, betas: Floats
-) -> Sequence[Activation]:
-    """Those that have an alpha or a beta take the next one from its list."""
+def _layer(
+    usual: Strings,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    *,
+    activations: Strings | None = None,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int = 0,
+    layout: bool = False,
+) -> Layer:
+    """`usual` are the default activations. Those that have an alpha or a beta take the next one from its list."""
     wanted = usual * (2 if direction == "bidirectional" else 1)
-    if given is not None and len(given) < len(wanted):
-        raise ModelError(f"it needs {len(wanted)} activations, not {len(given)}")
-    supplies = iter(alphas), iter(betas)
+    if activations is not None and len(activations) < len(wanted):
+        raise ModelError(f"it needs {len(wanted)} activations, not {len(activations)}")
+    supplies = iter(activation_alpha), iter(activation_beta)
 
     def make(name: str) -> Activation:
         if name.lower() not in _ACTIVATIONS:
@@ -152,10 +165,12 @@ def _activations(
         settings = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
         return lambda x: function(x, *settings)
 
-    return [make(name) for name in (given or wanted)[: len(wanted)]]
+    functions = [make(name) for name in (activations or wanted)[: len(wanted)]]
+    return Layer(x, Matrices.of_rows(w), Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
 
 
 @translates("RNN")
+@with_attributes_of(_layer)
 def rnn(
     x: Value,
     w: Value,
@@ -163,17 +178,9 @@ def rnn(
     bias: Value | None = None,
     lengths: Value | None = None,
     initial_h: Value | None = None,
-    *,
-    activations: Strings | None = None,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int = 0,
-    layout: bool = False,
+    **attributes: Any,
 ) -> Sequence[Value]:
-    functions = _activations(activations, ("Tanh",), direction, activation_alpha, activation_beta)
-    layer = Layer(x, Matrices.of_rows(w), Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
+    layer = _layer(("Tanh",), x, w, r, bias, lengths, **attributes)
 
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         return [layer.clipping(weights.activations[0])(ew.add(projected, weights.of(state[0], 0, 1)))]
@@ -182,6 +189,7 @@ def rnn(
 
 
 @translates("GRU")
+@with_attributes_of(_layer)
 def gru(
     x: Value,
     w: Value,
@@ -190,17 +198,10 @@ def gru(
     lengths: Value | None = None,
     initial_h: Value | None = None,
     *,
-    activations: Strings | None = None,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int = 0,
-    layout: bool = False,
     linear_before_reset: bool = False,
+    **attributes: Any,
 ) -> Sequence[Value]:
-    functions = _activations(activations, ("Sigmoid", "Tanh"), direction, activation_alpha, activation_beta)
-    layer = Layer(x, Matrices.of_rows(w), Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
+    layer = _layer(("Sigmoid", "Tanh"), x, w, r, bias, lengths, **attributes)
 
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         (hidden,), bias, count = state, weights.recurrent_bias, 3 if linear_before_reset else 2
@@ -218,6 +219,7 @@ def gru(
 
 
 @translates("LSTM")
+@with_attributes_of(_layer)
 def lstm(
     x: Value,
     w: Value,
@@ -228,17 +230,10 @@ def lstm(
     initial_c: Value | None = None,
     peepholes: Value | None = None,
     *,
-    activations: Strings | None = None,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int = 0,
     input_forget: bool = False,
-    layout: bool = False,
+    **attributes: Any,
 ) -> Sequence[Value]:
-    functions = _activations(activations, ("Sigmoid", "Tanh", "Tanh"), direction, activation_alpha, activation_beta)
-    layer = Layer(x, Matrices.of_rows(w), Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
+    layer = _layer(("Sigmoid", "Tanh", "Tanh"), x, w, r, bias, lengths, **attributes)
     return run_lstm(layer, initial_h, initial_c, peepholes, input_forget)
 
 

@@ -1,6 +1,6 @@
 """The translations of ATen's operators. Importing a module registers those in it."""
 
-from tensorkiln.frontend.torch.operators import (
+from tensorkiln.frontend.torch.operators import (  # noqa: F401
     arithmetic,
     attention,
     counting,
@@ -14,16 +14,4 @@ from tensorkiln.frontend.torch.operators import (
 )
 from tensorkiln.frontend.torch.registry import OPERATORS
 
-__all__ = [
-    "OPERATORS",
-    "arithmetic",
-    "attention",
-    "counting",
-    "indexing",
-    "layers",
-    "movement",
-    "recurrent",
-    "reductions",
-    "resampling",
-    "structure",
-]
+__all__ = ["OPERATORS"]
