@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorkiln.kernel.matrix_instructions import LANES
+from tensorkiln.kernel.matrix_instructions import LANES, multiply_adds
 from tensorkiln.schedules.costs import blocks
 from tensorkiln.schedules.gpu.costs import BlockWork, most_accumulators
 from tensorkiln.schedules.gpu.staging import TileShape
@@ -53,7 +53,7 @@ class AttentionWorkload(Workload[AttentionTiling]):
         sizes = (tiling.queries, self.depth), (tiling.keys, self.depth), (tiling.features, tiling.keys)
         majors, dtype = self.is_depth_major, self.instruction.operand
         shapes = [TileShape(dtype, *size, major) for size, major in zip(sizes, majors, strict=True)]
-        return [*shapes, TileShape(dtype, tiling.queries, tiling.keys)]
+        return [*shapes, TileShape(dtype, tiling.queries, tiling.keys, neighbours=multiply_adds(dtype).rows)]
 
     def tilings(self) -> Iterator[AttentionTiling]:
         rows, unit = self.instruction.rows, max(self.instruction.columns, self.instruction.depth)

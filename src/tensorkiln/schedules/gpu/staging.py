@@ -42,6 +42,8 @@ class TileShape:
     depth: int
     is_depth_major: bool = True
     """A line's terms lie side by side. Otherwise a term's lines do."""
+    neighbours: int = _BANK_GROUPS
+    """How many stored rows a warp accesses at once."""
 
     @property
     def stored(self) -> tuple[int, int]:
@@ -49,8 +51,9 @@ class TileShape:
 
     @property
     def pitch(self) -> int:
-        """An odd number of 16-byte pieces, so that the same piece of 8 neighbours is read with no bank conflict."""
-        return (-(-self.stored[1] * self.dtype.bytes // WIDEST_ACCESS_BYTES) | 1) * self.piece
+        """An odd multiple of a neighbour's share of the banks, so that no two of them conflict."""
+        share = _BANK_GROUPS // self.neighbours * self.piece
+        return (-(-self.stored[1] // share) | 1) * share
 
     @property
     def piece(self) -> int:
