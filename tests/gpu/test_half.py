@@ -142,3 +142,14 @@ def test_at_batch_one_tensor_cores_fill_the_gpu_with_no_bank_conflicts():
     assert [each.kernel for each in launches if each.conflicts_in_loops or each.uninitialised_reads] == []
     assert min(each.blocks for each in launches) >= 108
     assert bundle.weights.size < 0.51 * 4 * 512 * 512 * 10
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(has_nvidia_gpu(), reason="only the emulator counts")
+def test_attention_in_float32_has_no_bank_conflicts_either():
+    text = """(float[2,32,32] x) => (y) {
+        t = Transpose<perm=[0,2,1]>(x)  s = MatMul(x, t)  w = Softmax(s)  y = MatMul(w, x)
+    }"""
+    with emulator.recording() as launches:
+        tk.compile(parse(text), target="cuda:sm_80")(normal(2, 32, 32))
+    assert [each.conflicts_in_loops for each in launches] == [0]

@@ -20,9 +20,9 @@ from kernel import test_maths as maths
 from models import assert_same, f32, i64, normal, onnxruntime_outputs, parse
 from tensorkiln import lang
 from tensorkiln.codegen.text import device_prelude
+from tensorkiln.compiler.backends.gpu import OpenClBackend
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import compile_model
-from tensorkiln.fusion import arguments
 from tensorkiln.runtime import program_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -207,8 +207,8 @@ def test_an_operator_with_too_many_arguments_is_refused(monkeypatch):
     def outer(a, b, c):
         return lang.stage(lambda i, j, k: a[i] * b[j] * c[k])
 
-    monkeypatch.setitem(arguments._MOST_BYTES, "opencl", 48)
-    with pytest.raises(tk.UnsupportedError, match=r"'outer' takes 4 tensors .* 64 bytes .* opencl is 48"):
+    monkeypatch.setattr(OpenClBackend, "argument_bytes", 48)
+    with pytest.raises(tk.UnsupportedError, match=r"'outer' takes 4 tensors .* 64 bytes .* target is 48"):
         compiled(outer.bind(normal(2), normal(2), normal(2)))
 
 

@@ -9,24 +9,22 @@ from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.primitives.reindex import Reindex
 
-_MOST_BYTES = {"opencl": 1024, "cuda": 4096}
-"""The least that OpenCL promises, which is all that a Mali takes, and what CUDA takes with any driver."""
 _BUFFER_BYTES, _SIZE_BYTES = 16, 4
 """A buffer is passed as a base and an offset."""
 _OTHER_BUFFERS = 8
 """The output, and room for the temporaries of a schedule."""
 
 
-def split_wide_groups(groups: Sequence[Group], device: str) -> list[Group]:
+def split_wide_groups(groups: Sequence[Group], most_bytes: int) -> list[Group]:
     """The same work in an order that can run, with more of the values stored."""
     stored: set[Value] = set()
     result: list[Group] = []
     for group in groups:
-        if _estimated_bytes(group) <= _MOST_BYTES[device]:
+        if _estimated_bytes(group) <= most_bytes:
             result.append(group)
             continue
         earlier = frozenset(stored)
-        while cut := _next_cut(group, stored, _MOST_BYTES[device]):
+        while cut := _next_cut(group, stored, most_bytes):
             # An epilogue that is cut has to start from memory, or else each part would repeat the anchor.
             stored |= {cut, group.anchor} if group.anchor and cut in group.epilogue else {cut}
         outputs = (x for x in group.members if x is group.output or x in stored - earlier)
@@ -34,13 +32,13 @@ def split_wide_groups(groups: Sequence[Group], device: str) -> list[Group]:
     return result
 
 
-def check_arguments(group: Group, device: str, buffers: int, sizes: int) -> None:
+def check_arguments(group: Group, most_bytes: int, buffers: int, sizes: int) -> None:
     """Of a kernel as it was compiled. A single node, such as a user's operator, cannot be split."""
-    if (count := buffers * _BUFFER_BYTES + sizes * _SIZE_BYTES) > _MOST_BYTES[device]:
+    if (count := buffers * _BUFFER_BYTES + sizes * _SIZE_BYTES) > most_bytes:
         main = group.anchor or group.output
         raise UnsupportedError(
             f"the kernel of {next(iter(main.origins), main.op.name)!r} takes {buffers} tensors and {sizes} sizes, "
-            f"which is {count} bytes of arguments, and the most for {device} is {_MOST_BYTES[device]}"
+            f"which is {count} bytes of arguments, and the most for this target is {most_bytes}"
         )
 
 

@@ -6,7 +6,7 @@ import textwrap
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence, Set
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tensorkiln.codegen.gpu.tables import Code, print_device_tables
 from tensorkiln.codegen.text import device_prelude
@@ -38,6 +38,8 @@ class GpuBackend(Backend):
     api_file = "device_api.h"
     cmake_libraries = ("${CMAKE_DL_LIBS}",)
     has_accelerator = True
+    argument_bytes: ClassVar[int]
+    """The most that a kernel takes with any driver."""
 
     def check_options(self, options: Options) -> None:
         if options.freestanding:
@@ -50,7 +52,7 @@ class GpuBackend(Backend):
         refuse_what_cannot_run(graph)
 
     def split_groups(self, groups: Sequence[Group]) -> Sequence[Group]:
-        return split_wide_groups(groups, self.target.device)
+        return split_wide_groups(groups, self.argument_bytes)
 
     def families(self, operands: Operands, techniques: Set[Technique]) -> Iterable[KernelFamily[Any]]:
         from tensorkiln.selection.gpu import gpu_family
@@ -69,7 +71,7 @@ class GpuBackend(Backend):
 
     def check_kernel(self, group: Group, kernel: CompiledKernel) -> None:
         for routine in kernel.routines:
-            check_arguments(group, self.target.device, len(routine.reads) + 1, len(routine.sizes))
+            check_arguments(group, self.argument_bytes, len(routine.reads) + 1, len(routine.sizes))
 
     @property
     def prelude(self) -> str:
@@ -89,6 +91,7 @@ class GpuBackend(Backend):
 class OpenClBackend(GpuBackend):
     techniques = frozenset(Technique) - CPU_ONLY - {Technique.INTEGER_LAYERS}
     header_marks = ("OPENCL",)
+    argument_bytes = 1024  # A Mali takes no more.
 
     def codes(self, prelude: str, functions: Sequence[str], progress: Progress) -> list[Code]:
         return [Code(["\n".join([prelude, *functions]).encode()])]
@@ -97,6 +100,7 @@ class OpenClBackend(GpuBackend):
 class CudaBackend(GpuBackend):
     techniques = frozenset(Technique) - CPU_ONLY
     header_marks = ("CUDA",)
+    argument_bytes = 4096
 
     def codes(self, prelude: str, functions: Sequence[str], progress: Progress) -> list[Code]:
         """A module for each kernel, so that the cache serves every kernel that another model shares."""
