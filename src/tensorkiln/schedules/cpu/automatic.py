@@ -48,7 +48,7 @@ class Automatic(Streaming):
         }
         _store_what_repeats(s, consumers, loops, own)
         bodies = Placement(s, is_complete=False).bodies
-        tasks = _Tasks(s, bodies, consumers, own)
+        tasks = _Tasks(s, bodies, own)
         for stage in reversed(bodies):
             if isinstance(stage, Update) or stage.updates:
                 schedule_in_order(s, stage, list(walk(bodies[stage])), self.lanes, config)
@@ -116,10 +116,8 @@ def _is_reused(reader: Stage, read: Read) -> bool:
 class _Tasks:
     """Cuts each root stage into bands of rows, and moves into a band's task the stages that follow those rows."""
 
-    def __init__(
-        self, s: Schedule, bodies: Mapping[Stage, Expr], consumers: Mapping[Stage, Stage], own: set[Stage]
-    ) -> None:
-        self._s, self._bodies, self._consumers, self._own = s, bodies, consumers, own
+    def __init__(self, s: Schedule, bodies: Mapping[Stage, Expr], own: set[Stage]) -> None:
+        self._s, self._bodies, self._own = s, bodies, own
         self._task_of: dict[Stage, Loop] = {}
 
     def place(self, stage: Stage, loops: Mapping[Stage, StageLoops], scale: float) -> tuple[list[Loop], bool]:
