@@ -9,7 +9,7 @@ from onnxruntime import quantization
 import tensorkiln as tk
 from models import normal, onnxruntime_outputs, parse, with_graph
 from tensorkiln.compiler.options import Options
-from tensorkiln.compiler.pipeline import optimize
+from tensorkiln.compiler.pipeline import build, optimize
 from tensorkiln.core.progress import Progress
 
 FEED = {"x": normal(2, 3, 20, 20)}
@@ -72,6 +72,9 @@ def test_a_static_quantisation_runs_in_integers_with_bytes_between_its_layers(tm
     results = [tk.compile(model, target=target)(FEED["x"]) for target in ("host", "x86_64-linux:sse2")]
     np.testing.assert_allclose(results[0], expected, 0, 1.1 * step)
     assert np.abs(results[0] - results[1]).max() <= 1.1 * step  # The sigmoid's last bit depends on FMA.
+    # With no rewrites, the weights are decoded in each run and the layers stay in float32.
+    unrewritten = tk.Model(build(model, Options(rewrite_budget=0)))
+    np.testing.assert_allclose(unrewritten(FEED["x"]), expected, 0, 1.1 * step)
 
 
 def test_a_dynamic_quantisation_runs_in_integers(tmp_path):
