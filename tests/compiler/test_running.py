@@ -62,6 +62,7 @@ def test_a_forked_child_gives_the_same_bits(model):
     expected = bits(model.run(feed))
     if (child := os.fork()) == 0:
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(60)
             os._exit(bits(model.run(feed)) != expected)
         finally:

@@ -73,6 +73,7 @@ def test_a_forked_child_runs_and_closes_the_model(model):
     assert_right(model, rows_of(1000))
     if (child := os.fork()) == 0:
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(60)
             assert_right(model, rows_of(1000, seed=1))
             model.close()

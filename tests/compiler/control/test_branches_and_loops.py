@@ -191,7 +191,6 @@ def test_ctrl_c_stops_an_endless_loop_and_the_model_still_works(tmp_path):
     tk.compile(parse(ENDLESS, go=YES)).save(tmp_path / "bundle")
     script = f"""
 import signal, threading, numpy as np, tensorkiln as tk
-signal.signal(signal.SIGINT, signal.default_int_handler)
 model, x = tk.load({str(tmp_path / "bundle")!r}), np.ones(2, "f")
 threading.Timer(0.2, signal.raise_signal, [{int(signal.SIGINT)}]).start()
 try:
