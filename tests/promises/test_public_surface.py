@@ -12,7 +12,7 @@ import typer
 from tensorkiln.cli import app
 
 SURFACE = Path(__file__).with_name("surface.txt")
-MODULES = ["tensorkiln", "tensorkiln.images", "tensorkiln.lang", "tensorkiln.torch"]
+MODULES = ["tensorkiln", "tensorkiln.images", "tensorkiln.lang", "tensorkiln.onnx_backend", "tensorkiln.torch"]
 
 
 def parameters_of(name, function):
@@ -26,7 +26,7 @@ def python_names():
     for module in map(importlib.import_module, MODULES):
         for short in module.__all__:
             name, thing = f"{module.__name__}.{short}", getattr(module, short)
-            yield from parameters_of(name, thing) if inspect.isfunction(thing) else [name]
+            yield from parameters_of(name, thing) if inspect.isfunction(thing) or inspect.ismethod(thing) else [name]
             members = inspect.getmembers(thing) if inspect.isclass(thing) and not issubclass(thing, Exception) else ()
             for member, value in ((member, value) for member, value in members if not member.startswith("_")):
                 yield from (
