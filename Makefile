@@ -2,15 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# The tests keep their objects out of the user's cache.
+PYTEST := TENSORKILN_CACHE_DIR=$(CURDIR)/build/test-cache $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test lint
+.PHONY: demo test test-full lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-# The tests keep their objects out of the user's cache.
 test: $(VENV)/.dev
-	TENSORKILN_CACHE_DIR=$(CURDIR)/build/test-cache $(BIN)/pytest -q -n auto --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-full: test
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

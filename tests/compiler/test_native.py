@@ -61,6 +61,7 @@ def test_the_example_runs_under_gcc(folder, model):
     assert_example_agrees(folder, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_kernels_and_runtime_are_clean_under_sanitizers(compilation, folder, model, sanitizers):
     gcc = f"gcc -fsanitize={sanitizers} -fno-sanitize-recover=all"

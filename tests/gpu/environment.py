@@ -54,6 +54,9 @@ needs_cuda_wheels = pytest.mark.skipif(not importlib.util.find_spec("nvidia"), r
 needs_ziglang = pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="CC cannot build this")
 needs_nvidia_gpu = pytest.mark.skipif(not has_nvidia_gpu(), reason="no NVIDIA GPU, and the emulator will not do")
 DEVICES = [pytest.param("opencl", marks=needs_opencl), pytest.param("cuda", marks=pytest.mark.cuda)]
+CUDA = "cuda" if has_nvidia_gpu() else "cuda:sm_80"
+"""The target of a model that is to run here. The emulator is an sm_80, and NVRTC is slow for each architecture."""
+TARGETS = [DEVICES[0], pytest.param(CUDA, marks=pytest.mark.cuda, id="cuda")]
 
 
 def finished(command, folder=None, **environment):

@@ -9,7 +9,7 @@ import pytest
 
 import tensorkiln as tk
 from gpu import emulator
-from gpu.environment import DEVICES, has_nvidia_gpu, needs_nvidia_gpu
+from gpu.environment import CUDA, TARGETS, has_nvidia_gpu, needs_nvidia_gpu
 from gpu.llama import STATE, conversation, llama, reference
 from models import assert_same, normal, onnxruntime_outputs, parse
 from tensorkiln.runtime.native import OpenModel
@@ -32,8 +32,8 @@ on_the_emulator = pytest.mark.skipif(has_nvidia_gpu(), reason="only the emulator
 
 
 @cache
-def growing(device):
-    return tk.compile(GROWING, target=device, state={"cache": "grown"})
+def growing(target):
+    return tk.compile(GROWING, target=target, state={"cache": "grown"})
 
 
 def step(model, cache, count):
@@ -43,16 +43,17 @@ def step(model, cache, count):
     return results["grown"]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_llama_agrees_for_a_prompt_and_then_for_single_tokens(device):
-    with tk.compile(llama(), target=device, state=STATE) as model:
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_llama_agrees_for_a_prompt_and_then_for_single_tokens(target):
+    with tk.compile(llama(), target=target, state=STATE) as model:
         for results, expected in zip(conversation(model.run), conversation(reference), strict=True):
             assert_same(results, expected.values(), atol=1e-4)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_cache_outgrows_its_room_and_goes_back_and_takes_turns_with_another(device):
-    model, caches, other = growing(device), [normal(2, 0, 4)], normal(2, 3, 4)
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_cache_outgrows_its_room_and_goes_back_and_takes_turns_with_another(target):
+    model, caches, other = growing(target), [normal(2, 0, 4)], normal(2, 3, 4)
     for count in (5, 1, 0, 58, 1, 300):
         caches.append(step(model, caches[-1], count))
     assert len({id(each.base) for each in caches[1:]}) == 3
@@ -65,21 +66,21 @@ def test_a_cache_outgrows_its_room_and_goes_back_and_takes_turns_with_another(de
         np.testing.assert_array_equal(each, caches[-1][:, : each.shape[1]])
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_cache_that_is_passed_back_is_not_sent_again_and_so_is_read_only(device):
-    first = step(growing(device), normal(2, 3, 4), 2)
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_cache_that_is_passed_back_is_not_sent_again_and_so_is_read_only(target):
+    first = step(growing(target), normal(2, 3, 4), 2)
     with pytest.raises(ValueError, match="read-only"):
         first[...] = 0
     kept = first.copy()
     first.base[...] = 0
-    results = growing(device).run({"cache": first, "x": normal(2, 1, 4)})
+    results = growing(target).run({"cache": first, "x": normal(2, 1, 4)})
     np.testing.assert_array_equal(results["old"], -kept)
     assert not results["grown"][:, :5].any(), "only what is appended comes back"
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_c_api_sends_a_cache_unless_it_is_trusted_and_the_same_buffer(device):
-    native = OpenModel(growing(device)._resources().bundle, 1)
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_c_api_sends_a_cache_unless_it_is_trusted_and_the_same_buffer(target):
+    native = OpenModel(growing(target)._resources().bundle, 1)
     context, x, buffers = native.new_context(), normal(2, 1, 4), normal(2, 2, 8, 4)
 
     def seen_by_the_device(buffer, past):
@@ -103,20 +104,20 @@ def test_the_c_api_sends_a_cache_unless_it_is_trusted_and_the_same_buffer(device
 
 
 @cache
-def narrow(device):
-    return tk.compile(NARROW, target=device, state={"cache": "grown"})
+def narrow(target):
+    return tk.compile(NARROW, target=target, state={"cache": "grown"})
 
 
 def narrow_inputs(count):
     return normal(2, count, 4, seed=count).astype(ml_dtypes.bfloat16), normal(2, count, 4).astype(np.float16)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_bfloat16_and_float16_go_in_and_out(device):
+@pytest.mark.parametrize("target", TARGETS)
+def test_bfloat16_and_float16_go_in_and_out(target):
     past = np.zeros((2, 0, 4), ml_dtypes.bfloat16)
     for x, half in map(narrow_inputs, (3, 1)):
         expected = np.concatenate([past, x * x], 1), half * half
-        past, product = narrow(device)(past, x, half)
+        past, product = narrow(target)(past, x, half)
         assert [(a.dtype, a.tobytes()) for a in (past, product)] == [(a.dtype, a.tobytes()) for a in expected]
 
 
@@ -128,7 +129,7 @@ def view_of(array):
 @pytest.mark.cuda
 def test_a_cuda_array_with_room_to_spare_is_appended_to_in_place():
     buffer, length, squares = emulator.DeviceArray(np.zeros((2, 6, 4), ml_dtypes.bfloat16)), 0, []
-    model = narrow("cuda")
+    model = narrow(CUDA)
     assert buffer.__cuda_array_interface__["typestr"] == "<V2", "as PyTorch's has"
     for count in (3, 1, 2):
         x, half, product = map(emulator.DeviceArray, (*narrow_inputs(count), np.zeros((2, count, 4), np.float16)))
@@ -158,7 +159,7 @@ def test_cuda_arrays_that_cannot_grow_in_place_are_refused():
     ):
         feed = {"cache": view_of(past), "x": view_of(new), "half": view_of(half)}
         with pytest.raises(tk.InputError, match=message):
-            narrow("cuda").run(feed, out={"grown": view_of(present), "product": view_of(product)})
+            narrow(CUDA).run(feed, out={"grown": view_of(present), "product": view_of(product)})
 
 
 @needs_nvidia_gpu
@@ -171,5 +172,5 @@ def test_a_bfloat16_tensor_of_pytorchs_is_appended_to_in_place():
     buffer, half = x.new_zeros(2, 8, 4), x.half()
     for length in (0, 3):
         out = {"grown": buffer[:, : length + 3], "product": torch.empty_like(half)}
-        narrow("cuda").run({"cache": buffer[:, :length], "x": x, "half": half}, out=out)
+        narrow(CUDA).run({"cache": buffer[:, :length], "x": x, "half": half}, out=out)
     assert torch.equal(buffer[:, :6], (x * x).repeat(1, 2, 1))

@@ -9,7 +9,7 @@ import tensorkiln as tk
 from compiler.integer.layers import integer_model
 from compiler.networks import feed_of, network
 from gpu import emulator
-from gpu.environment import DEVICES, has_nvidia_gpu
+from gpu.environment import CUDA, TARGETS, has_nvidia_gpu
 from gpu.llama import STATE, conversation, llama, reference
 from models import normal, onnxruntime_outputs, parse
 from tensorkiln.compiler.options import Options
@@ -42,9 +42,10 @@ def weights(*shape, seed=0):
     return normal(*shape, seed=seed) / shape[-2 if len(shape) == 2 else 1] ** 0.5
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_network_of_every_family_agrees_at_any_size(device):
-    with tk.compile(network(), target=device, precision="half") as model:
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_network_of_every_family_agrees_at_any_size(target):
+    with tk.compile(network(), target=target, precision="half") as model:
         for seed, sizes in enumerate([(1, 1, 1, 1), (2, 13, 18, 37), (3, 8, 5, 130)]):
             feed = feed_of(*sizes, seed)
             assert_close(model.run(feed), onnxruntime_outputs(network(), feed))
@@ -52,7 +53,7 @@ def test_a_network_of_every_family_agrees_at_any_size(device):
 
 @pytest.mark.cuda
 def test_a_llama_with_a_cache_agrees():
-    with tk.compile(llama(), target="cuda", state=STATE, precision="half") as model:
+    with tk.compile(llama(), target=CUDA, state=STATE, precision="half") as model:
         for results, expected in zip(conversation(model.run), conversation(reference), strict=True):
             assert_close(results, expected.values())
 
@@ -60,14 +61,14 @@ def test_a_llama_with_a_cache_agrees():
 @pytest.mark.cuda
 def test_integer_layers_are_exact_at_extreme_values():
     model, feed, expected = integer_model()
-    np.testing.assert_equal(tk.compile(model, target="cuda").run(feed), expected)
+    np.testing.assert_equal(tk.compile(model, target=CUDA).run(feed), expected)
 
 
 @pytest.mark.cuda
 def test_packed_weights_are_rounded_as_they_are_read():
     model, feed = parse("(float[n,128] x) => (float[] y) { y = MatMul(x, w) }", w=weights(128, 136)), normal(5, 128)
     expected = tk.compile(model, weights="int4")(feed)
-    assert_close(tk.compile(model, target="cuda", weights="int4", precision="half").run({"x": feed}), [expected])
+    assert_close(tk.compile(model, target=CUDA, weights="int4", precision="half").run({"x": feed}), [expected])
 
 
 def test_what_products_read_is_stored_once_as_float16_and_a_residual_stream_is_not():

@@ -12,6 +12,7 @@ import tensorkiln as tk
 from compiler.networks import feed_of, network
 from gpu.environment import (
     DEVICES,
+    TARGETS,
     finished,
     needs_cuda_wheels,
     needs_nvidia_gpu,
@@ -48,6 +49,7 @@ def test_a_network_of_every_family_agrees_at_any_size(device):
             model.run(feed)
 
 
+@pytest.mark.slow
 @needs_oclgrind
 def test_oclgrind_finds_no_race_or_bounds_fault_in_it(tmp_path):
     compiled("opencl").bundle.save(tmp_path / "net")
@@ -71,17 +73,17 @@ def test_its_cuda_kernels_compile_with_no_spills():
     assert len(kernels) >= 8
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_weights_stored_as_float16_are_widened_on_the_device(device):
+@pytest.mark.parametrize("target", TARGETS)
+def test_weights_stored_as_float16_are_widened_on_the_device(target):
     feed = {"x": normal(5, 96)}
-    assert_same(tk.compile(LAYER, target=device, weights="float16").run(feed), onnxruntime_outputs(LAYER, feed))
+    assert_same(tk.compile(LAYER, target=target, weights="float16").run(feed), onnxruntime_outputs(LAYER, feed))
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_state_pair_is_replaced(device):
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_state_pair_is_replaced(target):
     source = parse("(float[4] x, float[4] old) => (float[4] y, float[4] new) { new = Add(old, x) y = Neg(old) }")
     x, state = np.arange(4, dtype="f"), np.ones(4, "f")
-    with tk.compile(source, target=device, state={"old": "new"}) as model:
+    with tk.compile(source, target=target, state={"old": "new"}) as model:
         for passes in range(3):
             y, state = model(x, state)
             np.testing.assert_equal((y, state), (-1 - passes * x, 1 + (passes + 1) * x))

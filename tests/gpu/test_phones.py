@@ -258,6 +258,7 @@ def test_the_oldest_programs_make_room_and_a_folder_that_cannot_be_had_is_no_err
     assert program_cache.program_folder() is None
 
 
+@pytest.mark.slow
 @needs_ziglang
 @pytest.mark.parametrize("platform", ["aarch64-android", "aarch64-macos", "x86_64-windows"])
 def test_each_platforms_library_links(platform):

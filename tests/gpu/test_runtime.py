@@ -104,6 +104,7 @@ def test_a_c_program_passes_its_own_context_buffers_and_queue(checked, tmp_path)
     assert succeed(["./a.out"], tmp_path, **under_oclgrind(tmp_path) if checked else {}).stderr == ""
 
 
+@pytest.mark.slow
 @needs_opencl
 @needs_ziglang
 @pytest.mark.parametrize("forms", [{}, {"emit": "static", "embed_weights": True}, {"emit": "source"}], ids=str)
@@ -137,6 +138,7 @@ def test_what_the_device_cannot_build_is_explained():
         tk.Model(build("opencl", threads=10**6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target",
     [

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from gpu.environment import DEVICES, needs_oclgrind, needs_opencl, python, succeed, under_oclgrind
+from gpu.environment import TARGETS, needs_oclgrind, needs_opencl, python, succeed, under_oclgrind
 from models import assert_same, i64, normal, onnxruntime_outputs, parse
 from tensorkiln import lang
 from tensorkiln.compiler.backends import backend_for
@@ -49,16 +49,17 @@ def feed_of(n, m):
 
 
 @cache
-def compiled(device):
+def compiled(target):
     n = tk.Dim("n", max=4096)
-    return tk.compile(STEPS, target=device, shapes={"x": (2, n), "scores": (2, n), "rows": (n, 1), "updates": (n, 3)})
+    return tk.compile(STEPS, target=target, shapes={"x": (2, n), "scores": (2, n), "rows": (n, 1), "updates": (n, 3)})
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_ties_and_repeated_places_keep_their_order_at_each_number_of_levels(device):
-    too_slow_to_emulate = [(256, 3), (1060, 5)] if device == "opencl" else []
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_ties_and_repeated_places_keep_their_order_at_each_number_of_levels(target):
+    too_slow_to_emulate = [(256, 3), (1060, 5)] if target == "opencl" else []
     for sizes in [(3, 1), (33, 50), (258, 400), *too_slow_to_emulate]:
-        assert_same(compiled(device).run(feed := feed_of(*sizes)), onnxruntime_outputs(STEPS, feed), rtol=0, atol=0)
+        assert_same(compiled(target).run(feed := feed_of(*sizes)), onnxruntime_outputs(STEPS, feed), rtol=0, atol=0)
 
 
 @needs_oclgrind
@@ -82,11 +83,11 @@ def weighted_look_up(table, rows, weights):
     return lang.stage(lambda n, c: lang.sum(lambda k: table[rows[n], c] * weights[n, k]))
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_gradient_that_is_scattered(device):
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_gradient_that_is_scattered(target):
     arrays = table, rows, weights, slopes = normal(4, 5), i64([2, 0, 2, 2, 3, 0]), normal(6, 3), normal(6, 5)
     np.add.at(expected := np.zeros_like(table), rows, slopes * weights.sum(1, keepdims=True))
-    compilation = compile_model(weighted_look_up.gradient("table").bind(*arrays), Options(target=device))
+    compilation = compile_model(weighted_look_up.gradient("table").bind(*arrays), Options(target=target))
     assert compilation.planned.step_groups[-1].kernel.label.startswith("steps")
     np.testing.assert_allclose(tk.Model(compilation.bundle)(*arrays), expected, 1e-5, 1e-6)
 

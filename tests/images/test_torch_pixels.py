@@ -13,6 +13,7 @@ class Invert(torch.nn.Module):
         return 1 - x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_dynamic", "resize"), [(False, (12, 8)), (True, None), (True, 8), (True, (12, 8))])
 def test_an_exported_program_takes_pixels(is_dynamic, resize):
     axes = {2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO} if is_dynamic else None

@@ -24,6 +24,7 @@ def test_the_automatic_schedule_is_right_at_fixed_sizes(name):
     np.testing.assert_allclose(got, meaning(*map(torch.from_numpy, arrays)), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "wanted"),
     [

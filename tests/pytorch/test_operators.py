@@ -30,6 +30,7 @@ CALLS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "shapes", "attributes"), CALLS)
 def test_opcheck_and_gradcheck(op, shapes, attributes):
     inputs = tuple(tensor.requires_grad_() for tensor in tensors(shapes, torch.float64))
@@ -74,6 +75,7 @@ def test_training_under_autocast_matches_plain_pytorch():
     assert ours == pytest.approx(theirs, rel=0.01)
 
 
+@pytest.mark.slow
 def test_two_processes_train_to_the_same_weights_as_plain_pytorch(tmp_path):
     commands = [[sys.executable, training.__file__, str(rank), tmp_path / "meeting"] for rank in range(2)]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]

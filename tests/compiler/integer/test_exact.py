@@ -83,6 +83,7 @@ def test_winograd_is_offered_only_while_its_sums_have_bits_to_spare(inputs, fami
         assert_exact(tk.Model(bundle).run(feed), {"y0": convolved(x.astype(np.int32), filters.astype(np.int32), 1, 1)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "cpu", "families"),
     [

@@ -94,6 +94,7 @@ def test_the_size_program_grows_with_the_experts_and_not_their_square():
     assert len(many.sizes.instructions) < 4.5 * len(few.sizes.instructions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [graphs.scalar_chain, graphs.wide_sum, graphs.wide_layers, graphs.shuffles])
 def test_python_calls_grow_with_the_nodes_and_the_stack_does_not(make):
     def work(nodes):

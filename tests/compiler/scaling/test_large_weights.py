@@ -29,6 +29,7 @@ def resident_bytes(part_of_path):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("form", ["plain", "transposed", "normed"])
 def test_only_the_bundle_keeps_the_weights_in_memory(tmp_path, monkeypatch, form):

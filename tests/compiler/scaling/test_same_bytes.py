@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import onnx
+import pytest
 
 from compiler.scaling import graphs
 
@@ -19,6 +20,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_hash_seeds_and_earlier_compiles_make_no_difference(tmp_path):
     models = {"routed": graphs.routed_experts(5), "more": graphs.routed_experts(7), "masked": graphs.masked_experts(5)}
     for name, model in models.items():

@@ -65,6 +65,7 @@ def test_a_freestanding_archive_needs_only_memcpy_and_memset(target, tmp_path):
         assert_shows_the_result(shell(f"{on_arm('cortex-a53')} x", tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["aarch64-android", "aarch64-macos", "x86_64-windows:avx2"])
 @pytest.mark.parametrize("emit", ["shared", "static"])
 def test_weights_embed_on_other_platforms(target, emit):
@@ -100,6 +101,7 @@ def test_two_models_with_the_same_kernels_link_into_one_program(emit, suffix, tm
         assert defined and all(name.startswith("a_") for name in defined)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_the_source_builds_with_cmake(compiler, tmp_path, monkeypatch):
     needs("cmake", "make", "gcc")

@@ -47,6 +47,7 @@ def cycles(lines, architecture, cpu):
     return int(re.search(r"Total Cycles:\s+(\d+)", report)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("name", CPUS)
 def test_the_inner_loop_spills_nothing_and_keeps_the_multipliers_busy(tmp_path, name, layer):

@@ -12,6 +12,8 @@ from tensorkiln.runtime.sources import c_source
 from tensorkiln.toolchain import zig
 from tensorkiln.toolchain.outside import header_flags
 
+pytestmark = pytest.mark.slow
+
 API = set(re.findall(r"\b(net_\w+)\(", c_source("api.h", "net")))
 
 

@@ -234,6 +234,7 @@ def control(x):
     return branches, counted, x[..., :count], torch.arange(count), x * x.max().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.filterwarnings("ignore:Using padding")
 def test_operators_give_what_pytorch_gives(name):

@@ -109,6 +109,7 @@ def test_a_damaged_bundle_is_explained(folder, file, content, message):
     assert message in in_node(folder, [])
 
 
+@pytest.mark.slow
 def test_it_runs_in_chromium(tmp_path):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not chromium:

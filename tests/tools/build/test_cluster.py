@@ -65,6 +65,7 @@ def dask(tmp_path_factory):
                 dask.kill(worker)
 
 
+@pytest.mark.slow
 def test_a_build_survives_the_loss_of_one_of_two_workers(project, dask, monkeypatch):
     monkeypatch.setattr(connection, "_PIECE_BYTES", 2048)  # so that files take several, and one a whole number of them
     dask.start_workers("MEMORY=2e9", None)
@@ -104,6 +105,7 @@ def test_what_a_cluster_cannot_do_is_an_error(project, dask, monkeypatch):
         assert refused.status == 1 and "and this is 9.9; install the same one" in refused.err
 
 
+@pytest.mark.slow
 def test_tuning_moves_to_another_worker_when_its_own_is_lost(project, dask):
     dask.start_workers("MEMORY=2e9", "MEMORY=1e9")
     with on_cluster(connection.Cluster(dask.address, lambda notice: None), "net.onnx", Options(), {}, 1) as session:

@@ -38,6 +38,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", [4160, 4100], ids=["in place", "copied to align it"])
 def test_java_gets_right_answers_and_clear_exceptions(folder, offset):
     bundle = Bundle.read(folder / "bundle")

@@ -22,6 +22,7 @@ A76 = f"qemu-aarch64 -L {ARM_ROOT} -cpu cortex-a76"
 ON_A76 = Scope("aarch64 0x41 0xd0b", "dotprod", False, "aarch64-linux")
 
 
+@pytest.mark.slow
 def test_tune_records_for_the_devices_cpu_and_tier(tensorkiln):
     needs("qemu-aarch64")
     onnx.save(parse("(float[64] x) => (float[64] y) { y = Relu(x) }"), "relu.onnx")
@@ -32,6 +33,7 @@ def test_tune_records_for_the_devices_cpu_and_tier(tensorkiln):
     assert read_choices(Path("r"), ON_A76) == {kernel["key"]: kernel["choice"] for kernel in report["kernels"]}
 
 
+@pytest.mark.slow
 def test_a_compile_for_the_target_uses_what_the_device_measured(tmp_path, monkeypatch):
     needs("qemu-aarch64")
     monkeypatch.setattr("tensorkiln.compiler.records.default_file", lambda: tmp_path / "records")
