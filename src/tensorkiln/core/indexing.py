@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from tensorkiln.core.symbolic import (
     terms_of,
 )
 
-_ON_ARRAYS: dict[type, Callable[[Array, Array], Array]] = {
+_ON_ARRAYS: dict[type, Callable[[Any, Any], Any]] = {
     Quotient: np.floor_divide,
     Remainder: np.remainder,
     Minimum: np.minimum,
@@ -77,13 +78,16 @@ def coarse_margin(margin: Size, lane: Symbol, width: int) -> Size | None:
 
 def evaluate_over(size: Size, positions: Mapping[Symbol, Array]) -> Array:
     """The value of an index at many positions at once."""
+    return np.asarray(evaluate_with(size, positions, _ON_ARRAYS))
 
-    def evaluate(atom: Atom) -> Array:
+
+def evaluate_with(size: Size, values: Mapping[Any, Any], meanings: Mapping[type, Callable[[Any, Any], Any]]) -> Any:
+    """In another kind of integers, given the value of each symbol and the meaning of each kind of `Binary`."""
+
+    def evaluate(atom: Atom) -> Any:
         if isinstance(atom, Symbol):
-            return positions[atom]
+            return values[atom]
         assert isinstance(atom, Binary)
-        return _ON_ARRAYS[type(atom)](evaluate_over(atom.left, positions), evaluate_over(atom.right, positions))
+        return meanings[type(atom)](*(evaluate_with(side, values, meanings) for side in (atom.left, atom.right)))
 
-    return np.asarray(
-        sum(math.prod(map(evaluate, monomial), start=factor) for monomial, factor in terms_of(size).items())
-    )
+    return sum(math.prod(map(evaluate, monomial), start=factor) for monomial, factor in terms_of(size).items())

@@ -213,6 +213,11 @@ def symbols_of(size: Size) -> frozenset[Symbol]:
     return size.symbols if isinstance(size, Polynomial) else frozenset()
 
 
+def sorted_symbols(sizes: Iterable[Size]) -> tuple[Symbol, ...]:
+    """Those of all the sizes, in an order that is the same in every process."""
+    return tuple(sorted({symbol for size in sizes for symbol in symbols_of(size)}, key=lambda symbol: symbol.rank))
+
+
 def lowest(size: Size) -> int:
     return size.lowest if isinstance(size, Polynomial) else size
 

@@ -20,7 +20,8 @@ from tensorkiln.core.dtypes import BOOL, I64, Array, DType
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.mapped import Spill, release
-from tensorkiln.core.symbolic import Shape, Size, Symbol, at_most, highest, symbol, symbols_of, typical
+from tensorkiln.core.symbolic import Shape, Size, Symbol, at_most, highest, sorted_symbols, symbol, typical
+from tensorkiln.core.traversal import postorder
 from tensorkiln.graph.leaves import Constant, Input, KnownSizes, Results
 from tensorkiln.graph.types import Dimensions, Op, TensorType
 
@@ -55,10 +56,9 @@ class Value:
         return len(self.type.shape)
 
     @cached_property
-    def symbols(self) -> list[Symbol]:
+    def symbols(self) -> tuple[Symbol, ...]:
         """Those that its shape and its attributes are written with."""
-        found = {symbol for size in (*self.shape, *self.op.sizes) for symbol in symbols_of(size)}
-        return sorted(found, key=lambda symbol: symbol.rank)
+        return sorted_symbols((*self.shape, *self.op.sizes))
 
     @property
     def data(self) -> Array | None:
@@ -361,16 +361,9 @@ class Graph:
 
     def _sorted(self) -> tuple[Value, ...]:
         definitions = self.definitions
-        done: dict[Value, None] = {}
-        stack = [(value, False) for value in reversed(self.results.operands)]
-        while stack:
-            value, expanded = stack.pop()
-            if expanded:
-                done[value] = None
-            elif value not in done:
-                stack.append((value, True))
-                stack += [(operand, False) for operand in reversed(value.operands)]
-                if definitions and value.symbols:
-                    sources = (definitions.get(unknown) for unknown in value.symbols)
-                    stack.extend((source, False) for source in sources if source and source is not value)
-        return tuple(done)
+
+        def needed_first(value: Value) -> Sequence[Value]:
+            sources = map(definitions.get, reversed(value.symbols)) if definitions else ()
+            return (*(source for source in sources if source and source is not value), *value.operands)
+
+        return tuple(postorder(self.results.operands, needed_first))

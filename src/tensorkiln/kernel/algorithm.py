@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.symbolic import Shape, Size, Symbol, index
+from tensorkiln.core.traversal import postorder
 from tensorkiln.kernel.expr import (
     Accumulating,
     Constant,
@@ -180,13 +181,4 @@ def reads(*formulas: Expr) -> Iterator[Read]:
 
 def tensors_behind(*outputs: Tensor) -> list[Tensor]:
     """The outputs and everything they read, producers first."""
-    order: dict[Tensor, None] = {}
-    stack = [(output, False) for output in reversed(outputs)]
-    while stack:
-        tensor, expanded = stack.pop()
-        if expanded or not isinstance(tensor, Stage):
-            order[tensor] = None
-        elif tensor not in order:
-            stack.append((tensor, True))
-            stack.extend((source, False) for source in reversed(tensor.sources))
-    return list(order)
+    return list(postorder(outputs, lambda tensor: tensor.sources if isinstance(tensor, Stage) else ()))

@@ -17,6 +17,7 @@ import numpy as np
 
 from tensorkiln.core.dtypes import BOOL, I64, DType
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, at_most, index, symbols_of
+from tensorkiln.core.traversal import postorder
 
 if TYPE_CHECKING:
     from tensorkiln.kernel.algorithm import Tensor
@@ -367,17 +368,7 @@ def lookup(name: str, value: Expr, extent: Size, body: Callable[[Symbol], Expr])
 
 def walk(*roots: Expr, enter: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
     """Each node once, operands first. The operands of a node that `enter` refuses are left out."""
-    seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if enter(node):
-                stack.extend((child, False) for child in reversed(node.children))
+    return postorder(roots, lambda node: node.children if enter(node) else ())
 
 
 def transform(root: Expr, change: Callable[[Expr], Expr]) -> Expr:

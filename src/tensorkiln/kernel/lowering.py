@@ -22,6 +22,7 @@ from tensorkiln.core.symbolic import (
     minimum,
     product,
     round_up,
+    sorted_symbols,
     symbols_of,
 )
 from tensorkiln.kernel.accumulators import PartialAccumulators
@@ -99,7 +100,7 @@ def _function(
 ) -> Function:
     output, loaded = storage[owner_of(stage)].buffer, read_buffers(body)
     inputs = (each.buffer for each in storage.values() if each.buffer in loaded and each.buffer is not output)
-    sizes = sorted(free_symbols(body) - {task}, key=lambda symbol: symbol.rank)
+    sizes = sorted_symbols(free_symbols(body) - {task})
     tasks *= minimum(product(stage.shape), 1)
     return Function((*inputs, output), tuple(sizes), task, tasks, scratch_bytes, body)
 

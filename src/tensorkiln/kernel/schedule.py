@@ -51,6 +51,11 @@ class Loop:
     is_rounded_up: bool = False
     has_partial_totals: bool = False
 
+    @property
+    def axis(self) -> Symbol | Fuse:
+        """What it runs along a part of, before any split."""
+        return self.origin.parent.axis if isinstance(self.origin, Split) else self.origin
+
 
 @dataclass(eq=False)
 class Split:
@@ -143,7 +148,7 @@ class Schedule:
     def parallel(self, *loops: Loop) -> None:
         """Make each iteration a task. These must end up as the outermost loops of a root stage."""
         for loop in loops:
-            if isinstance(loop.stage, Update) and _axis_of(loop) not in loop.stage.task_axes:
+            if isinstance(loop.stage, Update) and loop.axis not in loop.stage.task_axes:
                 raise ScheduleError(f"{loop.name} is ordered, or inside an ordered axis or a condition")
             if loop.is_reduction:
                 raise ScheduleError(f"{loop.name} is a reduction, so its iterations cannot run in parallel")
@@ -269,10 +274,6 @@ Scheduler: TypeAlias = Callable[[Schedule, Mapping[str, Stage], Target], set[Sta
 
 def _is_ordered(stage: Stage, axis: Symbol) -> bool:
     return axis not in stage.independent if isinstance(stage, Update) else axis in stage.reduced
-
-
-def _axis_of(loop: Loop) -> Symbol | Fuse:
-    return _axis_of(loop.origin.parent) if isinstance(loop.origin, Split) else loop.origin
 
 
 def _refuse_for_update(stage: Stage, move: str) -> None:

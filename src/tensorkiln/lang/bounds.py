@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tensorkiln.core.ranges import Range, range_of
 from tensorkiln.core.symbolic import Size, Symbol, index, maximum, minimum
+from tensorkiln.core.traversal import postorder
 from tensorkiln.kernel.algorithm import Reduction, Stage, Tensor, axes_of, define, reads
 from tensorkiln.kernel.expr import Expr, Lookup, Read, guard, substitute, transform, walk
 from tensorkiln.lang.sources import Argument, Boundary, Extension, Fit, Formula, Outside, Source
@@ -27,7 +28,7 @@ class OutsideResult(Tensor):
 
 
 def infer_bounds(outputs: Sequence[Source]) -> list[Stage]:
-    order = _producers_first(outputs)
+    order = list(postorder(outputs, _sources_of))
     needed: dict[Source, list[Range]] = {}
     for output in outputs:
         _need(needed, output, _whole(output), "the result")
@@ -58,18 +59,6 @@ def _sources_of(source: Source) -> list[Source]:
         case _:
             found = []
     return [each for each in found if isinstance(each, Source)]
-
-
-def _producers_first(outputs: Sequence[Source]) -> list[Source]:
-    order: dict[Source, None] = {}
-    stack = [(output, False) for output in reversed(outputs)]
-    while stack:
-        source, expanded = stack.pop()
-        if expanded:
-            order[source] = None
-        elif source not in order:
-            stack += [(source, True), *((other, False) for other in reversed(_sources_of(source)))]
-    return list(order)
 
 
 def _ranges_read(reader: Source, domain: Sequence[Range]) -> Iterator[tuple[Source, list[Range]]]:

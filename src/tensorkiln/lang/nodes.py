@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.core.symbolic import Symbol, symbols_of
+from tensorkiln.core.symbolic import Symbol, sorted_symbols
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.types import TensorType
 from tensorkiln.kernel.algorithm import Stage, Tensor, define, extent_of, tensors_behind
@@ -36,8 +36,7 @@ def add_nodes(graph: Graph, name: str, algorithm: Algorithm, operands: Sequence[
         graph.require(margin, message)
     pairs = zip(algorithm.parameters, operands, strict=True)
     values = {parameter: operand for parameter, operand in pairs if parameter and operand}
-    sizes = (size for parameter in values for size in parameter.shape)
-    symbols = tuple(sorted({symbol for size in sizes for symbol in symbols_of(size)}, key=lambda symbol: symbol.rank))
+    symbols = sorted_symbols(size for parameter in values for size in parameter.shape)
 
     def value_of(tensor: Tensor) -> Value:
         if tensor not in values:

@@ -10,7 +10,7 @@ from tensorkiln.kernel.algorithm import Stage, Tensor, define, extent_of, reads,
 from tensorkiln.kernel.copying import copied
 from tensorkiln.kernel.expr import Expr, Read
 from tensorkiln.kernel.layout import Layout
-from tensorkiln.kernel.schedule import Fuse, Loop, Schedule, Split
+from tensorkiln.kernel.schedule import Loop, Schedule
 from tensorkiln.kernel.statements import LoopKind
 from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.vectors import unrolled_vectors, vector_total
@@ -72,7 +72,7 @@ def follow_consumer(s: Schedule, total: Stage, consumer: Stage, keeps_loops: boo
         vector_total(s, total, lanes)
         return
     own = dict(zip(consumer.axes, s.loops(total), strict=False))
-    tile = {_axis_of(loop): loop for loop in nest[nest.index(real[-1]) + 1 if real else 0 :]}
+    tile = {loop.axis: loop for loop in nest[nest.index(real[-1]) + 1 if real else 0 :]}
     inner: list[Loop] = []
     for axis, loop in tile.items() if all(isinstance(axis, Symbol) for axis in tile) else ():
         assert isinstance(axis, Symbol)
@@ -90,7 +90,3 @@ def follow_consumer(s: Schedule, total: Stage, consumer: Stage, keeps_loops: boo
             *sorted((a for a in own if a in tile), key=lambda a: tile[a].lanes),
         ]
         s.store_as(total, Layout(tuple(map(consumer.axes.index, order))))
-
-
-def _axis_of(loop: Loop) -> Symbol | Fuse:
-    return _axis_of(loop.origin.parent) if isinstance(loop.origin, Split) else loop.origin

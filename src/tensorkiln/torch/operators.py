@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +15,8 @@ import torch
 
 from tensorkiln.core.dtypes import BF16, Array, DType
 from tensorkiln.core.errors import InputError, ModelError
-from tensorkiln.core.symbolic import Atom, Binary, Maximum, Minimum, Quotient, Remainder, Size, Symbol, terms_of
+from tensorkiln.core.indexing import evaluate_with
+from tensorkiln.core.symbolic import Maximum, Minimum, Quotient, Remainder, Size
 from tensorkiln.frontend.custom import REGISTERED_WITH_TORCH
 from tensorkiln.lang.operators import Operator
 from tensorkiln.lang.variants import Variant
@@ -135,8 +135,9 @@ def _imagine(operator: Operator, tensors: _Tensors, attributes: Mapping[str, Any
             expected = own if isinstance(own, int) else sizes.setdefault(own, given)
             torch._check_with(InputError, given == expected, lambda: f"the inputs of {operator.name} do not match")
     like = next(x for x in tensors if x is not None)
+    evaluate = partial(evaluate_with, values=sizes, meanings=_ON_TORCH_SIZES)
     return [
-        like.new_empty([_evaluate(size, sizes) for size in result.shape], dtype=getattr(torch, result.dtype.value))
+        like.new_empty([*map(evaluate, result.shape)], dtype=getattr(torch, result.dtype.value))
         for result in variant.results
     ]
 
@@ -146,13 +147,3 @@ def _dtype_of(tensor: torch.Tensor) -> DType:
         return DType(str(tensor.dtype).removeprefix("torch."))
     except ValueError:
         raise InputError(f"an operator cannot take a tensor of {tensor.dtype}") from None
-
-
-def _evaluate(size: Size, sizes: Mapping[Size, Any]) -> Any:
-    def of_atom(atom: Atom) -> Any:
-        if isinstance(atom, Symbol):
-            return sizes[atom]
-        assert isinstance(atom, Binary)
-        return _ON_TORCH_SIZES[type(atom)](_evaluate(atom.left, sizes), _evaluate(atom.right, sizes))
-
-    return sum(math.prod(map(of_atom, monomial), start=factor) for monomial, factor in terms_of(size).items())

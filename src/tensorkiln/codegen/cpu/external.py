@@ -7,7 +7,7 @@ import hashlib
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.codegen.values import literal
 from tensorkiln.core.dtypes import F64
-from tensorkiln.core.symbolic import minimum, symbols_of
+from tensorkiln.core.symbolic import minimum, sorted_symbols
 from tensorkiln.fusion.group import Group
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.ops.primitives.custom import External
@@ -16,7 +16,7 @@ from tensorkiln.plan.kernels import CompiledKernel, Operand, Routine
 
 def external_kernel(group: Group, op: External) -> CompiledKernel:
     operands, scopes = group.output.operands, Scopes()
-    symbols = tuple(sorted({each for size in op.sizes for each in symbols_of(size)}, key=lambda each: each.rank))
+    symbols = sorted_symbols(op.sizes)
     for number, symbol in enumerate(symbols):
         scopes.bind(symbol, f"sizes[{number}]")
     tensors, passed = iter(enumerate(operands)), list[tuple[str, str]]()

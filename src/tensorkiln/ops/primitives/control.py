@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import BOOL, I64, Array
 from tensorkiln.core.errors import DamagedModelError, ModelError, UnsupportedError
-from tensorkiln.core.symbolic import Shape, Size, Symbol, maximum, minimum, symbols_of
+from tensorkiln.core.symbolic import Shape, Size, Symbol, maximum, minimum, sorted_symbols, symbols_of
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.interpreter import evaluate
 from tensorkiln.graph.types import Dimensions, Op, TensorType
@@ -220,7 +220,7 @@ def loop(
     passes, own, count = counter or (most if done.collected else 0), tuple(updates), len(state) + 2
     types = [x.type for x in list(body.inputs.values())[:count]]
     types += [TensorType(x.dtype, (passes, *map(item_sizes.__getitem__, x.shape))) for x in done.collected]
-    outer = _in_order({*_outer_symbols([body], own), *symbols_of(most)})
+    outer = sorted_symbols({*_outer_symbols([body], own), *symbols_of(most)})
     op, zero = Loop(tuple(types), own, outer, body, count, passes, counter is not None), graph.constant(0, I64)
     first_sizes = (graph.sizes(before) for before, _ in updates.values())
     node = graph.add(op, _goes_on(zero, limit, starts), zero, *state, *body.captures, *first_sizes)
@@ -276,11 +276,7 @@ def _outer_symbols(bodies: Sequence[Graph], own: Sequence[Symbol]) -> tuple[Symb
     inner = _defined_in(bodies) | set(own)
     sizes = [*(unknown.high for unknown in inner), *(margin for body in bodies for margin in body.requirements)]
     used = {symbol for body in bodies for value in body.order() for symbol in value.symbols}
-    return _in_order(used.union(*map(symbols_of, sizes)) - inner)
-
-
-def _in_order(symbols: set[Symbol]) -> tuple[Symbol, ...]:
-    return tuple(sorted(symbols, key=lambda symbol: symbol.rank))
+    return sorted_symbols(used.union(*map(symbols_of, sizes)) - inner)
 
 
 def _results(node: Value, unknowns: Sequence[Symbol]) -> list[Value]:
