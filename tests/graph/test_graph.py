@@ -59,7 +59,7 @@ def test_a_requirement_is_proved_refuted_or_kept(graph):
     graph.require(N - 3, "kept")
     with pytest.raises(ModelError, match="refuted"):
         graph.require(N - 101, "refuted")
-    assert [requirement.message for requirement in graph.requirements.values()] == ["kept"]
+    assert list(graph.requirements.values()) == ["kept"]
 
 
 def test_replacing_merges_the_users_that_become_equal(graph, x):

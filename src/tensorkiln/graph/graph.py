@@ -84,14 +84,6 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Requirement:
-    """Only dimensions that make the margin at least zero are valid."""
-
-    margin: Size
-    message: str
-
-
-@dataclass(frozen=True)
 class _Check:
     message: str
 
@@ -105,7 +97,8 @@ class Graph:
         """The parent's values that this graph uses, each with the input that stands for it."""
         self.other_dimensions: list[Symbol] = []
         """Sizes that the caller gives although no input has them."""
-        self.requirements: dict[Size, Requirement] = {}
+        self.requirements: dict[Size, str] = {}
+        """Margins that valid dimensions keep from being negative, each with what to say if it is."""
         self.origins: tuple[str, ...] = parent.origins if parent else ()
         self.created: list[Value] = []
         """The nodes added since `prune` last ran, and the outputs replaced since then."""
@@ -219,11 +212,17 @@ class Graph:
         if at_most(margin, -1):
             raise ModelError(message)
         if not at_most(0, margin):
-            self.requirements.setdefault(margin, Requirement(margin, self._located(message)))
+            self.requirements.setdefault(margin, self._located(message))
 
     def require_equal(self, a: Size, b: Size, message: str) -> None:
         self.require(a - b, message)
         self.require(b - a, message)
+
+    def require_shape(self, shape: Shape, wanted: Shape, message: str) -> None:
+        if len(shape) != len(wanted):
+            raise ModelError(message)
+        for size, other in zip(shape, wanted, strict=True):
+            self.require_equal(size, other, message)
 
     def _located(self, message: str) -> str:
         return f"{self.origins[0]}: {message}" if self.origins else message

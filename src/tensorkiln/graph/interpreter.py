@@ -14,9 +14,9 @@ from tensorkiln.graph.types import Dimensions
 def interpret(graph: Graph, feed: Mapping[str, Array]) -> dict[str, Array]:
     axes = (pair for name, value in graph.inputs.items() for pair in zip(value.shape, feed[name].shape, strict=True))
     dimensions = Dimensions({size: extent for size, extent in axes if isinstance(size, Symbol)})
-    for requirement in graph.requirements.values():
-        if dimensions.knows(requirement.margin) and dimensions.size(requirement.margin) < 0:
-            raise InputError(requirement.message)
+    for margin, message in graph.requirements.items():
+        if dimensions.knows(margin) and dimensions.size(margin) < 0:
+            raise InputError(message)
     return dict(zip(graph.outputs, evaluate(graph, dimensions, [feed[name] for name in graph.inputs]), strict=True))
 
 
@@ -50,6 +50,6 @@ def evaluate(graph: Graph, dimensions: Dimensions, inputs: Sequence[Array]) -> l
 
 
 def _require(graph: Graph, dimensions: Dimensions, undefined: Set[Symbol]) -> None:
-    for requirement in graph.requirements.values():
-        if undefined.isdisjoint(symbols_of(requirement.margin)) and dimensions.size(requirement.margin) < 0:
-            raise RunError(requirement.message)
+    for margin, message in graph.requirements.items():
+        if undefined.isdisjoint(symbols_of(margin)) and dimensions.size(margin) < 0:
+            raise RunError(message)

@@ -15,7 +15,7 @@ def format_value(value: Value, names: dict[Value, str]) -> str:
 
 def format_graph(graph: Graph) -> str:
     names = value_names(graph)
-    lines = [f"require {requirement.margin} >= 0" for requirement in graph.requirements.values()]
+    lines = [f"require {margin} >= 0" for margin in graph.requirements]
     for value in names:
         lines.append(format_value(value, names))
         lines += [f"  | {line}" for body in value.op.bodies for line in (*format_graph(body).splitlines(), "")]

@@ -85,9 +85,9 @@ class Network:
 
     def result_shape(self, extent: Extent) -> tuple[int, ...]:
         dimensions = self._dimensions(extent)
-        for margin, requirement in self._graph.requirements.items():
+        for margin, message in self._graph.requirements.items():
             if dimensions.knows(margin) and dimensions.size(margin) < 0:
-                raise InputError(f"at {extent[1]}x{extent[0]} pixels, {requirement.message}")
+                raise InputError(f"at {extent[1]}x{extent[0]} pixels, {message}")
         return dimensions.shape(self._result.shape)
 
     def result_length(self, axis: int, length: int) -> int:

@@ -102,7 +102,7 @@ def _function(
     inputs = (each.buffer for each in storage.values() if each.buffer in loaded and each.buffer is not output)
     sizes = sorted_symbols(free_symbols(body) - {task})
     tasks *= minimum(product(stage.shape), 1)
-    return Function((*inputs, output), tuple(sizes), task, tasks, scratch_bytes, body)
+    return Function((*inputs, output), sizes, task, tasks, scratch_bytes, body)
 
 
 def _layout(schedule: Schedule, tensor: Tensor) -> Layout:

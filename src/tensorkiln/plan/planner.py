@@ -95,9 +95,9 @@ def make_plan(
         ),
         sizes=slots.program,
         requirements=tuple(
-            Requirement(slots.of(r.margin), r.message)
-            for r in graph.requirements.values()
-            if symbols_of(r.margin) <= given
+            Requirement(slots.of(margin), message)
+            for margin, message in graph.requirements.items()
+            if symbols_of(margin) <= given
         ),
         inputs=tuple(port(name, value) for name, value in graph.inputs.items()),
         outputs=tuple(port(name, value) for name, value in graph.outputs.items()),

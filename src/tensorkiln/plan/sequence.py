@@ -82,12 +82,12 @@ class Sequencer:
         self._places |= zip(graph.inputs.values(), inputs, strict=True)
         undefined = graph.definitions
         # Those of a model that need no unknown are prepare's to check.
-        waiting = [r for r in graph.requirements.values() if graph.parent or symbols_of(r.margin) & undefined.keys()]
+        waiting = [margin for margin in graph.requirements if graph.parent or symbols_of(margin) & undefined.keys()]
 
         def require_what_is_known() -> None:
-            for requirement in [r for r in waiting if symbols_of(r.margin).isdisjoint(undefined)]:
-                self._act(Action(Verb.REQUIRE, self._slots.of(requirement.margin), message=requirement.message))
-                waiting.remove(requirement)
+            for margin in [margin for margin in waiting if symbols_of(margin).isdisjoint(undefined)]:
+                self._act(Action(Verb.REQUIRE, self._slots.of(margin), message=graph.requirements[margin]))
+                waiting.remove(margin)
 
         defined_by = defaultdict(list)
         for unknown, source in undefined.items():

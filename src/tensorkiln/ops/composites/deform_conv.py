@@ -22,8 +22,7 @@ def deform_conv(
     if min(groups, offset_groups) < 1:
         raise ModelError("the numbers of groups must be positive")
     result = window.result_shape((batch, *space, channels), channels)[1:-1]
-    for given, size in zip(offsets.shape[2:], result, strict=True):
-        graph.require_equal(given, size, f"the offsets {offsets.type} do not fit a result of {list(result)}")
+    graph.require_shape(offsets.shape[2:], result, f"the offsets {offsets.type} do not fit a result of {list(result)}")
     images, taps, pixels = batch * offset_groups, math.prod(window.size), product(result)
     grid = (images, *window.size, *result)
 

@@ -146,6 +146,12 @@ def respell(x: Value, shape: Sequence[Size]) -> Value:
     return apply_map(x, Reindex(tuple(shape), axes_of(shape), axes_of(x.shape)))
 
 
+def with_shape(x: Value, shape: Shape, message: str) -> Value:
+    """`x` respelled as a shape that it must have. Where that depends on the dimensions, prepare checks it."""
+    x.graph.require_shape(x.shape, shape, message)
+    return respell(x, shape)
+
+
 def with_rank(x: Value, rank: int) -> Value:
     """`x` with leading axes of size 1."""
     return reshape(x, (1,) * (rank - x.rank) + x.shape) if x.rank < rank else x

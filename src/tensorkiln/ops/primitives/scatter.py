@@ -1,5 +1,6 @@
 """Writing elements by index. Negative indices count from the end, and one that is out of range fails the run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -20,7 +21,7 @@ from tensorkiln.ops.composites.indexing import checked, checked_along_axis, requ
 from tensorkiln.ops.composites.shaping import along_axis, split
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.reduce import UFUNCS
-from tensorkiln.ops.primitives.reindex import reshape, respell
+from tensorkiln.ops.primitives.reindex import reshape, with_shape
 from tensorkiln.ops.primitives.stepwise import Stepwise
 
 Combination: TypeAlias = Literal["none", "add", "mul", "min", "max", "mean"]
@@ -69,11 +70,7 @@ class Scatter(Stepwise):
         x, places, updates = operands
         result, axes = compute("scattered", x.shape, lambda *i: x[i]), axes_of(updates.shape)
         target: list[Size | Expr] = [*axes[: self.axis], ew.read_broadcast(places, axes), *axes[self.axis + 1 :]]
-
-        def combined(present: Expr) -> Expr:
-            return self.reducer.combine(present, updates[axes]) if self.reducer else updates[axes]
-
-        add_update(result, axes, target, combined, independent=set(axes) - {axes[self.axis]})
+        add_update(result, axes, target, self._adding(updates[axes]), independent=set(axes) - {axes[self.axis]})
         return result
 
     def parallel_algorithm(self, *operands: Tensor) -> Stage:
@@ -92,12 +89,12 @@ class Scatter(Stepwise):
         result, axes = compute("scattered", x.shape, lambda *i: x[i]), axes_of(updates.shape)
         place, following = (ew.read_broadcast(targets, replaced(axes, axis, axes[axis] + n)) for n in (0, 1))
         is_last = guard([count - 2 - axes[axis]], not_equal(place, following), True)
-
-        def combined(present: Expr) -> Expr:
-            return self.reducer.combine(present, totals[axes]) if self.reducer else totals[axes]
-
-        add_update(result, axes, [*axes[:axis], place, *axes[axis + 1 :]], combined, axes, {axes[-1]: is_last})
+        target: list[Size | Expr] = [*axes[:axis], place, *axes[axis + 1 :]]
+        add_update(result, axes, target, self._adding(totals[axes]), axes, {axes[-1]: is_last})
         return result
+
+    def _adding(self, update: Expr) -> Callable[[Expr], Expr]:
+        return lambda present: self.reducer.combine(present, update) if self.reducer else update
 
 
 def _sorted_places(places: Tensor, axis: int, count: Size, length: Size) -> tuple[Stage, Stage]:
@@ -139,19 +136,11 @@ def _put_mean(x: Value, places: Value, updates: Value, axis: int) -> Value:
     return ew.cast(ew.divide(ew.subtract(total, modulo(total, counts)), counts), x.dtype)
 
 
-def _with_shape(x: Value, shape: Shape, message: str) -> Value:
-    if x.rank != len(shape):
-        raise ModelError(message)
-    for own, size in zip(x.shape, shape, strict=True):
-        x.graph.require_equal(own, size, message)
-    return respell(x, shape)
-
-
 def put_along_axis(x: Value, indices: Value, updates: Value, axis: int, how: Combination = "none") -> Value:
     """The counterpart of `take_along_axis`."""
     message = f"the indices {indices.type} and the updates {updates.type} do not fit {x.type}"
     places = checked_along_axis(x, indices, axis, message)
-    return put(x, places, _with_shape(updates, indices.shape, message), axis, how)
+    return put(x, places, with_shape(updates, indices.shape, message), axis, how)
 
 
 def put_by_coordinates(x: Value, indices: Value, updates: Value, how: Combination = "none") -> Value:
@@ -166,7 +155,7 @@ def put_by_coordinates(x: Value, indices: Value, updates: Value, how: Combinatio
     rows = full(x.graph.constant(0, I64), (count, 1))
     for column, size in zip(split(reshape(indices, (count, depth)), 1, [1] * depth), x.shape, strict=False):
         rows = ew.add(ew.multiply(rows, x.graph.sizes(size)), checked(column, size))
-    slices = reshape(_with_shape(updates, (*outer, *x.shape[depth:]), message), (count, width))
+    slices = reshape(with_shape(updates, (*outer, *x.shape[depth:]), message), (count, width))
     return reshape(put(reshape(x, (product(x.shape[:depth]), width)), rows, slices, 0, how), x.shape)
 
 
@@ -178,7 +167,7 @@ def put_runs(x: Value, starts: Value, updates: Value, axis: int, wrap: bool) -> 
         raise ModelError(message)
     count = updates.shape[axis]
     graph.require(length - count, message)
-    updates = _with_shape(updates, (*x.shape[:axis], count, *x.shape[axis + 1 :]), message)
+    updates = with_shape(updates, (*x.shape[:axis], count, *x.shape[axis + 1 :]), message)
     first = along_axis(ew.cast(starts, I64), x, 0)
     if wrap:
         first = modulo(first, graph.sizes(length))

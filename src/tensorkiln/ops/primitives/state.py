@@ -73,10 +73,9 @@ def _grow_in_place(graph: Graph, input_name: str, output_name: str, typical_room
     axis = present.op.axis if isinstance(present.op, Concat) else None
     if axis is None or not _is_respelling(present.operands[0], past):
         message = f"the state {output_name!r} must have the type of {input_name!r}, or be that with more appended"
-        if (past.dtype, past.rank) != (present.dtype, present.rank):
+        if past.dtype != present.dtype:
             raise ModelError(message)
-        for old, new in zip(past.shape, present.shape, strict=True):
-            graph.require_equal(old, new, message)
+        graph.require_shape(past.shape, present.shape, message)
         return None
     before, after = past.shape[axis], present.shape[axis]
     if not isinstance(before, Symbol) or not symbols_of(after).isdisjoint(graph.unknowns):

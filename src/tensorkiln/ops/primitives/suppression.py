@@ -19,7 +19,7 @@ from tensorkiln.ops.composites.shaping import split, unsqueeze
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.movement import concat
 from tensorkiln.ops.primitives.reduce import reduce
-from tensorkiln.ops.primitives.reindex import move_axis, respell
+from tensorkiln.ops.primitives.reindex import move_axis, with_shape
 from tensorkiln.ops.primitives.sort import sort_order
 from tensorkiln.ops.primitives.stepwise import Stepwise
 
@@ -111,14 +111,12 @@ def non_max_suppression(
     graph, message = boxes.graph, f"the boxes {boxes.type} do not fit the scores {scores.type}"
     if (boxes.rank, scores.rank) != (3, 3) or not scores.dtype.is_float:
         raise ModelError(message)
-    shape = (scores.shape[0], scores.shape[2], 4)
-    for own, size in zip(boxes.shape, shape, strict=True):
-        graph.require_equal(own, size, message)
+    boxes = with_shape(boxes, (scores.shape[0], scores.shape[2], 4), message)
     is_valid = ew.bit_and(ew.less_equal(0, threshold), ew.less_equal(threshold, 1))
     graph.add_check(is_valid, "the threshold for the overlap must be from 0 to 1")
 
     order, eligible = _candidates(scores, floor)
-    ranked = pick(_corners(respell(boxes, shape), centered), [positions(graph, shape[0], 0, 3), order])
+    ranked = pick(_corners(boxes, centered), [positions(graph, scores.shape[0], 0, 3), order])
     numbers = ew.cast(graph.add(Suppress(), move_axis(ranked, 3, 2), eligible, threshold, limit), I64)
     kept = flat_nonzero(ew.bit_and(ew.less_equal(0, numbers), ew.less(numbers, limit)), "boxes")
     image, category, rank = coordinates_of(kept, order.shape)

@@ -71,9 +71,9 @@ class Window:
     def source(self, x: Tensor, fill: Operand) -> Stage:
         return padded(x, ((0, 0), *self.padding, (0, 0)), fill)
 
-    def under_taps(self, position: Sequence[Size], taps: Shape | None = None) -> Shape:
+    def under_taps(self, position: Sequence[Size]) -> Shape:
         """The batch and spatial index in the padded source, for a position in the result."""
-        moves = zip(position[1:-1], self.strides, taps or self.taps, self.dilations, strict=True)
+        moves = zip(position[1:-1], self.strides, self.taps, self.dilations, strict=True)
         return (position[0], *(at * stride + tap * dilation for at, stride, tap, dilation in moves))
 
     def shifted(self, dimensions: Dimensions, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
@@ -91,6 +91,9 @@ class Windowed(Op):
     @property
     def sizes(self) -> Shape:
         return tuple(amount for pair in self.window.padding for amount in pair)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(operands[0].dtype, self.window.result_shape(operands[0].shape, operands[0].shape[-1]))
 
 
 @dataclass(frozen=True)
@@ -130,9 +133,6 @@ class Conv(Windowed, Primitive):
 class Depthwise(Windowed, Primitive):
     """A convolution of each channel by itself. The filters are `[*window, channels]`."""
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        return TensorType(operands[0].dtype, self.window.result_shape(operands[0].shape, operands[0].shape[-1]))
-
     def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
         x, filters = operands
         return np.asarray(sum(under * filters[tap] for tap, under in self.window.shifted(dimensions, x, 0)))
@@ -152,9 +152,6 @@ class Pool(Windowed, Primitive):
     """Padding holds the reducer's identity."""
 
     reducer: Reducer
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return TensorType(operands[0].dtype, self.window.result_shape(operands[0].shape, operands[0].shape[-1]))
 
     def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
         (x,) = operands

@@ -15,7 +15,7 @@ from tensorkiln.ops.composites.recurrent import Activation, gates, gru_gates, ls
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.movement import concat
-from tensorkiln.ops.primitives.reindex import move_axis, reindex, reshape, respell, slice_axis, transpose
+from tensorkiln.ops.primitives.reindex import move_axis, reindex, reshape, slice_axis, transpose, with_shape
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 
@@ -123,9 +123,7 @@ class Layer:
         if state is None:
             return full(self.x.graph.constant(0, self.x.dtype), shape)
         state = move_axis(state, 1, 0) if self.batch_first else state
-        for size, wanted in zip(state.shape, shape, strict=True):
-            state.graph.require_equal(size, wanted, f"the initial state must have the shape {list(shape)}")
-        return respell(state, shape)
+        return with_shape(state, shape, f"the initial state must have the shape {list(shape)}")
 
     def clipping(self, activation: Activation) -> Activation:
         clip = self.clip
