@@ -179,6 +179,11 @@ def reads(*formulas: Expr) -> Iterator[Read]:
     return (node for node in walk(*formulas) if isinstance(node, Read))
 
 
+def alias(name: str, tensor: Tensor) -> Stage:
+    """A stage of the kernel's own with the tensor's elements, for a schedule to store or leave inlined."""
+    return compute(name, tensor.shape, lambda *i: tensor[i])
+
+
 def tensors_behind(*outputs: Tensor) -> list[Tensor]:
     """The outputs and everything they read, producers first."""
     return list(postorder(outputs, lambda tensor: tensor.sources if isinstance(tensor, Stage) else ()))

@@ -39,6 +39,15 @@ def with_consumers(output: Stage) -> tuple[Stage, dict[Stage, Stage]]:
     return result, consumers_in(result)
 
 
+def schedule_with_consumers(output: Stage) -> tuple[Schedule, dict[Stage, Stage]]:
+    """A schedule of `with_consumers(output)` in which each consumer is stored, and the consumers."""
+    out, consumers = with_consumers(output)
+    s = Schedule(out)
+    for consumer in consumers.values():
+        s.compute_root(consumer)
+    return s, consumers
+
+
 def reads_of(tensor: Tensor, formula: Expr) -> list[Read]:
     return [read for read in reads(formula) if read.tensor is tensor]
 

@@ -14,7 +14,7 @@ from tensorkiln.core.dtypes import F32, I16
 from tensorkiln.core.indexing import flatten, is_static, static_shape, unflatten
 from tensorkiln.core.symbolic import Shape, Size, at_most, product
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.algorithm import Stage, Tensor, Times, axes_of, compute
+from tensorkiln.kernel.algorithm import Stage, Tensor, Times, alias, axes_of, compute
 from tensorkiln.kernel.expr import Operand
 from tensorkiln.kernel.instructions import dot_product_for
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
@@ -27,7 +27,7 @@ from tensorkiln.schedules.cpu.contraction import Contraction, Halo
 from tensorkiln.schedules.cpu.winograd import Winograd
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.integer import Words
-from tensorkiln.selection.operands import Operands, alias, is_view
+from tensorkiln.selection.operands import Operands, is_view
 
 _FEWEST_WINOGRAD_CHANNELS = 8
 """With fewer, the transforms' vectors would be part empty."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
-from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
+from tensorkiln.kernel.algorithm import Stage, Tensor, alias, tensors_behind
 from tensorkiln.ops.primitives.attention import Attention
 from tensorkiln.ops.primitives.custom import Custom
 from tensorkiln.ops.primitives.integer import IntegerLayer
@@ -24,7 +24,7 @@ from tensorkiln.schedules.cpu.stepwise import Steps
 from tensorkiln.schedules.cpu.streaming import Map, Rows, Total
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.contractions import contractions, halo_of, padded_source
-from tensorkiln.selection.operands import Operands, alias, appending, is_view
+from tensorkiln.selection.operands import Operands, appending, is_view
 
 
 def cpu_families(operands: Operands, target: Target, techniques: Set[Technique]) -> Iterator[KernelFamily[Any]]:
@@ -71,23 +71,8 @@ def _depthwise(
 
 
 def _attention(target: Target, epilogue: Epilogue, op: Attention, *operands: Tensor) -> BlockedAttention:
-    queries, keys, values = (alias(name, x) for name, x in zip(("queries", "keys", "values"), operands, strict=False))
-    stages = op.stages(queries, keys, values, *operands[3:])
-    key_access = Access(keys)
-    keys_are_view = None not in map(key_access.stride, keys.axes[-2:])
+    stages = op.stages(*operands)
+    keys_are_view = None not in map(Access(stages.keys).stride, stages.keys.axes[-2:])
+    values_are_view = is_view(stages.values, contiguous=True)
     masks = tuple(x for x in operands[3:] if x.is_constant and len(x.shape) > 1)
-    return BlockedAttention(
-        target,
-        epilogue,
-        queries=queries,
-        keys=keys,
-        keys_are_view=keys_are_view,
-        values=values,
-        values_are_view=is_view(values, contiguous=True),
-        scores=stages.scores,
-        logits=stages.logits,
-        scale=stages.scale,
-        mixed=stages.mixed,
-        result=stages.result,
-        constant_masks=masks,
-    )
+    return BlockedAttention(target, epilogue, keys_are_view, values_are_view, masks, **vars(stages))

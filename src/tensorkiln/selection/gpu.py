@@ -8,7 +8,7 @@ from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.indexing import flatten, static_shape
 from tensorkiln.core.target import Target
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, tensors_behind
+from tensorkiln.kernel.algorithm import Stage, Tensor, alias, axes_of, tensors_behind
 from tensorkiln.kernel.matrix_instructions import BYTE_PRODUCTS
 from tensorkiln.ops.primitives.attention import Attention
 from tensorkiln.ops.primitives.custom import Custom, External
@@ -24,7 +24,7 @@ from tensorkiln.schedules.gpu.attention import FlashAttention
 from tensorkiln.schedules.gpu.blocks import Blocks, tiles_or_blocks
 from tensorkiln.schedules.gpu.steps import DeviceSteps
 from tensorkiln.selection.integer import Words
-from tensorkiln.selection.operands import Operands, alias, appending
+from tensorkiln.selection.operands import Operands, appending
 
 _MOST_ELEMENTS = 2**31 - 1
 """A grid has no more blocks than this."""
@@ -73,7 +73,7 @@ def gpu_family(operands: Operands, target: Target) -> KernelFamily[Any]:
                 words.activations(x), filters, times=BYTE_PRODUCTS, fill=words.fill(fill[()])
             )
             return _convolution(target, epilogue, sums, filters)
-        case Attention() if flash := _flash_attention(target, epilogue, op, tensors):
+        case Attention() if flash := FlashAttention.of(target, epilogue, op.stages(*tensors)):
             return flash
     assert isinstance(op, Primitive)
     core = op.algorithm(*tensors)
@@ -88,10 +88,3 @@ def _convolution(target: Target, epilogue: Epilogue, sums: Stage, filters: Tenso
     *pixel, group, output = axes = axes_of((*sums.shape[:-1], groups, outputs))
     position = (*pixel, flatten((group if groups != 1 else 0, output), (groups, outputs)))
     return tiles_or_blocks(Blocks(target, epilogue, sums.regrouped(axes, position), position))
-
-
-def _flash_attention(target: Target, epilogue: Epilogue, op: Attention, tensors: list[Tensor]) -> FlashAttention | None:
-    queries, keys, values = (alias(name, x) for name, x in zip(("queries", "keys", "values"), tensors, strict=False))
-    stages = op.stages(queries, keys, values, *tensors[3:])
-    own = stages.scores, stages.logits, stages.scale, stages.mixed, stages.result
-    return FlashAttention.of(target, epilogue, queries, keys, values, *own)

@@ -7,7 +7,7 @@ from tensorkiln.core.symbolic import Shape, Size
 from tensorkiln.fusion.group import Group, epilogue_positions, is_literal
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.leaves import KnownSizes
-from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, compute, define
+from tensorkiln.kernel.algorithm import Stage, Tensor, alias, axes_of, define
 from tensorkiln.kernel.expr import Expr, Operation, constant, walk
 from tensorkiln.ops.primitives.elementwise import Elementwise, read_broadcast
 from tensorkiln.ops.primitives.movement import sizes_algorithm
@@ -53,11 +53,6 @@ def _input(value: Value) -> Tensor:
         return define("literal", (), constant(value.dtype, value.scalar))
     is_constant = value.data is not None
     return Tensor("weights" if is_constant else "in", value.dtype, value.shape, is_constant=is_constant)
-
-
-def alias(name: str, tensor: Tensor) -> Stage:
-    """A stage of the kernel's own with the tensor's elements, for a schedule to store or leave inlined."""
-    return compute(name, tensor.shape, lambda *i: tensor[i])
 
 
 def appending(op: Append, buffer: Tensor, new: Tensor) -> tuple[Epilogue, Stage]:

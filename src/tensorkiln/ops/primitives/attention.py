@@ -10,7 +10,8 @@ import numpy as np
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.symbolic import Size
 from tensorkiln.graph.types import Dimensions, TensorType
-from tensorkiln.kernel.algorithm import Stage, Tensor, compute
+from tensorkiln.kernel.algorithm import Stage, Tensor, alias, compute
+from tensorkiln.kernel.attention_stages import AttentionStages
 from tensorkiln.kernel.expr import Expr, guard, select
 from tensorkiln.ops.primitives.elementwise import Elementwise, read_broadcast
 from tensorkiln.ops.primitives.matmul import MatMul, product_shape
@@ -24,15 +25,6 @@ class Adjustment(NamedTuple):
     op: Elementwise
     operands: tuple[int | None, ...]
     """The number of an extra operand, or None for the scores so far."""
-
-
-class AttentionStages(NamedTuple):
-    scores: Stage
-    logits: Stage
-    weights: Stage
-    scale: Stage
-    mixed: Stage
-    result: Stage
 
 
 @dataclass(frozen=True)
@@ -64,7 +56,7 @@ class Attention(Primitive):
         return self.stages(*operands).result
 
     def stages(self, *operands: Tensor) -> AttentionStages:
-        queries, keys, values, *extras = operands
+        (queries, keys, values), extras = map(alias, ("queries", "keys", "values"), operands), operands[3:]
         scores = MatMul().algorithm(queries, keys)
 
         def logit(*i: Size) -> Expr:
@@ -82,4 +74,5 @@ class Attention(Primitive):
             value = mixed[i] * factor
             return select(factor < np.inf, value, 0) if self.zeroes_nan else guard([scores.shape[-1] - 1], value, 0)
 
-        return AttentionStages(scores, logits, weights, scale, mixed, compute("attended", mixed.shape, result))
+        products = {"scores": scores, "mixed": mixed, "result": compute("attended", mixed.shape, result)}
+        return AttentionStages(queries=queries, keys=keys, values=values, logits=logits, scale=scale, **products)

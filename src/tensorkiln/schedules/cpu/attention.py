@@ -14,6 +14,7 @@ from dataclasses import dataclass, fields
 
 from tensorkiln.core.symbolic import at_most
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
+from tensorkiln.kernel.attention_stages import AttentionStages
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
@@ -40,17 +41,9 @@ class AttentionTiles:
 
 
 @dataclass(frozen=True)
-class _Attending(KernelFamily[Config]):
+class _Attending(KernelFamily[Config], AttentionStages):
     name = "attention"
-    queries: Stage
-    scores: Stage
-    logits: Stage
-    scale: Stage
-    mixed: Stage
-    result: Stage
-    keys: Stage
     keys_are_view: bool
-    values: Stage
     values_are_view: bool
     constant_masks: tuple[Tensor, ...]
 

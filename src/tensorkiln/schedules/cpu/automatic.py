@@ -20,7 +20,7 @@ from tensorkiln.kernel.schedule import Loop, Schedule, Scheduler
 from tensorkiln.kernel.statements import LoopKind
 from tensorkiln.kernel.updates import Update
 from tensorkiln.schedules.access import Access
-from tensorkiln.schedules.consumers import follow_consumer, reads_of, with_consumers
+from tensorkiln.schedules.consumers import follow_consumer, reads_of, schedule_with_consumers
 from tensorkiln.schedules.costs import TASK_WORK_CYCLES, sized
 from tensorkiln.schedules.cpu.stage_loops import StageLoops
 from tensorkiln.schedules.cpu.stepwise import schedule_in_order
@@ -36,10 +36,7 @@ class Automatic(Streaming):
     scheduler: Scheduler | None
 
     def schedule(self, config: float) -> Schedule:
-        out, consumers = with_consumers(self.epilogue.joined(self.core))
-        s = Schedule(out)
-        for consumer in consumers.values():
-            s.compute_root(consumer)
+        s, consumers = schedule_with_consumers(self.epilogue.joined(self.core))
         own = self.scheduler(s, {stage.name: stage for stage in s.stages}, self.target) if self.scheduler else set()
         loops = {
             stage: StageLoops(self.target, stage, consumers)

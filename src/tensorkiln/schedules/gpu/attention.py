@@ -16,6 +16,7 @@ from tensorkiln.core.symbolic import Shape, Size, Symbol, ceil_div, index, minim
 from tensorkiln.core.target import Target
 from tensorkiln.kernel import maths
 from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, axes_of, tensors_behind
+from tensorkiln.kernel.attention_stages import AttentionStages
 from tensorkiln.kernel.block_program import Array, BlockProgram, Formulas, with_values
 from tensorkiln.kernel.builtins import pair_of_halves, rough_exp2
 from tensorkiln.kernel.expr import Expr, constant, equal, guard, select
@@ -35,23 +36,15 @@ from tensorkiln.schedules.gpu.workloads import TiledFamily, best_tilings
 
 
 @dataclass(frozen=True)
-class FlashAttention(TiledFamily[AttentionTiling]):
+class FlashAttention(TiledFamily[AttentionTiling], AttentionStages):
     name = "flash"
     workload: AttentionWorkload
     roles: Roles
-    queries: Stage
-    keys: Stage
-    values: Stage
-    scores: Stage
-    logits: Stage
-    scale: Stage
-    mixed: Stage
-    result: Stage
 
     @staticmethod
-    def of(target: Target, epilogue: Epilogue, *stages: Stage) -> FlashAttention | None:
-        """From the stages in the order of its fields. None unless a query and a value are short enough for a block."""
-        queries, keys, values, *_, result = stages
+    def of(target: Target, epilogue: Epilogue, stages: AttentionStages) -> FlashAttention | None:
+        """None unless a query and a value are short enough for a block."""
+        queries, keys, values, result = stages.queries, stages.keys, stages.values, stages.result
         if not all(isinstance(x.shape[-1], int) and x.shape[-1] for x in (queries, values)):
             return None
         roles, accesses = _roles(keys, values, result), [Access(x) for x in (queries, keys, values)]
@@ -65,9 +58,9 @@ class FlashAttention(TiledFamily[AttentionTiling]):
         depth = sized(round_up(queries.shape[-1], instruction.depth))
         sizes = sized(batch), sized(rows), sized(length), depth, sized(values.shape[-1])
         workload = AttentionWorkload(target.gpu, instruction, *sizes, is_depth_major, isinstance(length, int))
-        return (
-            FlashAttention(target, epilogue, workload, batch, rows, roles, *stages) if best_tilings(workload) else None
-        )
+        if not best_tilings(workload):
+            return None
+        return FlashAttention(target, epilogue, workload, batch, rows, roles, **vars(stages))
 
     def schedule(self, config: AttentionTiling) -> Schedule:
         out = self.epilogue.after(self.result)

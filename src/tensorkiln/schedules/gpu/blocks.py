@@ -20,7 +20,7 @@ from tensorkiln.kernel.matrix_instructions import LANES
 from tensorkiln.kernel.placement import Placement
 from tensorkiln.kernel.schedule import Schedule, Scheduler, Tail
 from tensorkiln.kernel.threads import MOST_THREADS
-from tensorkiln.schedules.consumers import follow_consumer, runs_along_terms, with_consumers
+from tensorkiln.schedules.consumers import follow_consumer, runs_along_terms, schedule_with_consumers, with_consumers
 from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.family import Streaming
 from tensorkiln.schedules.gpu.products import contraction_of, extent
@@ -52,10 +52,7 @@ class Blocks(Streaming):
     def _as_the_user_says(self, scale: float) -> Schedule | None:
         if self.scheduler is None:
             return None
-        out, consumers = with_consumers(self.epilogue.joined(self.core))
-        s = Schedule(out)
-        for consumer in consumers.values():
-            s.compute_root(consumer)
+        s, consumers = schedule_with_consumers(self.epilogue.joined(self.core))
         own = self.scheduler(s, {stage.name: stage for stage in s.stages}, self.target)
         return self._completed(s, consumers, own, scale) if own else None
 

@@ -19,7 +19,7 @@ from tensorkiln.kernel.placement import Placement
 from tensorkiln.kernel.schedule import Loop, Schedule
 from tensorkiln.kernel.threads import MOST_THREADS
 from tensorkiln.kernel.updates import Update
-from tensorkiln.schedules.consumers import follow_consumer, with_consumers
+from tensorkiln.schedules.consumers import follow_consumer, schedule_with_consumers
 from tensorkiln.schedules.family import Streaming
 
 
@@ -33,10 +33,7 @@ class DeviceSteps(Streaming):
     def schedule(self, config: float) -> Schedule:
         # A total needs a consumer.
         out = self.epilogue.after(self.core) if self.core.reducer else self.epilogue.after_updates(self.core)
-        out, consumers = with_consumers(copied(out, {}, wrap=lambda _, stage: _with_thread_axes(stage)))
-        s = Schedule(out)
-        for consumer in consumers.values():
-            s.compute_root(consumer)
+        s, consumers = schedule_with_consumers(copied(out, {}, wrap=lambda _, stage: _with_thread_axes(stage)))
         _store_what_is_read_often(s)
         bodies = Placement(s, is_complete=False).bodies
         for stage in bodies:
