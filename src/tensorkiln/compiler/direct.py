@@ -10,12 +10,11 @@ from tensorkiln.codegen.text import prelude
 from tensorkiln.compiler.backends import backend_for
 from tensorkiln.compiler.kernel_cache import KernelCompiler
 from tensorkiln.compiler.options import Options
-from tensorkiln.compiler.pipeline import optimize
+from tensorkiln.compiler.pipeline import optimize, outside_files
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import host
 from tensorkiln.frontend.source import Source
-from tensorkiln.ops.primitives.custom import External
 from tensorkiln.plan.planner import make_plan
 from tensorkiln.runtime.manifest import NAME_PATTERN
 
@@ -31,6 +30,4 @@ def compile_direct(source: Source, symbol: str) -> tuple[str, str, list[Path]]:
     compiled = KernelCompiler(backend_for(host()), options.techniques, {}).compile(groups)
     routines = {routine.symbol: f"static {routine.source}" for each in compiled for routine in each.kernel.routines}
     header, function = print_direct(make_plan(optimized.graph, compiled, in_place=True).plan, symbol)
-    calls = [group.output.op for group in optimized.groups if isinstance(group.output.op, External)]
-    files = dict.fromkeys(file for call in calls for file in call.files)
-    return header, "\n".join([prelude(), *routines.values(), function]), list(files)
+    return header, "\n".join([prelude(), *routines.values(), function]), outside_files(optimized.groups)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -63,8 +64,18 @@ class Cache:
     """The dimension that says how many positions its buffer has."""
 
 
+_ITEM_READERS: dict[str, Callable[[Any], Any]] = {
+    "dimensions": lambda d: Dim(d["name"], min=d["min"], max=d["max"], typical=d["typical"]),
+    **dict.fromkeys(("inputs", "outputs"), Tensor.from_json),
+    "caches": lambda cache: Cache(**cache),
+    **dict.fromkeys(("tiers", "extra_files"), str),
+}
+
+
 @dataclass(frozen=True)
 class Manifest:
+    """The names of its fields are the file's keys, so none may change."""
+
     name: str
     target: str
     instruction_set: str
@@ -104,23 +115,12 @@ class Manifest:
         return {
             "format": FORMAT,
             "version": VERSION,
-            "name": self.name,
-            "target": self.target,
-            "instruction_set": self.instruction_set,
-            "platform": self.platform,
-            "tiers": list(self.tiers),
-            "emit": self.emit,
-            "embeds_weights": self.embeds_weights,
-            "freestanding": self.freestanding,
+            **{name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()},
             "dimensions": [asdict(dimension) for dimension in self.dimensions],
             "inputs": [tensor.to_json() for tensor in self.inputs],
             "outputs": [tensor.to_json() for tensor in self.outputs],
-            "files": self.files,
-            "extra_files": list(self.extra_files),
-            "library_sha256": self.library_sha256,
-            "weights_id": self.weights_id,
-            "measures_sizes": self.measures_sizes,
             "caches": [asdict(cache) for cache in self.caches],
+            "files": self.files,
         }
 
     @classmethod
@@ -137,23 +137,7 @@ class Manifest:
                 raise ValueError("not a model name")
             if not all(map(_FILE_PATTERN.fullmatch, fields["extra_files"])):
                 raise ValueError("not a file in the bundle")
-            return cls(
-                fields["name"],
-                fields["target"],
-                fields["instruction_set"],
-                tuple(Dim(d["name"], min=d["min"], max=d["max"], typical=d["typical"]) for d in fields["dimensions"]),
-                tuple(map(Tensor.from_json, fields["inputs"])),
-                tuple(map(Tensor.from_json, fields["outputs"])),
-                fields["library_sha256"],
-                fields["weights_id"],
-                fields["measures_sizes"],
-                tuple(Cache(**cache) for cache in fields["caches"]),
-                fields["platform"],
-                tuple(fields["tiers"]),
-                fields["emit"],
-                fields["embeds_weights"],
-                fields["freestanding"],
-                tuple(fields["extra_files"]),
-            )
+            fields |= {name: tuple(map(read, fields[name])) for name, read in _ITEM_READERS.items()}
+            return cls(**{name: fields[name] for name in cls.__dataclass_fields__})
         except (ValueError, KeyError, TypeError, ModelError) as error:
             raise BundleError(f"{FILE} is damaged, or is not a tensorkiln manifest") from error

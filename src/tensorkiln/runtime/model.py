@@ -35,8 +35,6 @@ class Model:
         self.threads: int = usable_cpus() if threads is None else int(threads)
         self._inputs_by_name = {tensor.name: tensor for tensor in self.inputs}
         self._output_names = [tensor.name for tensor in self.outputs]
-        self._is_cache = [any(cache.input == n for cache in bundle.manifest.caches) for n in range(len(self.inputs))]
-        self._is_for_cuda = bundle.manifest.device == "cuda"
         self._open: _Resources | _Elsewhere | None = self._acquire(bundle)
         # One entry for each call in progress. Lists change atomically, so there is no lock to be held across a fork.
         self._calls: list[None] = []
@@ -87,12 +85,10 @@ class Model:
         return resources
 
     def _call(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
-        on_device = cuda_arrays.as_call(values, out) if self._is_for_cuda else None
-        inputs = [] if on_device else [*map(arguments.as_input, self.inputs, values, self._is_cache)]
         # Announce the call before looking at `_open`. As close does the reverse, one of the two sees the other.
         self._calls.append(None)
         try:
-            return self._resources().run_on_device(on_device) if on_device else self._resources().run(inputs, out)
+            return self._resources().run(values, out)
         except MemoryError as error:
             raise RunError(f"not enough memory to run {self.name} at these sizes: {error}") from error
         finally:
@@ -116,10 +112,7 @@ class _Elsewhere:
     bundle: Bundle
     reason: str
 
-    def run(self, inputs: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
-        raise RunError(self.reason)
-
-    def run_on_device(self, call: cuda_arrays.Call) -> list[Array]:
+    def run(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
         raise RunError(self.reason)
 
     def close(self) -> None:
@@ -130,34 +123,28 @@ class _Resources:
     """What an open model holds, and reuses from call to call."""
 
     def __init__(self, bundle: Bundle, threads: int) -> None:
-        self.bundle = bundle
+        self.bundle, manifest = bundle, bundle.manifest
         self.native = OpenModel(bundle, threads)
-        self._runner = Runner(bundle.manifest)
-        self._device_runner = cuda_arrays.DeviceRunner(bundle.manifest)
+        self._runner = Runner(manifest)
+        self._device_runner = cuda_arrays.DeviceRunner(manifest)
         self._idle: list[NativeContext] = []
+        self._inputs, self._is_for_cuda = manifest.inputs, manifest.device == "cuda"
+        self._is_cache = [any(cache.input == n for cache in manifest.caches) for n in range(len(manifest.inputs))]
 
     def close(self) -> None:
         self.native.close()
 
-    def run(self, inputs: list[Array], out: Mapping[str, Array] | None) -> list[Array]:
-        context = self._take_context()
+    def run(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
         try:
-            return self._runner.run(context, inputs, out)
-        finally:
-            self._idle.append(context)
-
-    def run_on_device(self, call: cuda_arrays.Call) -> list[Array]:
-        context = self._take_context()
-        try:
-            return self._device_runner.run(context, call)
-        finally:
-            self._idle.append(context)
-
-    def _take_context(self) -> NativeContext:
-        try:
-            return self._idle.pop()
+            context = self._idle.pop()
         except IndexError:
-            return self.native.new_context()
+            context = self.native.new_context()
+        try:
+            if self._is_for_cuda and (call := cuda_arrays.as_call(values, out)):
+                return self._device_runner.run(context, call)
+            return self._runner.run(context, [*map(arguments.as_input, self._inputs, values, self._is_cache)], out)
+        finally:
+            self._idle.append(context)
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:

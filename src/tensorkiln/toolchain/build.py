@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Self
@@ -65,7 +66,7 @@ class Source:
         return cls(text, ("-O2", "-fhosted", "-undef", "-w", *target.flags))
 
 
-class Compilers:
+class Compilers(AbstractContextManager["Compilers"]):
     """Compiles sources in the background, each once and in the order that they come, with up to `jobs` processes."""
 
     def __init__(self, jobs: int = 1, progress: Progress | None = None) -> None:
@@ -73,9 +74,6 @@ class Compilers:
         self._executor = ThreadPoolExecutor(jobs)
         self._objects: dict[str, Future[bytes]] = {}
         self._stubs: dict[tuple[Target, bool], Future[dict[str, bytes]]] = {}
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._executor.shutdown(cancel_futures=True)

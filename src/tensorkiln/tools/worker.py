@@ -1,8 +1,9 @@
 """An object in a process of its own, which is replaced when it crashes or hangs."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any
 
 from tensorkiln.core.errors import RunError, TensorkilnError
 from tensorkiln.support.processes import EXIT_SECONDS, Child, describe_exit
@@ -12,7 +13,7 @@ class FatalError(RunError):
     """The process that raised it is of no further use."""
 
 
-class Worker:
+class Worker(AbstractContextManager["Worker"]):
     """Holds `make(*arguments)`. The process starts at the first call, and again at the first after it has died."""
 
     def __init__(self, title: str, make: Callable[..., object], *arguments: object) -> None:
@@ -42,9 +43,6 @@ class Worker:
     def stop(self, grace: float = 0.0) -> int:
         child, self._child = self._child, None
         return child.stop(grace) if child else 0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.stop()

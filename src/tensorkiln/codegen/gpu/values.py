@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from tensorkiln.codegen.gpu.arithmetic import DeviceArithmeticPrinter
+import struct
+
 from tensorkiln.codegen.scopes import Scopes
-from tensorkiln.core.dtypes import DType
+from tensorkiln.codegen.values import ValuePrinter
+from tensorkiln.core.dtypes import F32, F64, DType
 from tensorkiln.core.indexing import coarse_margin, is_aligned_run
 from tensorkiln.core.symbolic import Substitution, Symbol
 from tensorkiln.kernel.block_program import WIDEST_ACCESS_BYTES
 from tensorkiln.kernel.builtins import Builtin
-from tensorkiln.kernel.expr import Expr, Guard, Load, Operation, substitute, walk
+from tensorkiln.kernel.expr import Constant, Expr, Guard, Load, Opcode, Operation, substitute, walk
 from tensorkiln.kernel.instructions import Word
+from tensorkiln.kernel.single_maths import in_single_precision
 from tensorkiln.kernel.statements import Buffer, Store
 
 _RAW_TYPES = {2: "uint16_t", 4: "uint32_t", 8: "uint2", 16: "uint4"}
 """By their bytes."""
 
 
-class DeviceValuePrinter(DeviceArithmeticPrinter):
+class DeviceValuePrinter(ValuePrinter):
+    """Leaves it to the prelude how to divide, and whether float64 is native or emulated. See prelude_ieee.h."""
+
     def __init__(self, scopes: Scopes) -> None:
         super().__init__(scopes)
         self.spaces: dict[Buffer, str] = {}
@@ -84,8 +89,35 @@ class DeviceValuePrinter(DeviceArithmeticPrinter):
     def _raw(self, first: Load, lanes: int) -> str:
         return f"*({self.spaces[first.buffer]} {_RAW_TYPES[lanes * first.dtype.bytes]} *){self.address(first)}"
 
+    def _value(self, root: Expr) -> str:
+        return super()._value(root if root in self._known else in_single_precision(root))
+
     def _compute(self, node: Expr) -> str:
         if isinstance(node, Builtin):
             operands = ", ".join(map(self._value, node.operands))
             return self._define(node.dtype.c_name, f"TK_{node.name.upper()}({operands})")
-        return self._value(node.meaning()) if isinstance(node, Word) else super()._compute(node)
+        if isinstance(node, Word):
+            return self._value(node.meaning())
+        native = super()._compute(node)
+        if isinstance(node, Constant) and node.dtype == F64:
+            return self._define(F64.c_name, f"TK_F64({native}, bits(0x{struct.pack('>d', node.value).hex()}ul))")
+        return native
+
+    def _scalar_operation(self, node: Operation) -> str:
+        operands = ", ".join(map(self._value, node.operands))
+        if (node.opcode, node.dtype) == (Opcode.DIV, F32):
+            return f"TK_DIVIDE({operands})"
+        if F64 not in (node.dtype, node.operands[0].dtype) or node.opcode in (Opcode.SELECT, Opcode.BITCAST):
+            return super()._scalar_operation(node)
+        call = f"{_emulation_of(node)}({operands})"
+        is_macro_for_float32 = node.opcode in (Opcode.FMA, Opcode.SQRT)
+        return f"TK_F64({call if is_macro_for_float32 else super()._scalar_operation(node)}, {call})"
+
+
+def _emulation_of(node: Operation) -> str:
+    source = node.operands[0].dtype
+    if node.opcode != Opcode.CAST:
+        return node.opcode.name.lower()
+    if source == F64:
+        return "to_float" if node.dtype.is_float else "to_integer"
+    return "from_float" if source.is_float else "from_signed" if source.is_signed else "from_unsigned"

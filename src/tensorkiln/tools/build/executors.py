@@ -1,11 +1,11 @@
 """Where jobs run: on this machine, or on the workers of a cluster."""
 
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 from tensorkiln.tools.build.process import BUNDLE, Outcome, Request, run_job
 from tensorkiln.tools.cluster.connection import Cluster, Node
@@ -38,39 +38,36 @@ class Builder:
         )
 
 
-class Executor(Protocol):
+class Executor(ABC):
+    @abstractmethod
     def builders(self) -> Sequence[Builder]:
         """As they are now."""
 
     def expects_builders(self) -> bool:
         """Whether a job that no builder takes should wait for another."""
+        return False
 
+    @abstractmethod
     def run(self, builder: Builder, assignment: Assignment) -> Outcome:
         """On success the bundle is in the request's scratch folder. Raises WorkerLostError."""
 
-    def abandon(self) -> None:
-        """Make every `run` end soon."""
+    def abandon(self) -> None:  # noqa: B027
+        """Make every `run` end soon. Jobs on this machine need no telling: they keep asking whether to continue."""
 
 
 @dataclass(frozen=True)
-class LocalExecutor:
+class LocalExecutor(Executor):
     builder: Builder
 
     def builders(self) -> Sequence[Builder]:
         return [self.builder]
 
-    def expects_builders(self) -> bool:
-        return False
-
     def run(self, builder: Builder, assignment: Assignment) -> Outcome:
         return run_job(assignment.request, assignment.may_continue, assignment.on_phase)
 
-    def abandon(self) -> None:
-        """The jobs here keep asking whether they may continue."""
-
 
 @dataclass(frozen=True)
-class ClusterExecutor:
+class ClusterExecutor(Executor):
     cluster: Cluster
     memory: int | None
     """The most to use of each worker's."""

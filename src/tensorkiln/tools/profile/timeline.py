@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Self
 
@@ -59,7 +60,7 @@ def new_timers(compilation: Compilation, threads: int) -> Array:
     return np.zeros((2 * threads + 2, len(compilation.planned.plan.steps), 2), np.int64)
 
 
-class TimedModel:
+class TimedModel(AbstractContextManager["TimedModel"]):
     """Runs a compilation that was built with `timed` on one feed, again and again."""
 
     def __init__(self, compilation: Compilation, feed: Mapping[str, Array], threads: int) -> None:
@@ -93,9 +94,6 @@ class TimedModel:
         self._timers[:] = 0
         self._context.run(self._inputs, self._destinations)
         return self._read(self._timers)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._native.close()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -46,7 +47,7 @@ class Facts:
         raise RunError(f"the device's CPU ({self.cpu}) lacks {tiers[0].tier}; try --target {tiers[0].platform}")
 
 
-class RemoteMachine:
+class RemoteMachine(AbstractContextManager["RemoteMachine"]):
     """Holds one runner, which any number of libraries share."""
 
     def __init__(self, command: Sequence[str], platform: str, scratch: Path | None = None) -> None:
@@ -55,9 +56,6 @@ class RemoteMachine:
 
     def facts(self) -> Facts:
         return Facts.parse(self.link.ask(Operation.DESCRIBE)[1].decode(errors="replace"), self.platform)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.link.close()

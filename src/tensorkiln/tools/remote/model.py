@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Self
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from tensorkiln.tools.remote.machine import Called, RemoteLibrary, RemoteMachine
 _INT64 = np.dtype(np.int64)
 
 
-class RemoteModel:
+class RemoteModel(AbstractContextManager["RemoteModel"]):
     """Its times are those of the library's functions, by the remote clock, and leave out all transfers."""
 
     def __init__(self, machine: RemoteMachine, bundle: Bundle, threads: int | None = None) -> None:
@@ -46,9 +46,6 @@ class RemoteModel:
         manifest = self._manifest
         outputs = Runner(manifest).run(self.context, arguments.as_inputs(manifest.inputs, feed))
         return {tensor.name: array for tensor, array in zip(manifest.outputs, outputs, strict=True)}
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         if self._machine.link.is_open:

@@ -1,6 +1,7 @@
 """`TimedModel`, on a remote machine."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 
 from tensorkiln.compiler.pipeline import Compilation
 from tensorkiln.core.dtypes import Array
@@ -9,7 +10,7 @@ from tensorkiln.tools.remote.machine import RemoteMachine
 from tensorkiln.tools.remote.model import RemoteModel
 
 
-class RemoteTimedModel:
+class RemoteTimedModel(AbstractContextManager["RemoteTimedModel"]):
     def __init__(
         self, machine: RemoteMachine, compilation: Compilation, feed: Mapping[str, Array], threads: int
     ) -> None:
@@ -32,9 +33,6 @@ class RemoteTimedModel:
         address = library.store("marks", zeros)
         self._model.context.run_again()
         return Timeline.of_timers(library.read(address, zeros.dtype, zeros.size).reshape(zeros.shape))
-
-    def __enter__(self) -> "RemoteTimedModel":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._model.__exit__()

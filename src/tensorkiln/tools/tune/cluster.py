@@ -3,8 +3,9 @@
 import os
 import threading
 import time
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.records import Scope
@@ -21,7 +22,7 @@ _IDLE_SECONDS = 600.0
 _MOST_LOSSES = 3
 
 
-class ClusterMeasurer:
+class ClusterMeasurer(AbstractContextManager["ClusterMeasurer"]):
     """Stays on one worker, since only times from one machine can be compared. If that is lost, its like takes over."""
 
     def __init__(
@@ -46,9 +47,6 @@ class ClusterMeasurer:
             except WorkerLostError:
                 self._node, self._is_open = self._choose(self._node), False
         raise ClusterError(f"{_MOST_LOSSES} workers were lost in the same measurement")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._cluster.tell(self._node, partial(_close, self._name))
