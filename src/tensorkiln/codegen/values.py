@@ -238,7 +238,7 @@ class ValuePrinter:
         return total
 
     def _word(self, word: Word) -> str:
-        count, lanes = len(word.parts), self._lanes
+        count, lanes = len(word.operands), self._lanes
         if (first := word.first_load) is not None:
             if not self._varies(word):
                 address = "&" + self._element(first.buffer, first.offset)

@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln.core.dtypes import F16, F32, I32, U32, DType
-from tensorkiln.core.symbolic import Size
-from tensorkiln.kernel.expr import Constant, Expr, Guard, constant, guard
+from tensorkiln.kernel.expr import Application, Constant, Expr, Guard, constant, guard
 
 _FROM_HALF = "from_half"
 
 
 @dataclass(frozen=True, eq=False)
-class Builtin(Expr):
+class Builtin(Application):
     dtype: DType
     name: str
     operands: tuple[Expr, ...]
-
-    @property
-    def children(self) -> tuple[Expr, ...]:
-        return self.operands
-
-    def rebuilt(self, children: Sequence[Expr], sizes: Sequence[Size]) -> Expr:
-        return Builtin(self.dtype, self.name, tuple(children))
 
 
 def from_half(x: Expr) -> Expr:

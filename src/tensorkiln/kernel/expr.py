@@ -186,10 +186,10 @@ class Index(Expr):
         return Index(sizes[0])
 
 
-@dataclass(frozen=True, eq=False)
-class Operation(Expr):
-    opcode: Opcode
-    dtype: DType
+class Application(Expr):
+    """A function of values alone. Its last field is `operands`, and the fields before that say which function."""
+
+    __match_args__: ClassVar[tuple[str, ...]]
     operands: tuple[Expr, ...]
 
     @property
@@ -197,7 +197,15 @@ class Operation(Expr):
         return self.operands
 
     def rebuilt(self, children: Sequence[Expr], sizes: Sequence[Size]) -> Expr:
-        return Operation(self.opcode, self.dtype, tuple(children))
+        make: Callable[..., Expr] = type(self)
+        return make(*[getattr(self, name) for name in self.__match_args__[:-1]], tuple(children))
+
+
+@dataclass(frozen=True, eq=False)
+class Operation(Application):
+    opcode: Opcode
+    dtype: DType
+    operands: tuple[Expr, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -371,11 +379,11 @@ def walk(*roots: Expr, enter: Callable[[Expr], bool] = lambda _: True) -> Iterat
     return postorder(roots, lambda node: node.children if enter(node) else ())
 
 
-def transform(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
-    """Rebuild bottom-up, passing each node through `change` after its operands."""
+def transform(root: Expr, change: Callable[[Expr], Expr], enter: Callable[[Expr], bool] = lambda _: True) -> Expr:
+    """Rebuild bottom-up, passing each node through `change`, after its operands unless `enter` refuses it."""
     done: dict[Expr, Expr] = {}
-    for node in walk(root):
-        children = tuple(done[child] for child in node.children)
+    for node in walk(root, enter=enter):
+        children = tuple(done[child] for child in node.children) if enter(node) else node.children
         done[node] = change(node if children == node.children else node.rebuilt(children, node.sizes))
     return done[root]
 

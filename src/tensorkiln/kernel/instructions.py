@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tensorkiln.core.dtypes import I8, I16, I32, U8, DType
 from tensorkiln.core.symbolic import Size
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.expr import Accumulating, Expr, Load, constant
+from tensorkiln.kernel.expr import Accumulating, Application, Expr, Load, constant
 
 
 @dataclass(frozen=True)
@@ -91,30 +91,23 @@ class DotAddition(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Word(Expr):
+class Word(Application):
     """Bytes side by side in one integer, the first lowest. It is a single load if that is how they lie in memory."""
 
     dtype: DType
-    parts: tuple[Expr, ...]
-
-    @property
-    def children(self) -> tuple[Expr, ...]:
-        return self.parts
-
-    def rebuilt(self, children: Sequence[Expr], sizes: Sequence[Size]) -> Expr:
-        return Word(self.dtype, tuple(children))
+    operands: tuple[Expr, ...]
 
     @property
     def first_load(self) -> Load | None:
         """If that is how they lie."""
-        first = self.parts[0]
+        first = self.operands[0]
         if not isinstance(first, Load):
             return None
-        return first if all(x is first.rebuilt((), [first.offset + n]) for n, x in enumerate(self.parts)) else None
+        return first if all(x is first.rebuilt((), [first.offset + n]) for n, x in enumerate(self.operands)) else None
 
     def meaning(self) -> Expr:
-        word = self.parts[0].cast(self.dtype)
-        for number, byte in enumerate(self.parts[1:], 1):
+        word = self.operands[0].cast(self.dtype)
+        for number, byte in enumerate(self.operands[1:], 1):
             word = word | (byte.cast(self.dtype) << 8 * number)
         return word
 

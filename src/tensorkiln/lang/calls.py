@@ -6,9 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.core.symbolic import Size
 from tensorkiln.kernel.algorithm import greater, lesser
-from tensorkiln.kernel.expr import Expr, constant, equal, select, transform
+from tensorkiln.kernel.expr import Application, Expr, constant, equal, select, transform
 from tensorkiln.ops.primitives import elementwise as ew
 
 
@@ -23,20 +22,13 @@ class Function:
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Expr):
+class Call(Application):
     function: Function
     operands: tuple[Expr, ...]
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "dtype", self.operands[0].dtype)
-
-    @property
-    def children(self) -> tuple[Expr, ...]:
-        return self.operands
-
-    def rebuilt(self, children: Sequence[Expr], sizes: Sequence[Size]) -> Expr:
-        return Call(self.function, tuple(children))
 
 
 def spelled_out(formula: Expr) -> Expr:

@@ -24,7 +24,7 @@ class Access:
     @property
     def viewed(self) -> Tensor | None:
         """The argument, if the stage only reads that at some index."""
-        is_word = isinstance(self.body, Word) and list(self.body.parts) == self.reads
+        is_word = isinstance(self.body, Word) and list(self.body.operands) == self.reads
         is_word = is_word and all(offset - self.offsets[0] == n for n, offset in enumerate(self.offsets))
         is_view = (isinstance(self.body, Read) or is_word) and not isinstance(self.reads[0].tensor, Stage)
         return self.reads[0].tensor if is_view else None

@@ -9,7 +9,7 @@ from tensorkiln.core.symbolic import Symbol
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.kernel.block_program import Array, BlockProgram
 from tensorkiln.kernel.builtins import Builtin, shuffled
-from tensorkiln.kernel.expr import Expr, Load, Operation, Read, walk
+from tensorkiln.kernel.expr import Expr, Load, Operation, Read, transform, walk
 from tensorkiln.kernel.matrix_instructions import LANES
 from tensorkiln.kernel.statements import Barrier
 
@@ -67,14 +67,5 @@ def preloaded(
             with program.unrolled(*(axis for axis in own if axis is not lane)):
                 program.store(registers[own], node, lane)
             held[node] = registers[own]
-    return [_replaced(formula, held) for formula in formulas]
-
-
-def _replaced(formula: Expr, values: dict[Expr, Expr]) -> Expr:
-    """From the top down, since one of the parts may also occur inside another."""
-    done = dict(values)
-    for node in walk(formula, enter=lambda node: node not in values):
-        if node not in values:
-            children = [done[child] for child in node.children]
-            done[node] = node if tuple(children) == node.children else node.rebuilt(children, node.sizes)
-    return done[formula]
+    # A part is replaced whole, since another may also occur inside it.
+    return [transform(each, lambda node: held.get(node, node), lambda node: node not in held) for each in formulas]
