@@ -8,19 +8,16 @@ import numpy as np
 
 from tensorkiln.core.dtypes import BOOL, Array, dtype_of
 from tensorkiln.core.symbolic import Shape
-from tensorkiln.graph.types import Dimensions, Op, TensorType
+from tensorkiln.graph.types import Dimensions, Op, TensorType, TypedOp
 
 _COMPARED_BY_CONTENT_BYTES = 4096
 """Larger constants are equal only to themselves, so that weights are never hashed."""
 
 
 @dataclass(frozen=True)
-class Input(Op):
+class Input(TypedOp):
     port: str
     type: TensorType = field(repr=False)
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
 
     def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
         raise AssertionError("an input's value comes from the caller")
@@ -51,7 +48,7 @@ class Constant(Op):
 
 
 @dataclass(frozen=True)
-class KnownSizes(Op):
+class KnownSizes(TypedOp):
     """An integer tensor, such as a shape, whose elements are formulas in the symbolic dimensions."""
 
     elements: Shape
@@ -60,9 +57,6 @@ class KnownSizes(Op):
     @property
     def sizes(self) -> Shape:
         return self.elements
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
 
     def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
         numbers = np.array(dimensions.shape(self.elements), np.int64).astype(self.type.dtype.numpy)

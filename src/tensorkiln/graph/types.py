@@ -93,3 +93,12 @@ class Op(ABC):
         shown: list[str] = [f.name for f in fields(self) if f.repr] if is_dataclass(self) else []
         attributes = [f"{name}={getattr(self, name)}" for name in shown]
         return f"{self.name}<{', '.join(attributes)}>" if attributes else self.name
+
+
+class TypedOp(Op):
+    """It has its result's type as an attribute."""
+
+    type: TensorType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -37,13 +37,9 @@ class ScheduledKernel:
     """It does nothing at the sizes where this is negative."""
 
 
-def candidates_of(families: Iterable[KernelFamily[Any]]) -> list[Candidate]:
-    return [Candidate(family, config, family.cycles(config)) for family in families for config in family.configs()]
-
-
 def schedule_group(
     operands: Operands,
-    families: Iterable[KernelFamily[Any]],
+    options: Sequence[Candidate],
     label: str | None,
     layouts: Mapping[int, Layout],
     finish: Callable[[Function], Function],
@@ -52,7 +48,6 @@ def schedule_group(
 
     At any sizes, exactly one of the kernels does the work.
     """
-    options = candidates_of(families)
     labelled = [option for option in options if option.label == label] if label else []
     candidate = min(labelled or options, key=lambda option: option.cycles)
     tensors = [operands.tensors[value] for value in operands.group.inputs]

@@ -61,9 +61,10 @@ class Backend(ABC):
     def families(self, operands: Operands, techniques: Set[Technique]) -> Iterable[KernelFamily[Any]]: ...
 
     def candidates(self, operands: Operands, techniques: Set[Technique]) -> list[Candidate]:
-        from tensorkiln.selection.candidates import candidates_of
+        from tensorkiln.selection.candidates import Candidate
 
-        return candidates_of(self.families(operands, techniques))
+        families = self.families(operands, techniques)
+        return [Candidate(each, config, each.cycles(config)) for each in families for config in each.configs()]
 
     def schedule(
         self, group: Group, techniques: Set[Technique], label: str | None, layouts: Mapping[int, Layout]
@@ -72,7 +73,7 @@ class Backend(ABC):
         from tensorkiln.selection.operands import Operands
 
         operands = Operands(group)
-        return schedule_group(operands, self.families(operands, techniques), label, layouts, self.finish_function)
+        return schedule_group(operands, self.candidates(operands, techniques), label, layouts, self.finish_function)
 
     def finish_function(self, function: Function) -> Function:
         """Its own transformations of a loop nest."""

@@ -14,7 +14,7 @@ from tensorkiln.core.errors import DamagedModelError, ModelError, UnsupportedErr
 from tensorkiln.core.symbolic import Shape, Size, Symbol, maximum, minimum, sorted_symbols, symbols_of
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.interpreter import evaluate
-from tensorkiln.graph.types import Dimensions, Op, TensorType
+from tensorkiln.graph.types import Dimensions, Op, TensorType, TypedOp
 from tensorkiln.ops.composites.grids import full
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.reindex import reshape
@@ -103,15 +103,12 @@ class Loop(Control):
 
 
 @dataclass(frozen=True)
-class Result(Op):
+class Result(TypedOp):
     number: int
     type: TensorType
 
     def __str__(self) -> str:
         return f"result<{self.number}>"
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
 
     def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
         return np.asarray(operands[0][self.number])

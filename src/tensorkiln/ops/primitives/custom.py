@@ -10,7 +10,7 @@ from pathlib import Path
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.symbolic import Shape, Size
-from tensorkiln.graph.types import Dimensions, Op, TensorType
+from tensorkiln.graph.types import Dimensions, TensorType, TypedOp
 from tensorkiln.kernel.algorithm import Stage, Tensor
 from tensorkiln.kernel.copying import copied, digest
 from tensorkiln.kernel.schedule import Scheduler
@@ -74,7 +74,7 @@ class Pointwise(Mixed):
 
 
 @dataclass(frozen=True)
-class External(Op):
+class External(TypedOp):
     """A call of a C function, which gets whole tensors and so fuses with nothing."""
 
     folds = False
@@ -91,9 +91,6 @@ class External(Op):
     @property
     def sizes(self) -> Shape:
         return tuple(each for each in self.arguments if isinstance(each, Size))
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
 
     def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
         return no_meaning()
