@@ -34,7 +34,6 @@ _LATER_ARCHITECTURES = {100: ((12, 8), (8, 6)), 120: ((12, 8), (8, 7))}
 class Compiled:
     """A source, for one architecture."""
 
-    architecture: int
     cubin: bytes
     """Empty if only PTX was asked for."""
     ptx: bytes
@@ -77,7 +76,7 @@ def compile_cuda(source: str, architecture: int, ptx_only: bool = False) -> Comp
 
     # The cache also supplies the machine code that is about to run, so it is trusted already.
     cubin, ptx, report = pickle.loads(Cache.default().get_or_make(key, make))
-    return Compiled(architecture, cubin, _for_older_drivers(ptx, architecture), report)
+    return Compiled(cubin, _for_older_drivers(ptx, architecture), report)
 
 
 def major_release() -> int:
