@@ -9,15 +9,17 @@ import tensorkiln as tk
 from compiler.integer.layers import integer_model
 from compiler.networks import feed_of, network
 from gpu import emulator
-from gpu.environment import CUDA, TARGETS, has_nvidia_gpu
+from gpu.environment import CUDA, TARGETS, has_nvidia_gpu, needs_cuda_wheels
 from gpu.llama import STATE, conversation, llama, reference
 from models import normal, onnxruntime_outputs, parse
+from tensorkiln.codegen.text import device_prelude
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import compile_model, optimize
 from tensorkiln.core.dtypes import F16, F32
 from tensorkiln.core.progress import Progress
 from tensorkiln.graph.interpreter import interpret
 from tensorkiln.graph.verify import verify
+from tensorkiln.toolchain import nvrtc
 
 ERROR = 3e-3
 """Of the peak: a few of float16's steps, which are 1e-3."""
@@ -154,3 +156,16 @@ def test_attention_in_float32_has_no_bank_conflicts_either():
     with emulator.recording() as launches:
         tk.compile(parse(text), target="cuda:sm_80")(normal(2, 32, 32))
     assert [each.conflicts_in_loops for each in launches] == [0]
+
+
+@needs_cuda_wheels
+def test_windows_of_any_size_leave_registers_for_the_sums():
+    text = """(float[n,64,h,w] x) => (y) {
+        a = Conv<pads=[1,1,1,1]>(x, first)  b = Relu(a)  c = Concat<axis=1>(a, b)
+        d = Conv<pads=[1,1,1,1]>(c, second)  y = Add(a, d)
+    }"""
+    model = parse(text, first=weights(64, 64, 3, 3), second=weights(64, 128, 3, 3))
+    compilation = compile_model(model, Options(target="cuda:sm_75", precision="half", emit="source"))
+    sources = [routine.source for each in compilation.planned.step_groups for routine in each.kernel.routines]
+    kernels = nvrtc.compile_all([f"{device_prelude('cuda')}\n{source}" for source in sources], compilation.target)
+    assert {kernel.spilled_bytes for (kernel,) in kernels} == {0}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorkiln.core.gpu import Gpu
+from tensorkiln.kernel.block_program import WIDEST_ACCESS_BYTES
 from tensorkiln.kernel.matrix_instructions import LANES, MatrixInstruction
 from tensorkiln.schedules.costs import blocks
 from tensorkiln.schedules.gpu import costs
@@ -17,6 +19,8 @@ from tensorkiln.schedules.gpu.workloads import Workload
 _LONGEST_SIDE = 256
 _TILE_DEPTH_BYTES = (64, 128, 256, 512)
 _FEWEST_SPLIT_TERMS = 128
+_MOST_HELD_REGISTERS, _REGISTERS_FOR_A_COPY = 160, 6
+"""Of a thread's 255, fragments and indices need the rest. A copy holds an address and a window's position."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,14 @@ class ProductWorkload(Workload[Tiling]):
                     steps = blocks(length, depth)
                     has_empty_part = (splits - 1) * steps * depth >= self.depth
                     for stages in () if has_empty_part else _stages(gpu, steps):
-                        yield Tiling(rows, columns, depth, down, across, slices, stages, splits)
+                        tiling = Tiling(rows, columns, depth, down, across, slices, stages, splits)
+                        if not self._would_spill(tiling):
+                            yield tiling
+
+    def _would_spill(self, tiling: Tiling) -> bool:
+        piece = WIDEST_ACCESS_BYTES // self.instruction.operand.bytes
+        copies = tiling.rows * tiling.depth // (piece * LANES * tiling.warps)
+        return math.prod(tiling.warp_tile) // LANES + _REGISTERS_FOR_A_COPY * copies > _MOST_HELD_REGISTERS
 
     def _splits(self, tiles: int) -> list[int]:
         """Only while there are too few tiles to fill the GPU."""
