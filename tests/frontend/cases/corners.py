@@ -33,6 +33,19 @@ def slice_strided_and_reversed():
 
 
 @case
+def batch_norm_of_a_vector():
+    """An input of rank 1 is a batch with one channel."""
+    model = parse(
+        "(float[n] x) => (float[n] y) { y = BatchNormalization(x, scale, bias, mean, variance) }",
+        scale=f32([-1.5]),
+        bias=f32([0.25]),
+        mean=f32([2]),
+        variance=f32([4]),
+    )
+    return model, [{"x": Random(n).normal(n)} for n in (6, 1)]
+
+
+@case
 def resize_coordinate_modes():
     """Each coordinate transformation samples different source positions."""
     model = parse(

@@ -21,7 +21,7 @@ from tensorkiln.ops.primitives.elementwise import add, cast, divide, multiply
 from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.movement import Padding
 from tensorkiln.ops.primitives.primitive import normalize_axis
-from tensorkiln.ops.primitives.reindex import move_axis
+from tensorkiln.ops.primitives.reindex import move_axis, reshape
 from tensorkiln.ops.primitives.window import Window
 
 AutoPad: TypeAlias = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -217,7 +217,9 @@ def batch_norm(
     # Before opset 14, asking for the statistics is what selects training.
     if training_mode or node.outputs > 1:
         raise UnsupportedError("training mode is not implemented; export the model in evaluation mode")
-    return norms.batch_norm(x, scale, bias, mean, variance, epsilon)
+    # A vector is a batch with one channel.
+    batch = reshape(x, (*x.shape, 1)) if x.rank == 1 and scale.shape == (1,) else x
+    return reshape(norms.batch_norm(batch, scale, bias, mean, variance, epsilon), x.shape)
 
 
 @translates("InstanceNormalization")
