@@ -40,7 +40,8 @@ items must have one rank. |
 | Branches | One that contradicts the model's shapes fails the run that takes it. Where two differ in rank, all that \
 follows is compiled for both, at most {MOST_DUPLICATIONS} times in a model. An output has its declared rank, and a \
 run that would give it another fails. |
-| External data | Read from the model's folder and below. The model must be given by path or as `hf:`. |
+| External data | Read from the model's folder and below. A link may lead out of it only to where the model's own \
+file lies, or to a blob of the Hugging Face cache that holds the model. The model must be given by path or as `hf:`. |
 
 ## Narrow types
 

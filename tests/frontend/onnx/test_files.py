@@ -26,7 +26,7 @@ def assert_multiplies(source):
 
 
 def save_with_data(folder, location="weights.bin"):
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     onnx.save(product_model(), folder / "model.onnx", save_as_external_data=True, location="weights.bin")
     model = onnx.load(folder / "model.onnx", load_external_data=False)
     model.graph.initializer[0].external_data[0].value = location
@@ -66,6 +66,41 @@ def test_a_folder_of_links_as_in_a_download_cache(tmp_path):
     for name in ("model.onnx", "weights.bin"):
         (tmp_path / "snapshot" / name).symlink_to(tmp_path / "blobs" / name)
     assert_multiplies(tmp_path / "snapshot" / "model.onnx")
+
+
+def hub_snapshot(cache, shared):
+    """A model as huggingface_hub stores it. The blob of a file in `shared` is itself a link, into the common store."""
+    repository = cache / "models--org--repo"
+    save_with_data(repository / "blobs")
+    (snapshot := repository / "snapshots" / "a1" / "onnx").mkdir(parents=True)
+    (cache / "blobs").mkdir()
+    (cache / "blobs" / ".huggingface-shared-blobs").write_text("1\n")
+    for name in ("model.onnx", "weights.bin"):
+        (snapshot / name).symlink_to(f"../../../blobs/{name}")
+    for name in shared:
+        (cache / "blobs" / name[:2]).mkdir()
+        (repository / "blobs" / name).rename(cache / "blobs" / name[:2] / name)
+        (repository / "blobs" / name).symlink_to(f"../../blobs/{name[:2]}/{name}")
+    return snapshot / "model.onnx"
+
+
+@pytest.mark.parametrize("shared", [["model.onnx", "weights.bin"], ["model.onnx"], ["weights.bin"]], ids="+".join)
+def test_the_hubs_cache_with_blobs_in_several_folders(tmp_path, shared):
+    assert_multiplies(hub_snapshot(tmp_path, shared))
+
+
+@pytest.mark.parametrize(
+    "target", ["other.bin", "hub/token", "hub/unmarked/we/weights.bin", "second/blobs/we/weights.bin"]
+)
+def test_a_blob_that_leads_out_of_its_cache(tmp_path, target):
+    path = hub_snapshot(tmp_path / "hub", ["model.onnx"])
+    hub_snapshot(tmp_path / "second", ["weights.bin"])
+    (tmp_path / target).parent.mkdir(parents=True, exist_ok=True)
+    blob = (path.parent / "weights.bin").resolve()
+    blob.replace(tmp_path / target)
+    blob.symlink_to(tmp_path / target)
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        import_model(path)
 
 
 @pytest.mark.parametrize(

@@ -95,8 +95,9 @@ def _fetch_beside(spec: str, location: str) -> Path:
 
 def _find_beside(model: Path, location: str) -> Path:
     found = Path(os.path.realpath(model.parent / _confined(location)))
-    # Download caches link both the model and its data into one other folder.
-    if not any(found.is_relative_to(folder) for folder in (model.parent.resolve(), model.resolve().parent)):
+    # Most download caches link both the model and its data into one other folder. The Hub's spreads them over several.
+    is_beside = any(found.is_relative_to(folder) for folder in (model.parent.resolve(), model.resolve().parent))
+    if not (is_beside or hub.cache_holding(found) in model.resolve().parents):
         raise DamagedModelError(f"its external data, {location!r}, links to a file outside the model's folder")
     if not os.path.isfile(found):
         raise DamagedModelError(
