@@ -6,13 +6,22 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def lock(descriptor: int, before_waiting: Callable[[], None] = lambda: None) -> None:
-    """Hold an open file until it is closed. If another holds it, `before_waiting` is called, and may raise."""
+def try_lock(descriptor: int) -> bool:
+    """Hold an open file until it is closed, unless another holds it."""
     import fcntl  # Not every system that can compile has it.
 
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
+        return False
+    return True
+
+
+def lock(descriptor: int, before_waiting: Callable[[], None] = lambda: None) -> None:
+    """Hold an open file until it is closed. If another holds it, `before_waiting` is called, and may raise."""
+    import fcntl
+
+    if not try_lock(descriptor):
         before_waiting()
         fcntl.flock(descriptor, fcntl.LOCK_EX)
 
