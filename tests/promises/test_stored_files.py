@@ -44,6 +44,14 @@ def test_a_bundle_runs_from_python_and_can_be_saved_again(tmp_path):
 
 
 @on_x86_linux
+def test_its_manifest_is_checked_against_its_library(tmp_path):
+    manifest = shutil.copytree(FOLDER / "bundle", tmp_path / "bundle") / "manifest.json"
+    manifest.write_text(manifest.read_text().replace("float32", "float16"))
+    with pytest.raises(tk.BundleError, match=r"does not describe libnet\.so"):
+        tk.load(manifest.parent)
+
+
+@on_x86_linux
 @pytest.mark.parametrize(
     "new",
     [[], ["libnet.so", "net.weights"], ["libnet.so", "net.weights", "net.h"]],

@@ -8,6 +8,7 @@ import pytest
 import tensorkiln as tk
 from runtime import plans
 from runtime.plans import assert_right, rows_of
+from tensorkiln.runtime.memory import allocate_pages
 from tensorkiln.support import atomic
 
 FILES = {"libnet.so", "net.h", "net.weights", "manifest.json", "example.c"}
@@ -42,6 +43,58 @@ def test_a_bundle_rebuilt_in_place_runs_the_new_code(folder, monkeypatch, can_ex
     assert_right(tk.load(folder), rows_of(3), weights=(4, 3, 2, 1), flips=2)
     assert_right(old, rows_of(3))
     assert os.listdir(folder.parent) == ["net"]
+
+
+def test_copying_files_over_a_loaded_bundle_changes_nothing(folder, tmp_path):
+    original, model = contents(folder), tk.load(folder)
+    plans.build(plans.layers(weights=(4, 3, 2, 1), flips=2)).save(tmp_path / "new")
+    for new in (contents(tmp_path / "new"), dict.fromkeys(FILES, b"")):
+        for name, content in new.items():
+            (folder / name).write_bytes(content)
+        assert_right(model, rows_of(3))
+        model.save(tmp_path / "saved")
+        assert contents(tmp_path / "saved") == original
+
+
+@pytest.mark.parametrize("share_weights", [False, True])
+def test_only_shared_weights_are_mapped(folder, share_weights):
+    with tk.load(folder, share_weights=share_weights) as model:
+        assert (str(folder) in Path("/proc/self/maps").read_text()) == share_weights
+        plans.build(plans.layers(weights=(4, 3, 2, 1), flips=2)).save(folder)
+        assert_right(model, rows_of(3))
+
+
+def test_weights_that_change_while_they_are_read_are_refused(folder, monkeypatch):
+    weights = folder / "net.weights"
+    os.utime(weights, (0, 0))
+
+    def overwrite_first(size):
+        weights.write_bytes(weights.read_bytes()[:64].ljust(size, b"\1"))
+        return allocate_pages(size)
+
+    monkeypatch.setattr("tensorkiln.runtime.bundle.allocate_pages", overwrite_first)
+    with pytest.raises(tk.BundleError, match=r"net\.weights was overwritten"):
+        tk.load(folder)
+
+
+@pytest.mark.parametrize("moment", sorted(FILES))
+def test_a_load_that_meets_a_save_gets_the_whole_of_one_bundle(folder, monkeypatch, tmp_path, moment):
+    pending, open_path = [plans.build(plans.layers(weights=(4, 3, 2, 1), flips=2))], Path.open
+
+    def save_first(path, *arguments, **keywords):
+        if path == folder / moment and pending:
+            pending.pop().save(folder)
+        return open_path(path, *arguments, **keywords)
+
+    monkeypatch.setattr(Path, "open", save_first)
+    tk.load(folder).save(tmp_path / "again")
+    assert not pending and contents(tmp_path / "again") == contents(folder)
+
+
+def test_a_load_waits_for_a_folder_that_is_set_aside(folder, monkeypatch):
+    aside = folder.rename(folder.with_name(".tensorkiln-0123456789abcdef.old"))
+    monkeypatch.setattr(atomic.time, "sleep", lambda seconds: aside.rename(folder))
+    assert_right(tk.load(folder), rows_of(3))
 
 
 def test_saving_drops_the_old_bundle_and_keeps_the_users_files(folder):

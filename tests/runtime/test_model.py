@@ -1,4 +1,6 @@
+import copy
 import itertools
+import pickle
 import subprocess
 import sys
 
@@ -20,9 +22,9 @@ def adder():
 
 
 def misaligned(array):
-    copy = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
+    shifted = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    shifted[...] = array
+    return shifted
 
 
 def read_only(array):
@@ -162,3 +164,17 @@ import numpy, tensorkiln
 tensorkiln.load({str(folder)!r})(numpy.zeros((1, 4), "f"))
 print(*sorted({{name.split(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["numpy", "tensorkiln"]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_does_not_outlive_what_the_original_closes(model, duplicate):
+    other = duplicate(model)
+    assert_right(other, rows_of(3))
+    model.close()
+    with pytest.raises(tk.RunError, match="closed"):
+        other(rows_of(3))
+
+
+def test_pickling_says_what_to_do_instead(model):
+    with pytest.raises(TypeError, match="save it, and load"):
+        pickle.dumps(model)

@@ -4,8 +4,10 @@ import hashlib
 import json
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from io import BufferedReader
 from pathlib import Path
 from typing import Self
 
@@ -15,8 +17,9 @@ from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import BundleError
 from tensorkiln.runtime.manifest import FILE as MANIFEST_FILE
 from tensorkiln.runtime.manifest import Manifest
+from tensorkiln.runtime.memory import allocate_pages
 from tensorkiln.runtime.weights_file import content_id
-from tensorkiln.support.atomic import replacing_folder
+from tensorkiln.support.atomic import open_together, replacing_folder
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,26 +35,33 @@ class Bundle:
     """The manifest's extra files, which running does not need either."""
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a folder, mapping its weights. The result stays valid if the folder is then replaced or removed."""
+    def read(cls, path: str | os.PathLike[str], maps_weights: bool = False) -> Self:
+        """The result stays valid whatever then happens to the folder, unless mapped weights are overwritten."""
         try:
-            return cls._read(Path(path))
+            with ExitStack() as stack:
+                manifest, files = open_together(Path(path), _open_files, stack)
+                return cls._read(manifest, files, maps_weights)
         except OSError as error:
             raise BundleError(f"cannot load the bundle {path}: {_explain(error)}") from error
-        except BundleError as error:
+        except (BundleError, MemoryError) as error:
             raise BundleError(f"cannot load the bundle {path}: {error}") from error
 
     @classmethod
-    def _read(cls, folder: Path) -> Self:
-        manifest = Manifest.parse((folder / MANIFEST_FILE).read_bytes())
-        paths = {role: folder / file for role, file in manifest.files.items()}
-        library = paths["library"].read_bytes()
+    def _read(cls, manifest: Manifest, files: Mapping[str, BufferedReader], maps_weights: bool) -> Self:
+        names = manifest.files
+        library = files[names["library"]].read()
         if hashlib.sha256(library).hexdigest() != manifest.library_sha256:
-            raise BundleError(f"{paths['library'].name} is damaged, or belongs to another bundle")
-        weights = _map_weights(paths["weights"], manifest) if "weights" in paths else np.empty(0, np.uint8)
-        header, example = (paths[role].read_bytes() if paths[role].exists() else None for role in ("header", "example"))
-        extras = {file: (folder / file).read_bytes() for file in manifest.extra_files if (folder / file).exists()}
-        return cls(manifest, library, weights, header, example, extras)
+            raise BundleError(f"{names['library']} is damaged, or belongs to another bundle")
+        weights = np.empty(0, np.uint8)
+        if "weights" in names:
+            weights = (_mapped if maps_weights else _copied)(files[names["weights"]])
+            if content_id(weights) is None:
+                raise BundleError(f"{names['weights']} is cut off, or is not a weights file")
+            if content_id(weights) != manifest.weights_id:
+                raise BundleError(f"{names['weights']} belongs to another bundle")
+        optional = {name: files[name].read() for name in _optional_files(manifest) if name in files}
+        header, example = (optional.pop(names[role], None) for role in ("header", "example"))
+        return cls(manifest, library, weights, header, example, optional)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the bundle to a new or empty folder, or over an earlier bundle: all of it, or nothing."""
@@ -82,15 +92,32 @@ class Bundle:
         return {file: content for file, content in contents.items() if content is not None}
 
 
-def _map_weights(path: Path, manifest: Manifest) -> Array:
-    with path.open("rb") as file:
-        empty = os.fstat(file.fileno()).st_size == 0
-        weights = np.frombuffer(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    if content_id(weights) is None:
-        raise BundleError(f"{path.name} is cut off, or is not a weights file")
-    if content_id(weights) != manifest.weights_id:
-        raise BundleError(f"{path.name} belongs to another bundle")
-    return weights
+def _optional_files(manifest: Manifest) -> tuple[str, ...]:
+    return manifest.files["header"], manifest.files["example"], *manifest.extra_files
+
+
+def _open_files(open_file: Callable[[str], BufferedReader]) -> tuple[Manifest, dict[str, BufferedReader]]:
+    manifest = Manifest.parse(open_file(MANIFEST_FILE).read())
+    files = {name: open_file(name) for role, name in manifest.files.items() if role in ("library", "weights")}
+    for name in _optional_files(manifest):
+        with suppress(FileNotFoundError):
+            files[name] = open_file(name)
+    return manifest, files
+
+
+def _mapped(file: BufferedReader) -> Array:
+    is_empty = os.fstat(file.fileno()).st_size == 0
+    return np.frombuffer(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+def _copied(file: BufferedReader) -> Array:
+    before = os.fstat(file.fileno())
+    content = allocate_pages(before.st_size)
+    size = file.readinto(content.data)
+    after = os.fstat(file.fileno())
+    if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+        raise BundleError(f"{Path(file.name).name} was overwritten while it was being read")
+    return content[:size]
 
 
 def _files_to_keep(folder: Path) -> set[str]:

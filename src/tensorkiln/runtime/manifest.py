@@ -21,6 +21,7 @@ VERSION = 1
 NAME_PATTERN = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,199}")
 """A model's name starts C symbols and is part of file names."""
 
+DEVICES = ("opencl", "cuda")
 EMITS = ("shared", "static", "source")
 _SHARED_SUFFIXES = {"aarch64-macos": "dylib", "x86_64-windows": "dll", "wasm32": "wasm"}
 _FILE_PATTERN = re.compile(r"\w[\w.]*", re.ASCII)
@@ -99,7 +100,7 @@ class Manifest:
     @property
     def device(self) -> str:
         """Empty if the kernels run on the CPU."""
-        return self.instruction_set if self.instruction_set in ("opencl", "cuda") else ""
+        return self.instruction_set if self.instruction_set in DEVICES else ""
 
     @property
     def files(self) -> dict[str, str]:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Self
+from typing import NoReturn, Self
 
 from numpy.typing import ArrayLike
 
@@ -71,6 +71,16 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __copy__(self) -> Self:
+        """A model never changes, so it is its own copy. A second handle could outlive what the first one closes."""
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"cannot pickle the model {self.name}: save it, and load the bundle in the other process")
 
     def __repr__(self) -> str:
         return f"<Model {self.name} ({arguments.list_tensors(self.inputs)}) -> {arguments.list_tensors(self.outputs)}>"
@@ -147,6 +157,10 @@ class _Resources:
             self._idle.append(context)
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
-    """Open a saved bundle. It holds native code, so load only what you would be willing to run."""
-    return Model(Bundle.read(path), threads)
+def load(path: str | os.PathLike[str], *, threads: int | None = None, share_weights: bool = False) -> Model:
+    """Open a saved bundle. It holds native code, so load only what you would be willing to run.
+
+    The model has its own copy of the files. With `share_weights` it maps the weights instead, so that processes share
+    their memory, and then nothing may write into that file while the model is open.
+    """
+    return Model(Bundle.read(path, share_weights), threads)

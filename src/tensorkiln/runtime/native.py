@@ -5,10 +5,13 @@ from collections.abc import Generator, Sequence
 from ctypes import POINTER, addressof, byref, c_char, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
+import numpy as np
+
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import BundleError, RunError
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.context import NEEDS_CAPACITY, Context
+from tensorkiln.runtime.description import Description, LibraryMemory, mismatch
 from tensorkiln.runtime.manifest import Manifest, Shape
 from tensorkiln.runtime.memory import allocate_pages
 from tensorkiln.runtime.program_cache import program_folder
@@ -41,12 +44,28 @@ class _OpenOptions(ctypes.Structure):
     )
 
 
+class _OwnMemory(LibraryMemory):
+    pointer = np.dtype(np.uintp)
+
+    def read(self, address: int, dtype: np.dtype[Any], count: int) -> Array:
+        return np.frombuffer(ctypes.string_at(address, count * dtype.itemsize), dtype)
+
+    def read_text(self, address: int) -> str:
+        return ctypes.string_at(address).decode(errors="replace")
+
+
 class _Api:
     def __init__(self, library: ctypes.CDLL, manifest: Manifest) -> None:
         def function(name: str, result: Any, *arguments: Any) -> Any:
-            return ctypes.CFUNCTYPE(result, *arguments)((f"{manifest.name}_{name}", library))
+            symbol = f"{manifest.name}_{name}"
+            try:
+                return ctypes.CFUNCTYPE(result, *arguments)((symbol, library))
+            except AttributeError as error:
+                raise mismatch(manifest, f"the library has no function {symbol}") from error
 
         status, pointer = c_int32, c_void_p
+        # This comes first, since the manifest decides which other functions there are.
+        Description(_OwnMemory(), function("describe", pointer)()).check(manifest)
         self.status_message = function("status_message", c_char_p, status)
         self.pool_create = function("pool_create", status, c_int32, pointer)
         self.pool_destroy = function("pool_destroy", None, pointer)
@@ -157,7 +176,11 @@ class OpenModel:
             self._library = load_library(bundle.library)
         except OSError as error:
             raise BundleError(f"cannot load {bundle.manifest.files['library']}: {error}") from error
-        self._api = _Api(self._library, bundle.manifest)
+        try:
+            self._api = _Api(self._library, bundle.manifest)
+        except BundleError:
+            unload_library(self._library)
+            raise
         self._pool, self._model = c_void_p(), c_void_p()
         self._contexts: list[c_void_p] = []
         self._blocks: list[Array] = []

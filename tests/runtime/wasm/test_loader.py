@@ -87,7 +87,7 @@ def test_names_stay_text_and_one_open_size_is_inferred(tmp_path):
     model = parse("(float[n,2] x) => (float[n,2] y) { y = Neg(x) }")
     model.graph.input[0].name = model.graph.node[0].input[0] = "__proto__"
     model.graph.output[0].name = model.graph.node[0].output[0] = name = '`${é}`"</script>'
-    build(model, Options({"__proto__": (Dim("n", max=3), 2)}, target="wasm32")).save(tmp_path)
+    build(model, Options(shapes={"__proto__": (Dim("n", max=3), 2)}, target="wasm32")).save(tmp_path)
     feeds = [{"__proto__": {"type": "Float32Array", "values": [1, 2] * rows}} for rows in (2, 4)]
     result, refusal = in_node(tmp_path, feeds)
     assert result == {name: {"type": "Float32Array", "values": [-1, -2, -1, -2], "shape": [2, 2]}}
@@ -107,6 +107,13 @@ def test_names_stay_text_and_one_open_size_is_inferred(tmp_path):
 def test_a_damaged_bundle_is_explained(folder, file, content, message):
     (folder / file).write_bytes(content) if content else (folder / file).unlink()
     assert message in in_node(folder, [])
+
+
+@pytest.mark.parametrize(("old", "new"), [('"float32"', '"float16"'), ('"batch"', '"rows"'), (" 3,", " 1,")])
+def test_a_manifest_must_describe_its_module(folder, old, new):
+    manifest = folder / "manifest.json"
+    manifest.write_text(manifest.read_text().replace(old, new))
+    assert "manifest.json does not describe the module" in in_node(folder, [])
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from compiler.differential import assert_close
@@ -6,7 +8,7 @@ from compiler.targets.runners import needs
 from models import i64, onnxruntime_outputs, parse
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import build
-from tensorkiln.core.errors import RunError
+from tensorkiln.core.errors import BundleError, RunError
 from tensorkiln.tools.remote.machine import RemoteMachine
 from tensorkiln.tools.remote.model import RemoteModel
 
@@ -23,6 +25,15 @@ def test_symbolic_and_measured_sizes_and_a_cache(target, via, options):
             model.run(OUT_OF_RANGE)
         for feed in FEEDS:
             assert_close(model.run(feed), onnxruntime_outputs(MODEL, feed), via)
+
+
+@pytest.mark.parametrize(("target", "via"), [("host", "env"), ("wasm32", "node")])
+def test_the_manifest_is_checked_against_the_library(target, via):
+    needs(via)
+    bundle = bundle_for(target)
+    edited = replace(bundle, manifest=replace(bundle.manifest, outputs=bundle.manifest.outputs[::-1]))
+    with RemoteMachine([via], bundle.manifest.platform) as machine, pytest.raises(BundleError, match="the output"):
+        RemoteModel(machine, edited)
 
 
 @pytest.mark.parametrize(("target", "via"), [("host", "env"), ("wasm32", "node")])

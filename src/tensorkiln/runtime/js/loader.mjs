@@ -24,6 +24,15 @@ const ARRAYS = {
   uint64: BigUint64Array,
 };
 
+// By their numbers in the C API.
+// prettier-ignore
+const DTYPES = {
+  1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool", 10: "float16",
+  11: "float64", 12: "uint32", 13: "uint64", 16: "bfloat16", 17: "float8_e4m3fn", 18: "float8_e4m3fnuz",
+  19: "float8_e5m2", 20: "float8_e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4_e2m1fn", 24: "float8_e8m0fnu",
+  25: "uint2", 26: "int2", 27: "float6_e2m3fn", 28: "float6_e3m2fn",
+};
+
 const arrayOf = (tensor) => ARRAYS[tensor.dtype] ?? Uint8Array;
 const product = (sizes) => sizes.reduce((a, b) => a * b, 1);
 const bytesOf = (tensor, shape) => product(shape) * arrayOf(tensor).BYTES_PER_ELEMENT;
@@ -55,7 +64,48 @@ export async function load(source = new URL(".", import.meta.url)) {
   const { library, weights } = manifest.files;
   const [code, data] = await Promise.all([bytes(library), weights ? bytes(weights) : null]);
   const { instance } = await attempt(`cannot load ${library}`, () => WebAssembly.instantiate(code));
-  return new Model(manifest, new Library(instance.exports, manifest.name), data);
+  const module = new Library(instance.exports, manifest.name);
+  checkManifest(manifest, module);
+  return new Model(manifest, module, data);
+}
+
+/** Arrays are laid out as the manifest says and filled as the module does, so the two must agree. */
+function checkManifest(manifest, library) {
+  // The structs of the C API, as 32-bit words.
+  const words = (address, count) => Array.from(library.view(Uint32Array, address, count));
+  const table = (address, count, size) => words(address, count).map((entry) => words(entry, size));
+  const [, dimensionCount, inputCount, outputCount, ...rest] = words(library.call("describe"), 11);
+  const [dimensionTable, inputTable, outputTable, , , stateCount, stateTable] = rest;
+  const dimensions = table(dimensionTable, dimensionCount, 1).map(([name]) => ({ name: library.text(name) }));
+  const tensor = ([name, dtype, , rank, shape, symbols]) => {
+    const sizes = library.sizes(shape, rank);
+    const axes = words(symbols, rank).map((symbol, axis) => (symbol ? library.text(symbol) : sizes[axis]));
+    return { name: library.text(name), dtype: DTYPES[dtype], shape: axes };
+  };
+  const inputs = table(inputTable, inputCount, 6).map(tensor);
+  const outputs = table(outputTable, outputCount, 6).map(tensor);
+  const caches = [];
+  table(stateTable, stateCount, 5).forEach(([input, output, axis, length, room], number) => {
+    if ((axis | 0) < 0) return;
+    caches.push({ number, input, output, axis, room: dimensions[room].name });
+    // Where C has a cache's room, the manifest has the part that is filled.
+    inputs[input].shape[axis] = dimensions[length].name;
+    outputs[output].shape[axis] = manifest.outputs?.[output]?.shape?.[axis];
+  });
+
+  const compare = (key, actual, show) => {
+    const [claimed, real] = [manifest[key] ?? [], actual].map((items) => items.map(show).join(", ") || "none");
+    if (claimed === real) return;
+    throw new TensorkilnError(`manifest.json does not describe the module: its ${key} are ${claimed}, and not ${real}`);
+  };
+  // A C string ends at its first zero.
+  const asInC = (name) => String(name).split("\0")[0];
+  const axis = (size) => (typeof size === "string" ? JSON.stringify(asInC(size)) : size);
+  const port = ({ name, dtype, shape }) => describe({ name: asInC(name), dtype, shape: shape.map(axis) });
+  compare("dimensions", dimensions, ({ name }) => JSON.stringify(asInC(name)));
+  compare("inputs", inputs, port);
+  compare("outputs", outputs, port);
+  compare("caches", caches, ({ number, input, output, axis, room }) => `(${[number, input, output, axis, room]})`);
 }
 
 function readerOf(folder) {

@@ -12,6 +12,7 @@ import numpy as np
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import RunError
 from tensorkiln.core.target import PLATFORMS, Target
+from tensorkiln.runtime.description import LibraryMemory
 from tensorkiln.tools.remote.link import Link, Operation
 from tensorkiln.tools.remote.runner import runner_for
 
@@ -77,7 +78,7 @@ class Called(NamedTuple):
         return self.result & 0xFFFFFFFF
 
 
-class RemoteLibrary:
+class RemoteLibrary(LibraryMemory):
     """A library on a remote machine, with the memory that its functions are given."""
 
     def __init__(self, machine: RemoteMachine, code: bytes, prefix: str) -> None:

@@ -12,6 +12,7 @@ from tensorkiln.core.target import find_target
 from tensorkiln.runtime import arguments
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.context import NEEDS_CAPACITY, Context
+from tensorkiln.runtime.description import Description
 from tensorkiln.runtime.manifest import Manifest, Shape
 from tensorkiln.runtime.runner import Runner
 from tensorkiln.tools.remote.machine import Called, RemoteLibrary, RemoteMachine
@@ -32,6 +33,7 @@ class RemoteModel(AbstractContextManager["RemoteModel"]):
         has_threads = not (self._manifest.freestanding or machine.platform == "wasm32")
         self.threads = threads or facts.cpus if has_threads else 1
         self.library = library = RemoteLibrary(machine, bundle.library, self._manifest.name)
+        Description(library, library.call("describe").result).check(self._manifest)
         self.load_seconds = 0.0
         self._pool = self._make("pool_create", self.threads) if has_threads else 0
         weights = library.store("weights", bundle.weights) if bundle.weights.size else 0
