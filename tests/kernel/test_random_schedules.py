@@ -9,6 +9,7 @@ from kernel.random_schedules import M, N, RandomSchedule, assert_correct
 from kernel.shared_library import PendingKernel, build_together
 from property_tests import seeds
 from tensorkiln.core.target import SSE2, host
+from tensorkiln.kernel import long_sums
 from tensorkiln.kernel.schedule import Schedule, ScheduleError
 
 
@@ -21,7 +22,10 @@ def test_unscheduled_algorithms():
 
 
 @pytest.mark.parametrize("seed", seeds(7))
-def test_random_schedules(seed):
+def test_random_schedules(seed, monkeypatch):
+    if seed % 3 == 1:  # So that these small sums are added in blocks too.
+        monkeypatch.setattr(long_sums, "_BLOCK_TERMS", 3)
+        monkeypatch.setattr(long_sums, "_LONGEST_PLAIN_PRODUCT", 3)
     kernels = {}
     for scheduled in (RandomSchedule(algorithm, 2 * seed + n) for algorithm in ALGORITHMS for n in range(2)):
         with suppress(ScheduleError):

@@ -1,6 +1,7 @@
 """Partial accumulators of a reduction: one for each lane and each factored iteration, folded in halves at the end."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.indexing import flatten
@@ -14,12 +15,12 @@ class PartialAccumulators:
     def __init__(self, name: str, reducer: Reducer, dtype: DType, widths: Sequence[int], lanes: int) -> None:
         """`widths` bound the loops that keep totals apart. The last of them has `lanes` lanes."""
         self._reducer, self._widths, self._lanes = reducer, widths, lanes
-        self._count = 1 << (highest(product(widths)) - 1).bit_length()
-        self._buffer = Buffer(f"{name}.totals", dtype, self._count, is_padded=True)
+        self.count = 1 << (highest(product(widths)) - 1).bit_length()
+        self._buffer = Buffer(f"{name}.totals", dtype, self.count, is_padded=True)
 
     def start(self) -> Block:
         identity = self._reducer.identity(self._buffer.dtype)
-        return (Allocate(self._buffer, None), *self._assign(self._count, lambda _: identity))
+        return (Allocate(self._buffer, None), *self.sweep(lambda own, _: Store(own.buffer, own.offset, identity)))
 
     def add(self, positions: Sequence[Size], term: Expr) -> Store:
         offset = flatten(positions, self._widths)
@@ -28,20 +29,26 @@ class PartialAccumulators:
     def fold(self) -> tuple[Block, Expr]:
         """The statements that combine the totals, and the result after them."""
         block: list[Statement] = []
-        half = self._count
+        half = self.count
         while half := half // 2:
-            block += self._assign(half, lambda at: self._reducer.combine(self._at(at), self._at(at + half)))
+            block += self._first(half, partial(self._join, half))
         return tuple(block), self._at(0)
 
-    def _at(self, offset: Size) -> Expr:
+    def sweep(self, store: Callable[[Load, Size], Store]) -> Block:
+        """A store for each accumulator, given that and its number."""
+        return tuple(self._first(self.count, lambda at: store(self._at(at), at)))
+
+    def _join(self, distance: int, at: Size) -> Store:
+        return Store(self._buffer, at, self._reducer.combine(self._at(at), self._at(at + distance)))
+
+    def _at(self, offset: Size) -> Load:
         return Load(self._buffer.dtype, self._buffer, offset)
 
-    def _assign(self, length: int, value: Callable[[Size], Expr]) -> Iterator[Statement]:
+    def _first(self, length: int, store: Callable[[Size], Store]) -> Iterator[Statement]:
         lanes = min(length, self._lanes)
         lane = index(f"{self._buffer.name}.lane", lanes)
         for first in range(0, length, lanes):
             if lanes == 1:
-                yield Store(self._buffer, first, value(first))
+                yield store(first)
             else:
-                store = Store(self._buffer, first + lane, value(first + lane))
-                yield For(lane, lanes, LoopKind.VECTOR, lanes, (store,))
+                yield For(lane, lanes, LoopKind.VECTOR, lanes, (store(first + lane),))

@@ -7,6 +7,7 @@ with a `BlockProgram`. That function places its own barriers. The formulas still
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ from tensorkiln.core.dtypes import DType
 from tensorkiln.core.gpu import Gpu
 from tensorkiln.core.indexing import flatten, unflatten
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, at_most, highest, index, product, round_up
-from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, extent_of
+from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, axes_of, extent_of
 from tensorkiln.kernel.expr import Expr, Load, Read, transform
+from tensorkiln.kernel.long_sums import Blocks, Carry, by_length
 from tensorkiln.kernel.statements import Allocate, Block, Buffer, For, If, Let, LoopKind, Statement, Store
 from tensorkiln.kernel.storage import Storage
 
@@ -134,6 +136,26 @@ class BlockProgram:
         self.emit(
             If((), (Let(variable, 0), *body)) if is_once else For(variable, extent_of(variable), kind, width, (*body,))
         )
+
+    @contextmanager
+    def reduction_loop(self, variable: Symbol, totals: Array, reducer: Reducer, term: Expr) -> Iterator[None]:
+        """A serial loop whose body combines each of these registers with a term: in blocks, if that is a long sum."""
+        with self._collecting() as plain, self.loop(variable):
+            yield
+            body = tuple(self._blocks[-1])
+
+        def sweep(store: Callable[[Load, Size], Store]) -> Block:
+            own = totals[totals.axes]
+            with self._collecting() as stores, self.unrolled(*totals.axes):
+                self.emit(store(own, own.offset))
+            return tuple(stores)
+
+        def in_blocks() -> Block:
+            carry, blocks = Carry(totals.buffer.name, math.prod(totals.shape)), Blocks.of(variable, 1)
+            assert blocks
+            return carry.around(carry.loops(blocks, (Let(variable, blocks.position), *body), sweep), sweep)
+
+        self.emit(*by_length(reducer, term, extent_of(variable), lambda: tuple(plain), in_blocks))
 
     @contextmanager
     def unrolled(self, *variables: Symbol) -> Iterator[None]:

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from tensorkiln.core.indexing import unflatten
+from tensorkiln.core.indexing import flatten, unflatten
 from tensorkiln.core.symbolic import (
     Size,
     Substitution,
@@ -19,6 +20,7 @@ from tensorkiln.core.symbolic import (
     highest,
     index,
     largest,
+    maximum,
     minimum,
     product,
     round_up,
@@ -30,6 +32,7 @@ from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, extent_of
 from tensorkiln.kernel.block_program import Formulas
 from tensorkiln.kernel.expr import Case, Expr, Load, Read, substitute, transform, walk
 from tensorkiln.kernel.layout import Layout
+from tensorkiln.kernel.long_sums import Blocks, Carry, Sweep, by_length
 from tensorkiln.kernel.nest import Nest
 from tensorkiln.kernel.partition import boxes
 from tensorkiln.kernel.placement import Placement
@@ -54,6 +57,7 @@ from tensorkiln.kernel.statements import (
     Store,
     free_symbols,
     read_buffers,
+    when,
 )
 from tensorkiln.kernel.storage import Storage
 from tensorkiln.kernel.updates import Decision, Update, owner_of
@@ -136,6 +140,15 @@ class _Point:
     is_initializing: bool = False
     decisions: tuple[Decision, ...] = ()
     """Those that an update has still to make."""
+    long_sum: _LongSum | None = None
+    """The one whose reduction loops this is in."""
+
+
+@dataclass(frozen=True)
+class _LongSum:
+    carry: Carry
+    sweep: Callable[[_Point, Sequence[Loop]], Sweep]
+    """Over the accumulators that these loops, the rest from a point, add to."""
 
 
 class _FunctionBuilder:
@@ -208,7 +221,7 @@ class _FunctionBuilder:
         fetch = Fetch(decision.variable, self._value(replace(point, body=self._placement.expand(decision.value))))
         if decision.is_condition:
             return fetch, If((decision.variable - 1,), inside)
-        return _when([decision.variable.high], (fetch, *inside))  # An empty axis has nothing to clamp to.
+        return when([decision.variable.high], (fetch, *inside))  # An empty axis has nothing to clamp to.
 
     def _assign(self, point: _Point) -> Block:
         update = point.stage
@@ -242,11 +255,11 @@ class _FunctionBuilder:
         body, block = self._placement.bodies[stage], list[Statement]()
         is_cut = stage in self._schedule.partitioned and not stage.reducer
         for box, side in boxes(stage.axes, region, body) if is_cut else [(region, body)]:
-            start = replace(point, stage=stage, body=side, nest=self._nest(stage, box), write=None)
+            start = replace(point, stage=stage, body=side, nest=self._nest(stage, box), write=None, long_sum=None)
             block += _scoped(self._inside(start, (), self._schedule.loops(stage)))
         # A rounded-up axis repeats its last element, so it needs one.
         axes = zip(region, self._schedule.axis_loops(stage), strict=False)
-        return _when([span.extent - 1 for span, loop in axes if loop.is_rounded_up], tuple(block))
+        return when([span.extent - 1 for span, loop in axes if loop.is_rounded_up], tuple(block))
 
     def _spans(self, point: _Point) -> dict[Symbol, Span]:
         loops = self._schedule.axis_loops(point.stage)
@@ -283,14 +296,18 @@ class _FunctionBuilder:
                 assert isinstance(extent, int)
                 return tuple(statement for position in range(extent) for statement in _scoped(iteration(at, position)))
             variable = self._variable(loop, extent)
+            is_divisible = loop.is_reduction and loop.kind == LoopKind.SERIAL
+            if at.long_sum and is_divisible and (blocks := Blocks.of(variable, _terms(at.nest, rest))):
+                self._variables |= {blocks.block, blocks.step}
+                return at.long_sum.carry.loops(blocks, iteration(at, blocks.position), at.long_sum.sweep(at, rest))
             return self._for(loop, variable, extent, at.nest.most(loop), iteration(at, variable))
 
         split = loop.origin
         if isinstance(split, Split) and loop is split.outer and point.nest.wants_peel(split):
             whole = point.nest.extent(split.parent)
-            blocks, rest_extent = whole // split.factor, whole % split.factor
+            count, rest_extent = whole // split.factor, whole % split.factor
             full, tail = (replace(point, nest=point.nest.peeling(split, n)) for n in (split.factor, rest_extent))
-            return (*repeat(full, blocks), *_when([rest_extent - 1], _scoped(iteration(tail, blocks))))
+            return (*repeat(full, count), *when([rest_extent - 1], _scoped(iteration(tail, count))))
         return repeat(point, point.nest.extent(loop))
 
     def _decides_a_case(self, loop: Loop) -> bool:
@@ -330,24 +347,58 @@ class _FunctionBuilder:
             return self._store(at, reducer.identity(at.stage.dtype))
 
         def update(at: _Point) -> Block:
-            total = Load(at.stage.dtype, at.storage[at.stage].buffer, self._offset(at))
-            return self._store(at, reducer.combine(total, self._value(at)))
+            return self._store(at, reducer.combine(self._accumulator(at), self._value(at)))
 
-        return (
-            *self._inside(replace(point, write=start, is_initializing=True), (), kept),
-            *self._loops(replace(point, write=update), loops),
-        )
+        started = self._inside(replace(point, write=start, is_initializing=True), (), kept)
+        point, widths = replace(point, write=update), [_width(point.nest, loop) for loop in kept]
+        count = product(widths)
+        if count * point.stage.dtype.bytes > STACK_BYTES or any(loop.kind == LoopKind.THREAD for loop in kept):
+            return *started, *self._loops(point, loops)  # A user's schedule that adds up in memory keeps its order.
+
+        def sweep(outside: _Point, rest: Sequence[Loop]) -> Sweep:
+            return partial(self._sweep_tile, outside, rest, dict(zip(kept, widths, strict=True)))
+
+        return *started, *self._add_terms(point, loops, count, sweep)
+
+    def _sweep_tile(
+        self, point: _Point, rest: Sequence[Loop], widths: Mapping[Loop, int], make: Callable[[Load, Size], Store]
+    ) -> Block:
+        def write(at: _Point) -> Block:
+            number = flatten([at.nest.entered[loop] for loop in widths], list(widths.values()))
+            may_overrun = self._may_overrun(at.stage, at.storage[at.stage])
+            return self._if_stored(at, (replace(make(self._accumulator(at), number), may_overrun=may_overrun),))
+
+        kept = [loop for loop in rest if loop in widths]
+        return self._inside(replace(point, write=write, is_initializing=True), (), kept)
+
+    def _add_terms(
+        self, point: _Point, loops: Sequence[Loop], count: int, sweep: Callable[[_Point, Sequence[Loop]], Sweep]
+    ) -> Block:
+        """The loops that update `count` accumulators: in blocks, if theirs may be a long sum."""
+
+        def in_blocks() -> Block:
+            carry = Carry(self._names[point.stage], count)
+            adding = self._loops(replace(point, long_sum=_LongSum(carry, sweep)), loops)
+            return carry.around(adding, sweep(point, loops))
+
+        assert point.stage.reducer
+        plain = partial(self._loops, point, loops)
+        return by_length(point.stage.reducer, point.body, _terms(point.nest, loops), plain, in_blocks)
 
     def _reduce_in_parts(self, point: _Point, reducer: Reducer, loops: Sequence[Loop]) -> Block:
         parts = [loop for loop in loops if loop.has_partial_totals]
-        widths = [max(loop.lanes, min(highest(point.nest.most(loop)), LONGEST_UNROLL)) for loop in parts]
+        widths = [min(_width(point.nest, loop), LONGEST_UNROLL) for loop in parts]
         totals = PartialAccumulators(self._names[point.stage], reducer, point.stage.dtype, widths, parts[-1].lanes)
 
         def update(at: _Point) -> Block:
             return (totals.add([at.nest.entered[loop] for loop in parts], self._value(at)),)
 
         fold, total = totals.fold()
-        return (*totals.start(), *self._loops(replace(point, write=update), loops), *fold, *self._store(point, total))
+        adding = self._add_terms(replace(point, write=update), loops, totals.count, lambda *_: totals.sweep)
+        return (*totals.start(), *adding, *fold, *self._store(point, total))
+
+    def _accumulator(self, point: _Point) -> Load:
+        return Load(point.stage.dtype, point.storage[point.stage].buffer, self._offset(point))
 
     def _value(self, point: _Point) -> Expr:
         def load(node: Expr) -> Expr:
@@ -379,7 +430,7 @@ class _FunctionBuilder:
     def _if_stored(self, point: _Point, block: Block) -> Block:
         if (scatter := point.stage.scatter) is None:
             return block
-        return _when(list(map(Substitution(self._position(point)), scatter.margins)), block, is_guard=True)
+        return when(list(map(Substitution(self._position(point)), scatter.margins)), block, is_guard=True)
 
     def _may_overrun(self, stage: Stage, stored: Storage) -> bool:
         """Whether a short vector can only be the last of a padded row."""
@@ -391,9 +442,14 @@ class _FunctionBuilder:
         return vector.kind == LoopKind.VECTOR and loop.origin is stage.axes[stored.padded_axis]
 
 
-def _when(margins: Sequence[Size], block: Block, is_guard: bool = False) -> Block:
-    open_margins = tuple(margin for margin in margins if not at_most(0, margin))
-    return (If(open_margins, block, is_guard=is_guard),) if open_margins else block
+def _width(nest: Nest, loop: Loop) -> int:
+    """How many accumulators a loop needs, if each iteration has its own."""
+    return max(loop.lanes, highest(nest.most(loop)))
+
+
+def _terms(nest: Nest, loops: Sequence[Loop]) -> Size:
+    """A positive bound on the terms that these loops give each accumulator."""
+    return product(maximum(nest.most(loop), 1) for loop in loops if loop.is_reduction and not loop.has_partial_totals)
 
 
 def _scoped(block: Block) -> Block:

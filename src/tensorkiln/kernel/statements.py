@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TypeAlias
 
 from tensorkiln.core.dtypes import DType
-from tensorkiln.core.symbolic import Size, Symbol, symbols_of
+from tensorkiln.core.symbolic import Size, Symbol, at_most, symbols_of
 from tensorkiln.kernel.expr import Expr, Load, walk
 
 WIDEST_VECTOR_BYTES = 64
@@ -156,6 +156,12 @@ class Function:
     body: Block
     threads: int = 0
     """On a GPU: how many run each task."""
+
+
+def when(margins: Sequence[Size], block: Block, is_guard: bool = False) -> Block:
+    """The block, behind a test of those margins that may be negative."""
+    open_margins = tuple(margin for margin in margins if not at_most(0, margin))
+    return (If(open_margins, block, is_guard=is_guard),) if open_margins else block
 
 
 def statements_in(block: Block) -> Iterator[Statement]:

@@ -266,3 +266,9 @@ def test_recurrent_layers(make):
     torch.manual_seed(0)
     layer = make().eval()
     assert_same(interpreted(export(layer, X[0]))(input=X[0]), layer(X[0]))
+
+
+def test_a_long_running_sum_keeps_its_digits():
+    x = torch.full((100_000,), 0.1)
+    (result,) = interpreted(export(lambda x: x.cumsum(0), x))(x=x)
+    assert result[-1] == x.cumsum(0)[-1].item() == 10_000

@@ -33,6 +33,12 @@ def standardize(x: Value, axes: Sequence[int], epsilon: float) -> Standardized:
     return Standardized(divide(centered, deviation), center, deviation)
 
 
+def mean_variance_norm(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    """`epsilon` is added to the deviation. ONNX defines the variance as E[x²] - E[x]², which would cancel."""
+    centered = subtract(x, mean(x, axes))
+    return divide(centered, add(root_mean_square(centered, axes, 0), epsilon))
+
+
 def scale_channels(x: Value, scale: Value, shift: Value) -> Value:
     channels = min(1, x.rank - 1)
     return add(multiply(x, along_axis(scale, x, channels)), along_axis(shift, x, channels))

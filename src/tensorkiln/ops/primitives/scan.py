@@ -3,17 +3,21 @@
 from dataclasses import dataclass
 
 from tensorkiln.algorithms.parallel import running_totals
-from tensorkiln.core.dtypes import BOOL, Array
+from tensorkiln.core.dtypes import BOOL, F32, F64, Array
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.symbolic import Shape, Size, at_most, maximum, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions, TensorType
 from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, axes_of, compute
 from tensorkiln.kernel.updates import add_update
+from tensorkiln.ops.primitives.elementwise import cast
 from tensorkiln.ops.primitives.movement import pad
 from tensorkiln.ops.primitives.reduce import UFUNCS
 from tensorkiln.ops.primitives.reindex import slice_axis
 from tensorkiln.ops.primitives.stepwise import Stepwise
+
+_LONGEST_IN_FLOAT32 = 1024
+"""A running sum of so many like terms errs by about 1e-6."""
 
 
 @dataclass(frozen=True)
@@ -66,3 +70,10 @@ def scan(reducer: Reducer, x: Value, axis: int, exclusive: bool = False, reverse
         padding = [(int(other == axis), 0) for other in range(x.rank)]
         terms = slice_axis(pad(terms, padding, reducer.identity(x.dtype).value), axis, 0, length)
     return directed(terms if at_most(length, 1) else x.graph.add(Scan(reducer, axis), terms))
+
+
+def precise_running_sum(x: Value, axis: int) -> Value:
+    """One that may be long is kept in float64, so that its error does not grow with its length."""
+    if x.dtype != F32 or at_most(x.shape[axis], _LONGEST_IN_FLOAT32):
+        return scan(Reducer.SUM, x, axis)
+    return cast(scan(Reducer.SUM, cast(x, F64), axis), F32)

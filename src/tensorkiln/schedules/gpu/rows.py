@@ -90,7 +90,10 @@ class Rows:
             return result[()]
         parts = program.registers(f"{stage.name}.parts", stage.dtype, sweep.lane.highest + 1)
         program.assign(parts, lambda _: reducer.identity(stage.dtype))
-        with program.loop(sweep.turn, sweep.kind), program.when(sweep.margin):
+        turns = (
+            program.unrolled(sweep.turn) if sweep.is_held else program.reduction_loop(sweep.turn, parts, reducer, value)
+        )
+        with turns, program.when(sweep.margin):
             program.store(parts[sweep.lane], reducer.combine(parts[sweep.lane], value), sweep.lane)
         terms: list[Expr] = [parts[n] for n in range(parts.shape[0])]
         program.store(result[()], reduce(reducer.combine, terms))

@@ -13,7 +13,6 @@ _FIRST_OPSETS = {
     "HannWindow": 17,
     "LinearAttention": 27,
     "LogCumSumExp": 29,
-    "MeanVarianceNormalization": 9,
     "NegativeLogLikelihoodLoss": 12,
     "Pack": 29,
     "RotaryEmbedding": 23,

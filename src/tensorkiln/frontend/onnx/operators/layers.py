@@ -261,6 +261,11 @@ def lp_norm(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     return norms.unit_length(x, normalize_axis(axis, x.rank), p)
 
 
+@translates("MeanVarianceNormalization", since=9)
+def mean_variance_norm(x: Value, *, axes: Ints = (0, 2, 3)) -> Value:
+    return norms.mean_variance_norm(x, [normalize_axis(axis, x.rank) for axis in axes], 1e-9)
+
+
 @translates("LRN")
 def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     return norms.local_response_norm(x, size, alpha, beta, bias)

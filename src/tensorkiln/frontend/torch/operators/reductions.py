@@ -18,7 +18,7 @@ from tensorkiln.ops.composites.shaping import squeeze, unsqueeze
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.reduce import mean, reduce, softmax
 from tensorkiln.ops.primitives.reindex import reshape, slice_axis, with_rank
-from tensorkiln.ops.primitives.scan import scan
+from tensorkiln.ops.primitives.scan import precise_running_sum, scan
 from tensorkiln.ops.primitives.sort import sort_order
 
 
@@ -53,7 +53,7 @@ _of_truths(Reducer.MAX, "any")
 _of_truths(Reducer.MIN, "all")
 _along_rows(softmax, "softmax.int", "_softmax")
 _along_rows(statistics.log_softmax, "log_softmax.int", "_log_softmax")
-_along_rows(partial(scan, Reducer.SUM), "cumsum")
+_along_rows(precise_running_sum, "cumsum")
 _along_rows(partial(scan, Reducer.PRODUCT), "cumprod")
 
 
