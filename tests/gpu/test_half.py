@@ -104,6 +104,15 @@ def test_each_output_keeps_its_digits_however_large_or_small_its_weights(text):
         assert_close({"y": result}, [wanted])
 
 
+@pytest.mark.parametrize(("packing", "error"), [("int8", 0.02), ("int4", 0.25)])
+def test_so_does_each_output_of_packed_weights(packing, error):
+    w = weights(256, 64) * np.logspace(-20, 20, 64, dtype=np.float32)
+    w[:128, 0] = 0
+    model, x = parse("(float[40,256] x) => (float[] y) { y = MatMul(x, w) }", w=w), normal(40, 256)
+    result = interpret(optimized(model, weights=packing).graph, {"x": x})["y"]
+    assert (np.abs(result - x @ w).max(0) < error * np.abs(x @ w).max(0)).all()
+
+
 def test_sibling_layers_become_one_unless_that_would_cost_an_epilogue():
     text = """(float[4,32] x) => (float[] qt, float[] kt, float[] gt) {
         a = MatMul(x, u) q = Add(a, bias) k = MatMul(x, v) c = MatMul(x, w) g = Relu(c)

@@ -30,10 +30,10 @@ from tensorkiln.graph.verify import verifying_after
 from tensorkiln.ops.primitives.custom import External
 from tensorkiln.ops.primitives.state import StatePair, declare_state
 from tensorkiln.passes.pipeline import graph_passes
+from tensorkiln.plan.halving import widening_groups
 from tensorkiln.plan.kernels import CompiledGroup
 from tensorkiln.plan.planner import Planned, make_plan
 from tensorkiln.plan.printer import format_plan
-from tensorkiln.plan.storing import widening_group
 from tensorkiln.plan.weights import WeightPool
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.support.cpus import usable_cpus
@@ -134,12 +134,12 @@ def compile_optimized(
         )
         backend.start(units, {})
         with progress.phase("schedule"):
-            setup = [widening_group()] if options.weights == "float16" else []
+            setup = widening_groups() if options.weights == "float16" else []
             compiled = _schedule([*optimized.groups, *setup], options, recorded or {}, units)
         with progress.phase("plan"):
             weights, in_place = WeightPool(), Technique.IN_PLACE in options.techniques
             planned = {
-                target: make_plan(optimized.graph, groups, in_place, optimized.state, weights, *setup)
+                target: make_plan(optimized.graph, groups, in_place, optimized.state, weights, setup)
                 for target, groups in compiled.items()
             }
             progress.artifact("plan.txt", lambda: format_plan(planned[lead]))

@@ -16,7 +16,7 @@ from tensorkiln.graph.leaves import Input
 from tensorkiln.graph.rewrite import Declined
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.attention import Attention
-from tensorkiln.ops.primitives.halves import from_half, read_as_half, store_as_half
+from tensorkiln.ops.primitives.halves import from_half, keep_their_digits, read_as_half, store_as_half
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.movement import Concat, pad
 from tensorkiln.ops.primitives.packed import Unpack
@@ -26,8 +26,6 @@ from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
 
 _FEWEST_TERMS = 16
 """Shorter sums gain nothing, and are often of positions, such as a rotary embedding's, that need all their digits."""
-_SAFE_PEAKS = (2.0**-10, 65504)
-"""Of an output's weights. Below this, the error of float16's subnormal numbers would begin to show."""
 _COPIED_TOGETHER = (4, 8)
 """Halves in the asynchronous copies that are worth having."""
 
@@ -43,11 +41,14 @@ def multiply_in_half(value: Value) -> Value | Declined | None:
     if typical(product(weights.shape[1:-1]) if isinstance(op, Conv) else x.shape[-1]) < _FEWEST_TERMS:
         return Declined(f"its sums have under {_FEWEST_TERMS} terms, so they stay in float32")
     if weights.data is None:
-        return graph.add(op, from_half(_as_half(x)), from_half(_as_half(weights)))
-    data, scales = _in_range(weights.data, isinstance(op, Conv))
-    if isinstance(_behind_views(x).op, Input) and (isinstance(op, MatMul) or len(data) == 1):
-        x, data = _with_whole_copies(x, data)
-    layer = graph.add(op, from_half(_as_half(x)), from_half(graph.constant(data.astype(np.float16))))
+        weights, scales = _packed_in_range(weights) if isinstance(weights.op, Unpack) else (weights, None)
+        halves = _as_half(weights)
+    else:
+        data, scales = _in_range(weights.data, isinstance(op, Conv))
+        if isinstance(_behind_views(x).op, Input) and (isinstance(op, MatMul) or len(data) == 1):
+            x, data = _with_whole_copies(x, data)
+        halves = graph.constant(data.astype(np.float16))
+    layer = graph.add(op, from_half(_as_half(x)), from_half(halves))
     return layer if scales is None else ew.multiply(layer, graph.constant(scales))
 
 
@@ -55,11 +56,22 @@ def _in_range(weights: Array, has_groups: bool) -> tuple[Array, Array | None]:
     """Weights that float16 can hold, and if they are not the given ones, the power of two that each output lacks."""
     depth = tuple(range(1, weights.ndim - 1)) if has_groups else (weights.ndim - 2,)
     peaks = np.abs(weights).max(depth, keepdims=True, initial=0, where=np.isfinite(weights))
-    if ((peaks == 0) | ((_SAFE_PEAKS[0] <= peaks) & (peaks <= _SAFE_PEAKS[1]))).all():
+    if keep_their_digits(peaks):
         return weights, None
     exponents = np.frexp(peaks)[1] - 1
     scales = np.ldexp(np.float32(1), exponents)
     return np.ldexp(weights, -exponents), scales.ravel() if has_groups else scales
+
+
+def _packed_in_range(weights: Value) -> tuple[Value, Array | None]:
+    """The same for packed weights, whose blocks' scales then give up the powers of two."""
+    op, (words, steps, *zeros) = weights.op, weights.operands
+    assert isinstance(op, Unpack) and steps.data is not None
+    # A block's largest level is half of those that there are, or all of them if its zero point is at one end.
+    _, scales = _in_range(steps.data * 2 ** (op.bits - (not zeros)), has_groups=False)
+    if scales is None:
+        return weights, None
+    return weights.graph.add(op, words, weights.graph.constant(steps.data / scales), *zeros), scales
 
 
 def _with_whole_copies(x: Value, weights: Array) -> tuple[Value, Array]:

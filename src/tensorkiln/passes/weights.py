@@ -64,13 +64,14 @@ def quantize_blocks(matrix: Array, bits: int) -> tuple[Array, Array]:
         weights = np.pad(matrix[columns], ((0, blocks * block - depth), (0, 0))).reshape(blocks, block, -1)
         low, high = weights.min(1, keepdims=True), weights.max(1, keepdims=True)
         tight = np.where(high > -low, high, low) / -half
-        tight = np.where(np.abs(tight) < np.finfo(np.float32).tiny, 1, tight)
+        is_zero = np.abs(tight) < np.finfo(np.float32).tiny
+        tight = np.where(is_zero, 1, tight)
         tried = [tight * stretch for stretch in _STRETCHES[bits]]
         errors = [((_levels(weights, each, half) - weights / each) ** 2).sum(1, keepdims=True) for each in tried]
         costs = [error * stretch**2 for error, stretch in zip(errors, _STRETCHES[bits], strict=True)]
         best = np.choose(np.argmin(costs, 0), tried)
         words[columns] = packed(_levels(weights, best, half).astype(np.int8).reshape(blocks * block, -1)[:depth], bits)
-        scales[columns] = best[:, 0]
+        scales[columns] = np.where(is_zero, 0, best)[:, 0]
     return words, scales
 
 

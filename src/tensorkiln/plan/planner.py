@@ -53,18 +53,18 @@ def make_plan(
     in_place: bool,
     pairs: Sequence[StatePair] = (),
     weights: WeightPool | None = None,
-    widening: Group | None = None,
+    widenings: Sequence[Group] = (),
 ) -> Planned:
     """Plans that are given the same `weights` store each one once, if they read it in the same layout.
 
-    With a `widening_group`, which `groups` must hold compiled, large float32 weights are stored as float16.
+    With the `widening_groups`, which `groups` must hold compiled, large float32 weights are stored as float16.
     """
     capacities = Capacities(graph)
     symbols = (*graph.dimensions, *capacities.of.values(), *capacities.unknowns)
     if len({symbol.name for symbol in symbols}) < len(symbols):
         raise ModelError(f"rename the model's dimensions, which clash with these: {symbols[len(graph.dimensions) :]}")
     slots = Slots(symbols)
-    sequence = Sequencer(groups, capacities, slots, in_place, weights or WeightPool(), widening)
+    sequence = Sequencer(groups, capacities, slots, in_place, weights or WeightPool(), widenings)
     sequence.add_model(graph, {pair.output for pair in pairs if not pair.growth})
     offsets, arena_bytes = slots.offsets(arrange(sequence.allocations))
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
-from tensorkiln.core.dtypes import Array, DType
+from tensorkiln.core.dtypes import Array
 from tensorkiln.core.symbolic import Size, Symbol, highest, product, round_up, symbols_of
 from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Graph, Value
@@ -19,10 +17,11 @@ from tensorkiln.kernel.layout import Layout
 from tensorkiln.ops.primitives.control import Branch, Loop, Result
 from tensorkiln.plan.arena import Allocation
 from tensorkiln.plan.capacity import Capacities
+from tensorkiln.plan.halving import halved
 from tensorkiln.plan.kernels import CompiledGroup, Operand, Routine
 from tensorkiln.plan.plan import Action, Location, Space, Verb
 from tensorkiln.plan.slots import Slots
-from tensorkiln.plan.storing import HALVES, can_be_halved, store
+from tensorkiln.plan.storing import store
 from tensorkiln.plan.weights import ALIGNMENT, WeightPool
 
 Place = Location | Allocation
@@ -52,7 +51,7 @@ class Sequencer:
         slots: Slots,
         in_place: bool,
         weights: WeightPool,
-        widening: Group | None,
+        widenings: Sequence[Group],
     ) -> None:
         self.weights = weights
         self.allocations: list[Allocation] = []
@@ -64,7 +63,7 @@ class Sequencer:
         self._groups = {compiled.group.output: compiled for compiled in groups}
         self._last_reader = {value: compiled for compiled in groups for value in compiled.group.inputs}
         self._places: dict[Value, Place] = {}
-        self._widening = widening and self._groups[widening.output]
+        self._widenings = [self._groups[group.output] for group in widenings]
         self._weight_places: dict[tuple[Op, Layout], Location] = {}
         self._steps_run = 0
 
@@ -209,14 +208,16 @@ class Sequencer:
         return self._weight_places[key]
 
     def _add_weight(self, op: Op, data: Array, layout: Layout, size: int) -> Location:
-        def pooled(dtype: np.dtype[np.generic], size: int) -> Location:
-            return Location(Space.WEIGHTS, self.weights.add((op, layout), size, partial(store, data, layout, dtype)))
+        def pooled(number: int, size: int, write: Callable[[Array], None]) -> Location:
+            return Location(Space.WEIGHTS, self.weights.add((op, layout, number), size, write))
 
-        if not (self._widening and can_be_halved(data, layout)):
-            return pooled(data.dtype, size)
-        (routine,) = self._widening.kernel.bound({HALVES: size // data.itemsize}).routines
-        halves, singles = pooled(DType.F16.numpy, size // 2), self._derive(size)
-        self.setup.append(Step(routine, (halves, singles), self._widening))
+        if not (halves := self._widenings and halved(data, layout)):
+            return pooled(0, size, partial(store, data, layout, data.dtype))
+        widening, singles = self._widenings[halves.group], self._derive(size)
+        (routine,) = widening.kernel.bound(halves.sizes).routines
+        inputs = [pooled(number, *each) for number, each in enumerate(halves.inputs)]
+        read = (inputs[operand.input_number] for operand in routine.reads if operand.input_number is not None)
+        self.setup.append(Step(routine, (*read, singles), widening))
         return singles
 
     def _derive(self, size: Size) -> Location:

@@ -10,12 +10,13 @@ import pytest
 from onnx import numpy_helper
 
 from compiler.scaling import graphs
-from models import assert_same, normal, onnxruntime_outputs
+from gpu.environment import needs_opencl
+from models import assert_same, normal, onnxruntime_outputs, parse
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import build, compile_model
 from tensorkiln.core import mapped
 from tensorkiln.kernel.layout import Layout
-from tensorkiln.plan import storing
+from tensorkiln.plan import halving, storing
 from tensorkiln.runtime.model import Model
 
 
@@ -100,10 +101,62 @@ def test_float16_halves_the_file_and_only_rounds_the_weights():
     np.testing.assert_array_equal(results(halved), results(expected))
 
 
-def test_a_weight_that_would_overflow_stays_float32():
-    expected = build(rounded(layers(65520), largest=32 * 32 * 9), Options())
-    np.testing.assert_array_equal(results(build(layers(65520), Options(weights="float16"))), results(expected))
-    assert storing.can_be_halved(np.tile(np.float32([-65519, -np.inf, np.nan, 1]), 256), Layout.row_major(1))
+def test_a_weight_whose_peak_would_cost_the_others_their_digits_stays_float32():
+    expected = build(rounded(layers(1e9), largest=32 * 32 * 9), Options())
+    np.testing.assert_array_equal(results(build(layers(1e9), Options(weights="float16"))), results(expected))
+    assert halving.halved(np.tile(np.float32([-65519, -np.inf, np.nan, 1]), 256), Layout.row_major(1))
+
+
+def test_a_mask_stays_float32_if_it_holds_a_bias_or_might_round_to_infinity():
+    causal, layout = np.triu(np.ones((64, 64), np.float32), 1), Layout.row_major(2)
+    assert halving.halved(causal * -1e9, layout)
+    assert not halving.halved(causal * -1e30 + normal(64, 64), layout)
+    assert not halving.halved(causal * np.finfo(np.float32).min, layout)
+
+
+def test_scales_are_the_same_if_they_are_found_in_parts(monkeypatch):
+    def pooled(data, layout):
+        inputs = halving.halved(data, layout).inputs
+        pools = [np.zeros(size, np.uint8) for size, _ in inputs]
+        for pool, (_, write) in zip(pools, inputs, strict=True):
+            write(pool)
+        return np.concatenate(pools)
+
+    data = normal(19, 12, 14) * np.logspace(-20, -5, 14, dtype=np.float32)
+    for view, panel_axis in itertools.product(itertools.permutations(range(3)), [None, 0, 1]):
+        layout = Layout((0, 1, 2), panel_axis, 1 if panel_axis is None else 4)
+        monkeypatch.setattr(storing, "_PART_BYTES", 1 << 20)
+        whole = pooled(data.transpose(view), layout)
+        monkeypatch.setattr(storing, "_PART_BYTES", 600)
+        np.testing.assert_array_equal(pooled(data.transpose(view), layout), whole)
+
+
+@pytest.mark.parametrize("target", ["host", pytest.param("opencl", marks=[needs_opencl, pytest.mark.slow])])
+def test_float16_keeps_the_digits_of_each_channel_at_any_scale(target):
+    spread = np.logspace(-12, 12, 100, dtype=np.float32)
+    model = parse(
+        """(float[9,100] x, float[1,100,6,6] image, int64[100] ids)
+        => (float[] tiny, float[] huge, float[] mixed, float[] filtered, float[] rows) {
+            a = MatMul(x, w0) tiny = Mul(a, small)
+            b = MatMul(x, w1) huge = Mul(b, large)
+            uneven = Div(x, spread) mixed = MatMul(uneven, w2)
+            c = Conv<group=2>(image, filters) d = Transpose<perm=[0,2,3,1]>(c) filtered = Mul(d, spread)
+            e = Gather(table, ids) rows = Transpose(e)
+        }""",
+        **{f"w{n}": normal(100, 100, seed=n) * (spread[:, None] if n == 2 else 1) for n in range(3)},
+        filters=normal(100, 50, 3, 3),
+        table=normal(100, 200) * spread[:, None],
+        small=np.float32(1e-9),
+        large=np.float32(1e9),
+        spread=spread,
+    )
+    feed = {"x": normal(9, 100), "image": normal(1, 100, 6, 6), "ids": np.arange(100)}
+    halved, whole = (build(model, Options(target=target, weights=weights)) for weights in ("float16", None))
+    assert halved.weights.size < 0.53 * whole.weights.size
+    with Model(halved) as opened:
+        for (name, got), wanted in zip(opened.run(feed).items(), onnxruntime_outputs(model, feed), strict=True):
+            errors, peaks = (np.abs(x).reshape(-1, 100).max(0) for x in (got - wanted, wanted))
+            assert (errors < 1e-3 * peaks).all(), name
 
 
 def test_tiers_share_the_halved_weights():

@@ -7,9 +7,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorkiln.core.dtypes import F16, F32
+from tensorkiln.core.dtypes import F16, F32, Array
 from tensorkiln.kernel import builtins
 from tensorkiln.ops.primitives.elementwise import Elementwise
+
+_LEAST_SAFE_PEAK = 2.0**-10
+"""Below this, the error of float16's subnormal numbers would begin to show."""
+_ROUNDS_TO_INFINITY = 65520
+
+
+def keep_their_digits(peaks: Array) -> bool:
+    """Whether float16 holds, to its full precision, each set of weights whose largest magnitude is one of these."""
+    return bool(((peaks == 0) | ((peaks >= _LEAST_SAFE_PEAK) & (peaks < _ROUNDS_TO_INFINITY))).all())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
