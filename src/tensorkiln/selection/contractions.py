@@ -14,16 +14,18 @@ from tensorkiln.core.dtypes import F32, I16
 from tensorkiln.core.indexing import flatten, is_static, static_shape, unflatten
 from tensorkiln.core.symbolic import Shape, Size, at_most, product
 from tensorkiln.core.target import Target
+from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Stage, Tensor, Times, alias, axes_of, compute
 from tensorkiln.kernel.expr import Operand
 from tensorkiln.kernel.instructions import dot_product_for
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.movement import Gather
 from tensorkiln.ops.primitives.packed import Unpack
 from tensorkiln.ops.primitives.window import Conv, Window
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import sized
-from tensorkiln.schedules.cpu.contraction import Contraction, Halo
+from tensorkiln.schedules.cpu.contraction import Contraction, Halo, constants_behind
 from tensorkiln.schedules.cpu.winograd import Winograd
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.integer import Words
@@ -40,7 +42,7 @@ def contractions(operands: Operands, target: Target, may_transform: bool) -> Ite
     assert anchor
     x, weights, *others = operands.of(anchor)
     match op := anchor.op:
-        case MatMul() if isinstance(anchor.operands[1].op, Unpack):
+        case MatMul() if _is_read_from_weights(anchor.operands[1], weights):
             yield replace(_matmul(target, epilogue, x, weights, anchor.shape), right_is_packed=True)
         case MatMul():
             yield _matmul(target, epilogue, x, _panelled(weights), anchor.shape)
@@ -61,6 +63,15 @@ def contractions(operands: Operands, target: Target, may_transform: bool) -> Ite
             yield from map(words.rated, direct)
             if may_transform and _suits_winograd(op.window, groups, x.shape[-1] // 2) and 0 not in x.shape:
                 yield from _exact_winograd_convolutions(target, epilogue, op, x, weights, fill)
+
+
+def _is_read_from_weights(right: Value, tensor: Tensor) -> bool:
+    """Whether a right operand needs no copy: it unpacks constants, or picks whole matrices from a stack of weights."""
+    if right.op != Gather(0) or not isinstance(tensor, Stage):
+        return isinstance(right.op, Unpack)
+    stack = right.operands[0]
+    ranks = {right.rank, *(len(each.shape) for each in constants_behind(tensor))}
+    return ranks == {3} and (stack.data is not None or isinstance(stack.op, Unpack))
 
 
 def _panelled(tensor: Tensor) -> Tensor:

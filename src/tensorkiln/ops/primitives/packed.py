@@ -18,7 +18,7 @@ from tensorkiln.ops.primitives.primitive import Primitive
 
 @dataclass(frozen=True)
 class Unpack(Primitive):
-    """`[depth, outputs]`, from the words of `integer.packed`, and a scale and maybe a zero point for each block."""
+    """`[..., depth, outputs]`, from the words of `integer.packed`, and each block's scale and maybe zero point."""
 
     folds = False
     bits: int
@@ -27,18 +27,20 @@ class Unpack(Primitive):
     """Along the depth."""
 
     def infer(self, *operands: TensorType) -> TensorType:
-        return TensorType(F32, (self.depth, operands[0].shape[-1]))
+        return TensorType(F32, (*operands[0].shape[:-2], self.depth, operands[0].shape[-1]))
 
     def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
-        scales, *zeros = (np.repeat(each, self.block, 0)[: self.depth] for each in operands[1:])
+        scales, *zeros = (np.repeat(each, self.block, -2)[..., : self.depth, :] for each in operands[1:])
         return np.asarray((unpacked(operands[0], self.bits, self.depth).astype(np.float32) - sum(zeros)) * scales)
 
     def algorithm(self, *operands: Tensor) -> Stage:
         words, scales, *zeros = operands
         count, dtype = 32 // self.bits, I8 if self.bits == 8 else DType.I4
 
-        def element(k: Size, n: Size) -> Expr:
-            levels = part(words[k // count, n], Index(k % count).cast(I32), dtype).cast(F32)
-            return (levels - zeros[0][k // self.block, n] if zeros else levels) * scales[k // self.block, n]
+        def element(*i: Size) -> Expr:
+            *matrix, k, n = i
+            levels = part(words[*matrix, k // count, n], Index(k % count).cast(I32), dtype).cast(F32)
+            block = (*matrix, k // self.block, n)
+            return (levels - zeros[0][block] if zeros else levels) * scales[block]
 
-        return compute("unpacked", (self.depth, words.shape[-1]), element)
+        return compute("unpacked", (*words.shape[:-2], self.depth, words.shape[-1]), element)

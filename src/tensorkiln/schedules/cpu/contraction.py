@@ -102,6 +102,11 @@ class Contraction(KernelFamily[Blocking]):
         """The elements at each position of the left operand."""
         return sized(extent_of(self.sums.reduced[-1]))
 
+    @property
+    def _picks_matrices(self) -> bool:
+        """Then the data decides which weights are read, and a prefetch would not know where they are."""
+        return self.right_is_packed and len(self.right.shape) > 2
+
     def _tile_cycles(self, tile: Tile) -> float:
         batch, height, rows, columns, depth = self._extents
         return batch * height * tile.cycles(self.target, rows, columns, depth, self.epilogue.operations)
@@ -181,11 +186,11 @@ class Contraction(KernelFamily[Blocking]):
         self._lay_out_right(s, tile)
         if self.right_is_packed and self._unpacks_panels(config):
             assert isinstance(self.right, Stage)
-            depth, columns = s.loops(self.right)
+            *_, depth, columns = s.loops(self.right)
             s.unroll(s.split(depth, 8, Tail.PEEL)[1])
             unrolled_vectors(s, columns, tile.lanes)
             s.compute_at(self.right, panel)
-        elif not config.rows_outside:
+        elif not (config.rows_outside or self._picks_matrices):
             fetched = constants_behind(self.right)[0] if self.right_is_packed else self.right
             each_pass = terms * tile.columns * sized(fetched.shape[-2]) // sized(self.right.shape[-2])
             prefetch_next_panel(s, fetched, panel, passes, each_pass, config.band * config.row_tiles)
@@ -209,8 +214,10 @@ class Contraction(KernelFamily[Blocking]):
         """
         *_, rows, columns, depth = self._extents
         is_large = depth * sized(columns) * self.sums.dtype.bytes >= self.target.l2_bytes
-        has_weights = (self.right.is_constant or self.right_is_packed) and len(self.right.shape) == 2
-        is_plain = has_weights and config.staging == Staging.IN_PLACE
+        has_weights = self.right_is_packed or (self.right.is_constant and len(self.right.shape) == 2)
+        # An expert's rows are always gathered or activated on the way in, which for one row costs little in each task.
+        copies_a_row = self._picks_matrices and config.staging == Staging.TASK
+        is_plain = has_weights and (config.staging == Staging.IN_PLACE or copies_a_row)
         if not (is_plain and is_large) or isinstance(rows, int) or config.tile.rows == 1 or at_most(2, rows):
             return None
         wide = Tile(1, config.tile.vectors * max(_ONE_ROW_VECTORS // config.tile.vectors, 1), config.tile.lanes)
