@@ -68,7 +68,8 @@ The second column has the first opset that is imported, and those in which the t
 CONTRIB_INTRODUCTION = """
 ## ONNX Runtime's operators
 
-These are the fused operators that its optimisers write. Each is taken apart and compiled like any other graph.
+These are the fused operators that its optimisers and its exporters of language models write. Each is taken apart and
+compiled like any other graph. Every attribute and input of its schemas is accepted at its default.
 
 | Operator | Domain | Notes |
 |---|---|---|

@@ -93,6 +93,7 @@ CASES = [
     case("EmbedLayerNormalization", IDS, MASK, *TABLES, normal(2, WIDTH), A, B, MASK, outputs=3),
     case("EmbedLayerNormalization", IDS, None, *TABLES, None, A, B, None, IDS[:1] + 1, outputs=2),
     attention(),
+    attention(None, None, None, i32(0), rotary_embedding_dim=32),
     attention(MASK, scale=0.1, mask_filter_value=-2.0),
     attention(i32([5, 2]), None, SCORES),
     attention(i32([5, 4, 1, 2])),
@@ -107,6 +108,22 @@ CASES = [
     case("RotaryEmbedding", X, i64([4]), COS, SIN),
     case("RotaryEmbedding", cache(LENGTH), i64(IDS), COS, SIN, interleaved=1),
     case("RotaryEmbedding", X, i64(IDS), COS[:, :4].copy(), SIN[:, :4].copy(), num_heads=2, rotary_embedding_dim=8),
+    case("RotaryEmbedding", X, i64(IDS), COS, SIN, is_packed_batching=1),
+    case("MRotaryEmbedding", cache(LENGTH), i64([IDS, IDS + 1, IDS * 2]) % 12, COS, SIN, mrope_section=[4, 3, 1]),
+    case(
+        "MRotaryEmbedding",
+        X,
+        i64([IDS, IDS + 1, IDS * 2]) % 12,
+        COS,
+        SIN,
+        mrope_section=[4, 2, 2],
+        mrope_layout=1,
+        num_heads=2,
+    ),
+    case("LinearAttentionGate", X, A, B, Y, outputs=2),
+    case("GatedRMSNorm", X, A, Y, activation="sigmoid", epsilon=0.1),
+    case("GatedRMSNorm", X, normal(SIZE), Y),
+    case("GatedAdd", X, Y, tokens(width=1)),
     grouped(5, 0, [5, 5]),
     grouped(5, 0, [5, 5], COS, SIN, packed=True, do_rotary=1, local_window_size=2, softcap=1.5),
     grouped(5, 0, [5, 5], COS, SIN, i64(IDS), do_rotary=1),
@@ -125,10 +142,10 @@ def steps(scale, zero):
     return np.array(scale, np.float32), np.array(zero, np.uint8)
 
 
-def quantized_lstm(*scales):
+def quantized_lstm(*scales, **attributes):
     encoding = np.abs(normal(*scales)) / 200, np.full(scales, 128, np.uint8)
     inputs = normal(5, 2, 3), u8(2, 3, 16), u8(2, 4, 16), normal(2, 32), *[None] * 4, *encoding, *encoding
-    return case("DynamicQuantizeLSTM", *inputs, outputs=3, hidden_size=4, direction="bidirectional")
+    return case("DynamicQuantizeLSTM", *inputs, outputs=3, hidden_size=4, direction="bidirectional", **attributes)
 
 
 A, B, OUT = (u8(2, 3, 4, 5), *steps(0.0313, 120)), (u8(2, 3, 4, 5, seed=1), *steps(0.0171, 7)), steps(0.0437, 99)
@@ -140,8 +157,10 @@ CASES += [
     case("QLinearMul", *A, *B, *OUT),
     case("QLinearSigmoid", *A, *steps(0.00397, 0)),
     case("QLinearLeakyRelu", *A, *OUT, alpha=0.3),
+    case("QLinearSoftmax", *A, *steps(1 / 256, 0), axis=2, opset=11),
     case("QLinearSoftmax", *A, *steps(1 / 256, 0), axis=-1, opset=13),
     case("QLinearGlobalAveragePool", *A, *OUT),
+    case("QLinearAveragePool", *A, *OUT, kernel_shape=[2, 3], channels_last=1),
     case("QLinearAveragePool", *A, *OUT, kernel_shape=[2, 3], pads=[0, 1, 0, 1]),
     case("QLinearConcat", *OUT, *A, *B, axis=1),
     case("QGemm", *MATRIX, *WEIGHTS, i32([5, -900, 3, 70, 0]), *steps(0.237, 99), alpha=0.5),
@@ -162,6 +181,9 @@ CASES += [
         outputs=2,
     ),
     quantized_lstm(2),
+    quantized_lstm(
+        2, activations=["HardSigmoid", "Tanh", "Relu"] * 2, activation_alpha=[0.3] * 2, activation_beta=[0.4] * 2
+    ),
     quantized_lstm(2, 16),
 ]
 
@@ -193,15 +215,33 @@ def test_weights_in_the_formats_of_bitsandbytes(kind):
         ((u8(6, 32), normal(6, 2).astype(np.float16), u8(6, 2)), {"bits": 8}),
         ((u8(6, 40).astype(ml_dtypes.int4), normal(6, 3)), {}),
         ((u8(6, 40).astype(ml_dtypes.uint4), normal(6, 3), u8(6, 3).astype(ml_dtypes.uint4)), {"gather_axis": 1}),
+        ((normal(6, 32).astype(ml_dtypes.float8_e4m3fn), normal(1, 2)), {}),
+        ((normal(6, 32).astype(ml_dtypes.float4_e2m1fn), normal(6, 1)), {"block_size": 0}),
     ],
 )
 def test_a_table_in_blocks(weights, attributes):
-    assert_agrees(*with_weights("GatherBlockQuantized", i64([[5, 0, -2]]), 1, *weights, block_size=16, **attributes))
+    indices = i64([[5, 0, -2, 40, -41]])
+    assert_agrees(*with_weights("GatherBlockQuantized", indices, 1, *weights, **{"block_size": 16} | attributes))
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        (u8(5, 2, 8), normal(5, 2), normal(5, 2), i32(np.arange(32) % 3 == 0)),
+        (u8(0, 2, 8), normal(0), None, None, normal(5)),
+    ],
+    ids=["blocks by index", "left out"],
+)
+def test_unusual_weights_of_a_few_bits(weights):
+    assert_agrees(
+        *with_weights("MatMulNBits", normal(2, 32), 0, *weights, K=32, N=5, block_size=16, weight_prepacked=0)
+    )
 
 
 def test_every_extension_has_a_case():
     needs_constants = {"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}  # The first is in tests/compiler/integer.
-    assert {case.id for case in CASES} | needs_constants == {name for _, name in CONTRIB_OPERATORS}
+    decoder_layers = {"CausalConvWithState", "LinearAttention", "MoE", "QMoE"}
+    assert {case.id for case in CASES} | needs_constants | decoder_layers == {name for _, name in CONTRIB_OPERATORS}
 
 
 @pytest.mark.parametrize(("model", "feed"), {case.id: case for case in CASES}.values())
@@ -224,12 +264,13 @@ def test_a_sequence_that_overruns_its_cache_fails_the_run():
         tk.compile(model).run(feed)
 
 
-@pytest.mark.parametrize(("model", "feed"), [case for case in CASES if "Attention" in case.id or "Norm" in case.id])
+@pytest.mark.parametrize(
+    ("model", "feed"), [case for case in CASES if case.id.endswith("Attention") or "Norm" in case.id]
+)
 def test_the_passes_find_the_attention_or_the_norm(model, feed):
     found = {value.op.name for value in optimize(model, Options(), Progress()).graph.order()}
     node = model.graph.node[0]
     if "Attention" in node.op_type:
-        is_missed = feed["x0"].shape[1] == 1 and len(node.input) > 10  # One query with a bias is not fused.
-        assert ("softmax" if is_missed else "attention") in found
+        assert "attention" in found
     else:
         assert "normalize" in found

@@ -96,7 +96,7 @@ def test_the_tables_agree_with_the_standards_type_constraints():
         )
         if any("tensor(float16)" in port.types for port in schema.inputs) and set(outputs) - set(inputs[:1]):
             exceptions.add(name)
-    assert exceptions == TYPED_BY.keys() & OPERATORS.keys()
+    assert exceptions == {name for name in TYPED_BY.keys() & OPERATORS.keys() if OPERATORS[name][-1].translate}
 
 
 def test_a_loop_carries_and_collects_float16():

@@ -27,13 +27,17 @@ ONLY_MOVE = frozenset(
 TYPED_BY: dict[str, tuple[int | None, ...]] = {
     "BatchNormalization": (0, 3, 3),
     "LayerNormalization": (0, None, None),
+    "LinearAttention": (0, 3),
     "OneHot": (2,),
     "RMSNormalization": (1,),
     "SimplifiedLayerNormalization": (1, None),
     "SkipLayerNormalization": (0, None, None, 0),
     "SkipSimplifiedLayerNormalization": (0, None, None, 0),
 }
-"""For each result, the input whose type it has, if any. By default that is the first one of the same wide type."""
+"""For each result, the input whose type it has, if any.
+
+By default, or if that one is left out, it is the first one of the same wide type.
+"""
 
 
 def translate_widened(
@@ -47,11 +51,11 @@ def translate_widened(
 
     def typed(number: int, result: Carried) -> Value:
         assert isinstance(result, Value)
-        if name in TYPED_BY:
-            position = TYPED_BY[name][number]
-            model = None if position is None else inputs[position]
-        else:
-            model = next((x for x in inputs if x and x.dtype.wide == result.dtype), None)
+        position = TYPED_BY[name][number] if name in TYPED_BY else len(inputs)
+        if position is None:
+            return result
+        named = inputs[position] if position < len(inputs) else None
+        model = named or next((x for x in inputs if x and x.dtype.wide == result.dtype), None)
         return held_as(result, model.dtype) if model else result
 
     return [typed(*entry) for entry in enumerate(translate([widened(x) if isinstance(x, Value) else x for x in given]))]

@@ -76,6 +76,10 @@ def split(x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
     return [slice_axis(x, axis, end - length, length) for end, length in zip(accumulate(lengths), lengths, strict=True)]
 
 
+def unstack(x: Value, axis: int, count: int) -> list[Value]:
+    return [squeeze(part, [axis]) for part in split(x, axis, [1] * count)]
+
+
 def from_either_end(position: Size, length: Size) -> Size:
     """A negative position counts from the end."""
     return position + length * minimum(maximum(-position, 0), 1)

@@ -39,29 +39,38 @@ def repeat_heads(x: Value, heads: Size, group: Size) -> Value:
     return reindex(x, (*x.shape[:-3], heads, *x.shape[-2:]), lambda *i: (*i[:-3], i[-3] // group, *i[-2:]))
 
 
+def scores(
+    queries: Value, keys: Value, biases: Sequence[Value], scale: Value | float = 0, soft_cap: float = 0
+) -> Value:
+    """The logits of scaled dot-product attention over the last two axes.
+
+    A scale of the number zero stands for one over the root of the head size. The biases are added after the cap.
+    """
+    factor = scale if isinstance(scale, Value) else scale or default_scale(queries)
+    logits = ew.multiply(matmul(queries, move_axis(keys, -1, -2)), factor)
+    if soft_cap:
+        logits = ew.multiply(ew.tanh(ew.divide(logits, soft_cap)), soft_cap)
+    for bias in biases:
+        logits = ew.add(logits, bias)
+    return logits
+
+
+def default_scale(queries: Value) -> float:
+    if not isinstance(size := queries.shape[-1], int):
+        raise UnsupportedError(f"the size of a head must be fixed, not {size}; fix it with shapes=")
+    return 1 / math.sqrt(size)
+
+
 def attend(
     queries: Value,
     keys: Value,
     values: Value,
     biases: Sequence[Value],
     scale: Value | float = 0,
-    soft_cap: float = 0,
     zero_if_all_masked: bool = False,
 ) -> Value:
-    """Scaled dot-product attention over the last two axes.
-
-    A scale of the number zero stands for one over the root of the head size. The biases are added after the cap.
-    A query from which they hide every key gives NaNs, or zeros with `zero_if_all_masked`.
-    """
-    if not isinstance(scale, Value):
-        if not isinstance(size := queries.shape[-1], int):
-            raise UnsupportedError(f"the size of a head must be fixed, not {size}; fix it with shapes=")
-        scale = scale or 1 / math.sqrt(size)
-    logits = ew.multiply(matmul(queries, move_axis(keys, -1, -2)), scale)
-    if soft_cap:
-        logits = ew.multiply(ew.tanh(ew.divide(logits, soft_cap)), soft_cap)
-    for bias in biases:
-        logits = ew.add(logits, bias)
+    """A query from which the biases hide every key gives NaNs, or zeros with `zero_if_all_masked`."""
+    logits = scores(queries, keys, biases, scale)
     weights = softmax(logits, logits.rank - 1)
     return matmul(ew.where(ew.is_nan(weights), 0, weights) if zero_if_all_masked else weights, values)
 

@@ -1,25 +1,28 @@
-"""ONNX Runtime's attention operators, and its rotary embedding."""
+"""ONNX Runtime's Attention, QAttention and MultiHeadAttention."""
 
-import math
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import ModelError, UnsupportedError
-from tensorkiln.core.symbolic import Size, maximum
+from tensorkiln.core.symbolic import Size
 from tensorkiln.frontend.onnx.contrib.fused import plus
 from tensorkiln.frontend.onnx.contrib.quantized import integer_matmul_to_float
 from tensorkiln.frontend.onnx.registry import Ints, contrib
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import transformer
-from tensorkiln.ops.composites.grids import positions
-from tensorkiln.ops.composites.indexing import take
-from tensorkiln.ops.composites.shaping import split, squeeze, unsqueeze
-from tensorkiln.ops.composites.transformer import attend, bias_unless, merge_heads, repeat_heads, split_heads
+from tensorkiln.ops.composites.grids import full, positions
+from tensorkiln.ops.composites.indexing import pick, require_valid
+from tensorkiln.ops.composites.shaping import split, unsqueeze, unstack
+from tensorkiln.ops.composites.transformer import attend, bias_unless, merge_heads, split_heads
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.movement import concat
+from tensorkiln.ops.primitives.reduce import softmax
 from tensorkiln.ops.primitives.reindex import reshape, slice_axis, transpose
+from tensorkiln.ops.primitives.scatter import put_runs
 
 
 def _visible_keys(mask: Value, batch: Size, length: Size) -> Value:
@@ -42,10 +45,6 @@ def _biases(
     return [term for term in (masking, causal, bias) if term]
 
 
-def _unstacked(x: Value, axis: int, count: int) -> list[Value]:
-    return [squeeze(part, [axis]) for part in split(x, axis, [1] * count)]
-
-
 @contrib("Attention", "No rotary embedding, shared cache buffer or mask of rank 4.")
 def attention(
     x: Value,
@@ -54,15 +53,18 @@ def attention(
     mask: Value | None = None,
     past: Value | None = None,
     attention_bias: Value | None = None,
+    past_length: Value | None = None,
     *,
     num_heads: int,
     do_rotary: Literal[0] = 0,
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: Literal[0] = 0,
     qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,
     scale: float = 0.0,
     unidirectional: bool = False,
 ) -> Sequence[Value]:
+    """`past_length` counts only with a shared buffer, and `rotary_embedding_dim` only with `do_rotary`."""
     widths, projected = qkv_hidden_sizes or [weights.shape[1] // 3] * 3, plus(matmul(x, weights), bias)
     parts = split(projected, 2, widths)
     return _self_attention(parts, num_heads, past, mask, mask_filter_value, unidirectional, attention_bias, scale)
@@ -104,12 +106,12 @@ def _self_attention(
 ) -> Sequence[Value]:
     queries, keys, values = (split_heads(part, heads) for part in parts)
     if past is not None:
-        keys, values = (concat(pair, 2) for pair in zip(_unstacked(past, 0, 2), (keys, values), strict=True))
+        keys, values = (concat(pair, 2) for pair in zip(unstack(past, 0, 2), (keys, values), strict=True))
     y = merge_heads(attend(queries, keys, values, _biases(queries, keys, mask, penalty, is_causal, bias), scale))
     return [y, concat([unsqueeze(keys, [0]), unsqueeze(values, [0])], 0)] if keys.shape == values.shape else [y]
 
 
-@contrib("MultiHeadAttention", "No shared cache buffer, and no output of the scores.")
+@contrib("MultiHeadAttention", "A cache of a fixed capacity is copied in each run.")
 def multi_head_attention(
     query: Value,
     key: Value | None = None,
@@ -119,19 +121,18 @@ def multi_head_attention(
     attention_bias: Value | None = None,
     past_key: Value | None = None,
     past_value: Value | None = None,
-    past_sequence_length: Value | None = None,
+    past_length: Size | None = None,
+    beams: Value | None = None,
     *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
     scale: float = 0.0,
     unidirectional: bool = False,
 ) -> Sequence[Value]:
-    if past_sequence_length is not None:
-        raise UnsupportedError("a cache buffer that the past and the present share is not implemented")
     given = [part for part in (query, key, value) if part]
     if given[-1].rank == 5:
         packed = given.pop()
-        unpacked = [transpose(part, (0, 2, 1, 3)) for part in _unstacked(packed, 3, 3 - len(given))]
+        unpacked = [transpose(part, (0, 2, 1, 3)) for part in unstack(packed, 3, 3 - len(given))]
         given += map(merge_heads, unpacked)
     if len(given) != 3 or (past_key is None) != (past_value is None):
         raise ModelError("it needs both keys and values")
@@ -145,108 +146,28 @@ def multi_head_attention(
         query.graph.require_equal(
             queries.shape[2], keys.shape[2], "unidirectional attention needs a key for each query"
         )
-    if past_key and past_value:
-        keys, values = concat([past_key, keys], 2), concat([past_value, values], 2)
+    present = [keys, values]
+    if past_key and past_value and past_length is not None:
+        starts, total = full(query.graph.sizes(past_length), queries.shape[:1]), past_length + keys.shape[2]
+        present = [put_runs(past, starts, new, 2, wrap=False) for past, new in ((past_key, keys), (past_value, values))]
+        keys, values = (_along_beams(slice_axis(cache, 2, 0, total), beams, past_length) for cache in present)
+    elif past_key and past_value:
+        present = keys, values = [concat([past_key, keys], 2), concat([past_value, values], 2)]
     biases = _biases(queries, keys, mask, mask_filter_value, unidirectional, attention_bias)
-    return merge_heads(attend(queries, keys, values, biases, scale)), keys, values
+    logits = transformer.scores(queries, keys, biases, scale)
+    # ONNX Runtime hides a later key behind the lowest float, where the logits here have an infinity.
+    reported = ew.maximum(logits, float(np.finfo(np.float32).min))
+    return merge_heads(matmul(softmax(logits, 3), values)), *present, reported
 
 
-def _rotated(x: Value, places: Value, cosines: Value, sines: Value, interleaved: bool) -> Value:
-    return transformer.rotate(x, take(cosines, places, 0), take(sines, places, 0), interleaved)
-
-
-@contrib("RotaryEmbedding", "No packed batches.")
-def rotary_embedding(
-    x: Value,
-    position_ids: Value,
-    cosines: Value,
-    sines: Value,
-    *,
-    interleaved: bool = False,
-    is_packed_batching: Literal[0] = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-) -> Value:
-    if scale != 1:
-        raise UnsupportedError("a scale other than 1 is not implemented")
-    if rotary_embedding_dim:
-        pairs = rotary_embedding_dim // 2
-        cosines, sines = (split(table, 1, (pairs, table.shape[1] - pairs))[0] for table in (cosines, sines))
-    count = num_heads if rotary_embedding_dim else x.shape[-1] // (2 * cosines.shape[1])
-    heads = x if x.rank == 4 else split_heads(x, count)
-    if position_ids.rank < 2:
-        position_ids = ew.add(reshape(position_ids, (1, 1)), positions(x.graph, heads.shape[2]))
-    y = _rotated(heads, position_ids, cosines, sines, interleaved)
-    return y if x.rank == 4 else merge_heads(y)
-
-
-@contrib("GroupQueryAttention", "Causal. The cache is copied in each run. No head sinks, norms or quantised cache.")
-def group_query_attention(
-    query: Value,
-    key: Value | None,
-    value: Value | None,
-    past_key: Value | None,
-    past_value: Value | None,
-    last_positions: Value,
-    total_length: Size,
-    cosines: Value | None = None,
-    sines: Value | None = None,
-    position_ids: Value | None = None,
-    attention_bias: Value | None = None,
-    head_sink: Value | None = None,
-    key_scale: Value | None = None,
-    value_scale: Value | None = None,
-    query_norm: Value | None = None,
-    key_norm: Value | None = None,
-    query_lengths: Value | None = None,
-    *,
-    num_heads: int,
-    kv_num_heads: int,
-    causal: Literal[1] = 1,
-    do_rotary: bool = False,
-    local_window_size: int = -1,
-    qk_output: Literal[0] = 0,
-    rotary_interleaved: bool = False,
-    scale: float = 0.0,
-    smooth_softmax: Literal[-1, 0] = -1,
-    softcap: float = 0.0,
-) -> Sequence[Value]:
-    graph, (batch, length, _) = query.graph, query.shape
-    if head_sink or key_scale or value_scale or query_norm or key_norm or query_lengths:
-        raise UnsupportedError("head sinks, cache scales, norms and padded chunks are not implemented")
-    if num_heads % kv_num_heads:
-        raise ModelError(f"{num_heads} heads cannot share {kv_num_heads} heads of keys")
-    if key and value:
-        queries, keys, values = split_heads(query, num_heads), *(split_heads(x, kv_num_heads) for x in (key, value))
-    else:
-        counts = (num_heads, kv_num_heads, kv_num_heads)
-        queries, keys, values = split(split_heads(query, sum(counts)), 1, counts)
-
-    # A first prompt may be padded on the right, which makes a sequence shorter than its queries.
-    ends = ew.add(reshape(ew.cast(last_positions, I64), (batch, 1)), 1)
-    filled = ew.maximum(ew.subtract(ends, graph.sizes(length)), 0)
-    places = ew.add(filled, positions(graph, length))
-    if do_rotary:
-        if not (cosines and sines):
-            raise ModelError("do_rotary needs the tables of cosines and sines")
-        if position_ids:
-            # A first prompt counts on from the first of them.
-            first = slice_axis(slice_axis(position_ids, 0, 0, 1), 1, 0, 1)
-            is_first_prompt = ew.equal(graph.sizes(length), graph.sizes(total_length))
-            position_ids = ew.where(is_first_prompt, ew.add(first, places), position_ids)
-        queries, keys = (
-            _rotated(x, position_ids or places, cosines, sines, rotary_interleaved) for x in (queries, keys)
-        )
-    caches = [past or slice_axis(new, 2, 0, 0) for past, new in ((past_key, keys), (past_value, values))]
-    capacity = maximum(caches[0].shape[2], total_length)
-    present = [transformer.appended(*pair, filled, capacity) for pair in zip(caches, (keys, values), strict=True)]
-
-    age = ew.subtract(unsqueeze(places, [1, 3]), positions(graph, total_length))
-    is_visible = ew.less_equal(0, age)
-    if local_window_size >= 0:
-        is_visible = ew.bit_and(is_visible, ew.less(age, local_window_size))
-    biases = [term for term in (attention_bias, bias_unless(is_visible, -math.inf, queries)) if term]
-    group = num_heads // kv_num_heads
-    keys, values = (repeat_heads(slice_axis(x, 2, 0, total_length), x.shape[1] * group, group) for x in present)
-    return merge_heads(attend(queries, keys, values, biases, scale, softcap)), *present
+def _along_beams(cache: Value, beams: Value | None, past_length: Size) -> Value:
+    """In a beam search, `beams[n, beam, position]` is the beam of search `n` whose cache holds that past entry."""
+    if beams is None:
+        return cache
+    graph, (batch, heads, length, _), (_, width, capacity) = cache.graph, cache.shape, beams.shape
+    own, at = positions(graph, batch, 0, 3), positions(graph, length, 2, 3)
+    is_past = ew.less(at, graph.sizes(past_length))
+    sources = slice_axis(reshape(ew.cast(beams, I64), (batch, 1, capacity)), 2, 0, length)
+    require_valid(ew.where(is_past, sources, 0), width, "cache_indirection names a beam that does not exist")
+    first = ew.multiply(ew.divide(own, graph.sizes(width)), graph.sizes(width))
+    return pick(cache, [ew.where(is_past, ew.add(first, sources), own), positions(graph, heads, 1, 3), at])

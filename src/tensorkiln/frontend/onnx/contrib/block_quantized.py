@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from tensorkiln.core.dtypes import U8
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.dtypes import I64, U8, Array
+from tensorkiln.core.errors import ModelError
 from tensorkiln.core.indexing import static_shape
 from tensorkiln.frontend.onnx.arguments import not_known
 from tensorkiln.frontend.onnx.contrib.fused import plus
@@ -20,7 +20,7 @@ from tensorkiln.ops.primitives import quantization
 from tensorkiln.ops.primitives.conversions import held_as, widened
 from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.primitive import normalize_axis
-from tensorkiln.ops.primitives.reindex import reshape, transpose
+from tensorkiln.ops.primitives.reindex import broadcast_to, reshape, slice_axis, transpose
 
 _FP4_MAGNITUDES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
 _NF4_BELOW_ZERO = (-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036)
@@ -29,7 +29,11 @@ _LEVELS = np.array([[*_FP4_MAGNITUDES, *-_FP4_MAGNITUDES], [*_NF4_BELOW_ZERO, 0,
 """What each code stands for, in the formats FP4 and NF4 of bitsandbytes."""
 
 
-@contrib("MatMulNBits", "Constant weights, and no g_idx. The products are in float32 at every accuracy_level.")
+@contrib(
+    "MatMulNBits",
+    "Constant weights, not prepacked. With g_idx, the bundle holds them as float32. "
+    "The products are in float32 at every accuracy_level.",
+)
 def matmul_n_bits(
     a: Value,
     b: Value,
@@ -43,19 +47,26 @@ def matmul_n_bits(
     block_size: int,
     bits: Literal[2, 4, 8] = 4,
     accuracy_level: int = 0,
+    weight_prepacked: Literal[0] = 0,
 ) -> Value:
-    if g_idx is not None:
-        raise UnsupportedError("g_idx is not implemented")
+    """`g_idx` gives the block of each of the K inputs. Empty weights stand for a layer that is left out."""
     if min(K, N, block_size) < 1:
         raise ModelError("K, N and block_size must be positive")
+    if 0 in b.shape:
+        return plus(full(a.graph.constant(0, a.dtype), (*a.shape[:-1], N)), bias)
     blocks = -(-K // block_size)
     integers = _unpacked("b", b, bits, N, K)
-    scale = quantization.spread_over_blocks(reshape(scales, (N, blocks)), integers, 1, block_size)
+
+    def spread(each: Value) -> Value:
+        if g_idx:
+            return take(each, slice_axis(g_idx, 0, 0, K), 1)
+        return quantization.spread_over_blocks(each, integers, 1, block_size)
+
+    scale = spread(reshape(scales, (N, blocks)))
     if zeros is None:
         weights = quantization.dequantize(integers, scale, a.graph.constant(1 << bits - 1, U8))
     else:
-        each = _unpacked("zeros", zeros, bits, N, blocks) if zeros.dtype == U8 else reshape(zeros, (N, blocks))
-        zero = quantization.spread_over_blocks(each, integers, 1, block_size)
+        zero = spread(_unpacked("zeros", zeros, bits, N, blocks) if zeros.dtype == U8 else reshape(zeros, (N, blocks)))
         weights = quantization.dequantize(integers if zero.dtype == U8 else ew.cast(integers, zero.dtype), scale, zero)
     return plus(matmul(a, transpose(weights, (1, 0))), bias)
 
@@ -84,7 +95,10 @@ def matmul_bnb4(
     return matmul(a, transpose(weights, (1, 0)) if transB else weights)
 
 
-@contrib("GatherBlockQuantized", "A constant table. The bundle holds a byte for each of its elements.")
+@contrib(
+    "GatherBlockQuantized",
+    "A constant table. The bundle holds a byte for each of its elements. An index that is out of range gives zeros.",
+)
 def gather_blocks(
     table: Value,
     indices: Value,
@@ -105,7 +119,14 @@ def gather_blocks(
         *others, columns = static_shape(scales.shape)
         zeros = zeros and reshape(_unpacked("zeros", zeros, bits, math.prod(others), columns), scales.shape)
         zeros = zeros or full(table.graph.constant(1 << bits - 1, U8), scales.shape)
+    if table.dtype.is_float:
+        # Its scales may be shared along the other axes, and along the whole of the blocked one.
+        block_size = block_size or static_shape(table.shape)[blocked]
+        scales = broadcast_to(scales, (*table.shape[:blocked], scales.shape[blocked], *table.shape[blocked + 1 :]))
     table, zeros = widened(table), zeros and widened(zeros)
+    length, wanted = table.graph.sizes(table.shape[axis]), ew.cast(indices, I64)
+    is_inside = ew.bit_and(ew.less_equal(ew.negate(length), wanted), ew.less(wanted, length))
+    indices = ew.where(is_inside, wanted, 0)
 
     def picked(x: Value) -> Value:
         if axis == blocked:
@@ -117,14 +138,24 @@ def gather_blocks(
     wide = widened(scales)
     centered = ew.cast(integers, wide.dtype)
     centered = ew.subtract(centered, ew.cast(picked(zeros), wide.dtype)) if zeros else centered
-    return held_as(ew.multiply(centered, picked(wide)), scales.dtype)
+    is_inside = reshape(is_inside, (*indices.shape, *[1] * (table.rank - axis - 1)))
+    return held_as(ew.where(is_inside, ew.multiply(centered, picked(wide)), 0), scales.dtype)
 
 
 def _unpacked(name: str, value: Value, bits: int, rows: int, columns: int) -> Value:
-    """Each row starts on a byte, and a byte's lowest bits come first."""
+    return value.graph.constant(unpacked_rows(name, value, bits, rows, columns))
+
+
+def unpacked_rows(name: str, value: Value, bits: int, rows: int, columns: int) -> Array:
+    """Each row starts on a byte."""
     if value.data is None:
         raise not_known(name, value)
     if value.dtype != U8 or value.data.size % rows or value.data.size // rows * 8 < columns * bits:
         raise ModelError(f"{value.type} does not hold {rows} rows of {columns} integers of {bits} bits")
-    parts = (value.data.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)) & (1 << bits) - 1
-    return value.graph.constant(parts.reshape(rows, -1)[:, :columns])
+    return unpacked_bits(value.data.reshape(rows, -1), bits)[:, :columns]
+
+
+def unpacked_bits(matrix: Array, bits: int) -> Array:
+    """A byte for each integer in the rows of a matrix of bytes, whose lowest bits come first."""
+    parts = (matrix[:, :, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (1 << bits) - 1
+    return np.asarray(parts.reshape(len(matrix), -1))

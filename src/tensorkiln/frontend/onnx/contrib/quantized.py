@@ -1,10 +1,10 @@
 """The quantised operators that ONNX Runtime adds to the standard's."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 from tensorkiln.core.dtypes import F32
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.errors import ModelError
+from tensorkiln.core.symbolic import product
 from tensorkiln.frontend.onnx.contrib.fused import embed_layer_norm, plus
 from tensorkiln.frontend.onnx.operators import quantized
 from tensorkiln.frontend.onnx.operators.layers import AutoPad, average_pool
@@ -16,7 +16,7 @@ from tensorkiln.ops.primitives import quantization
 from tensorkiln.ops.primitives.movement import concat
 from tensorkiln.ops.primitives.primitive import normalize_axis
 from tensorkiln.ops.primitives.reduce import mean, softmax
-from tensorkiln.ops.primitives.reindex import transpose
+from tensorkiln.ops.primitives.reindex import move_axis, reshape, transpose
 
 Zero = Value | None
 
@@ -62,9 +62,8 @@ def quantized_softmax(
     x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Zero, *, axis: int = -1, opset: int = 13
 ) -> Value:
     along = normalize_axis(axis, x.rank)
-    if opset < 13 and along != x.rank - 1:
-        raise UnsupportedError("before opset 13, only the last axis is implemented")
-    return _around(lambda y: softmax(y, along), x, scale, zero, y_scale, y_zero)
+    shape = x.shape if opset >= 13 else (*x.shape[:along], product(x.shape[along:]))
+    return _around(lambda y: reshape(softmax(reshape(y, shape), along), x.shape), x, scale, zero, y_scale, y_zero)
 
 
 @contrib("QLinearGlobalAveragePool")
@@ -75,7 +74,7 @@ def global_average(
     return _around(lambda y: mean(y, space), x, scale, zero, y_scale, y_zero)
 
 
-@contrib("QLinearAveragePool", "Channels first.")
+@contrib("QLinearAveragePool")
 def quantized_average_pool(
     x: Value,
     scale: Value,
@@ -86,13 +85,14 @@ def quantized_average_pool(
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: bool = False,
-    channels_last: Literal[0] = 0,
+    channels_last: bool = False,
     count_include_pad: bool = False,
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
+    channels = -1 if channels_last else 1
     pooled = average_pool(
-        quantized.dequantize(x, scale, zero),
+        move_axis(quantized.dequantize(x, scale, zero), channels, 1),
         kernel_shape=kernel_shape,
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
@@ -100,7 +100,7 @@ def quantized_average_pool(
         pads=pads,
         strides=strides,
     )
-    return _encoded(pooled, y_scale, y_zero, x)
+    return _encoded(move_axis(pooled, 1, channels), y_scale, y_zero, x)
 
 
 @contrib("QLinearConcat")

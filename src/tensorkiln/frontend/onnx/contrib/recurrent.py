@@ -1,15 +1,16 @@
 """ONNX Runtime's LSTM with quantised weights."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tensorkiln.frontend.onnx.contrib.quantized import dynamic_matmul
-from tensorkiln.frontend.onnx.operators.recurrent import Direction, Layer, Matrices, run_lstm
-from tensorkiln.frontend.onnx.registry import contrib
+from tensorkiln.frontend.onnx.operators.recurrent import Matrices, make_layer, run_lstm
+from tensorkiln.frontend.onnx.registry import contrib, with_attributes_of
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops.primitives.elementwise import sigmoid, tanh
 
 
-@contrib("DynamicQuantizeLSTM", "The usual activations.")
+@contrib("DynamicQuantizeLSTM")
+@with_attributes_of(make_layer)
 def quantized_lstm(
     x: Value,
     w: Value,
@@ -24,12 +25,9 @@ def quantized_lstm(
     r_scale: Value,
     r_zero: Value,
     *,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int = 0,
     input_forget: bool = False,
+    **attributes: Any,
 ) -> Sequence[Value]:
     matrices = Matrices(w, (w_scale, w_zero), dynamic_matmul), Matrices(r, (r_scale, r_zero), dynamic_matmul)
-    functions = (sigmoid, tanh, tanh) * (2 if direction == "bidirectional" else 1)
-    layer = Layer(x, *matrices, bias, lengths, direction, False, clip, functions)
+    layer = make_layer(("Sigmoid", "Tanh", "Tanh"), x, *matrices, bias, lengths, **attributes)
     return run_lstm(layer, initial_h, initial_c, peepholes, input_forget)

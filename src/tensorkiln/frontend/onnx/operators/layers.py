@@ -262,8 +262,8 @@ def lp_norm(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
 
 
 @translates("MeanVarianceNormalization", since=9)
-def mean_variance_norm(x: Value, *, axes: Ints = (0, 2, 3)) -> Value:
-    return norms.mean_variance_norm(x, [normalize_axis(axis, x.rank) for axis in axes], 1e-9)
+def mean_variance_norm(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    return norms.mean_variance_norm(x, [normalize_axis(axis, x.rank) for axis in axes or range(x.rank)], epsilon)
 
 
 @translates("LRN")

@@ -134,11 +134,11 @@ def _row(x: Value, number: int) -> Value:
     return reindex(x, x.shape[1:], lambda *i: (number, *i))
 
 
-def _layer(
+def make_layer(
     usual: Strings,
     x: Value,
-    w: Value,
-    r: Value,
+    w: Matrices,
+    r: Matrices,
     bias: Value | None,
     lengths: Value | None,
     *,
@@ -164,11 +164,11 @@ def _layer(
         return lambda x: function(x, *settings)
 
     functions = [make(name) for name in (activations or wanted)[: len(wanted)]]
-    return Layer(x, Matrices.of_rows(w), Matrices.of_rows(r), bias, lengths, direction, layout, clip, functions)
+    return Layer(x, w, r, bias, lengths, direction, layout, clip, functions)
 
 
 @translates("RNN")
-@with_attributes_of(_layer)
+@with_attributes_of(make_layer)
 def rnn(
     x: Value,
     w: Value,
@@ -178,7 +178,7 @@ def rnn(
     initial_h: Value | None = None,
     **attributes: Any,
 ) -> Sequence[Value]:
-    layer = _layer(("Tanh",), x, w, r, bias, lengths, **attributes)
+    layer = make_layer(("Tanh",), x, Matrices.of_rows(w), Matrices.of_rows(r), bias, lengths, **attributes)
 
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         return [layer.clipping(weights.activations[0])(ew.add(projected, weights.of(state[0], 0, 1)))]
@@ -187,7 +187,7 @@ def rnn(
 
 
 @translates("GRU")
-@with_attributes_of(_layer)
+@with_attributes_of(make_layer)
 def gru(
     x: Value,
     w: Value,
@@ -199,7 +199,7 @@ def gru(
     linear_before_reset: bool = False,
     **attributes: Any,
 ) -> Sequence[Value]:
-    layer = _layer(("Sigmoid", "Tanh"), x, w, r, bias, lengths, **attributes)
+    layer = make_layer(("Sigmoid", "Tanh"), x, Matrices.of_rows(w), Matrices.of_rows(r), bias, lengths, **attributes)
 
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         (hidden,), bias, count = state, weights.recurrent_bias, 3 if linear_before_reset else 2
@@ -217,7 +217,7 @@ def gru(
 
 
 @translates("LSTM")
-@with_attributes_of(_layer)
+@with_attributes_of(make_layer)
 def lstm(
     x: Value,
     w: Value,
@@ -231,7 +231,9 @@ def lstm(
     input_forget: bool = False,
     **attributes: Any,
 ) -> Sequence[Value]:
-    layer = _layer(("Sigmoid", "Tanh", "Tanh"), x, w, r, bias, lengths, **attributes)
+    layer = make_layer(
+        ("Sigmoid", "Tanh", "Tanh"), x, Matrices.of_rows(w), Matrices.of_rows(r), bias, lengths, **attributes
+    )
     return run_lstm(layer, initial_h, initial_c, peepholes, input_forget)
 
 
