@@ -7,6 +7,7 @@ copy of a loop body gets producers of exactly its own size, with no simplificati
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -351,7 +352,7 @@ class _FunctionBuilder:
 
         started = self._inside(replace(point, write=start, is_initializing=True), (), kept)
         point, widths = replace(point, write=update), [_width(point.nest, loop) for loop in kept]
-        count = product(widths)
+        count = math.prod(widths)
         if count * point.stage.dtype.bytes > STACK_BYTES or any(loop.kind == LoopKind.THREAD for loop in kept):
             return *started, *self._loops(point, loops)  # A user's schedule that adds up in memory keeps its order.
 

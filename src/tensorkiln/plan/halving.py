@@ -72,7 +72,8 @@ def halved(data: Array, layout: Layout) -> Halved | None:
         return Halved(0, {_HALVES: count}, [_pooled(data, layout, F16.numpy)])
 
     column_scales = _power_of_two(column_peaks, 0)
-    row_scales = _power_of_two(*_peaks(data, [column_axes], [column_scales]), -_SCALED_PEAK_EXPONENT)
+    (scaled_row_peaks,) = _peaks(data, [column_axes], [column_scales])
+    row_scales = _power_of_two(scaled_row_peaks, -_SCALED_PEAK_EXPONENT)
     divisors = column_scales, row_scales
     inputs = [
         _pooled(data, layout, F16.numpy, divisors),
@@ -124,5 +125,5 @@ def _loses_small_numbers(data: Array, divisors: Sequence[Array]) -> bool:
     lost, least = 0, np.finfo(np.float16).smallest_normal
     for where, part in parts(data):
         sizes = np.abs(part)
-        lost += np.count_nonzero((sizes >= least) & (divided(sizes, divisors, where) < least))
+        lost += int(np.count_nonzero((sizes >= least) & (divided(sizes, divisors, where) < least)))
     return bool(lost > _MOST_LOST_SHARE * data.size)
