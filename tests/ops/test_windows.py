@@ -2,9 +2,10 @@
 
 import random
 
+import numpy as np
 import pytest
 
-from models import assert_agrees, normal, one_node
+from models import assert_agrees, assert_same, i64, load, normal, one_node, onnxruntime_outputs
 
 SEEDS = range(40)
 
@@ -48,6 +49,31 @@ def test_conv_transpose(seed):
     attributes |= {"group": groups, "output_padding": [rng.randrange(stride) for stride in attributes["strides"]]}
     constants = [normal(groups * inputs, outputs, *attributes["kernel_shape"]) / 4, normal(groups * outputs)]
     check("ConvTranspose", groups * inputs, constants[: rng.randint(1, 2)], attributes, images)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@np.errstate(invalid="ignore")
+def test_with_strict_math_a_transposed_convolution_multiplies_by_no_padding(seed):
+    rng = random.Random(seed)
+    attributes, (image, _) = random_window(rng)
+    groups, inputs, outputs = (rng.randint(1, 3) for _ in range(3))
+    x, filters = normal(2, groups * inputs, *image), normal(groups * inputs, outputs, *attributes["kernel_shape"]) / 4
+    spoiled = x if seed % 4 else filters
+    spoiled.flat[rng.randrange(spoiled.size)] = np.inf
+    symbolic = range(2, x.ndim if seed % 2 else 2)
+    model, feed = one_node("ConvTranspose", [x], [filters], symbolic=symbolic, group=groups, **attributes)
+    assert_same(load(model, strict_math=True)(feed), onnxruntime_outputs(model, feed))
+
+
+@pytest.mark.parametrize("symbolic", [(), (2, 3)])
+@np.errstate(invalid="ignore")
+def test_with_strict_math_an_antialiasing_filter_reads_only_its_window(symbolic):
+    x = normal(1, 1, 12, 12)
+    x[0, 0, 5, 6] = np.inf
+    model, feed = one_node(
+        "Resize", [x], [None, None, i64([1, 1, 5, 7])], symbolic=symbolic, mode="linear", antialias=1
+    )
+    assert_same(load(model, strict_math=True)(feed), onnxruntime_outputs(model, feed))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

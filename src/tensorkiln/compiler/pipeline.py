@@ -72,6 +72,7 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
             options.operators,
             options.passes,
             options.pixels,
+            options.strict_math,
         )
         with verifying_after("import", graph):
             state = [] if options.state is None else declare_state(graph, options.state)

@@ -45,6 +45,9 @@ def chosen_outputs(outputs: object, known: Container[str], declared: Iterable[st
 
 
 class InputOptions:
+    strict_math = False
+    """For the graph that the frontend makes."""
+
     def __init__(
         self, shapes: Mapping[str, Sequence[SizeOption]] | None, constants: Mapping[str, object] | None
     ) -> None:

@@ -63,9 +63,11 @@ def import_model(
     operators: CustomOperators | None = None,
     passes: Sequence[ModelPass] = (),
     pixels: Pixels | None = None,
+    strict_math: bool = False,
 ) -> Graph:
     """The source is left unchanged."""
     options = InputOptions(shapes, constants) if pixels is None else PixelOptions(shapes, constants, pixels)
+    options.strict_math = strict_math
     custom, frontend = checked_operators(operators), frontend_for(source)
     frontend.run_passes(passes)
     graph = frontend.to_graph(options, outputs, custom)

@@ -89,7 +89,7 @@ class _Check:
 
 
 class Graph:
-    def __init__(self, parent: Graph | None = None) -> None:
+    def __init__(self, parent: Graph | None = None, strict_math: bool = False) -> None:
         """A graph with a parent is the body of a branch or a loop, and may use its parent's symbols."""
         self.parent = parent
         self.inputs: dict[str, Value] = {}
@@ -100,6 +100,8 @@ class Graph:
         self.requirements: dict[Size, str] = {}
         """Margins that valid dimensions keep from being negative, each with what to say if it is."""
         self.origins: tuple[str, ...] = parent.origins if parent else ()
+        self.strict_math: bool = parent.strict_math if parent else strict_math
+        """No composite may multiply by a zero that it has made up, since that turns an infinity into NaN."""
         self.created: list[Value] = []
         """The nodes added since `prune` last ran, and the outputs replaced since then."""
         self.unknowns: list[Symbol] = parent.unknowns if parent else []

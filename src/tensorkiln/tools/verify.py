@@ -93,7 +93,8 @@ def verify(
             return model.run(feed)
 
     def interpreted(wanted: Sequence[str]) -> Mapping[str, Array]:
-        return interpret(import_model(source, options.shapes, options.constants, wanted), feed)
+        graph = import_model(source, options.shapes, options.constants, wanted, strict_math=options.strict_math)
+        return interpret(graph, feed)
 
     peer = partial(_run_onnxruntime, source, bundle.manifest, options, feed, threads or usable_cpus())
     reference = peer if use_onnxruntime else interpreted

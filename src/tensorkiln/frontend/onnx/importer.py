@@ -78,7 +78,7 @@ def import_onnx(
         raise ModelError("the model is damaged: the name of an input or output is empty, or is not text")
     if not model.opset_import:
         raise ModelError("the model names no opset: it is truncated, or older than ONNX 1.0")
-    importer = _Importer(model, files, operators)
+    importer = _Importer(Graph(strict_math=options.strict_math), model, files, operators)
     scope = _Scope(ChainMap(dict(stored_tensors(model.graph))), _standard_opset(model.opset_import))
     importer.add_inputs(model.graph.input, options, scope)
     with importer.refusals.reporting():
@@ -111,8 +111,8 @@ def _qualified_name(node: pb.NodeProto) -> str:
 
 
 class _Importer:
-    def __init__(self, model: pb.ModelProto, files: DataFiles, operators: CustomOperators) -> None:
-        self.graph = Graph()
+    def __init__(self, graph: Graph, model: pb.ModelProto, files: DataFiles, operators: CustomOperators) -> None:
+        self.graph = graph
         self.refusals = Refusals()
         self._duplications = self._questions = 0
         self._declared_ranks = {

@@ -73,7 +73,7 @@ class Program:
         weights: Mapping[str, torch.Tensor] | None = None,
     ) -> Graph:
         """`weights` fixes inputs as `constants` does, but without a copy."""
-        graph, wanted, weights = Graph(), self._wanted(outputs), weights or {}
+        graph, wanted, weights = Graph(strict_math=options.strict_math), self._wanted(outputs), weights or {}
         variable = {name: example for name, example in self.inputs.items() if name not in weights}
         values = add_inputs(graph, variable, self._ranges, options)
         require_guards(graph, self._guards, {self._positions[name]: x for name, x in values.items()} | values)

@@ -201,7 +201,7 @@ def _interpolate(x: Value, at: Value, stretch: Stretch, sampling: Sampling) -> V
     # A gather moves a position outside the axis to its nearer end, which repeats the edge.
     samples = [x.graph.add(Gather(stretch.axis), x, cast(tap, I64)) for tap in taps]
     factors = [along_axis(cast(weight, x.dtype), samples[0], stretch.axis) for weight in weights]
-    return reduce(add, map(multiply, samples, factors))
+    return reduce(add, map(_weighted if narrowing < 1 else multiply, samples, factors))
 
 
 def _filter_of_any_width(x: Value, at: Value, stretch: Stretch, sampling: Sampling, support: int) -> Value:
@@ -214,8 +214,14 @@ def _filter_of_any_width(x: Value, at: Value, stretch: Stretch, sampling: Sampli
     )
     weights = cast(divide(weights, reduce_axes(Reducer.SUM, weights, [1])), x.dtype)
     samples = graph.add(Gather(axis), x, cast(taps, I64))
-    terms = multiply(samples, unsqueeze(weights, range(2, samples.rank - axis)))
+    terms = _weighted(samples, unsqueeze(weights, range(2, samples.rank - axis)))
     return squeeze(reduce_axes(Reducer.SUM, terms, [axis + 1]), [axis + 1])
+
+
+def _weighted(samples: Value, weights: Value) -> Value:
+    """An antialiasing filter has room for the most taps that any position needs, and gives the spare ones no weight."""
+    terms = multiply(samples, weights)
+    return where(ew.equal(weights, 0), 0, terms) if samples.graph.strict_math else terms
 
 
 def _tap_weight(tap: Value, at: Value, old: Size, narrowing: Value | float, sampling: Sampling) -> Value:
