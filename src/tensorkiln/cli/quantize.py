@@ -1,6 +1,7 @@
 """`tensorkiln quantize`."""
 
 import math
+from collections import Counter
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -85,9 +86,10 @@ def command(
 
 
 def _print_report(result: "Quantization") -> None:
-    rows = [["layer", "operator", "type", "error", *["alone"] * (result.layers[0].sensitivity is not None)]]
+    is_ranked = any(layer.sensitivity is not None for layer in result.layers)
+    rows = [["layer", "operator", "type", "error", *["alone"] * is_ranked]]
     for layer in result.layers:
-        errors = [f"{error:.4f}" for error in (layer.error, layer.sensitivity) if error is not None]
+        errors = ["-" if x is None else f"{x:.4f}" for x in (layer.error, *[layer.sensitivity] * is_ranked)]
         rows.append([layer.node, layer.operator, "int8" if layer.quantized else "float32", *errors])
     print_table(rows, text_columns=3)
     print()
@@ -96,5 +98,7 @@ def _print_report(result: "Quantization") -> None:
     print_wrapped("Errors are relative RMS, against the float model on the calibration data.")
     if count := sum(layer.quantized for layer in result.layers):
         print_wrapped(f"Layers in int8: {count} of {len(result.layers)}.")
+        for reason, kept in Counter(layer.reason for layer in result.layers if layer.reason).items():
+            print_wrapped(f"Layers in float because {reason}: {kept}.")
     else:
         print_wrapped("No layer can be in int8 within --max-error, so the model is still all float.")

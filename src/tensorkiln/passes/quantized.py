@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln.core.dtypes import F32, I32, U8, Array
+from tensorkiln.core.indexing import static_shape
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined
 from tensorkiln.graph.types import Dimensions
@@ -16,6 +18,7 @@ from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.integer import LARGEST_SMALL_PAIR, IntegerConv, IntegerMatMul, packed, pair_sums
 from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.movement import Pad
 from tensorkiln.ops.primitives.packed import Unpack
 from tensorkiln.ops.primitives.quantization import CENTER, DEQUANTIZE, QUANTIZE, Decoding
 from tensorkiln.ops.primitives.reduce import reduce
@@ -34,6 +37,9 @@ class Weights(NamedTuple):
     zeros: Array
     scales: Array | None
 
+    def moved(self, move: Callable[[Array], Array]) -> Weights:
+        return Weights(move(self.integers), move(self.zeros), None if self.scales is None else move(self.scales))
+
 
 def _behind_views(value: Value) -> tuple[Value, list[Reindex]]:
     views: list[Reindex] = []
@@ -43,9 +49,14 @@ def _behind_views(value: Value) -> tuple[Value, list[Reindex]]:
     return value, views
 
 
+def _rearranges(value: Value) -> bool:
+    """Whether it is a view of its operand, or that among zeros, as the filters of a transposed convolution are."""
+    return isinstance(value.op, Reindex) or (isinstance(value.op, Pad) and value.operands[1].scalar == 0)
+
+
 def _is_fixed(value: Value) -> bool:
     """Whether it is a constant but for decodings and views, such as one that repeats a block's scale."""
-    is_plain = isinstance(value.op, Reindex | Decoding) and not value.symbols
+    is_plain = (_rearranges(value) or isinstance(value.op, Decoding)) and not value.symbols
     return value.data is not None or (is_plain and all(map(_is_fixed, value.operands)))
 
 
@@ -53,19 +64,26 @@ def _elements(value: Value) -> Array:
     return np.asarray(value.op.evaluate(Dimensions({}), *map(_elements, value.operands)))
 
 
-def _viewed(array: Array, views: list[Reindex]) -> Array:
-    for view in views:
-        array = view.evaluate(Dimensions({}), array)
-    return array
+def _undecoded(value: Value) -> Weights | None:
+    """The parts of a fixed value that is a rearranged decoding."""
+    if isinstance(op := value.op, Decoding):
+        integers, zeros, *scales = np.broadcast_arrays(*map(_elements, value.operands))
+        return Weights(integers, zeros, scales[0] if op is DEQUANTIZE else None) if integers.size else None
+    if not _rearranges(value) or not (inner := _undecoded(value.operands[0])):
+        return None
+    if isinstance(op, Reindex):
+        return inner.moved(partial(op.evaluate, Dimensions({})))
+    assert isinstance(op, Pad)
+    # An added zero takes the scale and the zero point of its neighbour, and is that zero point.
+    widths = [static_shape(pair) for pair in op.padding]
+    padded = inner.moved(lambda array: np.pad(array, widths, "edge"))
+    is_given = np.pad(np.ones(inner.integers.shape, bool), widths)
+    return padded._replace(integers=np.where(is_given, padded.integers, padded.zeros))
 
 
 def _weights_of(layer: Value) -> Weights | None:
     is_layer = isinstance(layer.op, Conv | Depthwise) or (isinstance(layer.op, MatMul) and layer.operands[1].rank == 2)
-    source, views = _behind_views(layer.operands[1]) if is_layer else (layer, [])
-    if not (is_layer and isinstance(source.op, Decoding)) or not _is_fixed(layer.operands[1]) or 0 in source.shape:
-        return None
-    arrays = [_viewed(array, views) for array in np.broadcast_arrays(*map(_elements, source.operands))]
-    return Weights(arrays[0], arrays[1], arrays[2] if source.op is DEQUANTIZE else None)
+    return _undecoded(layer.operands[1]) if is_layer and _is_fixed(layer.operands[1]) else None
 
 
 def _per_output(array: Array, op: object) -> Array | None:
@@ -155,7 +173,7 @@ def keep_weights_packed(layer: Value) -> Value | None:
 
 def _layers_weighted_by(value: Value) -> Iterator[Value]:
     for user in value.users:
-        if isinstance(user.op, Reindex):
+        if _rearranges(user):
             yield from _layers_weighted_by(user)
         elif isinstance(user.op, Conv | Depthwise | MatMul) and user.operands[1] is value:
             yield user

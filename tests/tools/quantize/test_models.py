@@ -11,7 +11,10 @@ from onnx import helper, numpy_helper
 
 import tensorkiln as tk
 from models import f32, i64, normal, onnxruntime_outputs, parse
-from tensorkiln.ops.primitives.integer import pair_sums
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import optimize
+from tensorkiln.core.progress import Progress
+from tensorkiln.ops.primitives.integer import IntegerLayer, pair_sums
 from tensorkiln.tools.quantize import saving
 
 
@@ -310,3 +313,68 @@ def test_a_quantised_model_is_refused(quantize):
 )
 def test_a_model_that_cannot_be_quantised_says_why(quantize, body, w, message):
     quantize(parse(f"(float[n,4] x) => (float[n,4] y) {{ {body} }}", w=w), {"x": -normal(3, 4)}).fails_with(message)
+
+
+def test_transposed_convolutions_run_in_integers(quantize):
+    original = parse(
+        """(float[n,8,5,5] x) => (float[n,2,h,w] y) {
+            a = ConvTranspose <strides = [2,2], pads = [1,1,1,1], output_padding = [1,1]> (x, uneven, shift)
+            normal = BatchNormalization(a, gain, shift, shift, variance)
+            b = Relu(normal)
+            c = ConvTranspose <group = 2, dilations = [2,1]> (b, grouped)
+            d = Mul(c, factors)
+            e = ConvTranspose <group = 6, strides = [1,2]> (d, depthwise)
+            y = ConvTranspose <strides = [2,2]> (e, even)
+        }""",
+        uneven=normal(8, 4, 3, 3) / 4,
+        grouped=normal(4, 3, 2, 3, seed=1),
+        depthwise=normal(6, 1, 2, 3, seed=2),
+        even=normal(6, 2, 2, 2, seed=3),
+        gain=normal(4, seed=4),
+        shift=normal(4, seed=5),
+        variance=1 + normal(4) ** 2,
+        factors=f32([1, 0.5, 2, -1, 1.5, 1]).reshape(6, 1, 1),
+    )
+    feed = {"x": normal(8, 8, 5, 5) + 1}
+    outcome = quantize(original, feed)
+    model, report = outcome.model, outcome.report
+    (error,) = errors(model, original, feed)
+    assert error < 0.04 and report["outputs"][0]["error"] == pytest.approx(error, rel=0.1)
+    assert [each["quantized"] for each in report["layers"]] == [True] * 4
+    for strict_math in (False, True):
+        values = optimize(model, Options(strict_math=strict_math), Progress()).graph.order()
+        assert sum(isinstance(value.op, IntegerLayer) for value in values) == 3  # Depthwise sums use float32's FMA.
+
+
+def test_the_report_counts_the_layers_that_stay_in_float(quantize):
+    original = parse(
+        """(int64[5,n] ids) => (float[5,1,n,3] y) {
+            x = Gather(table, ids)
+            stacked = Unsqueeze(w, first)
+            states = LSTM <hidden_size = 4> (x, stacked, r)
+            projected = MatMul(states, projection)
+            total = ReduceSum <keepdims = 0> (projected)
+            is_positive = Less(zero, total)
+            y = If(is_positive) <
+                then_branch = yes () => (float[] t) { t = MatMul(projected, square) },
+                else_branch = no () => (float[] e) { e = Neg(projected) }>
+        }""",
+        table=normal(10, 6),
+        w=normal(16, 6),
+        r=normal(1, 16, 4),
+        projection=normal(4, 3),
+        square=normal(3, 3),
+        first=i64([0]),
+        zero=f32(0),
+    )
+    data = {"ids": np.arange(40).reshape(4, 5, 2) % 10}
+    layers = quantize(original, data).report["layers"]
+    assert [(each["operator"], each["quantized"]) for each in layers] == [
+        ("Gather", False),
+        ("LSTM", False),
+        ("MatMul", True),
+        ("MatMul", False),
+    ]
+    assert (layers[1]["error"], layers[3]["error"]) == (0, None)
+    text = quantize(original, data, options="--max-error 0.5").out
+    assert "Layers in int8: 1 of 4." in text and "because LSTM is not quantised: 1." in text

@@ -135,8 +135,8 @@ class _Writer:
     def _weights(self, layer: Layer, grid: Grid, means: Array) -> list[str]:
         integers, stem = quantize_weights(layer, grid, means), layer.node.input[1]
         weights = self._shared(f"{stem}_quantized", integers.weights)
-        scales = self.constant(f"{stem}_scale", integers.scales)
-        zeros = self.constant(f"{stem}_zero_point", np.zeros(layer.channels, np.int8))
+        scales = self.constant(f"{stem}_scale", integers.scales[: layer.scale_count])
+        zeros = self.constant(f"{stem}_zero_point", np.zeros(layer.scale_count, np.int8))
         names = [self.add("DequantizeLinear", [weights, scales, zeros], self.fresh(f"{stem}_rounded"), layer.axis)]
         if integers.bias is not None:
             stem = f"{layer.result}_bias"

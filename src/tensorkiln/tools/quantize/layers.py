@@ -1,5 +1,6 @@
 """The nodes that have weights to quantise, and the per-channel arithmetic that folds into them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,7 +14,8 @@ from tensorkiln.core.errors import ModelError
 from tensorkiln.frontend.onnx.ordering import describe
 from tensorkiln.tools.quantize.source import attribute, operator_of
 
-WEIGHTED = ("Conv", "Gemm", "MatMul")
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+WEIGHTED = (*CONVOLUTIONS, "Gemm", "MatMul")
 FOLDABLE = ("BatchNormalization", "Add", "Sub", "Mul", "Div")
 
 
@@ -28,32 +30,58 @@ class Layer:
 
     @property
     def axis(self) -> int:
-        """That of the output channels in the weights."""
+        """That of the weights along which their scales lie."""
+        if self._is_transposed:
+            return 0 if self.weights.shape[:2] == (self._groups, 1) else 1
         return 0 if self.node.op_type == "Conv" or attribute(self.node, "transB", 0) else 1
 
     @property
-    def channels(self) -> int:
+    def scale_count(self) -> int:
+        """One for each channel, except that the groups of a transposed convolution have one axis for theirs."""
         return int(self.weights.shape[self.axis])
+
+    @property
+    def channels(self) -> int:
+        return self._groups * int(self.weights.shape[1]) if self._is_transposed else self.scale_count
+
+    @property
+    def _is_transposed(self) -> bool:
+        return self.node.op_type == "ConvTranspose"
+
+    @property
+    def _groups(self) -> int:
+        return int(attribute(self.node, "group", 1))
 
     @property
     def input_axis(self) -> int:
         """That of the channels in the input."""
-        return 1 if self.node.op_type == "Conv" else 0 if attribute(self.node, "transA", 0) else -1
+        return 1 if self.node.op_type in CONVOLUTIONS else 0 if attribute(self.node, "transA", 0) else -1
 
     @property
     def may_give_floats(self) -> bool:
-        """Other runtimes have integer products with a float result, but no such convolutions."""
+        """Other runtimes run a Conv in integers only if its result is rounded. No other layer gains by that."""
         return self.node.op_type != "Conv"
 
     def along_channels(self, numbers: Array) -> Array:
         """One for each output channel, shaped to broadcast with the weights."""
+        if self._is_transposed:
+            for_each_input = np.repeat(numbers.reshape(self._groups, -1), len(self.weights) // self._groups, axis=0)
+            return np.expand_dims(for_each_input, tuple(range(2, self.weights.ndim)))
         return numbers.reshape([-1 if axis == self.axis else 1 for axis in range(self.weights.ndim)])
+
+    def by_channel(self, weights: Array) -> Array:
+        """An array like the weights, as `[output channels, inputs of each, taps]`."""
+        if self._is_transposed:
+            grouped = weights.reshape(self._groups, -1, *weights.shape[1:])
+            return np.asarray(grouped.swapaxes(1, 2).reshape(self.channels, grouped.shape[1], -1))
+        return np.asarray(np.moveaxis(weights, self.axis, 0).reshape(self.channels, weights.shape[1 - self.axis], -1))
 
     def response(self, weights: Array, levels: Array) -> Array:
         """What other weights give, away from the padding, where each input channel stays at its level."""
-        groups = attribute(self.node, "group", 1)
-        taps = np.moveaxis(weights, self.axis, 0).reshape(groups, self.channels // groups, levels.size // groups, -1)
-        return np.asarray(np.einsum("goi,gi->go", taps.sum(axis=-1), levels.reshape(groups, -1))).ravel()
+        gains = self.by_channel(weights).sum(axis=-1).reshape(self._groups, self.channels // self._groups, -1)
+        # A transposed convolution shares each input's taps out among this many outputs.
+        phases = math.prod(attribute(self.node, "strides", ())) if self._is_transposed else 1
+        return np.asarray(np.einsum("goi,gi->go", gains, levels.reshape(self._groups, -1)) / phases).ravel()
 
     def followed_by(self, node: onnx.NodeProto, constants: Mapping[str, Array]) -> Self | None:
         """This layer and its only reader as one, if that scales and shifts each channel."""
@@ -94,7 +122,7 @@ class Layer:
 
     def per_channel(self, operand: Array) -> Array | None:
         """The operand as a vector, if it broadcasts to the result and varies only along the channels."""
-        rank, axis = {"Conv": (self.weights.ndim, 1), "Gemm": (2, 1), "MatMul": (1, 0)}[self.node.op_type]
+        rank, axis = (1, 0) if self.node.op_type == "MatMul" else (self.weights.ndim, 1)
         shape = (1,) * (rank - operand.ndim) + operand.shape
         if len(shape) > rank or operand.size != shape[axis] or operand.size not in (1, self.channels):
             return None
@@ -108,7 +136,7 @@ def as_layer(node: onnx.NodeProto, constants: Mapping[str, Array]) -> Layer | No
     if not all(name in constants for name in names):
         return None
     weights, *biases = (constants[name] for name in names)
-    if weights.dtype != np.float32 or not weights.size or (node.op_type != "Conv" and weights.ndim != 2):
+    if weights.dtype != np.float32 or not weights.size or (node.op_type not in CONVOLUTIONS and weights.ndim != 2):
         return None
     if not all(np.isfinite(array).all() for array in (weights, *biases)):
         raise ModelError(f"the weights of {describe(node)} hold NaN or infinity")

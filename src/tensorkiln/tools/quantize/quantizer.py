@@ -19,6 +19,7 @@ from tensorkiln.frontend.onnx.ordering import node_name
 from tensorkiln.frontend.source import Source, import_model
 from tensorkiln.runtime.model import Model
 from tensorkiln.tools.quantize import emit
+from tensorkiln.tools.quantize.census import WeightedNode, weighted_nodes
 from tensorkiln.tools.quantize.measure import Error, calibrate, counted, errors_between
 from tensorkiln.tools.quantize.plain import CANNOT_UPGRADE, PER_CHANNEL_OPSET, plain_model
 from tensorkiln.tools.quantize.ranges import Method
@@ -37,10 +38,12 @@ class LayerReport:
     operator: str
     value: str
     quantized: bool
-    error: float
-    """That of its result in the quantised model, with all that earlier layers add."""
+    error: float | None
+    """That of its result in the quantised model, with all that earlier layers add. None inside a branch or a loop."""
     sensitivity: float | None
     """The outputs' error if this layer alone is quantised. It is measured only to meet a limit."""
+    reason: str | None
+    """Why it stays in float."""
 
 
 @dataclass(frozen=True)
@@ -83,18 +86,15 @@ def quantize(
     _complete_interface(
         model, {name: len(shape) for name, shape in samples.shapes.items()} | output_ranks, job.reference
     )
-    layers = [
-        LayerReport(
-            node_name(s.node),
-            s.node.op_type,
-            s.results[0],
-            s not in in_float,
-            errors[s.results[0]],
-            sensitivities.get(s),
-        )
-        for s in job.layers
-    ]
-    return Quantization(model, layers, {name: errors[name] for name in source.outputs})
+
+    def report(each: WeightedNode) -> LayerReport:
+        step = job.step_of(each)
+        value = step.results[0] if step else each.result
+        reason = each.obstacle if step is None else "the error would exceed the limit" if step in in_float else None
+        error, alone = None if each.is_nested else errors[value], sensitivities.get(step) if step else None
+        return LayerReport(node_name(each.node), each.node.op_type, value, reason is None, error, alone, reason)
+
+    return Quantization(model, [*map(report, job.weighted)], {name: errors[name] for name in source.outputs})
 
 
 class _Job:
@@ -102,8 +102,10 @@ class _Job:
         self._source, self._samples, self._progress = source, samples, progress
         self._steps = find_steps(source)
         self.layers = [step for step in self._steps if step.layer]
+        self._by_result = {step.node.output[0]: step for step in self.layers}
+        self.weighted = weighted_nodes(source, (step.layer for step in self.layers if step.layer))
         if not self.layers:
-            wanted = "no Conv, Gemm or MatMul with constant float32 weights, outside any branch or loop"
+            wanted = "no Conv, ConvTranspose, Gemm or MatMul with constant float32 weights, outside any branch or loop"
             has_halves = any(array.dtype == np.float16 for array in source.constants.values())
             advice = "; its weights are float16, so start from the float32 model" * has_halves
             raise ModelError(f"the model has nothing to quantise: {wanted}{advice}")
@@ -112,10 +114,15 @@ class _Job:
         integer = [step for step in self._steps if step in fullest.integer]
         touched = (name for step in integer for name in step.operands + step.results * (step in fullest.rounded))
         self._in_bytes = list(dict.fromkeys(touched))
-        self._reported = [*(step.results[0] for step in self.layers), *source.outputs]
+        others = (each.result for each in self.weighted if not (each.is_nested or self.step_of(each)))
+        self._reported = [*(step.results[0] for step in self.layers), *others, *source.outputs]
         # Nothing is folded in the reference, so the errors take in all that is done to the model.
         unfolded = source.assemble(source.nodes, source.constants, source.outputs)
         self.reference = self._compile(unfolded, self._in_bytes + self._reported)
+
+    def step_of(self, weighted: WeightedNode) -> Step | None:
+        """If it can be quantised."""
+        return None if weighted.is_nested else self._by_result.get(weighted.result)
 
     def _compile(self, model: Source, outputs: Sequence[str]) -> Model:
         return Model(build(model, Options(shapes=self._samples.shapes, outputs=outputs, name="model")))

@@ -1,6 +1,6 @@
 """A float model, taken apart into nodes and arrays."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from tensorkiln.frontend.source import frontend_for
 _STANDARD = ("", "ai.onnx")
 _QUANTIZED_PREFIXES = ("QLinear", "Quantize", "Dequantize", "DynamicQuantize", "MatMulInteger", "ConvInteger")
 _QUANTIZED_NAMES = ("QGemm", "QAttention", "MatMulNBits", "GatherBlockQuantized")
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,12 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         yield node
         for each in node.attribute:
             yield from all_nodes(each.g.node)
+
+
+def is_constant(node: onnx.NodeProto, fixed: Set[str]) -> bool:
+    """Whether its results are the same in every run, given the values that are."""
+    is_random = any(inner.op_type.startswith(_RANDOM) for inner in all_nodes([node]))
+    return not is_random and all(name in fixed for name in names_read(node))
 
 
 def read_float_model(source: str) -> FloatModel:

@@ -13,7 +13,7 @@ from tensorkiln.frontend.onnx.ordering import names_read
 from tensorkiln.frontend.source import import_model
 from tensorkiln.graph.interpreter import interpret
 from tensorkiln.tools.quantize.layers import FOLDABLE, WEIGHTED, Layer, as_layer
-from tensorkiln.tools.quantize.source import FloatModel, all_nodes, attribute, operator_of
+from tensorkiln.tools.quantize.source import FloatModel, attribute, is_constant, operator_of
 
 _MOVING = {
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "DepthToSpace", "SpaceToDepth"),
@@ -21,7 +21,6 @@ _MOVING = {
 }
 _COMBINING = {"Add", "Concat"}
 _RESCALING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "Resize", "Pad", "Relu", "Clip", *_COMBINING}
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 class Role(Enum):
@@ -99,8 +98,7 @@ def _computed_constants(model: FloatModel) -> dict[str, Array]:
     """Weights and bounds that nodes compute from constants alone: a Constant, or a stored matrix transposed."""
     fixed = set(model.constants)
     for node in model.nodes:
-        is_random = any(inner.op_type.startswith(_RANDOM) for inner in all_nodes([node]))
-        if not is_random and fixed.issuperset(names_read(node)):
+        if is_constant(node, fixed):
             fixed.update(node.output)
     users = [node for node in model.nodes if operator_of(node) in (*WEIGHTED, *FOLDABLE, "Clip", "Pad")]
     wanted = sorted({name for node in users for name in node.input if name and name in fixed} - model.constants.keys())

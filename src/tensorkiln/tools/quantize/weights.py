@@ -43,10 +43,11 @@ def quantize_weights(layer: Layer, grid: Grid, means: Array) -> IntegerWeights:
 
 def _scales(layer: Layer, bias_in_steps: Array) -> Array:
     """No two neighbours add up to more than one weight may, so that x86's product of bytes cannot saturate."""
-    weights = np.moveaxis(layer.weights, (1 - layer.axis, layer.axis), (-2, -1))
-    pairs = pair_sums(weights / 2).reshape(-1, layer.channels).max(axis=0, initial=0) * np.float64(2)
-    sizes = np.abs(np.moveaxis(layer.weights, layer.axis, 0)).reshape(layer.channels, -1)
+    weights = layer.by_channel(layer.weights)
+    pairs = pair_sums(weights.T / 2).reshape(-1, layer.channels).max(axis=0, initial=0) * np.float64(2)
+    sizes = np.abs(weights).reshape(layer.channels, -1)
     largest_sums = STEPS * sizes.sum(axis=1, dtype=np.float64) + np.abs(bias_in_steps)
     scales = np.maximum(np.maximum(sizes.max(axis=1), pairs) / _LARGEST_WEIGHT, largest_sums / _LARGEST_SUM)
+    scales = np.resize(scales.reshape(-1, layer.scale_count).max(axis=0), layer.channels)
     # Any scale suits a channel of zeros, so it gets an ordinary one.
     return np.asarray(np.maximum(np.where(scales > 0, scales, scales.max() or 1), SMALLEST_SCALE))
