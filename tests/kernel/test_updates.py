@@ -124,6 +124,23 @@ def test_random_schedules(seed):
             np.testing.assert_array_equal(kernel({X: x, PLACES: places}, {M: m, N: n}), expected, output.name)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_stage_takes_its_updates_into_its_readers_loop(axis):
+    """Some of them keep to a row, and so are confined to it. The others must still see the whole stage."""
+    problems, kernels = [algorithm() for algorithm in ALGORITHMS], []
+    for output, _ in problems:
+        s = Schedule(compute("read", X.shape, lambda *i, output=output: output[i]))
+        (state,) = (stage for stage in s.stages if stage.updates)
+        s.compute_at(state, s.split(s.loops(s.output)[axis], 3)[0])
+        kernels.append(PendingKernel(s))
+        assert len(lower(s).functions) == 1
+    build_together(kernels)
+    x, places = np.random.default_rng(0).integers(-3, 9, (2, 7, 8))
+    for (_, meaning), kernel in zip(problems, kernels, strict=True):
+        result = kernel({X: x.astype(np.int32), PLACES: places}, {M: 7, N: 8})
+        np.testing.assert_array_equal(result, meaning(x.astype(np.int32), places))
+
+
 def test_a_condition_and_a_target_are_decided_outside_the_vectors():
     state, _ = rows_moved_if_positive()
     s = Schedule(state)
@@ -146,7 +163,7 @@ def test_a_condition_and_a_target_are_decided_outside_the_vectors():
         (lambda s, i, j: s.rfactor(i), "factored"),
         (lambda s, i, j: s.specialize(i), "specialized"),
         (lambda s, i, j: s.compute_at(s.stages[0], i), "given a stage"),
-        (lambda s, i, j: s.compute_at(s.stages[0], s.loops(s.output)[0]), "computed at the root"),
+        (lambda s, i, j: s.compute_at(s.stages[1], s.loops(s.output)[0]), "apart from its stage"),
     ],
 )
 def test_a_move_that_would_change_the_meaning_is_refused(move, reason):

@@ -36,7 +36,7 @@ from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.long_sums import Blocks, Carry, Sweep, by_length
 from tensorkiln.kernel.nest import Nest
 from tensorkiln.kernel.partition import boxes
-from tensorkiln.kernel.placement import Placement
+from tensorkiln.kernel.placement import Placement, update_region
 from tensorkiln.kernel.products_first import products_first
 from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, ScheduleError, Split
 from tensorkiln.kernel.spans import Region, Span
@@ -84,7 +84,7 @@ def lower(schedule: Schedule) -> Kernel:
     placement = Placement(schedule)
     roots = placement.roots()
     inputs = [tensor for tensor in schedule.tensors if not isinstance(tensor, Stage)]
-    names = _unique_names([*schedule.tensors, *(stage for stage in roots if isinstance(stage, Update))])
+    names = _unique_names([*schedule.tensors, *(stage for stage in placement.bodies if isinstance(stage, Update))])
     stored = dict.fromkeys((*inputs, *map(owner_of, roots)))
     storage = {tensor: Storage.whole(tensor, names[tensor], _layout(schedule, tensor)) for tensor in stored}
 
@@ -258,6 +258,10 @@ class _FunctionBuilder:
         for box, side in boxes(stage.axes, region, body) if is_cut else [(region, body)]:
             start = replace(point, stage=stage, body=side, nest=self._nest(stage, box), write=None, long_sum=None)
             block += _scoped(self._inside(start, (), self._schedule.loops(stage)))
+        for update in stage.updates:
+            nest, body = self._nest(update, update_region(update, region)), self._placement.bodies[update]
+            start = _Point(update, body, nest, point.storage, write=self._assign, decisions=update.decisions)
+            block += _scoped(self._inside(start, (), self._schedule.loops(update)))
         # A rounded-up axis repeats its last element, so it needs one.
         axes = zip(region, self._schedule.axis_loops(stage), strict=False)
         return when([span.extent - 1 for span, loop in axes if loop.is_rounded_up], tuple(block))

@@ -10,7 +10,7 @@ from tensorkiln.kernel.expr import Case, Expr, Guard, Lookup, Read, substitute, 
 from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, ScheduleError
 from tensorkiln.kernel.spans import Region, Span, SpanFinder
 from tensorkiln.kernel.statements import LoopKind
-from tensorkiln.kernel.updates import owner_of
+from tensorkiln.kernel.updates import Update, owner_of
 
 
 class Placement:
@@ -35,6 +35,7 @@ class Placement:
                 self.bodies = {stage: formulas[stage][0]} | self.bodies
                 for read in reads(*formulas[stage]):
                     readers.setdefault(read.tensor, []).append(stage)
+        self._owners = [stage for stage in self.bodies if not isinstance(stage, Update)]
         for stage in self.bodies if is_complete else ():
             self._check(stage, readers[owner_of(stage)])
         for rule in schedule.prefetches:
@@ -57,7 +58,8 @@ class Placement:
         return [stage for stage in outside if self._schedule.placements[stage] is None]
 
     def computed_at(self, loop: Loop) -> list[Stage]:
-        return [stage for stage in self.bodies if self._schedule.placements[stage] is loop]
+        """Without their updates, which follow each."""
+        return [stage for stage in self._owners if self._schedule.placements[stage] is loop]
 
     def is_inside(self, stage: Stage, loop: Loop) -> bool:
         return self._runs_in(self._schedule.placements.get(stage), loop)
@@ -82,7 +84,7 @@ class Placement:
         `limits` are the regions found at the enclosing loops. Producers were sized by those, so an
         estimate that is too large must not reach beyond them.
         """
-        inside = [stage for stage in self.bodies if self.is_inside(stage, loop)]
+        inside = [stage for stage in self._owners if self.is_inside(stage, loop)]
         first = min((self._schedule.tensors.index(tensor) for tensor in wanted), default=0)
         tracked = {stage for stage in inside if self._schedule.tensors.index(stage) > first} | wanted
         regions: dict[Tensor, Region] = {}
@@ -94,7 +96,7 @@ class Placement:
             find = SpanFinder({**moving, **looked_up}, variables)
             guarded = set(_guarded_reads(reader, formula))
             for read in reads(formula):
-                if (tensor := read.tensor) not in tracked:
+                if (tensor := read.tensor) not in tracked or tensor is reader:
                     continue
                 found = [find(at) for at in read.indices]
                 if tensor in regions:
@@ -115,6 +117,12 @@ class Placement:
                     regions[stage] = tuple(
                         s.clipped(0, size) for s, size in zip(regions[stage], stage.shape, strict=True)
                     )
+                for update in stage.updates:
+                    regions[stage] = _widened_for(update, regions[stage])
+                for update in stage.updates:
+                    moving = dict(zip(update.axes, update_region(update, regions[stage]), strict=True))
+                    for formula in update.formulas:
+                        require(stage, self.expand(formula), moving)
                 moving = dict(zip(stage.axes, regions[stage], strict=True))
                 moving |= {axis: Span.whole(extent_of(axis)) for axis in stage.reduced}
                 require(stage, self.bodies[stage], moving)
@@ -141,6 +149,26 @@ class Placement:
             )
         if isinstance(tensor, Stage) and (tensor not in places or self.is_inside(tensor, rule.after)):
             raise ScheduleError(f"to be prefetched, {tensor.name} must be stored outside {rule.after.name}")
+
+
+def update_region(update: Update, part: Region) -> Region:
+    """The iterations of an update that concern this part of its stage."""
+    sliced = dict(zip(_confinable_axes(update), part, strict=True))
+    return tuple(sliced.get(axis) or Span.whole(extent_of(axis)) for axis in update.axes)
+
+
+def _widened_for(update: Update, part: Region) -> Region:
+    spans = zip(part, _confinable_axes(update), update.owner.shape, strict=True)
+    return tuple(Span.whole(size) if axis is None else span for span, axis, size in spans)
+
+
+def _confinable_axes(update: Update) -> list[Symbol | None]:
+    """The slicing axes that run all the way along one axis of the stage, and along no other."""
+    axes = update.slicing_axes
+    return [
+        axis if axis is not None and axes.count(axis) == 1 and extent_of(axis) == size else None
+        for axis, size in zip(axes, update.owner.shape, strict=True)
+    ]
 
 
 def _guarded_reads(stage: Stage, formula: Expr) -> Iterator[Read]:

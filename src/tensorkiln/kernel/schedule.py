@@ -208,17 +208,19 @@ class Schedule:
 
     def compute_root(self, stage: Stage) -> None:
         """Compute and store all of a stage in a step of its own."""
-        self.placements[stage] = None
+        self.placements |= dict.fromkeys((stage, *stage.updates))
 
     def compute_at(self, stage: Stage, loop: Loop) -> None:
-        """In each iteration of a consumer's loop, compute and store the part of a stage that it needs."""
+        """In each iteration of a consumer's loop, compute and store the part of a stage that it needs.
+
+        The stage's updates go with it. They run on that part alone, so it is whole on each axis that they move along.
+        """
         self._find(loop)
         _refuse_for_update(loop.stage, "given a stage to compute")
-        if stage.updates or isinstance(stage, Update):
-            raise ScheduleError(f"{stage.name} is computed at the root, since an update may touch any element")
+        _refuse_for_update(stage, "placed apart from its stage")
         if self.stages.index(loop.stage) <= self.stages.index(stage):
             raise ScheduleError(f"{stage.name} cannot be computed inside {loop.stage.name}, which does not use it")
-        self.placements[stage] = loop
+        self.placements |= dict.fromkeys((stage, *stage.updates), loop)
 
     def compute_by(self, stage: Stage, program: ProgramMaker, inside: Collection[Stage]) -> None:
         """On a GPU: a block program computes a root stage in place of its loops, and holds those `inside` itself."""

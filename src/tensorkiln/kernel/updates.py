@@ -50,6 +50,15 @@ class Update(Stage):
         conditional = [decision.depth for decision in self.decisions if decision.is_condition]
         return self.axes[: min([*ordered, *conditional, len(self.axes)])]
 
+    @property
+    def slicing_axes(self) -> list[Symbol | None]:
+        """For each axis of the owner, the one of these whose every position reads and writes only its own slice."""
+        touched = [self.target, *(read.indices for read in reads(*self.formulas) if read.tensor is self.owner)]
+        return [
+            next((axis for axis in self.axes if all(at is axis for at in indices)), None)
+            for indices in zip(*touched, strict=True)
+        ]
+
 
 def add_update(
     stage: Stage,

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from tensorkiln.core.indexing import unflatten
-from tensorkiln.core.symbolic import Substitution, Symbol, index, product
-from tensorkiln.kernel.algorithm import Stage, extent_of, reads
+from tensorkiln.core.symbolic import Substitution, index, product
+from tensorkiln.kernel.algorithm import Stage, extent_of
 from tensorkiln.kernel.copying import copied
 from tensorkiln.kernel.expr import Operation, substitute, walk
 from tensorkiln.kernel.placement import Placement
@@ -70,7 +70,7 @@ def _with_thread_axes(stage: Stage) -> Stage:
 
 def _thread_axis_first(update: Update) -> Update:
     """The same update, with the axes that can run apart fused into one outside all others."""
-    apart = [axis for axis in update.axes if axis in update.task_axes or _keeps_to_its_slice(update, axis)]
+    apart = [axis for axis in update.axes if axis in update.task_axes or axis in update.slicing_axes]
     extents = [extent_of(axis) for axis in apart]
     thread = index("apart", product(extents))
     axes = (thread, *(axis for axis in update.axes if axis not in apart))
@@ -92,9 +92,3 @@ def _thread_axis_first(update: Update) -> Update:
         independent=frozenset({thread}),
         decisions=decisions,
     )
-
-
-def _keeps_to_its_slice(update: Update, axis: Symbol) -> bool:
-    """Whether each position on the axis reads and writes only its own slice of the stage, whatever the others do."""
-    touched = [update.target, *(read.indices for read in reads(*update.formulas) if read.tensor is update.owner)]
-    return any(all(at is axis for at in indices) for indices in zip(*touched, strict=True))
