@@ -10,6 +10,7 @@ from tensorkiln.core.techniques import Technique
 from tensorkiln.kernel.algorithm import Stage, Tensor, alias, tensors_behind
 from tensorkiln.ops.primitives.attention import Attention
 from tensorkiln.ops.primitives.custom import Custom
+from tensorkiln.ops.primitives.forest import Forest
 from tensorkiln.ops.primitives.integer import IntegerLayer
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
@@ -22,6 +23,7 @@ from tensorkiln.schedules.cpu.automatic import Automatic
 from tensorkiln.schedules.cpu.depthwise import DepthwiseWindow, PointwiseThenDepthwise
 from tensorkiln.schedules.cpu.stepwise import Steps
 from tensorkiln.schedules.cpu.streaming import Map, Rows, Total
+from tensorkiln.schedules.cpu.trees import TreeWalks
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.contractions import contractions, halo_of, padded_source
 from tensorkiln.selection.operands import Operands, appending, is_view
@@ -52,6 +54,10 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
             yield blocked.single()
         case Append():
             yield Map(target, *appending(op, x, others[0]))
+        case Forest():
+            features = alias("features", x)
+            walks = op.algorithm(features, *others), op.algorithm(features, *others, across_trees=True)
+            yield TreeWalks(target, epilogue, *walks, features)
         case Stepwise():
             yield Steps(target, epilogue, op.algorithm(x, *others))
         case _:
