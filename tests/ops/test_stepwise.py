@@ -243,3 +243,13 @@ def test_determinants_need_their_pivots():
     x = normal(6, 4, 4)
     x[0], x[1, :, 0], x[2, 0, 0], x[3, 2] = np.eye(4)[[1, 2, 3, 0]], 0, 1e-20, x[3, 1]
     check(*one_node("Det", [x]), oracle=lambda _, feed: [np.linalg.det(feed["x0"])])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_a_scattered_mean_of_the_largest_integers_is_exact(dtype):
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    x, updates = (rng.integers(limits.min, limits.max, size, dtype) for size in (4, 20))
+    x[0], updates[:5], places = limits.min, limits.min, np.r_[[0] * 5, rng.integers(1, 4, 15)]
+    terms = [[int(first), *updates[places == place].tolist()] for place, first in enumerate(x)]
+    model, feed = one_node("ScatterElements", [x, places, updates], reduction="mean")
+    check(model, feed, oracle=lambda *_: [np.array([sum(each) // len(each) for each in terms], dtype)])

@@ -7,8 +7,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from tensorkiln.algorithms.parallel import Field, replaced, running_totals, sorted_rows
-from tensorkiln.core.dtypes import BOOL, F64, I32, I64, Array
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.dtypes import BOOL, F64, I32, I64, U64, Array
+from tensorkiln.core.errors import ModelError
 from tensorkiln.core.symbolic import Shape, Size, highest, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions, TensorType
@@ -130,10 +130,24 @@ def _put_mean(x: Value, places: Value, updates: Value, axis: int) -> Value:
     if x.dtype.is_float:
         total = put(ew.cast(x, F64), places, ew.cast(updates, F64), axis, "add")
         return ew.cast(ew.divide(total, ew.cast(counts, F64)), x.dtype)
-    if x.dtype.bytes == 8:
-        raise UnsupportedError("a mean of 64-bit integers is not implemented, since their sum may overflow")
-    total = put(ew.cast(x, I64), places, ew.cast(updates, I64), axis, "add")
-    return ew.cast(ew.divide(ew.subtract(total, modulo(total, counts)), counts), x.dtype)
+    return _mean_of_integers(x, updates, counts, lambda start, terms: put(start, places, terms, axis, "add"))
+
+
+def _mean_of_integers(x: Value, updates: Value, counts: Value, add_up: Callable[[Value, Value], Value]) -> Value:
+    """Rounded down. A sum of 64-bit integers may overflow, so their halves are added apart, and divided in turn."""
+    half = 1 << 32
+    if x.dtype.bytes < 8:
+        return ew.cast(_floor_divide(add_up(ew.cast(x, I64), ew.cast(updates, I64)), counts), x.dtype)
+    counts = ew.cast(counts, x.dtype)
+    high = add_up(*(_floor_divide(each, x.graph.constant(half, x.dtype)) for each in (x, updates)))
+    low = add_up(*(ew.cast(ew.bit_and(each, half - 1), U64) for each in (x, updates)))
+    rest = ew.add(ew.multiply(ew.cast(modulo(high, counts), U64), half), low)
+    low_part = ew.cast(ew.divide(rest, ew.cast(counts, U64)), x.dtype)
+    return ew.add(ew.multiply(_floor_divide(high, counts), half), low_part)
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    return ew.divide(ew.subtract(a, modulo(a, b)), b)
 
 
 def put_along_axis(x: Value, indices: Value, updates: Value, axis: int, how: Combination = "none") -> Value:

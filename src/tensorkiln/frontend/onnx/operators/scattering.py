@@ -13,22 +13,20 @@ from tensorkiln.ops.primitives import scatter
 from tensorkiln.ops.primitives.primitive import normalize_axis
 from tensorkiln.ops.primitives.scatter import Combination
 
-_LIMITS = "No mean of 64-bit integers."
-
 
 @translates("Scatter", 9)
 def scatter_replacing(x: Value, indices: Value, updates: Value, *, axis: int = 0) -> Value:
     return scatter_elements(x, indices, updates, axis=axis)
 
 
-@translates("ScatterElements", 11, _LIMITS)
+@translates("ScatterElements", 11)
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Combination = "none"
 ) -> Value:
     return scatter.put_along_axis(x, indices, updates, normalize_axis(axis, x.rank), reduction)
 
 
-@translates("ScatterND", 11, _LIMITS)
+@translates("ScatterND", 11)
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Combination = "none") -> Value:
     return scatter.put_by_coordinates(x, indices, updates, reduction)
 
