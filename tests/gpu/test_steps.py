@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from frontend.onnx import ml_nodes
 from gpu.environment import TARGETS, needs_oclgrind, needs_opencl, python, succeed, under_oclgrind
 from models import assert_same, i64, normal, onnxruntime_outputs, parse
 from tensorkiln import lang
@@ -114,3 +115,13 @@ def test_no_thread_walks_a_long_row(text):
     (group,) = (each for each in groups if each.anchor and isinstance(each.anchor.op, Stepwise))
     (scheduled,) = backend_for(find_target("opencl")).schedule(group, frozenset(), None, {})
     assert 1 < max(longest_chain(function.body) for function in scheduled.kernel.functions) <= 256
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_decision_trees(target):
+    draws = ml_nodes.tree_classifier, ml_nodes.tree_regressor
+    problems = (draw(np.random.default_rng(seed)) for seed in range(20) for draw in draws)
+    model, feed = ml_nodes.side_by_side([problem for problem in problems if problem.x.dtype == np.float32][:3])
+    with tk.compile(model, target=target) as compiled:
+        assert_same(compiled.run(feed), onnxruntime_outputs(model, feed))

@@ -147,3 +147,21 @@ def test_a_list_that_keeps_its_length_may_hold_any_ranks():
 def test_a_misused_sequence_is_named(body, error, message):
     with pytest.raises(error, match=message):
         load(parse(f"(float[3] x) => (float[3] y) {{ {body} }}", **NUMBERS))
+
+
+@pytest.mark.parametrize("sequence", ["SequenceConstruct(x, twice)", "SplitToSequence(x, cuts)"])
+def test_a_sequence_is_mapped_with_another_and_a_tensor(agrees, sequence):
+    model = parse(
+        f"""(float[n,3] x, int64[k] cuts, float[3] shift) => (float[] joined, float[] peaks) {{
+            twice = Concat<axis=0>(x, x)
+            items = {sequence}
+            sums, highest = SequenceMap(items, shift, items) <body = each (float[?,3] a, float[3] b, float[?,3] c)
+                                                                    => (float[?,3] sum, float[3] peak) {{
+                sum = Sum(a, b, c, shift)
+                peak = ReduceMax<axes=[0], keepdims=0>(a)
+            }}>
+            joined = ConcatFromSequence<axis=0>(sums)
+            peaks = ConcatFromSequence<axis=0, new_axis=1>(highest)
+        }}"""
+    )
+    agrees(model, *({"x": normal(sum(cuts), 3), "cuts": i64(cuts), "shift": normal(3)} for cuts in ([2, 1, 3], [4])))

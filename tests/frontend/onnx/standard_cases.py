@@ -8,7 +8,6 @@ import onnx
 
 from models import assert_same, load
 from tensorkiln.core.errors import UnsupportedError
-from tensorkiln.frontend.onnx.registry import OLDEST_OPSET
 
 
 def _arrays(ports, values):
@@ -19,16 +18,13 @@ def _arrays(ports, values):
 class StandardCase:
     def __init__(self, test):
         self.name, self.model, self._test = test.name, test.model, test
-        # A test names the opset in which its operator last changed, so it holds in every later one.
-        for opset in self.model.opset_import:
-            opset.version = max(opset.version, 1 if opset.domain else OLDEST_OPSET)
         self.opsets = tuple((opset.domain, opset.version) for opset in self.model.opset_import)
         self.is_random = "bernoulli" in self.name
         ((self._inputs, self._outputs),) = test.data_sets
 
     @property
     def is_on_tensors(self):
-        return all(port.type.HasField("tensor_type") for port in (*self.model.graph.input, *self.model.graph.output))
+        return not any(isinstance(x, list) for x in (*self._inputs, *self._outputs))
 
     @cached_property
     def inputs(self):
@@ -40,8 +36,9 @@ class StandardCase:
 
         Many tests pass shapes and axes as inputs. The first input is never fixed, or the case would fold away.
         """
+        absent = {port.name: None for port, x in zip(self.model.graph.input, self._inputs, strict=True) if x is None}
         small = {name: x for name, x in list(self.inputs.items())[1:] if x.ndim <= 1 and x.size <= 16}
-        for constants in ({}, small):
+        for constants in (absent, small | absent):
             try:
                 load(self.model, constants=constants)
             except UnsupportedError:

@@ -51,10 +51,16 @@ def test_everything_unsupported_is_reported_at_once():
 
 @pytest.mark.parametrize("opset", [6, 999])
 def test_an_opset_whose_meaning_is_unknown(opset):
-    model = parse("(float[2] x) => (float[2] y) { y = Neg(x) }")
+    model = parse("(float[2] x) => (float[2] y) { y = Add(x, x) }")
     model.opset_import[0].version = opset
     with pytest.raises(UnsupportedError, match=f"opset {opset}"):
         import_model(model)
+
+
+def test_an_old_opset_is_accepted_for_an_operator_that_has_not_changed_since():
+    model = parse("(float[2] x) => (float[2] y) { y = Neg(x) }")
+    model.opset_import[0].version = 6
+    assert_same(load(model)({"x": normal(2)}), [-normal(2)])
 
 
 def test_an_output_that_is_not_implemented_matters_only_if_it_is_used():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from inspect import Parameter
 from typing import Any, Literal, get_args, get_origin
 
@@ -14,11 +14,22 @@ from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Shape, Size
 from tensorkiln.frontend.inputs import quoted
 from tensorkiln.frontend.onnx.proto import pb
-from tensorkiln.frontend.onnx.registry import Floats, Ints, Node, Operator, Strings, Subgraph
+from tensorkiln.frontend.onnx.registry import (
+    FloatArray,
+    Floats,
+    IntArray,
+    Ints,
+    Node,
+    Operator,
+    Strings,
+    Subgraph,
+    Withheld,
+)
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_dtype
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Input
 from tensorkiln.ops.analysis.measured import measured_sizes
+from tensorkiln.ops.composites.optionals import unwrapped
 from tensorkiln.ops.composites.sequence_flow import Carried
 from tensorkiln.ops.composites.sequences import TensorSequence
 
@@ -39,9 +50,12 @@ _ATTRIBUTE_TYPES = _also_optional(
         Ints: [_Attribute.INTS],
         Shape: [_Attribute.INTS],
         Floats: [_Attribute.FLOATS],
+        IntArray: [_Attribute.INTS],
+        FloatArray: [_Attribute.FLOATS],
         Array: [_Attribute.TENSOR, _Attribute.SPARSE_TENSOR],
         Strings: [_Attribute.STRINGS],
         Subgraph: [_Attribute.GRAPH],
+        pb.TypeProto: [_Attribute.TYPE_PROTO],
     }
 )
 
@@ -64,12 +78,19 @@ def read_attribute(
     match attribute.type:
         case _Attribute.GRAPH:
             return partial(import_subgraph, attribute.g)
+        case _Attribute.TYPE_PROTO:
+            return attribute.tp
         case _Attribute.STRINGS:
-            return tuple(text.decode(errors="replace") for text in attribute.strings)
+            # A forest repeats a few words millions of times.
+            return tuple(map(cache(partial(bytes.decode, errors="replace")), attribute.strings))
         case _Attribute.TENSOR:
             return tensors.read(attribute.t)
         case _Attribute.SPARSE_TENSOR:
             return tensors.read(attribute.sparse_tensor)
+        case _Attribute.INTS if hint in (IntArray, IntArray | None):
+            return np.array(attribute.ints, np.int64)
+        case _Attribute.FLOATS if hint in (FloatArray, FloatArray | None):
+            return np.array(attribute.floats, np.float32)
         case _Attribute.INTS | _Attribute.FLOATS:
             return tuple(attribute.ints or attribute.floats)
         case _Attribute.FLOAT:
@@ -84,7 +105,7 @@ def read_attribute(
 
 def call(
     operator: Operator, node: Node, inputs: Sequence[Carried | None], settings: dict[str, object]
-) -> list[Carried]:
+) -> list[Carried | Withheld]:
     """Run a translation. An omitted input is None."""
     assert operator.translate is not None
     remaining, named = list(inputs), settings | {"node": node}
@@ -112,14 +133,18 @@ def call(
     return [results] if isinstance(results, Carried) else list(results)
 
 
-def _read_operand(parameter: Parameter, value: Carried) -> object:
+def _read_operand(parameter: Parameter, given: Carried) -> object:
+    if parameter.annotation in (Carried, Carried | None):
+        return given
+    # A value that is optional on one path through a loop is so after it, although the model may take it for a tensor.
+    value = unwrapped(given)
     if isinstance(value, TensorSequence):
         if TensorSequence not in (parameter.annotation, *get_args(parameter.annotation)):
             raise ModelError(f"{parameter.name!r} must be a tensor, not a sequence")
         return value
     if parameter.annotation is TensorSequence:
         raise ModelError(f"{parameter.name!r} must be a sequence, not {value.type}")
-    if parameter.annotation in (Value, Value | None, Carried, Carried | None):
+    if parameter.annotation in (Value, Value | None, Value | TensorSequence):
         return value
     kind = _OPERAND_KINDS[parameter.annotation]
     known = value.known_sizes if value.data is None and kind in (Shape, Size) else value.data

@@ -18,15 +18,17 @@ from tensorkiln.frontend.onnx import arguments
 from tensorkiln.frontend.onnx.contrib import CONTRIB_OPERATORS
 from tensorkiln.frontend.onnx.functions import standard_body
 from tensorkiln.frontend.onnx.hooks import plain_attribute
+from tensorkiln.frontend.onnx.ml import ML_OPERATORS
 from tensorkiln.frontend.onnx.narrow import translate_widened
 from tensorkiln.frontend.onnx.operators import find_operator
 from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_name, stored_tensors
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import DataFiles
-from tensorkiln.frontend.onnx.registry import IsItOne, Node
+from tensorkiln.frontend.onnx.registry import ML_DOMAIN, NEWEST_ML_OPSET, IsItOne, Node, Operator, Withheld
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_input
 from tensorkiln.frontend.refusals import Refusals, Refused, Unknown
 from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.ops.composites.optionals import Maybe, maybe, unwrapped
 from tensorkiln.ops.composites.sequence_flow import Carried, branch, tensors_only
 from tensorkiln.ops.composites.sequences import TensorSequence
 from tensorkiln.ops.primitives.control import RanksDiffer
@@ -81,9 +83,16 @@ def import_onnx(
     importer = _Importer(Graph(strict_math=options.strict_math), model, files, operators)
     scope = _Scope(ChainMap(dict(stored_tensors(model.graph))), _standard_opset(model.opset_import))
     importer.add_inputs(model.graph.input, options, scope)
-    with importer.refusals.reporting():
-        results = importer.import_nodes(model.graph.node, wanted, scope)
-    for name, value in zip(wanted, results, strict=True):
+    try:
+        with importer.refusals.reporting():
+            results = importer.import_nodes(model.graph.node, wanted, scope)
+    except UnsupportedError as error:
+        if others := [name for name in wanted if isinstance(scope.names.get(name), Value)]:
+            raise UnsupportedError(f"{error}\nTo compile only what does not need that, pass outputs={others}") from None
+        raise
+    for name, result in zip(wanted, results, strict=True):
+        with importer.refusals.blaming("output", name), importer.graph.deriving_from([name]):
+            value = unwrapped(result)
         if isinstance(value, TensorSequence):
             raise UnsupportedError(
                 f"output {name!r}: outputs must be tensors, not sequences; choose others with outputs="
@@ -122,6 +131,7 @@ class _Importer:
         }
         self._holds_to_ranks = False
         """Declarations are often careless, so they count only once an output's rank has proved to depend on the run."""
+        self._ml_opset = max((entry.version for entry in model.opset_import if entry.domain == ML_DOMAIN), default=1)
         self._custom = operators
         self._tensors = TensorReader(files)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
@@ -130,8 +140,10 @@ class _Importer:
         options.check_names([value.name for value in inputs])
         declared: dict[str, DeclaredInput] = {}
         for value in inputs:
+            if value.type.HasField("optional_type") and options.constants.get(value.name, ...) is None:
+                scope.names[value.name] = maybe(self.graph, None)
             # An input with an initializer is a weight, unless an option speaks of it.
-            if value.name not in scope.names or value.name in options.shapes or value.name in options.constants:
+            elif value.name not in scope.names or value.name in options.shapes or value.name in options.constants:
                 scope.names[value.name] = Unknown.REFUSED
                 with self.refusals.blaming("input", value.name, ModelError):
                     declared[value.name] = read_input(value)
@@ -154,7 +166,11 @@ class _Importer:
                     break
                 if any(isinstance(value, Value) and value.rank > HIGHEST_RANK for value in values):
                     raise UnsupportedError(f"a tensor may have at most {HIGHEST_RANK} axes")
-                results |= zip(node.output, values, strict=False)
+                for name, value in zip(node.output, values, strict=False):
+                    if not isinstance(value, Withheld):
+                        results[name] = value
+                    elif name in used:
+                        self.refusals.add(node.op_type, origin, UnsupportedError(value.reason))
                 if not used.isdisjoint(node.output[len(values) :]):
                     raise UnsupportedError(f"only the first {len(values)} of its outputs can be computed")
             scope.names.update(results)
@@ -179,11 +195,11 @@ class _Importer:
             with self.refusals.blaming("initializer", name, DamagedModelError):
                 owner[name] = self.graph.constant(self._tensors.read(stored))
         binding = owner[name]
-        if isinstance(binding, TensorSequence):
+        if isinstance(binding, TensorSequence | Maybe):
             return binding.adopted_by(self.graph)
         return self.graph.adopt(binding) if isinstance(binding, Value) else binding
 
-    def _translate(self, node: pb.NodeProto, scope: _Scope) -> Sequence[Carried | None]:
+    def _translate(self, node: pb.NodeProto, scope: _Scope) -> Sequence[Carried | Withheld | None]:
         attributes = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
         given = {name: attribute for name, attribute in attributes.items() if attribute is not None}
         if custom := self._custom.get(_qualified_name(node)):
@@ -191,14 +207,9 @@ class _Importer:
             return custom._translate(self.graph, tensors_only(self._read(node.input, scope), "its inputs"), plain)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._inline(function, node, given, scope)
-        contrib = CONTRIB_OPERATORS.get((node.domain, node.op_type))
-        if node.domain not in _STANDARD_DOMAINS and not contrib:
-            raise UnsupportedError(f"this operator of the domain {node.domain!r} is not implemented; see operators=")
-        if scope.opset is None:
-            raise ModelError("the model names no opset for the standard operators")
-        operator = contrib or find_operator(node.op_type, scope.opset)
+        operator, opset = self._operator_of(node, scope)
         if operator.translate is None:
-            body = standard_body(node, scope.opset, given, tensors_only(self._read(node.input, scope), "its inputs"))
+            body = standard_body(node, opset, given, tensors_only(self._read(node.input, scope), "its inputs"))
             return self._inline(body, node, given, scope)
 
         settings, import_subgraph = {}, partial(self._import_subgraph, scope)
@@ -211,9 +222,22 @@ class _Importer:
         if len(settings) < len(given):
             raise Refused
         call = partial(
-            arguments.call, operator, Node(self.graph, scope.opset, len(node.output), scope.assumed), settings=settings
+            arguments.call, operator, Node(self.graph, opset, len(node.output), scope.assumed), settings=settings
         )
         return translate_widened(node.op_type, inputs, call)
+
+    def _operator_of(self, node: pb.NodeProto, scope: _Scope) -> tuple[Operator, int]:
+        """With the opset in which it is read."""
+        if node.domain == ML_DOMAIN and node.op_type in ML_OPERATORS:
+            if self._ml_opset > NEWEST_ML_OPSET:
+                raise UnsupportedError(f"{ML_DOMAIN} is implemented only up to opset {NEWEST_ML_OPSET}")
+            return ML_OPERATORS[node.op_type], self._ml_opset
+        contrib = CONTRIB_OPERATORS.get((node.domain, node.op_type))
+        if node.domain not in _STANDARD_DOMAINS and not contrib:
+            raise UnsupportedError(f"this operator of the domain {node.domain!r} is not implemented; see operators=")
+        if scope.opset is None:
+            raise ModelError("the model names no opset for the standard operators")
+        return contrib or find_operator(node.op_type, scope.opset), scope.opset
 
     @contextmanager
     def _building(self, graph: Graph) -> Iterator[None]:

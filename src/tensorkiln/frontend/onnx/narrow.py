@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tensorkiln.frontend.onnx.registry import Withheld
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites.narrow import Narrow
 from tensorkiln.ops.composites.sequence_flow import Carried
@@ -11,8 +12,9 @@ SEE_THE_TYPES = frozenset(
     {
         *("BitCast", "Cast", "CastLike", "DequantizeLinear", "GatherBlockQuantized", "QuantizeLinear"),
         *("Bernoulli", "EyeLike", "MelWeightMatrix", "RandomNormalLike", "RandomUniformLike"),
-        *("Identity", "If", "Loop", "OptionalGetElement", "Scan", "Shape", "Size"),
-        *("SequenceConstruct", "SequenceInsert", "SplitToSequence"),
+        *("Identity", "If", "Loop", "Scan", "Shape", "Size"),
+        *("Optional", "OptionalGetElement", "OptionalHasElement"),
+        *("SequenceConstruct", "SequenceInsert", "SequenceMap", "SplitToSequence"),
     }
 )
 
@@ -41,16 +43,19 @@ By default, or if that one is left out, it is the first one of the same wide typ
 
 
 def translate_widened(
-    name: str, given: Sequence[Carried | None], translate: Callable[[Sequence[Carried | None]], list[Carried]]
-) -> list[Carried]:
+    name: str,
+    given: Sequence[Carried | None],
+    translate: Callable[[Sequence[Carried | None]], list[Carried | Withheld]],
+) -> list[Carried | Withheld]:
     """The results of the operator `name`, whose translation is given inputs of the types that it can take."""
     treatment = Narrow.SEEN if name in SEE_THE_TYPES else Narrow.MOVED if name in ONLY_MOVE else Narrow.WIDENED
     if not treatment.widens(given):
         return translate(given)
     inputs = [x if isinstance(x, Value) else None for x in given]
 
-    def typed(number: int, result: Carried) -> Value:
-        assert isinstance(result, Value)
+    def typed(number: int, result: Carried | Withheld) -> Carried | Withheld:
+        if not isinstance(result, Value):
+            return result
         position = TYPED_BY[name][number] if name in TYPED_BY else len(inputs)
         if position is None:
             return result

@@ -14,18 +14,33 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tensorkiln.core.symbolic import Size
 from tensorkiln.graph.graph import Graph
 from tensorkiln.ops.composites.sequence_flow import Carried
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
+ML_DOMAIN, NEWEST_ML_OPSET = "ai.onnx.ml", 5
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """Stands for a result that cannot be computed. The node is refused only if something needs that result."""
+
+    reason: str
+
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
 Strings: TypeAlias = tuple[str, ...]
+IntArray: TypeAlias = NDArray[np.int64]
+FloatArray: TypeAlias = NDArray[np.float32]
+"""These two are for lists that may have millions of elements."""
 Subgraph: TypeAlias = Callable[[Graph, Sequence[Carried]], Sequence[Carried]]
 """Calling it imports it into a graph, with these values for its inputs."""
-Translation: TypeAlias = Callable[..., Carried | Sequence[Carried]]
+Translation: TypeAlias = Callable[..., Carried | Sequence[Carried | Withheld]]
 _T = TypeVar("_T", bound=Translation)
 
 
@@ -68,6 +83,10 @@ CONTRIB_OPERATORS: dict[tuple[str, str], Operator] = {}
 """Those that ONNX Runtime adds to the standard's, by domain and name. They have one version each."""
 
 
+ML_OPERATORS: dict[str, Operator] = {}
+"""Those of `ML_DOMAIN`. One translation serves all the versions of each."""
+
+
 def register(name: str, translate: Translation | None, since: int = OLDEST_OPSET, limits: str = "") -> None:
     """`translate` gives the meaning from opset `since` until the next one registered. `limits` goes into the docs."""
     meanings = [*OPERATORS.get(name, []), Operator(since, translate, limits)]
@@ -100,6 +119,14 @@ def with_attributes_of(other: Callable[..., object]) -> Callable[[_T], _T]:
 def contrib(name: str, limits: str = "", domain: str = "com.microsoft") -> Callable[[_T], _T]:
     def decorate(translate: _T) -> _T:
         CONTRIB_OPERATORS[domain, name] = Operator(1, translate, limits)
+        return translate
+
+    return decorate
+
+
+def translates_ml(name: str, limits: str = "") -> Callable[[_T], _T]:
+    def decorate(translate: _T) -> _T:
+        ML_OPERATORS[name] = Operator(1, translate, limits)
         return translate
 
     return decorate

@@ -35,7 +35,9 @@ def read_dtype(code: int) -> DType:
 
 
 def read_input(declared: pb.ValueInfoProto) -> DeclaredInput:
-    kind, tensor = declared.type.WhichOneof("value"), declared.type.tensor_type
+    """An optional input is taken to be present."""
+    type = declared.type.optional_type.elem_type if declared.type.HasField("optional_type") else declared.type
+    kind, tensor = type.WhichOneof("value"), type.tensor_type
     if kind != "tensor_type":
         raise UnsupportedError(f"inputs must be tensors, not of {kind or 'no type'}".replace("_", " "))
     axes = tuple(map(_read_axis, tensor.shape.dim)) if tensor.HasField("shape") else None

@@ -4,16 +4,27 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tensorkiln.core.dtypes import I64
+from tensorkiln.core.dtypes import I64, Array, DType
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.indexing import flatten
 from tensorkiln.core.symbolic import Size, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.analysis.limits import are_positions
-from tensorkiln.ops.composites.grids import positions
+from tensorkiln.ops.composites.grids import full, positions
 from tensorkiln.ops.composites.shaping import along_axis, from_either_end, require_sizes, split, unsqueeze
-from tensorkiln.ops.primitives.elementwise import add, bit_and, cast, equal, less, less_equal, multiply, subtract, where
+from tensorkiln.ops.primitives.elementwise import (
+    add,
+    bit_and,
+    bitcast,
+    cast,
+    equal,
+    less,
+    less_equal,
+    multiply,
+    subtract,
+    where,
+)
 from tensorkiln.ops.primitives.movement import Gather
 from tensorkiln.ops.primitives.reduce import reduce
 from tensorkiln.ops.primitives.reindex import Reindex, broadcast_to, reindex, reshape
@@ -136,3 +147,17 @@ def one_hot(indices: Value, classes: Size, axis: int, wrap: bool = True) -> Valu
     require_sizes(indices.graph, [classes])
     chosen = _wrapped(cast(indices, I64), classes) if wrap else cast(indices, I64)
     return equal(unsqueeze(chosen, [axis]), positions(indices.graph, classes, axis, indices.rank + 1))
+
+
+def look_up(x: Value, keys: Array, values: Array, default: float) -> Value:
+    """For each element, the value of the first key that equals it, by a binary search. No key may be NaN."""
+    if x.dtype.is_float:
+        # As integers, keys are safe from the options that round weights. Only zero has two patterns of bits.
+        bits = DType(f"int{x.dtype.bits}")
+        x, keys = where(equal(x, 0), 0, bitcast(x, bits)), np.where(keys == 0, 0, keys.view(bits.numpy))
+    graph, (distinct, first) = x.graph, np.unique(keys, return_index=True)
+    table, place = graph.constant(distinct), full(graph.constant(0, I64), x.shape)
+    for power in reversed(range((len(distinct) - 1).bit_length())):
+        further = add(place, 1 << power)  # If this is past the end, a gather reads the last key.
+        place = where(less_equal(pick(table, [further]), x), further, place)
+    return where(equal(pick(table, [place]), x), pick(graph.constant(values[first]), [place]), default)

@@ -17,7 +17,10 @@ def write_peer_model(
     model = onnx.load(source)
     graph, shapes = model.graph, {tensor.name: tensor.shape for tensor in manifest.inputs}
     for value in list(graph.input):
-        tensor_type = value.type.tensor_type
+        is_optional = value.type.HasField("optional_type")
+        tensor_type = (value.type.optional_type.elem_type if is_optional else value.type).tensor_type
+        if is_optional and constants.get(value.name) is None:
+            continue  # The feed has it, or leaves it out.
         if value.name in constants:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor_type.elem_type)
             for default in [tensor for tensor in graph.initializer if tensor.name == value.name]:
@@ -26,10 +29,21 @@ def write_peer_model(
             graph.input.remove(value)
         elif value.name in shapes:
             value.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor_type.elem_type, shapes[value.name]))
+    _leave_out_zip_maps(model)
     if outputs:
         del graph.output[:]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     onnx.save(model, destination, save_as_external_data=_weight_bytes(graph) > onnx.checker.MAXIMUM_PROTOBUF // 2)
+
+
+def _leave_out_zip_maps(model: onnx.ModelProto) -> None:
+    """tensorkiln gives the scores as a tensor, so a peer must, and must not be timed while it builds maps of them."""
+    for node in model.graph.node:
+        if (node.domain, node.op_type) == ("ai.onnx.ml", "ZipMap"):
+            node.CopyFrom(onnx.helper.make_node("Identity", list(node.input), list(node.output), node.name))
+            for value in (*model.graph.output, *model.graph.value_info):
+                if value.name in node.output:
+                    value.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
 
 
 def _weight_bytes(graph: onnx.GraphProto) -> int:

@@ -1,13 +1,14 @@
-"""If, Loop and Scan."""
+"""If, Loop, Scan and SequenceMap."""
 
 from collections.abc import Sequence
 
 from tensorkiln.core.dtypes import BOOL
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.registry import Ints, Node, Subgraph, translates
-from tensorkiln.graph.graph import Value
+from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.composites.recurrent import element_at, reversed_in_time
 from tensorkiln.ops.composites.sequence_flow import Carried, Passage, branch, tensors_only
+from tensorkiln.ops.composites.sequences import Listed, TensorSequence
 from tensorkiln.ops.primitives import control
 from tensorkiln.ops.primitives.control import Pass
 from tensorkiln.ops.primitives.primitive import normalize_axis
@@ -34,9 +35,42 @@ def loop(
         # A pass only runs while the condition holds.
         first, *results = body(graph, (number, graph.constant(True, BOOL), *passage.from_tensors(graph, before)))
         goes_on, *collected = tensors_only([first, *results[len(state) :]], "a loop's condition and collections")
-        return Pass(passage.as_tensors(results[: len(state)]), collected, goes_on)
+        return Pass(passage.as_tensors(graph, results[: len(state)]), collected, goes_on)
 
-    return passage.settle(lambda: control.loop(node.graph, passage.as_tensors(state), one_pass, trip_count, condition))
+    return passage.settle(
+        lambda: control.loop(node.graph, passage.as_tensors(node.graph, state), one_pass, trip_count, condition)
+    )
+
+
+@translates("SequenceMap", 17, "If only a run knows the sequence's length, each result is added as by SequenceInsert.")
+def sequence_map(
+    first: TensorSequence, *others: Value | TensorSequence, node: Node, body: Subgraph
+) -> Sequence[Carried]:
+    for other in others:
+        if isinstance(other, TensorSequence):
+            node.graph.require_equal(other.length, first.length, "the sequences must have one length")
+
+    def extended(number: Value, mapped: Sequence[Carried]) -> list[Carried]:
+        graph = number.graph
+        items = [graph.adopt(x) if isinstance(x, Value) else x.adopted_by(graph).at(number) for x in (first, *others)]
+        results = tensors_only(body(graph, items), "its body's results")
+        if len(results) != node.outputs:
+            raise ModelError(f"its body must have {node.outputs} outputs, not {len(results)}")
+        sequences = (each for each in mapped if isinstance(each, TensorSequence))
+        return [each.spliced(None, 0, [x]) for each, x in zip(sequences, results, strict=True)]
+
+    def one_pass(graph: Graph, inputs: Sequence[Carried]) -> list[Carried]:
+        number, goes_on, *mapped = inputs
+        assert isinstance(number, Value)
+        return [goes_on, *extended(number, mapped)]
+
+    mapped: Sequence[Carried] = [Listed(node.graph, ())] * node.outputs
+    if not isinstance(first, Listed):
+        return loop(node.graph.sizes(first.length), None, *mapped, node=node, body=one_pass)
+    # The items of a list keep their own shapes, and may even differ in rank.
+    for number in range(first.length):
+        mapped = extended(node.graph.sizes(number), mapped)
+    return mapped
 
 
 @translates("Scan", 9)

@@ -69,16 +69,6 @@ def identity(x: Carried) -> Carried:
     return x
 
 
-@translates("OptionalHasElement", 15)
-def optional_has_element(x: Carried | None = None, *, node: Node) -> Value:
-    return node.graph.constant(x is not None, BOOL)
-
-
-@translates("OptionalGetElement", 15)
-def optional_get_element(x: Carried) -> Carried:
-    return x
-
-
 @translates("Dropout", limits="Inference only.")
 def dropout_with_float_mask(x: Value, *, ratio: float = 0.5) -> Sequence[Value]:
     return x, grids.full(x.graph.constant(1, x.dtype), x.shape)
