@@ -9,6 +9,7 @@ from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.attention import Adjustment, Attention
 from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.movement import Gather, concat, pad
+from tensorkiln.ops.primitives.packed import Unpack
 from tensorkiln.ops.primitives.reduce import Normalize, Softmax, reduce
 from tensorkiln.ops.primitives.reindex import broadcast_to, reindex, reshape, slice_axis, transpose
 from tensorkiln.ops.primitives.window import Window, conv, pool
@@ -66,6 +67,17 @@ def batched(s):
     left, right = ([s.pick(size, size, 1) for size in batch] for _ in range(2))
     a, b = source(s, *left, s.free(*ROW_TILES), depth), source(s, *right, depth, s.free(s.lanes, 2 * s.lanes))
     return finished(s, matmul(a, b))
+
+
+def picked_matrices(s):
+    """Each of a batch takes its right operand from a stack of weights, which may be packed."""
+    batch, depth, columns = s.free(2, least=2), s.pick(16, 40), _columns(s)
+    stack = s.weights(3, depth, columns)
+    if s.pick(False, True):
+        words, scales = s.weights(3, depth // 8, columns, dtype=I32), s.weights(3, -(-depth // 16), columns)
+        stack = stack.graph.add(Unpack(4, depth, 16), words, scales)
+    picked = stack.graph.add(Gather(0), stack, s.input(batch, dtype=I32))
+    return finished(s, matmul(source(s, batch, s.free(*ROW_TILES), depth), picked))
 
 
 def window_of(s, rank, sizes=(1, 2, 3, 3, 5), steps=(1, 1, 2, 3)):

@@ -15,6 +15,7 @@ FAMILIES = [
     (graph_generators.one_row, "contraction"),
     (graph_generators.other_dtypes, "contraction"),
     (graph_generators.batched, "contraction"),
+    (graph_generators.picked_matrices, "contraction"),
     (graph_generators.direct, "contraction"),
     (graph_generators.one_and_three_axes, "contraction"),
     (graph_generators.grouped, "contraction"),

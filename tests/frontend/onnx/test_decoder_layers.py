@@ -10,6 +10,9 @@ from models import assert_agrees, assert_same, f32, i64, load, normal, onnxrunti
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.progress import Progress
+from tensorkiln.core.target import host
+from tensorkiln.selection.cpu import cpu_families
+from tensorkiln.selection.operands import Operands
 
 
 def i32(values):
@@ -87,11 +90,13 @@ def quantized(kind, bits, scale, cache):
     return grouped(*calls, k_quant_type=kind, v_quant_type=kind, kv_cache_bit_width=bits)
 
 
+NO_KEYS = normal(1, 0, 32)
 WITH_SINKS = grouped(*decoding(ROTARY | {SINKS: normal(4)}), do_rotary=1)
 GROUPED = {
     "padded prompts": grouped(*decoding()),
     "window": grouped(*decoding(ROTARY), do_rotary=1, local_window_size=3),
     "borrowed cache": grouped(*borrowing()),
+    "always borrowed": grouped(*(call | dict.fromkeys((1, 2), NO_KEYS) for call in borrowing()[::2])),
     "borrowed or own": grouped(*borrowing(ROTARY), *decoding(ROTARY), do_rotary=1, local_window_size=3),
     "borrowed with positions": grouped(
         *(call | {POSITION_IDS: i64(u8(*call[0].shape[:2]) % 9)} for call in borrowing(ROTARY)), do_rotary=1
@@ -342,6 +347,25 @@ def test_an_expert_that_no_token_chose_plays_no_part():
     weights[0][2] = np.nan
     model, *feeds = layer("MoE", *routed(*weights), k=2)
     assert np.isfinite(load(model)(feeds[3])["y0"]).all()
+
+
+@pytest.mark.parametrize("name", ["swiglu", "4 bits"])
+def test_the_experts_weights_are_read_in_place(name):
+    groups = optimize(MIXTURES[name][0], Options(), Progress()).groups
+    products = [group.template for group in groups if group.anchor and group.anchor.op.name == "matmul"]
+    families = [family for group in products for family in cpu_families(Operands(group), host(), frozenset())]
+    assert [family.right_is_packed for family in families] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("number", "weights", "cause"),
+    [(2, normal(3, WIDTH), "a bias of"), (1, None, "need scales"), (4, normal(EXPERTS, 7), "is not a scale for each")],
+)
+def test_experts_that_do_not_fit_together(number, weights, cause):
+    given = integer_weights()
+    given[number] = weights
+    with pytest.raises(tk.ModelError, match=cause):
+        load(layer("QMoE", *routed(*given), **SWIGLU)[0])
 
 
 @pytest.mark.parametrize(

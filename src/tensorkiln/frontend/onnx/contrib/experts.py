@@ -56,18 +56,27 @@ class _Mixture:
 
     def choose(self, logits: Value) -> Value:
         """Each token's experts. Of equal ones, ONNX Runtime takes the last."""
+        if self.k < 1:
+            raise ModelError(f"k must be positive, not {self.k}")
         last = logits.shape[1] - 1
         order = sort_order(slice_axis(logits, 1, last, last + 1, -1), 1, self.k, descending=True)
         return ew.subtract(logits.graph.sizes(last), order)
 
     def apply(self, x: Value, chosen: Value, shares: Value, first: _Layer, last: _Layer, third: _Layer | None) -> Value:
+        experts = first.weights.shape[0]
+        for weights, bias in filter(None, (first, last, third)):
+            x.graph.require_equal(weights.shape[0], experts, f"each layer must have {experts} experts")
+            if bias:
+                shape = (experts, weights.shape[2])
+                x.graph.require_shape(bias.shape, shape, f"a bias of {bias.type} must have the shape {list(shape)}")
+
         def network(blocks: Value, expert_of_block: Value) -> Value:
             linear = expert_layer(blocks, expert_of_block, *third) if third else None
             hidden = self._activated(expert_layer(blocks, expert_of_block, *first), linear)
             return expert_layer(hidden, expert_of_block, *last)
 
         tokens = reshape(x, (chosen.shape[0], x.shape[-1]))
-        return reshape(mix_experts(tokens, chosen, shares, first.weights.shape[0], network), x.shape)
+        return reshape(mix_experts(tokens, chosen, shares, experts, network), x.shape)
 
     def _activated(self, gate: Value, linear: Value | None) -> Value:
         if self.activation_type in _ACTIVATIONS:
