@@ -11,6 +11,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from tensorkiln.core.errors import InputError
+from tensorkiln.images.depth import Samples, unreadable_tiff
+
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 """Not all that Pillow knows: some of the others have no signature, and one starts a PostScript interpreter."""
 _TURNS = {
@@ -45,7 +48,12 @@ def open_picture(path: Path) -> Image.Image:
     Image.preinit()
     with suppress(UnidentifiedImageError):
         return Image.open(path, formats=_FORMATS[:2])  # These need none of the plugins that take long to load.
-    return Image.open(path, formats=known_formats())
+    try:
+        return Image.open(path, formats=known_formats())
+    except UnidentifiedImageError as error:
+        if reason := unreadable_tiff(path):
+            raise InputError(reason) from error
+        raise
 
 
 def format_of(image: Image.Image) -> str:
@@ -61,9 +69,10 @@ def describes(profile: bytes | None, mode: str) -> bool:
 def decode(path: Path, channels: int) -> Decoded:
     with open_picture(path) as image:
         has_more_frames = format_of(image) != "JPEG" and getattr(image, "is_animated", False)
+        samples = Samples(image)
         image.load()
         profile, turn = image.info.get("icc_profile") or None, _turn_of(image)
-    colour, alpha = _split_alpha(image if turn is None else image.transpose(turn))
+    colour, alpha = _split_alpha(image if turn is None else image.transpose(turn), samples)
     mode = "L" if channels == 1 else "RGB"
     if colour.mode != mode:
         # A profile describes one kind of pixel, so it cannot outlast a change of kind. Its effect can.
@@ -79,12 +88,11 @@ def _turn_of(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
-    if image.mode[0] in "IF":
+def _split_alpha(image: Image.Image, samples: Samples) -> tuple[Image.Image, Image.Image | None]:
+    if samples.are_deep:
         numbers, key = np.asarray(image), image.info.get("transparency")
-        white = 65535 if image.mode != "F" else 1 if np.nanmax(numbers) <= 1 else 255
-        levels = np.rint(np.nan_to_num(numbers * np.float32(255 / white)).clip(0, 255)).astype(np.uint8)
-        return Image.fromarray(levels), None if key is None else Image.fromarray((numbers != key) * np.uint8(255))
+        alpha = None if key is None else Image.fromarray((numbers != key) * np.uint8(255))
+        return Image.fromarray(samples.levels(numbers)), alpha
     if not image.has_transparency_data:
         return image, None
     mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"

@@ -14,7 +14,7 @@ from tensorkiln.support.atomic import replacing_file
 from tensorkiln.support.locks import lock
 
 SUFFIX = ".tensorkiln-journal"
-_FORMAT = {"format": "tensorkiln images journal", "version": 1}
+_FORMAT = {"format": "tensorkiln images journal", "version": 2}
 
 
 @contextmanager
