@@ -30,7 +30,7 @@ def command(
     """Measure latency, throughput, memory and load time. Inputs that are not given are generated."""
     from tensorkiln.frontend import hub
     from tensorkiln.tools.bench.race import bench, bench_via
-    from tensorkiln.tools.samples import complete_inputs, tensors_of
+    from tensorkiln.tools.samples import blaming_samples, complete_inputs, tensors_of
 
     given, wrapper = options.read_inputs(input), options.parse_via(via, settings.target)
     onnx_file = hub.fetch(source) if source.startswith(hub.PREFIX) else None if Path(source).is_dir() else Path(source)
@@ -41,11 +41,14 @@ def command(
             bundle = options.read_bundle(source, settings)
         inputs = complete_inputs(bundle.manifest, given)
         if wrapper:
-            report, threads, device = bench_via(wrapper, bundle, inputs, threads, seconds, progress)
+            report, threads, device = bench_via(wrapper, bundle, inputs, given, threads, seconds, progress)
         else:
             threads, device = threads or usable_cpus(), None
             for_peers = onnx_file if peers else None
-            report = bench(bundle, inputs, threads, seconds, progress, for_peers, settings.constants, settings.outputs)
+            with blaming_samples(inputs, given):
+                report = bench(
+                    bundle, inputs, threads, seconds, progress, for_peers, settings.constants, settings.outputs
+                )
 
     tensors = tensors_of(inputs)
     if json:

@@ -119,7 +119,9 @@ class InputOptions:
         for declared in inputs:
             given = self.shapes.get(declared.name)
             if given is None and declared.axes is None:
-                raise ModelError(f"the model does not give the shape of input {declared.name!r}; pass it in shapes=")
+                raise ModelError(
+                    f"the model does not give the shape of input {declared.name!r}; pass it in shapes=, or with --shape"
+                )
             if given is not None and declared.axes is not None:
                 if len(given) != len(declared.axes):
                     raise ModelError(

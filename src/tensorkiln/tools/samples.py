@@ -1,11 +1,13 @@
 """Plausible inputs for a model, when the user has none at hand."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
 from tensorkiln.core.dtypes import Array, DType
-from tensorkiln.runtime.arguments import as_input, bind_dimensions, in_order
+from tensorkiln.core.errors import InputError, RunError
+from tensorkiln.runtime.arguments import as_input, bind_dimensions, in_order, list_tensors
 from tensorkiln.runtime.manifest import Manifest, Tensor
 
 _SMALL_VOCABULARY = 100
@@ -19,6 +21,20 @@ def complete_inputs(manifest: Manifest, given: dict[str, Array]) -> dict[str, Ar
     sizes = bind_dimensions(manifest.dimensions, [tensors[name] for name in given], [a.shape for a in given.values()])
     random = np.random.default_rng(0)
     return {name: given[name] if name in given else _sample(tensor, sizes, random) for name, tensor in tensors.items()}
+
+
+@contextmanager
+def blaming_samples(inputs: Mapping[str, Array], given: Collection[str]) -> Iterator[None]:
+    """Around a model's first run on `complete_inputs`. If it fails, the cause may be a guess and not the model."""
+    try:
+        yield
+    except (InputError, RunError) as error:
+        if not (samples := tensors_of({name: array for name, array in inputs.items() if name not in given})):
+            raise
+        raise type(error)(
+            f"{error}\nThese inputs were generated, and may not suit the model: {list_tensors(samples)}. "
+            "Set their sizes with --shape when compiling, or give real ones with --input."
+        ) from error
 
 
 def with_declared_types(manifest: Manifest, given: Mapping[str, Array]) -> dict[str, Array]:

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.dtypes import Array, DType, dtype_of
-from tensorkiln.core.errors import RunError, UnsupportedError
+from tensorkiln.core.errors import RunError, TensorkilnError, UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.protocol import Frontend, SourceNode
 from tensorkiln.frontend.source import frontend_for, import_model
@@ -20,12 +20,12 @@ from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.model import Model
 from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.tools.bench.engine_process import engine_process
-from tensorkiln.tools.bench.engines import EXACT_ONNXRUNTIME
+from tensorkiln.tools.bench.engines import EXACT_ONNXRUNTIME, PLAIN_ONNXRUNTIME, Engine
 from tensorkiln.tools.bench.peer_model import write_peer_model
 from tensorkiln.tools.bench.race import difference
 from tensorkiln.tools.remote.machine import RemoteMachine
 from tensorkiln.tools.remote.model import RemoteModel
-from tensorkiln.tools.samples import complete_inputs
+from tensorkiln.tools.samples import blaming_samples, complete_inputs
 
 Evaluator = Callable[[Sequence[str]], Mapping[str, Array]]
 """Computes the named values of one model on one feed."""
@@ -33,6 +33,8 @@ Evaluator = Callable[[Sequence[str]], Mapping[str, Array]]
 _TOLERANCE = 1e-3
 _TOLERANCE_BY_TYPE = {DType.F16: 0.01, DType.BF16: 0.05}
 """Several steps of a type that a reference may round to after any layer."""
+_MOST_FAILED_TRIALS = 8
+"""Each costs a compile and rules out only one value. An unsupported value is refused early, and is not counted."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Culprit:
     operator: str
     result: Comparison
     operands: list[Comparison]
+    unchecked: list[str]
+    """The operands that could not be compared, so that the fault may lie before them."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ class Verification:
     outputs: list[Comparison]
     culprit: Culprit | None
     tolerance: float
+    search_failure: str | None = None
+    """Why the search for a culprit was given up. The outputs were compared all the same."""
 
     @property
     def matches(self) -> bool:
@@ -88,7 +94,8 @@ def verify(
     names = [tensor.name for tensor in bundle.manifest.outputs]
 
     def compiled(wanted: Sequence[str]) -> Mapping[str, Array]:
-        subject = bundle if wanted == names else build(source, replace(options, outputs=wanted))
+        # A state pair needs its output, which a model that is cut short does not have.
+        subject = bundle if wanted == names else build(source, replace(options, outputs=wanted, state=None))
         with RemoteModel(machine, subject, threads) if machine else Model(subject, threads) as model:
             return model.run(feed)
 
@@ -104,7 +111,10 @@ def verify(
         tolerance = usual_tolerance([*ports, *frontend.weight_types(), *rounded])
     # Narrow types move every layer a little, so a search would blame whichever node first passes the tolerance.
     searched = None if options.weights or options.precision == "half" else frontend
-    with RemoteMachine(via, bundle.manifest.platform) if via else nullcontext() as machine:
+    with (
+        RemoteMachine(via, bundle.manifest.platform) if via else nullcontext() as machine,
+        blaming_samples(feed, given),
+    ):
         return compare(searched, names, compiled, reference, tolerance, progress)
 
 
@@ -133,7 +143,10 @@ def compare(
         return Verification(outputs, None, tolerance)
     with progress.phase("find the first difference"):
         nodes = searched.nodes_behind([output.name for output in wrong])
-        return Verification(outputs, _bisect(nodes, wrong, check), tolerance)
+        try:
+            return Verification(outputs, _bisect(nodes, wrong, check), tolerance)
+        except TensorkilnError as error:
+            return Verification(outputs, None, tolerance, search_failure=str(error.__cause__ or error))
 
 
 def _compare_arrays(name: str, got: Array, expected: Array, tolerance: float) -> Comparison:
@@ -160,6 +173,7 @@ def _bisect(
     known: dict[str, Comparison | None] = {output.name: output for output in wrong}
     suspect = next(filter(None, map(known.get, producers)), None)
     cleared: set[str] = set()
+    failures = 0
     while suspect:
         node = producers[suspect.name]
         operands = [name for name in dict.fromkeys(node.reads) if name in producers]
@@ -167,11 +181,15 @@ def _bisect(
         # So the operands are tried in the end, cleared or not.
         candidates = [name for name in ancestors(suspect.name) if name not in cleared and name not in known]
         if not (candidates := candidates or [name for name in operands if name not in known]):
-            return Culprit(node.name, node.operator, suspect, [*filter(None, map(known.get, operands))])
+            unchecked = [name for name in operands if known[name] is None]
+            return Culprit(node.name, node.operator, suspect, [*filter(None, map(known.get, operands))], unchecked)
         middle = candidates[len(candidates) // 2]
         try:
             trial = known[middle] = check([middle])[0]
-        except UnsupportedError:  # Not every value can be an output.
+        except TensorkilnError as error:  # Not every value can be an output, here or in the reference.
+            failures += not isinstance(error, UnsupportedError)
+            if failures > _MOST_FAILED_TRIALS:
+                raise
             known[middle] = None
             continue
         if trial.matches:
@@ -187,8 +205,14 @@ def _run_onnxruntime(
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
         path = Path(folder, "model.onnx")
         write_peer_model(source, manifest, options.constants or {}, path, wanted)
-        try:
-            with engine_process(EXACT_ONNXRUNTIME, path, threads, feed) as process:
+
+        def run(engine: Engine) -> dict[str, Array]:
+            with engine_process(engine, path, threads, feed) as process:
                 return dict(zip(wanted, process.call("run_first").outputs, strict=True))
+
+        with suppress(RunError):
+            return run(EXACT_ONNXRUNTIME)
+        try:
+            return run(PLAIN_ONNXRUNTIME)
         except RunError as error:
             raise RunError(f"ONNX Runtime cannot run the model, so try --against interpreter: {error}") from error

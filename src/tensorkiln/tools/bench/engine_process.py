@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorkiln.core.dtypes import Array
-from tensorkiln.core.errors import RunError
+from tensorkiln.core.errors import BundleError, RunError
 from tensorkiln.support.processes import peak_memory
 from tensorkiln.support.timing import latency, repeat, timed
 from tensorkiln.tools.bench.engines import Engine
@@ -22,7 +22,7 @@ class Startup:
 
 
 def engine_process(engine: Engine, path: Path, threads: int, inputs: dict[str, Array]) -> Worker:
-    """It holds a `LoadedEngine`. Each call raises RunError if the engine fails or dies."""
+    """It holds a `LoadedEngine`. Each call raises RunError if the engine fails or dies, unless a bundle is refused."""
     return Worker("the engine's process", LoadedEngine, engine, path, threads, inputs)
 
 
@@ -30,6 +30,8 @@ def engine_process(engine: Engine, path: Path, threads: int, inputs: dict[str, A
 def _failing_in_one_line() -> Iterator[None]:
     try:
         yield
+    except BundleError:
+        raise
     except Exception as error:
         raise RunError(" ".join(str(error).split())) from error
 

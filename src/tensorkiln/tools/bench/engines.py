@@ -35,8 +35,10 @@ def _load_tensorkiln(tk: ModuleType, path: str, threads: int) -> Runner:
     return lambda inputs: list(model.run(inputs).values())
 
 
-def _load_onnxruntime(ort: ModuleType, path: str, threads: int, exact: bool = False) -> Runner:
+def _load_onnxruntime(ort: ModuleType, path: str, threads: int, exact: bool = False, optimize: bool = True) -> Runner:
     options = ort.SessionOptions()
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if exact:
         options.add_session_config_entry("session.x64quantprecision", "1")
     options.intra_op_num_threads = threads
@@ -55,4 +57,6 @@ TENSORKILN = Engine("tensorkiln", _load_tensorkiln)
 ONNXRUNTIME = Engine("onnxruntime", _load_onnxruntime)
 EXACT_ONNXRUNTIME = Engine("onnxruntime", partial(_load_onnxruntime, exact=True))
 """As a reference. By default, its 8-bit products can saturate on x86 CPUs without VNNI."""
+PLAIN_ONNXRUNTIME = Engine("onnxruntime", partial(_load_onnxruntime, exact=True, optimize=False))
+"""For the valid models that its optimiser fails on, such as a quantised one that is cut off after a weight."""
 PEERS = (ONNXRUNTIME, Engine("openvino", _load_openvino))

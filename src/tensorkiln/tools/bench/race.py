@@ -3,7 +3,7 @@
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,6 +22,7 @@ from tensorkiln.tools.bench.engine_process import Startup, engine_process
 from tensorkiln.tools.bench.engines import PEERS, TENSORKILN, Engine
 from tensorkiln.tools.remote.machine import RemoteMachine
 from tensorkiln.tools.remote.model import RemoteModel
+from tensorkiln.tools.samples import blaming_samples
 from tensorkiln.tools.worker import Worker
 
 _TURN_SECONDS = 0.25
@@ -93,6 +94,7 @@ def bench_via(
     command: Sequence[str],
     bundle: Bundle,
     inputs: dict[str, Array],
+    given: Collection[str],
     threads: int | None,
     seconds: float,
     progress: Progress,
@@ -102,7 +104,8 @@ def bench_via(
         with progress.phase("load on the device"):
             machine = stack.enter_context(RemoteMachine(command, bundle.manifest.platform))
             model = RemoteModel(machine, bundle, threads)
-            outputs = list(model.run(inputs).values())
+            with blaming_samples(inputs, given):
+                outputs = list(model.run(inputs).values())
         startup = Startup(__version__, model.load_seconds, model.context.last_run_seconds, outputs)
         entrant = _Entrant(startup, lambda: machine.facts().peak_memory_bytes)
         rounds = math.ceil(seconds / _TURN_SECONDS)

@@ -19,7 +19,7 @@ from tensorkiln.tools.kernels import kernel_names
 from tensorkiln.tools.profile.timeline import TimedModel, Timeline
 from tensorkiln.tools.remote.machine import RemoteMachine
 from tensorkiln.tools.remote.timed import RemoteTimedModel
-from tensorkiln.tools.samples import complete_inputs
+from tensorkiln.tools.samples import blaming_samples, complete_inputs
 from tensorkiln.tools.tune.trials import Choices, Comparison, DeviceFaultError, Ratio, TrialError, Tunable
 from tensorkiln.tools.verify import usual_tolerance
 from tensorkiln.tools.worker import Worker
@@ -48,7 +48,7 @@ class Measurer:
         self._default = self._compile(frozenset())
         self._is_on_gpu = bool(self._default.bundle.manifest.device)
         self._feed = complete_inputs(self._default.bundle.manifest, given)
-        with self._open(self._default) as model:
+        with blaming_samples(self._feed, given), self._open(self._default) as model:
             runs = repeat(model.run, _PROFILE_SECONDS)
             self._step_seconds, self._calls = np.median([*map(self._seconds_of, runs)], axis=0), runs[0].calls
             self._expected = [output.copy() for output in model.outputs]
