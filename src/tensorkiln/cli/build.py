@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tensorkiln.cli import options
+from tensorkiln.cli.destinations import check_destination, refuse_inputs, writing
 from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, printable
 from tensorkiln.core.errors import InputError
 from tensorkiln.tools.build.jobs import Result, Status
@@ -44,8 +45,14 @@ def command(
         resources = Resources(None if memory is None else parse_memory(memory), jobs, scheduler)
     except InputError as error:
         raise typer.BadParameter(str(error), param_hint="--memory") from error
-    options.check_destination("--junit", junit, file, makes_folders=True)
+    check_destination("--junit", junit, file, makes_folders=True)
     build_file = read_build_file(file)
+    if junit:
+        sources = {job.source for job in build_file.jobs}
+        # Finding a model's data means reading the model, which a build with nothing to do should not have to.
+        refuse_inputs(
+            "--junit", junit, *sources, *build_file.option_files, models=() if junit.suffix == ".xml" else sources
+        )
     with show_build(len(build_file.jobs)) as observer:
         report = build_all(build_file, resources, observer)
     seconds = time.monotonic() - start
@@ -56,8 +63,8 @@ def command(
         _print_summary(report, build_file.output, seconds)
     _print_errors(report)
     if junit:
-        junit.parent.mkdir(parents=True, exist_ok=True)
-        junit.write_bytes(junit_xml(report, seconds))
+        with writing(junit) as stream:
+            stream.write(junit_xml(report, seconds))
     if report.interrupted:
         raise typer.Exit(_INTERRUPTED)
     if report.error or any(result.error for result in report.results):

@@ -15,6 +15,7 @@ import typer
 from tensorkiln.cli import pixels
 from tensorkiln.cli.arrays import read_array
 from tensorkiln.cli.options import parse_shapes
+from tensorkiln.cli.text_files import read_text
 from tensorkiln.compiler.options import Form, PublicOptions, declarations
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.errors import InputError, TensorkilnError
@@ -155,11 +156,9 @@ _MISTAKEN_KEYS = {
 def read_build_file(file: Path) -> BuildFile:
     """Raises InputError, with the place of the first mistake."""
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        text = read_text(file)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{file} is not UTF-8 text, as TOML must be") from error
     with _within(str(file)):
         return _build_file(tomllib.loads(text), file.absolute().parent)
 
@@ -193,7 +192,12 @@ def _build_file(document: dict[str, Any], folder: Path) -> BuildFile:
                 # Not every file system tells upper case from lower.
                 if jobs.setdefault(job.folder.lower(), job) is not job:
                     raise InputError(f"an earlier job also writes {job.folder}; give each its own `name` or target")
-    return BuildFile(output, list(jobs.values()))
+    return BuildFile(output, list(jobs.values()), [file for table in tables for file in _option_files(table, folder)])
+
+
+def _option_files(table: dict[str, Any], folder: Path) -> list[Path]:
+    values = [table.get("records"), *table.get("constants", {}).values()]
+    return [_path(value, folder) for value in values if isinstance(value, str)]
 
 
 def _jobs(table: dict[str, Any], folder: Path) -> list[Job]:

@@ -10,6 +10,7 @@ import typer
 
 from tensorkiln.cli import options
 from tensorkiln.cli.compile_flags import compiles
+from tensorkiln.cli.destinations import check_destination, refuse_outputs, write_text
 from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, show_progress
 from tensorkiln.cli.timings import print_timings
 from tensorkiln.compiler.options import Effect, Options
@@ -23,6 +24,7 @@ def command(
     source: options.Source,
     folder: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write the bundle.")],
     settings: Options,
+    option_files: list[str | Path],
     timings: Annotated[bool, typer.Option("--timings", help="Show where the time and memory went.")] = False,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write those as a Chrome trace.")] = None,
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the IR after each pass, and the C.")] = None,
@@ -30,18 +32,19 @@ def command(
 ) -> None:
     """Compile a model into a bundle. That is a library, its header, its weights and an example."""
     start = time.perf_counter()
-    options.check_destination("--trace", trace, source)
+    check_destination("--trace", trace, *option_files, models=[source])
     if dump and dump.resolve().is_relative_to(folder.resolve()):
         raise typer.BadParameter(f"{dump} must be outside the bundle's folder, {folder}", param_hint="--dump")
     with show_progress() as display, ExitStack() as stack:
         progress = Dump(dump, display) if dump else display
         recorded = stack.enter_context(Timings(progress)) if timings or trace else None
         bundle = options.compile_bundle(source, settings, recorded or progress)
+        refuse_outputs("--trace", trace, folder, *(folder / name for name in bundle.manifest.file_names))
         with (recorded or progress).phase("save"):
             bundle.save(folder)
     seconds = time.perf_counter() - start
     if trace and recorded:
-        trace.write_text(dumps(recorded.to_trace()))
+        write_text(trace, dumps(recorded.to_trace()))
 
     if json:
         sizes = {"library_bytes": len(bundle.library), "weights_bytes": bundle.weights.size}

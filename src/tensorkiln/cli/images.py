@@ -9,10 +9,12 @@ import typer
 
 from tensorkiln.cli import options
 from tensorkiln.cli.compile_flags import compiles
+from tensorkiln.cli.destinations import refuse_inputs
 from tensorkiln.cli.display import format_seconds, print_json, print_table, print_wrapped, printable, show_progress
+from tensorkiln.cli.text_files import read_labels
 from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.core.errors import InputError
-from tensorkiln.images.settings import MAX_PIXELS, SHORTEST_TILE, Report, Settings, require_pillow
+from tensorkiln.images.settings import MAX_PIXELS, SCORES_FILE, SHORTEST_TILE, Report, Settings, require_pillow
 
 _INTERRUPTED = 130
 
@@ -25,6 +27,7 @@ def command(
         str, typer.Option("--output", "-o", metavar="OUT", help="A folder, or a classifier's JSON Lines file.")
     ],
     settings: Options,
+    option_files: list[str | Path],
     format: Annotated[
         str | None, typer.Option("--format", metavar="FORMAT", help="Such as jpg, png or webp. Default: each input's.")
     ] = None,
@@ -39,7 +42,9 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Run a model on a folder of pictures. It may make pictures or classify them."""
-    names = None if labels is None else labels.read_text("utf-8-sig", "replace").rstrip().splitlines()
+    for file in (Path(output), Path(output, SCORES_FILE)):
+        refuse_inputs("--output", file, source, *option_files, *filter(None, [labels]), models=[model])
+    names = None if labels is None else read_labels(labels)
     try:
         job = Settings(format, quality, top_k, names, tile, max_pixels, threads)
     except InputError as error:

@@ -90,6 +90,10 @@ def parse_constants(texts: Iterable[str] | None) -> dict[str, Any]:
     return {name: _parse_value(text) for name, text in _assignments(texts, "--constant", "sr=16000").items()}
 
 
+def constant_files(texts: Iterable[str]) -> list[str]:
+    return [text for text in _assignments(texts, "--constant", "sr=16000").values() if text.endswith(".npy")]
+
+
 def _parse_value(text: str) -> Any:
     if text.endswith(".npy"):
         return read_array(Path(text))
@@ -119,21 +123,6 @@ def _parse_inputs(texts: list[str] | None) -> tuple[list[str], dict[str, str]]:
         if not os.path.exists(archive) and os.path.exists(file := archive.partition("=")[2]):
             raise _misuse("--input", f"an .npz file names its own arrays, so give it alone, as in --input {file}")
     return archives, _assignments([text for text in texts or () if text not in archives], "--input", "x=x.npy")
-
-
-def check_destination(option: str, file: Path | None, *inputs: str | Path, makes_folders: bool = False) -> None:
-    """Before the work is done: that it will be possible to write the file, and that no input is lost by it."""
-    if file is None:
-        return
-    if file.is_dir():
-        raise _misuse(option, f"{file} is a folder; name the file to write")
-    if file.is_file() and any(os.path.exists(other) and file.samefile(other) for other in inputs):
-        raise _misuse(option, f"{file} is an input of this command; write to another file")
-    folder = next(filter(Path.exists, file.parents)) if makes_folders else file.parent
-    if not folder.is_dir():
-        raise _misuse(option, f"cannot write {file}: there is no folder {folder}")
-    if not os.access(file if file.exists() else folder, os.W_OK):
-        raise _misuse(option, f"cannot write {file}: permission denied")
 
 
 def parse_via(text: str | None, target: str) -> list[str] | None:

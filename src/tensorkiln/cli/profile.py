@@ -12,6 +12,7 @@ import typer
 
 from tensorkiln.cli import options
 from tensorkiln.cli.compile_flags import compiles
+from tensorkiln.cli.destinations import check_destination, refuse_outputs, write_text
 from tensorkiln.cli.display import (
     fit_names,
     format_bytes,
@@ -40,6 +41,7 @@ _NOTABLE_CONTROL_SHARE = 0.01
 def command(
     source: options.Source,
     settings: Options,
+    option_files: list[str | Path],
     input: options.Inputs = None,
     threads: options.Threads = None,
     seconds: Annotated[float, typer.Option(min=0.001, max=86400, metavar="S", help="Time for each measurement.")] = 2.0,
@@ -57,7 +59,7 @@ def command(
     from tensorkiln.tools.profile.ceilings import measure_ceilings
     from tensorkiln.tools.profile.device import DeviceProfile, profile_on_device
     from tensorkiln.tools.profile.measure import profile
-    from tensorkiln.tools.samples import complete_inputs
+    from tensorkiln.tools.samples import blaming_samples, complete_inputs
 
     has_ceilings = not backend_for(find_target(settings.target)).has_accelerator
     if has_ceilings and settings.target != "host":
@@ -69,15 +71,18 @@ def command(
     sizes = _parse_batches(batch)
     given, threads = options.read_inputs(input), threads or usable_cpus()
     for option, file in (("--html", html), ("--trace", trace)):
-        options.check_destination(option, file, source, *options.input_files(input))
+        check_destination(option, file, *option_files, *options.input_files(input), models=[source])
+    refuse_outputs("--trace", trace, html)
     with show_progress() as progress:
         compilation = compile_model(source, replace(settings, timed=True), progress)
         feed = complete_inputs(compilation.bundle.manifest, given)
-        report = (
-            profile_on_device(compilation, feed, seconds, progress)
-            if not has_ceilings
-            else profile(compilation, feed, threads, measure_ceilings(threads, progress, seconds), seconds, progress)
-        )
+        ceilings = measure_ceilings(threads, progress, seconds) if has_ceilings else None
+        with blaming_samples(feed, given):
+            report = (
+                profile_on_device(compilation, feed, seconds, progress)
+                if ceilings is None
+                else profile(compilation, feed, threads, ceilings, seconds, progress)
+            )
         batches = []
         for size in sizes:
             with progress.phase(f"time a batch of {size}"):
@@ -90,9 +95,9 @@ def command(
     if report.warning:
         print(f"warning: {report.warning}", file=sys.stderr)
     if html:
-        html.write_text(formats.as_page(report, batches), encoding="utf-8")
+        write_text(html, formats.as_page(report, batches))
     if trace:
-        trace.write_text(dumps(formats.as_trace(report)))
+        write_text(trace, dumps(formats.as_trace(report)))
     if json:
         print_json(formats.as_json(report, batches))
         return
@@ -106,7 +111,7 @@ def _show_device(
     report: "DeviceProfile", batches: Sequence["BatchTiming"], top: int, trace: Path | None, json: bool
 ) -> None:
     if trace:
-        trace.write_text(dumps(report.to_trace()))
+        write_text(trace, dumps(report.to_trace()))
     if json:
         print_json(report.to_json() | {"batches": [*map(asdict, batches)]})
         return

@@ -11,6 +11,7 @@ import typer
 
 from tensorkiln.cli import options
 from tensorkiln.cli.compile_flags import compiles
+from tensorkiln.cli.destinations import check_destination
 from tensorkiln.cli.display import format_bytes, print_json, print_table, print_wrapped, show_progress
 from tensorkiln.compiler.options import Effect, Options
 
@@ -47,7 +48,7 @@ def command(
     """Quantise a model to int8, and report the error of each layer."""
     if max_error is not None and not math.isfinite(max_error):
         raise typer.BadParameter(f"expected a number such as 0.05, got {max_error}", param_hint="--max-error")
-    options.check_destination("--output", output, makes_folders=True)
+    check_destination("--output", output, makes_folders=True)
     shapes, preparation = settings.shapes or {}, settings.pixels
 
     from tensorkiln.cli.calibration import data_files
@@ -63,7 +64,7 @@ def command(
             files = data_files(data, inputs, preparation)
             read = [*model.files, *(file.path for file in files)]
             for written in (output, data_path(output)):
-                options.check_destination("--output", written, *read, makes_folders=True)
+                check_destination("--output", written, *read, makes_folders=True)
             samples = Samples(inputs, files)
         result = quantize(source, model, samples, method.value, max_error, progress)
         size = save_model(result.model, output)

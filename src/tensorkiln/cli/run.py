@@ -9,6 +9,7 @@ import typer
 from tensorkiln.cli import options
 from tensorkiln.cli.arrays import write_archive
 from tensorkiln.cli.compile_flags import compiles
+from tensorkiln.cli.destinations import check_destination
 from tensorkiln.cli.display import print_json, print_table, show_progress
 from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.core.dtypes import Array
@@ -23,6 +24,7 @@ _ELEMENTS_SHOWN = 6
 def command(
     source: options.SourceOrBundle,
     settings: Options,
+    option_files: list[str | Path],
     input: options.Inputs = None,
     file: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the outputs to this .npz file.")
@@ -33,11 +35,13 @@ def command(
 ) -> None:
     """Run a model or a bundle once."""
     inputs, wrapper = options.read_inputs(input), options.parse_via(via, settings.target)
-    options.check_destination("--output", file, source, *options.input_files(input))
+    check_destination("--output", file, *option_files, *options.input_files(input), models=[source])
     if Path(source).is_dir():
         bundle = options.read_bundle(source, settings)
     else:
-        shapes = {**{name: array.shape for name, array in inputs.items()}, **(settings.shapes or {})}
+        # A cache can grow only along an axis that is left open, and other inputs' sizes may follow from that one.
+        exact = {} if settings.state else {name: array.shape for name, array in inputs.items()}
+        shapes = {**exact, **(settings.shapes or {})}
         with show_progress() as progress:
             bundle = options.compile_bundle(source, replace(settings, shapes=shapes), progress)
     inputs = with_declared_types(bundle.manifest, inputs)

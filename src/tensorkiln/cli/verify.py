@@ -9,6 +9,7 @@ import typer
 from tensorkiln.cli import options
 from tensorkiln.cli.arrays import write_archive
 from tensorkiln.cli.compile_flags import compiles
+from tensorkiln.cli.destinations import check_destination
 from tensorkiln.cli.display import print_json, print_table, print_wrapped, show_progress
 from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.runtime.manifest import describe
@@ -28,6 +29,7 @@ class Reference(StrEnum):
 def command(
     source: options.Source,
     settings: Options,
+    option_files: list[str | Path],
     input: options.Inputs = None,
     threads: options.Threads = None,
     against: Annotated[Reference | None, typer.Option(help="Default: onnxruntime, where it can be used.")] = None,
@@ -48,9 +50,9 @@ def command(
     from tensorkiln.tools.verify import verify
 
     given, wrapper = options.read_inputs(input), options.parse_via(via, settings.target)
+    read = [*option_files, *options.input_files(input)]
     for name in _DUMPS:
-        file = folder and folder / name
-        options.check_destination("--dump-tensors", file, source, *options.input_files(input), makes_folders=True)
+        check_destination("--dump-tensors", folder and folder / name, *read, models=[source], makes_folders=True)
     if against is Reference.ONNXRUNTIME and not ONNXRUNTIME.is_installed:
         raise typer.BadParameter("onnxruntime is not installed; the `compare` extra has it", param_hint="--against")
     path = hub.locate(source)
@@ -67,6 +69,11 @@ def command(
         print_json({"reference": against, "tolerance": verification.tolerance, **_to_json(verification)})
     else:
         print_verification(verification, against)
+        if settings.weights and not verification.matches:
+            print_wrapped(
+                f"The reference keeps the file's weights, so this includes the cost of --weights {settings.weights}. "
+                "Say how much to accept with --tolerance."
+            )
     if not verification.matches:
         raise typer.Exit(1)
 
@@ -80,10 +87,14 @@ def print_verification(verification: "Verification", against: Reference) -> None
     outcome = "matches" if verification.matches else "does not match"
     print_wrapped(f"The model {outcome} the reference ({against}) to {verification.tolerance:g} of each value's peak.")
     if culprit := verification.culprit:
+        unchecked = ", ".join(map(repr, culprit.unchecked))
+        operands = f"Of its operands, {unchecked} could not be compared" if unchecked else "Its operands match"
         print_wrapped(
-            f"The first node that differs is {culprit.operator} {culprit.node!r}. Its operands match, "
+            f"The first node that differs is {culprit.operator} {culprit.node!r}. {operands}, "
             f"and its result {culprit.result.name!r} differs: {_amount(culprit.result)}."
         )
+    if failure := verification.search_failure:
+        print_wrapped(f"No node is named, because the model could not be run in parts: {failure}")
 
 
 def _amount(comparison: "Comparison") -> str:
@@ -103,13 +114,14 @@ def _to_json(verification: "Verification") -> dict[str, Any]:
             "operator": culprit.operator,
             "value": culprit.result.name,
             "difference": culprit.result.difference,
+            "unchecked_operands": culprit.unchecked,
         },
+        "search_failure": verification.search_failure,
     }
 
 
 def _dump_tensors(verification: "Verification", folder: Path) -> None:
     culprit = verification.culprit
     compared = [*verification.outputs, *([*culprit.operands, culprit.result] if culprit else [])]
-    folder.mkdir(parents=True, exist_ok=True)
     write_archive(folder / _OURS, {c.name: c.got for c in compared})
     write_archive(folder / _THEIRS, {c.name: c.expected for c in compared})

@@ -18,16 +18,14 @@ from tensorkiln.compiler.options import Options
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError, RunError
 from tensorkiln.core.progress import Progress
-from tensorkiln.frontend.source import Source
+from tensorkiln.frontend.source import Source, frontend_for
 from tensorkiln.images.engine import Engine, arrange
 from tensorkiln.images.journal import SUFFIX, Journal, open_journal, writing_result
 from tensorkiln.images.network import Network
-from tensorkiln.images.settings import Report, Settings
+from tensorkiln.images.settings import SCORES_FILE, Report, Settings
 from tensorkiln.images.survey import FORMAT_BY_EXTENSION, Picture, explain, result_names, survey
 from tensorkiln.images.tiles import Tiler
 from tensorkiln.support.cpus import usable_cpus
-
-SCORES_FILE = "results.jsonl"
 
 
 def run_job(
@@ -41,8 +39,8 @@ def run_job(
     start, output = time.perf_counter(), Path(destination)
     if not source.exists():
         raise InputError(f"there is no file or folder {source}")
-    if isinstance(model, str | os.PathLike) and output.resolve() == Path(model).resolve():
-        raise InputError(f"{output} is the model, so the results cannot go there")
+    if output.exists() and not output.is_dir():
+        _check_file(model, output)
     network = Network(model, options, progress)
     if os.fspath(destination).endswith(os.sep) and not output.exists():
         output.mkdir(parents=True)
@@ -168,6 +166,15 @@ class Job:
         chosen = arrange(self._settings.threads or usable_cpus(), len(pictures), self._network.workspace_bytes(largest))
         self.report.runs_at_once, self.report.threads_per_run = chosen.lanes, chosen.threads
         return Engine(self._network, self._tiler, chosen)
+
+
+def _check_file(model: Source, output: Path) -> None:
+    if not output.is_file():
+        raise InputError(f"{output} is a device or a pipe, and results need a file or a folder")
+    if isinstance(model, str | os.PathLike) and os.path.isfile(model):
+        data = [Path(model).parent / name for name in frontend_for(model).data_files()]
+        if any(map(output.samefile, [model, *data])):
+            raise InputError(f"{output} is the model, or its data, so the results cannot go there")
 
 
 def _check_folder(source: Path, output: Path) -> None:

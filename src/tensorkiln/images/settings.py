@@ -11,6 +11,7 @@ MAX_PIXELS = 80_000_000
 """Just below where Pillow starts to suspect a decompression bomb."""
 FORMATS = ("jpg", "jpeg", "png", "webp", "tif", "tiff", "bmp", "gif", "avif")
 SHORTEST_TILE = 16
+SCORES_FILE = "results.jsonl"
 
 
 def require_pillow() -> None:

@@ -134,7 +134,7 @@ def _files_to_keep(folder: Path) -> set[str]:
     earlier = Manifest.parse((folder / MANIFEST_FILE).read_bytes())
     if folders := sorted(name for name, entry in entries.items() if entry.is_dir(follow_symlinks=False)):
         raise BundleError(f"the folder holds another folder, {folders[0]}")
-    return entries.keys() - {MANIFEST_FILE, *earlier.files.values(), *earlier.extra_files}
+    return entries.keys() - earlier.file_names
 
 
 def _explain(error: OSError) -> str:

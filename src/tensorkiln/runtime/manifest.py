@@ -112,6 +112,11 @@ class Manifest:
             del files["weights"]
         return files
 
+    @property
+    def file_names(self) -> set[str]:
+        """Of all that the bundle is made of."""
+        return {FILE, *self.files.values(), *self.extra_files}
+
     def to_json(self) -> dict[str, Any]:
         return {
             "format": FORMAT,

@@ -12,7 +12,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -34,9 +34,12 @@ _Opened = TypeVar("_Opened")
 @contextmanager
 def writing_file(path: Path) -> Iterator[IO[bytes]]:
     """`replacing_file`, for a path that a user chose. It may be a link, or a device or a pipe such as /dev/stdout."""
-    is_stream = path.exists() and not path.is_file()
-    with path.open("wb") if is_stream else replacing_file(Path(os.path.realpath(path))) as file:
-        yield file
+    if path.exists() and not path.is_file():
+        yield (content := BytesIO())  # Writers may seek, which a stream refuses or only pretends to do.
+        path.write_bytes(content.getbuffer())
+    else:
+        with replacing_file(Path(os.path.realpath(path))) as file:
+            yield file
 
 
 @contextmanager

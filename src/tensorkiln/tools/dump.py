@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tensorkiln.core.progress import Progress
+from tensorkiln.support.atomic import replacing_file
 
 
 class Dump(Progress):
@@ -19,4 +20,5 @@ class Dump(Progress):
         self._display.report(phase, done, total)
 
     def artifact(self, name: str, text: Callable[[], str]) -> None:
-        (self._folder / f"{next(self._numbers):02}-{name}").write_text(text(), encoding="utf-8")
+        with replacing_file(self._folder / f"{next(self._numbers):02}-{name}", sync=False) as file:
+            file.write(text().encode())

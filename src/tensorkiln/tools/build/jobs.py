@@ -32,6 +32,8 @@ class Job:
 class BuildFile:
     output: Path
     jobs: Sequence[Job]
+    option_files: Sequence[Path] = ()
+    """Those that the jobs' options name, such as tuning records."""
 
 
 class Status(StrEnum):

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 
 from tensorkiln.core.errors import RunError
-from tensorkiln.support.atomic import replacing_file
+from tensorkiln.support.atomic import replacing_file, writing_file
 
 _LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF - (1 << 26)
 """Bytes of weights. Protobuf stops at 2 GB, and the nodes need some room."""
@@ -23,7 +23,7 @@ def save_model(model: onnx.ModelProto, path: Path) -> int:
     apart = sum(tensor.ByteSize() for tensor in model.graph.initializer) > _LARGEST_FILE
     path = Path(os.path.realpath(path))
     try:
-        with replacing_file(path) as file, replacing_file(data_path(path)) if apart else nullcontext() as data:
+        with writing_file(path) as file, replacing_file(data_path(path)) if apart else nullcontext() as data:
             for tensor in model.graph.initializer:
                 if data and tensor.ByteSize() > 1024:
                     offset, length = data.tell(), data.write(tensor.raw_data)
