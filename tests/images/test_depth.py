@@ -20,9 +20,17 @@ def levels_in_tiff(folder, samples, dtype, *, inverted=False, deflated=False, pl
     row = np.asarray(samples if dtype.kind == "f" else np.rint(samples)).repeat(channels).astype(dtype).tobytes()
     strip = zlib.compress(row) if deflated else row
     tags = {
-        256: len(samples), 257: 1, 258: 8 * dtype.itemsize, 259: 8 if deflated else 1,
-        262: 2 if channels == 3 else int(not inverted), 273: 200, 277: channels, 278: 1, 279: len(strip),
-        284: 1 + planar, 339: 1 + "uif".index(dtype.kind),
+        256: len(samples),
+        257: 1,
+        258: 8 * dtype.itemsize,
+        259: 8 if deflated else 1,
+        262: 2 if channels == 3 else int(not inverted),
+        273: 200,
+        277: channels,
+        278: 1,
+        279: len(strip),
+        284: 1 + planar,
+        339: 1 + "uif".index(dtype.kind),
     }
     header = (b"MM" if order == ">" else b"II") + struct.pack(f"{order}HIH", 42, 8, len(tags))
     entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in tags.items())

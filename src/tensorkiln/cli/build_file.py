@@ -141,7 +141,7 @@ COMPILE_OPTIONS: Mapping[str, Reader] = {
 """A model's name and its targets also name its jobs' folders, so they are read apart from these."""
 
 _MISTAKEN_KEYS = {
-    **{each.flag[2:]: f"write `{name}`" for name, each in _DECLARED.items() if each.flag},
+    **{each.flag[2:]: f"write `{name}`" for name, each in _DECLARED.items() if each.flag and each.flag[2:] not in name},
     **{
         name: "Python objects can be given only to tensorkiln.compile"
         for name, each in _DECLARED.items()

@@ -55,7 +55,8 @@ class Samples:
             numbers = numbers.astype(f"{'i' if self._format == _SIGNED else 'u'}{self._bits // 8}", copy=False)
         if self._is_swapped:
             numbers = numbers.byteswap()
-        levels = np.rint(np.nan_to_num(numbers * np.float32(255 / self._white(numbers))).clip(0, 255)).astype(np.uint8)
+        scaled = np.nan_to_num(numbers * np.float32(255 / self._white(numbers)))
+        levels: Array = np.rint(scaled.clip(0, 255)).astype(np.uint8)
         return 255 - levels if self._is_inverted else levels
 
     def _white(self, numbers: Array) -> int:
