@@ -115,3 +115,32 @@ def test_generated_inputs_that_do_not_fit_are_blamed_and_given_ones_are_not(tens
     np.save("x.npy", normal(8))
     status, _, err = tensorkiln(f"{command} net.onnx -i x=x.npy")
     assert status == 1 and "cannot reshape" in err and "generated" not in err
+
+
+def test_verify_takes_a_model_from_the_hub_with_its_external_data(tensorkiln, layers, monkeypatch):
+    def download(spec):
+        link = Path("snapshot", Path(spec).name)
+        if not link.exists():
+            link.symlink_to(Path("../blobs", link.name))
+        return link
+
+    Path("snapshot").mkdir()
+    Path("blobs").mkdir()
+    onnx.save(onnx.load(layers), "blobs/net.onnx", save_as_external_data=True, location="net.data")
+    monkeypatch.setattr("tensorkiln.frontend.hub.fetch", download)
+    outcome = tensorkiln("verify hf:org/repo/net.onnx --against onnxruntime")
+    assert outcome.status == 0, outcome.err
+
+
+@pytest.mark.slow
+def test_verify_can_cut_a_quantised_model_short(tensorkiln):
+    text = "(float[1, 32, 8, 8] x) => (float[1, 32, 4, 4] y) { a = Conv(x, w) b = Relu(a) y = Conv(b, v) }"
+    onnx.save(parse(text, w=normal(32, 32, 3, 3), v=normal(32, 32, 3, 3, seed=1)), "net.onnx")
+    np.savez("x.npz", x=normal(1, 32, 8, 8))
+    assert tensorkiln("quantize net.onnx --calibration x.npz -o small.onnx").status == 0
+    # ONNX Runtime's optimiser fails on a model that ends in a weight, as a trial of the search may.
+    graph = onnx.load("small.onnx").graph
+    stored = {tensor.name for tensor in graph.initializer}
+    weight = next(node.output[0] for node in graph.node if node.input[0] in stored)
+    outcome = tensorkiln(f"verify small.onnx --keep {weight}")
+    assert outcome.status == 0, outcome.err

@@ -11,6 +11,7 @@ from tensorkiln.cli.compile_flags import compiles
 from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, printable, show_progress
 from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.support.cpus import usable_cpus
+from tensorkiln.tools.model_files import local_file
 
 if TYPE_CHECKING:
     from tensorkiln.tools.bench.race import Measurement, Report
@@ -28,12 +29,11 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Measure latency, throughput, memory and load time. Inputs that are not given are generated."""
-    from tensorkiln.frontend import hub
     from tensorkiln.tools.bench.race import bench, bench_via
     from tensorkiln.tools.samples import blaming_samples, complete_inputs, tensors_of
 
     given, wrapper = options.read_inputs(input), options.parse_via(via, settings.target)
-    onnx_file = hub.fetch(source) if source.startswith(hub.PREFIX) else None if Path(source).is_dir() else Path(source)
+    onnx_file = None if Path(source).is_dir() else local_file(source)
     with show_progress() as progress:
         if onnx_file:
             bundle = options.compile_bundle(str(onnx_file), settings, progress)

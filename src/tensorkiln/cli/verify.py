@@ -13,6 +13,7 @@ from tensorkiln.cli.destinations import check_destination
 from tensorkiln.cli.display import print_json, print_table, print_wrapped, show_progress
 from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.runtime.manifest import describe
+from tensorkiln.tools.model_files import local_file
 
 if TYPE_CHECKING:
     from tensorkiln.tools.verify import Comparison, Verification
@@ -44,7 +45,6 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Compare with a reference, and name the first node that differs."""
-    from tensorkiln.frontend import hub
     from tensorkiln.frontend.source import frontend_for
     from tensorkiln.tools.bench.engines import ONNXRUNTIME
     from tensorkiln.tools.verify import verify
@@ -55,7 +55,7 @@ def command(
         check_destination("--dump-tensors", folder and folder / name, *read, models=[source], makes_folders=True)
     if against is Reference.ONNXRUNTIME and not ONNXRUNTIME.is_installed:
         raise typer.BadParameter("onnxruntime is not installed; the `compare` extra has it", param_hint="--against")
-    path = hub.locate(source)
+    path = local_file(source)
     if against is None:
         can_run = ONNXRUNTIME.is_installed and ONNXRUNTIME.package in frontend_for(path).engines
         against = Reference.ONNXRUNTIME if can_run else Reference.INTERPRETER

@@ -31,3 +31,8 @@ class ModelFiles:
     @property
     def bytes(self) -> int:
         return sum(path.stat().st_size for path in self.paths.values())
+
+
+def local_file(source: str) -> Path:
+    """A model on the Hub is downloaded with its external data, which could not be fetched from this path later."""
+    return ModelFiles.of(source).model if source.startswith(hub.PREFIX) else Path(source)

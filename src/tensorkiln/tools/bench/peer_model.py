@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
+from tensorkiln.frontend.onnx.reader import read_model
+from tensorkiln.frontend.onnx.tensors import external_bytes, external_tensors
 from tensorkiln.runtime.manifest import Manifest
 
 
@@ -14,7 +16,7 @@ def write_peer_model(
     source: Path, manifest: Manifest, constants: Mapping[str, ArrayLike], destination: Path, outputs: Sequence[str] = ()
 ) -> None:
     """`outputs` replace the model's own."""
-    model = onnx.load(source)
+    model = _load_whole(source)
     graph, shapes = model.graph, {tensor.name: tensor.shape for tensor in manifest.inputs}
     for value in list(graph.input):
         is_optional = value.type.HasField("optional_type")
@@ -44,6 +46,16 @@ def _leave_out_zip_maps(model: onnx.ModelProto) -> None:
             for value in (*model.graph.output, *model.graph.value_info):
                 if value.name in node.output:
                     value.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
+
+
+def _load_whole(source: Path) -> onnx.ModelProto:
+    """External data is found as the compiler finds it. `onnx.load` refuses links, of which download caches consist."""
+    model, (_, data_files) = onnx.load(source, "protobuf", load_external_data=False), read_model(source)
+    for tensor in external_tensors(model):
+        tensor.raw_data = external_bytes(tensor, data_files).tobytes()
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    return model
 
 
 def _weight_bytes(graph: onnx.GraphProto) -> int:
