@@ -44,10 +44,9 @@ class Samples:
         self._is_swapped = decoder == "libtiff" and isinstance(arguments, tuple) and arguments[0] in _SWAPPED_TWICE
         if decoder == "raw" and tags.get(tiff.PLANAR_CONFIGURATION) == _SEPARATE_PLANES:
             # Pillow copies such planes as they are, which is right only if it keeps samples in the same form.
-            is_native = (self._bits in (1, 8) and not self._is_inverted) or (
-                self._bits == 32 and tags.prefix == tiff.II
-            )
-            if not is_native:
+            are_plain_levels = self._bits in (1, 8) and not self._is_inverted
+            are_native_words = self._bits == 32 and tags.prefix == tiff.II
+            if not (are_plain_levels or are_native_words):
                 raise InputError(f"Pillow misreads {_describe(tags)} in separate planes; interleave or compress it")
 
     def levels(self, numbers: Array) -> Array:
@@ -72,7 +71,7 @@ class Samples:
             if -margin <= low and high <= white + margin and (white == scales[0] or high >= _DIMMEST * white):
                 return int(white)
         usual = " or ".join(f"0 to {white}" for white in scales)
-        raise InputError(f"its samples run from {low:g} to {high:g}, so black and white are unclear; scale it {usual}")
+        raise InputError(f"its samples run from {low:g} to {high:g}, so black and white are unclear; use {usual}")
 
 
 def unreadable_tiff(path: Path) -> str | None:
