@@ -3,7 +3,7 @@
 import numpy as np
 import onnx.parser
 import pytest
-from onnx import defs, helper
+from onnx import helper
 
 import tensorkiln as tk
 from frontend.onnx import ml_nodes
@@ -11,7 +11,6 @@ from frontend.onnx.ml_nodes import GENERATORS, Problem, side_by_side
 from models import assert_agrees, assert_same, f32, i64, load, onnxruntime_outputs
 from property_tests import seeds
 from tensorkiln.cli import main
-from tensorkiln.frontend.onnx.ml import ML_OPERATORS
 from tensorkiln.frontend.source import import_model
 
 STUMP = {
@@ -35,13 +34,6 @@ def parse(text, **constants):
     graph.initializer.extend(onnx.numpy_helper.from_array(data, name) for name, data in constants.items())
     opsets = [helper.make_opsetid("ai.onnx.ml", 1), helper.make_opsetid("", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=8)
-
-
-@pytest.mark.parametrize("name", ML_OPERATORS)
-def test_every_attribute_of_every_version_has_a_parameter(name):
-    for schema in defs.get_all_schemas_with_history():
-        if (schema.domain, schema.name) == ("ai.onnx.ml", name):
-            assert schema.attributes.keys() <= ML_OPERATORS[name].parameters.keys()
 
 
 @pytest.mark.parametrize("draw", GENERATORS)

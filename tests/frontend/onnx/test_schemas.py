@@ -12,8 +12,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from tensorkiln.frontend.onnx.arguments import read_attribute
 from tensorkiln.frontend.onnx.contrib import CONTRIB_OPERATORS
+from tensorkiln.frontend.onnx.ml import ML_OPERATORS
 from tensorkiln.frontend.onnx.operators import OPERATORS, find_operator
-from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
+from tensorkiln.frontend.onnx.registry import ML_DOMAIN, NEWEST_OPSET, OLDEST_OPSET
 from tensorkiln.graph.graph import Value
 
 SCHEMAS = {"onnx": defs.get_all_schemas_with_history(), "onnxruntime": get_all_operator_schema()}
@@ -28,7 +29,8 @@ def translations(schemas):
     versions = {}
     for schema in sorted(schemas, key=lambda schema: schema.since_version):
         versions.setdefault((schema.domain, schema.name), []).append(schema)
-    for key, operator in CONTRIB_OPERATORS.items():
+    of_other_domains = CONTRIB_OPERATORS | {(ML_DOMAIN, name): each for name, each in ML_OPERATORS.items()}
+    for key, operator in of_other_domains.items():
         yield from ((operator, schema) for schema in versions.get(key, []))
     for name, meanings in OPERATORS.items():
         pairs = {}
@@ -52,7 +54,8 @@ def attribute_faults(operator, schema):
             yield f"lacks the attribute {name}"
             continue
         own, default = operator.parameters[name].default, default_of(attribute)
-        if own is Parameter.empty and not attribute.required:
+        # The schemas for classical models call even a tree's nodes optional.
+        if own is Parameter.empty and not attribute.required and schema.domain != ML_DOMAIN:
             yield f"needs the optional attribute {name}"
         elif default.type:
             given = read_attribute(operator, name, default, None, None)
