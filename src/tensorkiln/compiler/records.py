@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from tensorkiln.compiler.backends import backend_for
 from tensorkiln.core.cache_folder import cache_folder
 from tensorkiln.core.errors import InputError
 from tensorkiln.core.target import TARGETS, Target
@@ -34,7 +33,7 @@ class Scope(NamedTuple):
     @classmethod
     def here(cls, target: Target, strict_math: bool) -> Self:
         """A GPU's name is left empty, since only a model that is open on it can tell."""
-        if backend_for(target).has_accelerator:
+        if target.device:
             return cls("", target.tuning_tier, strict_math, target.platform)
         return cls(this_cpu().name, target.tier, strict_math)
 
