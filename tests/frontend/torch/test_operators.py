@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 from torch.nn import functional as F
 
 from pytorch.programs import assert_same, export, interpreted, randn
@@ -217,6 +218,23 @@ def resampling(x):
     )
 
 
+@case(X, randn(1, 4, 4, 130))
+def scales_that_pytorch_ignores(x, wide):
+    """Whether an axis that keeps or doubles its size is resampled depends on the mode, the layout and the size."""
+    last = wide.contiguous(memory_format=torch.channels_last)
+    volume = x[None].expand(2, -1, -1, -1, -1).flatten(0, 1)[None].contiguous(memory_format=torch.channels_last_3d)
+    filtered = [{"mode": "bicubic", "antialias": True, "align_corners": align} for align in (False, True)]
+    modes = [*({"mode": mode} for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")), *filtered]
+    return (
+        [F.interpolate(x, scale_factor=(1.15, 2.19), **mode) for mode in modes],
+        [F.interpolate(image, scale_factor=(1.2, 1.0)) for image in (wide, last, last[:, :3].clone())],
+        [F.interpolate(x[0], scale_factor=1.15, mode=mode) for mode in ("nearest", "linear")],
+        [F.interpolate(each, scale_factor=1.15) for each in (volume, volume.contiguous())],
+        F.interpolate(volume, scale_factor=1.15, mode="trilinear"),
+        F.interpolate(wide[..., :26], (4, 22)),
+    )
+
+
 @case(X, torch.tensor([[True, False, True], [False, False, False]]).repeat(3, 2))
 def attention(x, mask):
     attend = F.scaled_dot_product_attention
@@ -251,6 +269,34 @@ def test_narrow_floats_keep_their_type(dtype):
 
     x, w = torch.tensor([[0.1, 2.5, -3.0]], dtype=dtype), randn(4, 3, dtype=dtype)
     assert_same(interpreted(export(function, x, w))(x=x, w=w), function(x, w))
+
+
+def test_scales_of_symbolic_sizes():
+    def function(x):
+        return [F.interpolate(x, scale_factor=(1.2, 0.7), mode=mode) for mode in ("nearest", "bilinear")]
+
+    run = interpreted(export(function, randn(1, 1, 9, 20), dynamic=[{2: Dim.AUTO, 3: Dim.AUTO}]))
+    for x in (randn(1, 1, 4, 90), randn(1, 1, 4, 200), randn(1, 1, 7, 10)):
+        assert_same(run(x=x), function(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_what_is_observed_of_a_narrow_float_is_rounded_as_in_pytorch(dtype):
+    def function(x):
+        y = x * x
+        return y / x, (y + 1).float(), y + 1 == y, (x * 1.001).floor(), (y / 4).long().clamp(0, 9), (x + 4096).argmax()
+
+    x = torch.tensor([1, 1.25, -999.5, 0.5, -70], dtype=dtype)
+    assert_same(interpreted(export(function, x))(x=x), function(x), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("test", [torch.isinf, torch.isfinite, torch.nan_to_num, lambda y: (y - y).isnan()])
+def test_an_overflow_of_float16_is_seen_however_far_back_it_was(test):
+    def function(x):
+        return test(((x @ x.T) / 64).sum(1))
+
+    x = torch.tensor([[300, 1], [0, 8]], dtype=torch.float16)
+    assert_same(interpreted(export(function, x))(x=x), function(x))
 
 
 @pytest.mark.parametrize(

@@ -36,13 +36,13 @@ class TorchFrontend(Frontend):
 
     def operator_names(self) -> Iterable[str]:
         self._require_readable()
-        from tensorkiln.frontend.torch import importer, reader
+        from tensorkiln.frontend.torch import reader, registry
 
         if self._found is Format.TORCHSCRIPT:
             kinds = [node.kind() for node in reader.read_script(self._located).inlined_graph.nodes()]
             return [kind for kind in kinds if kind not in ("prim::Constant", "prim::GetAttr")]
         nodes = reader.read_exported(self._located).graph.nodes
-        return [importer.operator_name(node.target) for node in nodes if node.op == "call_function"]
+        return [registry.operator_name(node.target) for node in nodes if node.op == "call_function"]
 
     def _require_readable(self) -> None:
         self._found.require_program(self._located)

@@ -19,7 +19,8 @@ from tensorkiln.frontend.refusals import Refusals, Refused, Unknown
 from tensorkiln.frontend.torch import scalars
 from tensorkiln.frontend.torch.complex_numbers import Complex, translate_complex
 from tensorkiln.frontend.torch.operators import OPERATORS
-from tensorkiln.frontend.torch.registry import Node, Operator
+from tensorkiln.frontend.torch.registry import Node, Operator, operator_name
+from tensorkiln.frontend.torch.rounding import rounded_nodes, rounded_now, tests_for_overflow
 from tensorkiln.frontend.torch.tensors import as_array, element_type
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.primitives import control
@@ -37,10 +38,6 @@ def origin(node: fx.Node) -> str:
     return str(sources[0].name) if sources and node.op == "call_function" else node.name
 
 
-def operator_name(target: object) -> str:
-    return target._name if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
-
-
 def returned(module: fx.GraphModule) -> list[Any]:
     return tree_leaves(module.graph.output_node().args)
 
@@ -50,11 +47,13 @@ class Importer:
         self._custom = {**REGISTERED_WITH_TORCH, **operators}
         self._weights: dict[object, Any] = {}
         self._refusals = Refusals()
+        self._sees_overflow = False
 
     def import_module(
         self, graph: Graph, module: fx.GraphModule, inputs: Sequence[object], wanted: Sequence[Any]
     ) -> list[Value]:
         """An input that is a torch.Tensor is a weight."""
+        self._sees_overflow = tests_for_overflow(module)
         with self._refusals.reporting():
             return self._walk(graph, module, inputs, wanted)
 
@@ -63,12 +62,15 @@ class Importer:
     ) -> list[Value]:
         given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         known: dict[fx.Node, Any] = {}
-        for node in _needed(module, wanted):
+        needed = _needed(module, wanted)
+        rounded = rounded_nodes(needed, wanted, self._sees_overflow)
+        for node in needed:
             known[node] = Unknown.REFUSED
             kind = operator_name(node.target) if node.op == "call_function" else "tensor"
             with self._refusals.blaming(kind, origin(node)), graph.deriving_from([origin(node)]):
                 if node.op == "call_function":
-                    known[node] = self._call(graph, node, known)
+                    result = self._call(graph, node, known)
+                    known[node] = tree_map_only(Value, rounded_now, result) if node in rounded else result
                 else:
                     leaf = given[node] if node in given else operator.attrgetter(str(node.target))(module)
                     known[node] = self._leaf(graph, leaf)

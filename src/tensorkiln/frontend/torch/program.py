@@ -14,10 +14,11 @@ from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.custom import REGISTERED_WITH_TORCH, CustomOperators
 from tensorkiln.frontend.inputs import InputOptions, chosen_outputs
 from tensorkiln.frontend.torch.dimensions import Example, add_inputs, require_guards
-from tensorkiln.frontend.torch.importer import Importer, operator_name, origin, returned
+from tensorkiln.frontend.torch.importer import Importer, origin, returned
 from tensorkiln.frontend.torch.names import distinct, input_names, output_names
 from tensorkiln.frontend.torch.operators import OPERATORS
 from tensorkiln.frontend.torch.reader import calling_torch
+from tensorkiln.frontend.torch.registry import operator_name
 from tensorkiln.graph.graph import Graph, Value
 
 _WEIGHT_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)

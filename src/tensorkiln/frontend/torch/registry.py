@@ -15,6 +15,7 @@ from typing import TypeAlias, TypeVar
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from tensorkiln.core.dtypes import DType
@@ -66,6 +67,10 @@ class Operator:
 
 OPERATORS: dict[str, Operator] = {}
 """By the name of the overload, such as `aten::add.Tensor`. What is not here, PyTorch is asked to decompose."""
+
+
+def operator_name(target: object) -> str:
+    return target._name if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
 
 
 def translates(*names: str, narrow: Narrow = Narrow.WIDENED) -> Callable[[_T], _T]:

@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tensorkiln.core.dtypes import F32, I64
+from tensorkiln.core.dtypes import F32, I64, DType
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Size, ceil_div, maximum, minimum
 from tensorkiln.graph.graph import Graph, Value
@@ -63,6 +63,8 @@ class Stretch:
     scale: Value | float | None = None
     """A float32 scalar if only a run knows it. None: the ratio of the lengths."""
     region: tuple[float, float] = (0.0, 1.0)
+    step: Value | None = None
+    """A float32 scalar that positions are multiplied by, in place of the division by the scale, which rounds otherwise."""
 
 
 def scaled_length(x: Value, axis: int, scale: Value | float) -> Size:
@@ -77,13 +79,18 @@ def scaled_length(x: Value, axis: int, scale: Value | float) -> Size:
         return length * int(scale)
     if isinstance(length, int):
         return int(np.float32(length) * np.float32(scale))
-    # Sizes have no floats, so take the fraction that the scale stands for, as far as it gives the same lengths.
-    ratio, lengths = Fraction(scale).limit_denominator(_LONGEST_SCALED_AXIS), np.arange(_LONGEST_SCALED_AXIS)
-    differs = np.floor(lengths.astype(np.float32) * np.float32(scale)) != lengths * ratio.numerator // ratio.denominator
+    ratio, limit = as_fraction(scale, F32)
     if ratio != scale:
-        limit = int(differs.argmax()) if differs.any() else _LONGEST_SCALED_AXIS
         x.graph.require(limit - 1 - length, f"a scale of {scale:g} needs {length} to be fixed, or below {limit}")
     return length * ratio.numerator // ratio.denominator
+
+
+def as_fraction(scale: float, precision: DType) -> tuple[Fraction, int]:
+    """Sizes have no floats. This is the fraction that a scale stands for, and below which length the two agree."""
+    ratio, lengths = Fraction(scale).limit_denominator(_LONGEST_SCALED_AXIS), np.arange(_LONGEST_SCALED_AXIS)
+    products = lengths.astype(precision.numpy) * np.asarray(scale, precision.numpy)
+    differs = np.floor(products) != lengths * ratio.numerator // ratio.denominator
+    return ratio, int(differs.argmax()) if differs.any() else _LONGEST_SCALED_AXIS
 
 
 def resize(x: Value, stretches: Sequence[Stretch], sampling: Sampling) -> Value:
@@ -130,7 +137,7 @@ def _repeat_factor(graph: Graph, old: Size, stretch: Stretch, sampling: Sampling
     if sampling.interpolation != "nearest" or sampling.alignment in ("align_corners", "tf_crop_and_resize"):
         return None
     # The other alignments treat every element alike, so an axis of two shows what they do to any.
-    at = _source_positions(graph, 2, Stretch(0, 2 * factor), sampling.alignment)
+    at = _source_positions(graph, 2, Stretch(0, 2 * factor, step=stretch.step), sampling.alignment)
     probe = _nearest(at, sampling.rounding, graph.constant(factor, F32)).data
     return factor if probe is not None and (probe == np.arange(2 * factor) // factor).all() else None
 
@@ -145,20 +152,24 @@ def _source_positions(graph: Graph, old: Size, stretch: Stretch, alignment: Alig
     """Where each element of the result lies on the input's axis."""
     at, before, after = cast(positions(graph, stretch.length), F32), _real(graph, old), _real(graph, stretch.length)
     scale = _scale_of(graph, old, stretch)
-    centered = subtract(divide(add(at, 0.5), scale), 0.5)
+
+    def unscaled(position: Value) -> Value:
+        return multiply(position, stretch.step) if stretch.step else divide(position, scale)
+
+    centered = subtract(unscaled(add(at, 0.5)), 0.5)
     span, steps, is_single = subtract(before, 1), subtract(after, 1), less(after, 2)
     match alignment:
         case "half_pixel":
             return centered
         case "half_pixel_symmetric":
             # Measured from the centre, a position that should be whole comes out whole.
-            return add(divide(subtract(at, multiply(steps, 0.5)), scale), multiply(span, 0.5))
+            return add(unscaled(subtract(at, multiply(steps, 0.5))), multiply(span, 0.5))
         case "pytorch_half_pixel":
             return where(is_single, 0, centered)
         case "tf_half_pixel_for_nn":
-            return divide(add(at, 0.5), scale)
+            return unscaled(add(at, 0.5))
         case "asymmetric":
-            return divide(at, scale)
+            return unscaled(at)
         case "align_corners":
             return where(is_single, 0, divide(multiply(at, span), steps))
         case "tf_crop_and_resize":

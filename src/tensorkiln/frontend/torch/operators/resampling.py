@@ -1,29 +1,85 @@
 """Interpolation and grid sampling."""
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Mapping, Sequence
 from functools import partial
 
-from tensorkiln.core.symbolic import Size
-from tensorkiln.frontend.torch.registry import Sizes, translates
-from tensorkiln.graph.graph import Value
+from tensorkiln.core.dtypes import BOOL, F32, F64
+from tensorkiln.core.errors import UnsupportedError
+from tensorkiln.core.symbolic import Size, at_most, highest, maximum
+from tensorkiln.frontend.torch.layouts import is_laid_out_as
+from tensorkiln.frontend.torch.registry import Node, Sizes, translates
+from tensorkiln.frontend.torch.scalars import Condition, as_value, calculate
+from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.composites.grid_sample import Border, grid_sample
-from tensorkiln.ops.composites.resize import Alignment, Interpolation, Sampling, Stretch, resize, scaled_length
+from tensorkiln.ops.composites.resize import Alignment, Interpolation, Sampling, Stretch, as_fraction, resize
+from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.reindex import move_axis
 
 _INTERPOLATIONS: tuple[Interpolation, ...] = ("linear", "nearest", "cubic")
 _BORDERS: tuple[Border, ...] = ("zeros", "border", "reflection")
+_SMALL_IMAGE = 128
+"""Up to this height plus width of its result, PyTorch resizes an image with its kernel for channels last."""
+_MANY_CHANNELS = 4
+"""From this many, it uses that kernel for any image or volume whose channels are last."""
+
+Shortcuts = Mapping[int, Condition]
+"""If an axis grows by exactly one of these factors, and its condition holds, PyTorch ignores the scale it was given."""
+_ALWAYS = Condition(0)
 
 
-def _scaled(x: Value, axis: int, scale: float) -> Size:
-    length = x.shape[axis]
-    return int(length * scale) if isinstance(length, int) else scaled_length(x, axis, scale)
+def _scaled(graph: Graph, length: Size, scale: float) -> Size:
+    """The floor of the product in float64, where 90 * 0.7 is below 63."""
+    if isinstance(length, int):
+        return int(length * scale)
+    ratio, limit = as_fraction(scale, F64)
+    if ratio == scale or highest(length) < limit:
+        return length * ratio.numerator // ratio.denominator
+    count = calculate(graph, math.trunc, calculate(graph, operator.mul, scale, length))
+    return graph.measure(count, "size", length * math.ceil(scale)) if isinstance(count, Value) else count
 
 
-def _resized(sampling: Sampling, x: Value, sizes: Sizes | None, scales: Sequence[float] | None) -> Value:
-    if sizes:
-        return resize(x, [Stretch(axis, size) for axis, size in enumerate(sizes, 2)], sampling)
-    stretches = [Stretch(axis, _scaled(x, axis, scale), scale) for axis, scale in enumerate(scales or (), 2)]
-    return resize(x, stretches, sampling)
+def _lengths(x: Value, sizes: Sizes | None, scales: Sequence[float] | None) -> Sizes:
+    return sizes or [_scaled(x.graph, length, scale) for length, scale in zip(x.shape[2:], scales or (), strict=True)]
+
+
+def _stretch(x: Value, axis: int, length: Size, scale: float | None, shortcuts: Shortcuts) -> Stretch:
+    graph, old = x.graph, x.shape[axis]
+    if scale is None:
+        factor = length // old if old != 0 else 0
+        is_whole = isinstance(factor, int) and factor * old == length
+        before, after = (as_value(graph, size, F32) for size in ((1, factor) if is_whole else (old, length)))
+        return Stretch(axis, length, step=ew.divide(before, after))
+    step, whole = graph.constant(1 / scale, F32), math.floor(scale)
+    if whole == scale or whole not in shortcuts:
+        return Stretch(axis, length, scale, step=step)
+    margin = calculate(graph, operator.and_, shortcuts[whole], Condition(whole * old - length)).margin
+    if at_most(0, margin):
+        return Stretch(axis, length)
+    return Stretch(axis, length, scale, step=ew.where(as_value(graph, Condition(margin), BOOL), 1 / whole, step))
+
+
+def _resized(
+    sampling: Sampling, x: Value, lengths: Sizes, scales: Sequence[float] | None, shortcuts: Shortcuts
+) -> Value:
+    axes = zip(range(2, x.rank), lengths, scales or [None] * len(lengths), strict=True)
+    return resize(x, [_stretch(x, axis, length, scale, shortcuts) for axis, length, scale in axes], sampling)
+
+
+@translates("upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec")
+def nearest(x: Value, sizes: Sizes | None, scales: Sequence[float] | None, *, node: Node) -> Value:
+    """Only PyTorch's kernel for channels last takes shortcuts, so its choice of kernel is followed here."""
+    lengths, example = _lengths(x, sizes, scales), node.source.all_input_nodes[0].meta["val"]
+    margin = _SMALL_IMAGE - sum(lengths) if x.rank == 4 else -1
+    if x.rank > 3 and is_laid_out_as(example, (0, *range(2, x.rank), 1)):
+        margin = maximum(margin, x.shape[1] - _MANY_CHANNELS)
+    return _resized(Sampling("nearest", "asymmetric"), x, lengths, scales, dict.fromkeys((1, 2), Condition(margin)))
+
+
+@translates("_upsample_nearest_exact1d.vec", "_upsample_nearest_exact2d.vec", "_upsample_nearest_exact3d.vec")
+def nearest_exact(x: Value, sizes: Sizes | None, scales: Sequence[float] | None) -> Value:
+    return _resized(Sampling("nearest", "tf_half_pixel_for_nn"), x, _lengths(x, sizes, scales), scales, {})
 
 
 def interpolate(
@@ -34,15 +90,26 @@ def interpolate(
     scales: Sequence[float] | None,
     antialias: bool = False,
 ) -> Value:
-    alignment: Alignment = "align_corners" if align_corners else "half_pixel"
+    alignment: Alignment = "align_corners" if align_corners and not antialias else "half_pixel"
     # With antialiasing, PyTorch follows Pillow in its cubic and at the edges.
     sampling = Sampling(interpolation, alignment, "floor", -0.5 if antialias else -0.75, antialias, antialias)
-    return _resized(sampling, x, sizes, scales)
+    lengths = _lengths(x, sizes, scales)
+    if antialias and align_corners:
+        return resize(x, [_between_corners(x, axis, length) for axis, length in enumerate(lengths, 2)], sampling)
+    return _resized(sampling, x, lengths, scales, {1: _ALWAYS} if interpolation == "linear" or antialias else {})
 
 
-for _count in (1, 2, 3):
-    translates(f"upsample_nearest{_count}d.vec")(partial(_resized, Sampling("nearest", "asymmetric")))
-    translates(f"_upsample_nearest_exact{_count}d.vec")(partial(_resized, Sampling("nearest", "tf_half_pixel_for_nn")))
+def _between_corners(x: Value, axis: int, length: Size) -> Stretch:
+    """With antialiasing, `align_corners` sets only the distance between samples. They start half of it from the edge."""
+    old = x.shape[axis]
+    if length == old:
+        return Stretch(axis, length)
+    if not isinstance(old, int) or not isinstance(length, int):
+        raise UnsupportedError("antialiasing with align_corners needs fixed sizes; fix them with shapes=")
+    step = (old - 1) / (length - 1) if length > 1 else 0
+    return Stretch(axis, length, 1 / step if step else 1, step=x.graph.constant(step, F32))
+
+
 translates("upsample_linear1d.vec", "upsample_bilinear2d.vec", "upsample_trilinear3d.vec")(
     partial(interpolate, "linear")
 )
