@@ -121,7 +121,7 @@ def test_names_constants_and_outputs():
 def test_all_that_is_unsupported_is_reported_at_once():
     class Training(Network):
         def forward(self, image):
-            return self.stem(image), torch.lgamma(image) + torch.rand_like(image), F.dropout(image)
+            return self.stem(image), torch.lgamma(image) + torch.poisson(image), F.dropout(image), F.dropout2d(image)
 
     with pytest.raises(tk.UnsupportedError) as raised:
         import_model(export(Training(), IMAGE))
@@ -129,7 +129,8 @@ def test_all_that_is_unsupported_is_reported_at_once():
         "'batch_norm': training mode",
         "'dropout_1'",
         "aten::lgamma 'lgamma'",
-        "rand",
+        "aten::poisson",
+        "'feature_dropout': training mode",
     ):
         assert part in str(raised.value)
 

@@ -5,10 +5,19 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 from torch.export import Dim
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+import tensorkiln as tk
 from pytorch.programs import assert_same, export, interpreted, randn
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import optimize
+from tensorkiln.core.progress import Progress
+from tensorkiln.ops.primitives.integer import IntegerConv
+from tensorkiln.ops.primitives.quantization import QUANTIZE
 
 X = randn(2, 4, 6, 5)
 WHOLE = torch.tensor([[-7, -2, 0, 3, 8], [5, -1, 4, -9, 2]])
@@ -252,9 +261,126 @@ def control(x):
     return branches, counted, x[..., :count], torch.arange(count), x * x.max().item()
 
 
+@case(X)
+def scans(x):
+    def step(state, item):
+        total, count = state
+        return ((total * 0.5 + item[0] * x[0, 0]).tanh(), count + 1), total * item[1]
+
+    first = x[1, 1] * 2, torch.tensor(0)
+    return (
+        scan(step, first, (x[0], x[1] * 2)),
+        scan(lambda total, item: (total + item, total * 2), x[:, :, 0] + 1, x, dim=2, reverse=True),
+        map_rows(lambda row, other: row @ other.T, x[0], x[1, 0] * 2),
+    )
+
+
+@case(X, X.contiguous(memory_format=torch.channels_last), randn(5, 8)[1:, ::2])
+def strides(x, last, gaps):
+    written, crossed, narrow = last * 2, x + 1, x.half()
+    # PyTorch's functional forms of these two have other layouts.
+    filled, target = (last + 1).masked_fill_(x > 0, 1), torch.add(last, 1, out=x + 2)
+    filled[:, 1] = 3
+    written.as_strided((3, 2), (7, 2), 5).add_(100)
+    crossed.diagonal(1, 3, 1).mul_(-1)
+    return (
+        [x.as_strided((3, 4), (2, 1)), x[1].as_strided((2, 3), (0, 40)), x[1, 2].as_strided((4,), (3,), 1)],
+        [(last * 2).as_strided((4, 6), (1, 20), 3), x.mT.sin().as_strided((9,), (2,)), last.as_strided((), (), 7)],
+        [gaps.as_strided((2, 3), (10, 2)), x.split(2, 1)[1].as_strided((5,), (9,)), narrow.as_strided((3,), (4,))],
+        [y.as_strided((9,), (7,)) for y in (filled, target)],
+        [written, written.as_strided((9,), (1,)), crossed, x.view(torch.int32).as_strided((2,), (3,))],
+        [torch.as_strided_scatter(last, x[0, 0], (6, 5), (2, 13), 1), x.as_strided((0, 3), (999, 1))],
+    )
+
+
+@case(randn(2, 3), randn(4))
+def lists_of_tensors(a, b):
+    xs, ys, halves = [a * 2, b * 2], [a.abs() + 1, b.abs() + 1], [0.5, -2.0]
+    torch._foreach_add_(xs, ys, alpha=3)
+    torch._foreach_mul_(xs, [2, -1])
+    torch._foreach_sub_(xs, [x.flip(0) for x in xs])
+    copies, zeros = ([torch.ones_like(x, dtype=torch.int32) for x in xs] for _ in range(2))
+    torch._foreach_copy_(copies, ys)
+    torch._foreach_zero_(zeros)
+    unary = "abs neg exp sigmoid frac round reciprocal sign max norm rsqrt log1p"
+    return (
+        [xs, copies, zeros, [getattr(torch, f"_foreach_{name}")(ys) for name in unary.split()]],
+        [
+            torch._foreach_div(xs, b[0]),
+            torch._foreach_pow(2, xs),
+            torch._foreach_pow(ys, xs),
+            torch._foreach_norm(xs, 1),
+        ],
+        [torch._foreach_maximum(xs, 0.5), torch._foreach_minimum(xs, ys), torch._foreach_clamp_min(xs, [0, 1])],
+        [
+            torch._foreach_lerp(xs, ys, 0.3),
+            torch._foreach_addcmul(xs, ys, ys, 2),
+            torch._foreach_addcdiv(xs, xs, ys, halves),
+        ],
+    )
+
+
+@case(randn(2, 3, 3), randn(7, 7, dtype=torch.float64), torch.tensor([[[1.0, 2], [2, 4]], [[0, 1], [3, 0]]]))
+def linear_systems(small, large, edge):
+    linalg, positive = torch.linalg, large @ large.T + torch.eye(7)
+    return (
+        [small.inverse(), linalg.inv(large), linalg.inv(small[:, :1, :1]), linalg.inv_ex(edge).info, edge.det()],
+        [linalg.solve(small, b) for b in (small[0, 0], small[:, 0], small[0, :, :2], small[:, None])],
+        [
+            linalg.solve(large, large[:2], left=False),
+            linalg.solve_ex(edge[0], edge).info,
+            linalg.matrix_power(large, -2),
+        ],
+        [linalg.slogdet(large), linalg.slogdet(edge), large.det(), positive.logdet()],
+        [linalg.solve_triangular(large, positive, upper=up, left=up, unitriangular=up) for up in (False, True)],
+        [linalg.cholesky(positive), linalg.cholesky(positive[:3, :3], upper=True), linalg.cholesky_ex(edge).info],
+        torch.cholesky_solve(large, positive),
+    )
+
+
+@case(torch.arange(-64, 64).view(4, 32) * 0.05, torch.tensor([0.1, 0.02, 0.3, 0.01]), torch.tensor([0, -3, 5, 100]))
+def quantized(x, scales, zeros):
+    """Half of the elements are ties."""
+    ops, results = torch.ops.quantized_decomposed, []
+    for limits in ((-128, 127, torch.int8), (0, 127, torch.uint8), (-(2**15), 2**15 - 1, torch.int16)):
+        chosen, symmetric = (
+            f.tensor(x, *limits[:2], 1e-6, limits[2]) for f in (ops.choose_qparams, ops.choose_qparams_symmetric)
+        )
+        for name, parameters in (("tensor", (0.1, 3)), ("tensor", chosen), ("channel", (scales, zeros, 0))):
+            levels = getattr(ops, f"quantize_per_{name}")(x, *parameters, *limits)
+            results += levels, getattr(ops, f"dequantize_per_{name}")(levels, *parameters, *limits)
+        results += chosen, symmetric
+    int8, int4 = (-128, 127, torch.int8), (-8, 7, torch.int8, 16)
+    # PyTorch traces this one with other types than it computes.
+    symmetric = [each.float() for each in ops.choose_qparams_per_token(x, torch.int8)]
+    for rows in (ops.choose_qparams_per_token_asymmetric(x, torch.int8), symmetric):
+        levels = ops.quantize_per_token(x, *rows, *int8)
+        results += rows, levels, ops.dequantize_per_token(levels, *rows, *int8, torch.float32)
+    groups = torch.stack([scales, scales * 2], 1), torch.stack([zeros, -zeros], 1) % 4
+    levels = ops.quantize_per_channel_group(x, *groups, *int4)
+    return results, levels, ops.dequantize_per_channel_group(levels, *groups, *int4, torch.float32)
+
+
+WINDOW = create_block_mask(lambda b, h, i, j: (i > j) & (i - j < 3), None, None, 6, 6, device="cpu")
+
+
+@case(X, randn(4, 6, 6), torch.tensor([[0, 0, 1, 1, 1, 2], [0, 1, 1, 1, 1, 1]]))
+def flex(x, table, documents):
+    def biased(score, b, h, i, j):
+        return torch.where(documents[b][i] == documents[b][j], score + table[h, i, j] * table[h][j][i], -math.inf)
+
+    def capped(score, b, h, i, j):
+        return (score / 2).tanh() * 2 - torch.exp2(-(h + 1.0)) * (i - j).abs()
+
+    return (
+        [flex_attention(x, -x, x * 2, change) for change in (None, biased, capped)],
+        flex_attention(x, x[:, :2] * 2, x[:, 2:] * 2, block_mask=WINDOW, scale=0.3, enable_gqa=True),
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.filterwarnings("ignore:Using padding")
+@pytest.mark.filterwarnings("ignore:Using padding", "ignore:flex_attention called")
 def test_operators_give_what_pytorch_gives(name):
     function, inputs = CASES[name]
     program = export(function, *inputs)
@@ -271,6 +397,51 @@ def test_narrow_floats_keep_their_type(dtype):
     assert_same(interpreted(export(function, x, w))(x=x, w=w), function(x, w))
 
 
+@pytest.mark.slow
+def test_strides_and_systems_of_symbolic_sizes():
+    def function(x):
+        y = x.T * 2
+        windows = y.as_strided((y.shape[0] - 1, 2, y.shape[1]), (y.stride(0), *y.stride()))
+        return windows, x[1:].as_strided((3,), (2,)), torch.linalg.inv(x @ x.T + torch.eye(x.shape[0]))
+
+    run = interpreted(export(function, randn(4, 6), dynamic=[{0: Dim.AUTO, 1: Dim.AUTO}]))
+    for x in (randn(3, 5), randn(7, 4)):
+        assert_same(run(x=x), function(x))
+
+
+def test_as_strided_cannot_reach_beyond_an_input():
+    for x in (randn(9)[:4], randn(9)[::2]):
+        with pytest.raises(tk.UnsupportedError, match="memory that is not part of the tensor"):
+            interpreted(export(lambda x: x.as_strided((5,), (1,)), x))
+
+
+def test_a_singular_matrix_fails_the_run():
+    x = randn(2, 5, 5)
+    with tk.compile(export(lambda x: torch.linalg.inv(x), x), threads=1) as model:
+        assert_same([torch.from_numpy(model(x.numpy()))], torch.linalg.inv(x), atol=1e-4, rtol=1e-4)
+        x[1, 3] = x[1, 0]
+        with pytest.raises(tk.RunError, match=r"a matrix in linalg\.inv is singular"):
+            model(x.numpy())
+
+
+def test_quantised_layers_become_integer_kernels():
+    ops, limits = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
+    filters, scales, zeros = (randn(8, 8, 3, 3) * 30).to(torch.int8), torch.full((8,), 0.01), torch.zeros(8).long()
+
+    def rounded(x, scale):
+        return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, scale, -5, *limits), scale, -5, *limits)
+
+    def function(x):
+        y = F.conv2d(rounded(x, 0.03), ops.dequantize_per_channel(filters, scales, zeros, 0, *limits))
+        return rounded(F.max_pool2d(rounded(y, 0.1), 2), 0.1)
+
+    graph = optimize(export(function, randn(1, 8, 6, 6)), Options(), Progress()).graph
+    operators = [value.op for value in graph.order()]
+    assert sum(isinstance(op, IntegerConv) for op in operators) == 1
+    assert operators.count(QUANTIZE) == 2
+
+
+@pytest.mark.slow
 def test_scales_of_symbolic_sizes():
     def function(x):
         return [F.interpolate(x, scale_factor=(1.2, 0.7), mode=mode) for mode in ("nearest", "bilinear")]
@@ -288,6 +459,12 @@ def test_what_is_observed_of_a_narrow_float_is_rounded_as_in_pytorch(dtype):
 
     x = torch.tensor([1, 1.25, -999.5, 0.5, -70], dtype=dtype)
     assert_same(interpreted(export(function, x))(x=x), function(x), atol=0, rtol=0)
+
+
+def test_strict_math_rounds_every_narrow_result():
+    x = torch.tensor([[300, 1], [0, 8]], dtype=torch.float16)
+    with tk.compile(export(lambda x: (x * x / x.max()).sum(1), x), strict_math=True, threads=1) as model:
+        assert model(x.numpy())[0] == math.inf
 
 
 @pytest.mark.parametrize("test", [torch.isinf, torch.isfinite, torch.nan_to_num, lambda y: (y - y).isnan()])

@@ -12,6 +12,7 @@ from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch import fx
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from tensorkiln.core.dim import LARGEST_DIMENSION
@@ -19,7 +20,8 @@ from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Size, Symbol, symbol, typical
 from tensorkiln.frontend.inputs import DeclaredInput, InputOptions
-from tensorkiln.frontend.torch.scalars import calculate, require
+from tensorkiln.frontend.torch.layouts import formulas
+from tensorkiln.frontend.torch.scalars import as_size, calculate, require
 from tensorkiln.frontend.torch.tensors import element_type
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.types import TensorType
@@ -55,23 +57,22 @@ def add_inputs(
         narrowed[size] = _within(narrowed.get(size, size), *_bounds(traced, ranges), where)
     # An axis that follows from others, such as 2 * n + 1, is still given as a dimension of its own.
     roots: dict[sympy.Expr, Size] = {}
-    formulas: dict[Size, Size] = {}
+    derived: dict[Size, Size] = {}
     for where, traced, size in sorted(axes, key=lambda axis: not axis[1].is_symbol):
-        formula = formulas[size] = _solved(graph, traced, narrowed[size], roots)
+        formula = derived[size] = _solved(graph, traced, narrowed[size], roots)
         graph.require_equal(narrowed[size], formula, f"the program was exported for {where} to be {formula}")
 
     def add(name: str, value: Value) -> Value:
         if value.data is not None:
             return graph.constant(value.data)
         given = options.add_input(graph, name, TensorType(value.dtype, tuple(narrowed[size] for size in value.shape)))
-        return respell(given, [formulas[size] if isinstance(size, Symbol) else size for size in value.shape])
+        return respell(given, [derived[size] if isinstance(size, Symbol) else size for size in value.shape])
 
     return {name: add(name, asked[name]) for name in examples}
 
 
-def _sizes(example: Example) -> list[sympy.Expr]:
-    shape: Sequence[Any] = example.shape if isinstance(example, torch.Tensor) else ()
-    return [size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size) for size in shape]
+def _sizes(example: Example) -> Sequence[sympy.Expr]:
+    return formulas(example.shape if isinstance(example, torch.Tensor) else ())
 
 
 def _bounds(traced: sympy.Expr, ranges: Ranges) -> tuple[int, int]:
@@ -107,6 +108,21 @@ def _solved(graph: Graph, traced: sympy.Expr, size: Size, roots: dict[sympy.Expr
         roots[new[0]] = (size - int(offset)) // int(slope)
     formula: Size = _evaluate(graph, str(traced), {str(root): value for root, value in roots.items()})
     return formula
+
+
+def traced_size(graph: Graph, traced: int | torch.SymInt, known: Mapping[fx.Node, object]) -> Size:
+    """An integer of the trace, such as a stride, in the sizes of the nodes that have been translated."""
+    (formula,) = formulas([traced])
+    if formula.is_number:
+        return int(formula)
+    terms: dict[str, object] = {}
+    for node, ours in known.items():
+        example = node.meta.get("val")
+        if isinstance(example, torch.SymInt) and isinstance(ours, Value | Size):
+            terms.setdefault(str(example.node.expr), ours)
+        elif isinstance(example, torch.Tensor) and isinstance(ours, Value):
+            terms = dict(zip(map(str, _sizes(example)), ours.shape, strict=False)) | terms
+    return as_size(_evaluate(graph, str(formula), terms))
 
 
 def require_guards(graph: Graph, guards: Sequence[str], inputs: Mapping[str, Value]) -> None:

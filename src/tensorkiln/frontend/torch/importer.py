@@ -4,38 +4,31 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tensorkiln.core.dtypes import BOOL, F64, I64
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.frontend.custom import REGISTERED_WITH_TORCH, CustomOperator, CustomOperators
 from tensorkiln.frontend.refusals import Refusals, Refused, Unknown
 from tensorkiln.frontend.torch import scalars
 from tensorkiln.frontend.torch.complex_numbers import Complex, translate_complex
+from tensorkiln.frontend.torch.keys import Keys
+from tensorkiln.frontend.torch.names import origin
 from tensorkiln.frontend.torch.operators import OPERATORS
-from tensorkiln.frontend.torch.registry import Node, Operator, operator_name
-from tensorkiln.frontend.torch.rounding import rounded_nodes, rounded_now, tests_for_overflow
+from tensorkiln.frontend.torch.registry import HIGHER_ORDER, Node, Operator, Scope, gives_complex, operator_name
+from tensorkiln.frontend.torch.rounding import always_rounded, rounded_nodes, rounded_now
 from tensorkiln.frontend.torch.tensors import as_array, element_type
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.ops.primitives import control
 from tensorkiln.ops.primitives.conversions import convert, held_as, widened
 
-_ASSERTIONS = ("aten::_assert_scalar", "aten::_assert_async", "aten::_assert_async.msg")
+_ASSERTIONS = ("aten::_assert_scalar", "aten::_assert_async", "aten::_assert_async.msg", "aten::_linalg_check_errors")
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit")
 """Keyword arguments that change no value, but for the type, which the recorded result shows."""
 _SIZE_TYPES = ("int", "List[int]", "Optional[int]", "Optional[List[int]]")
-
-
-def origin(node: fx.Node) -> str:
-    """The name, in the user's program, of the node that this one was decomposed from."""
-    sources = node.meta.get("from_node")
-    return str(sources[0].name) if sources and node.op == "call_function" else node.name
 
 
 def returned(module: fx.GraphModule) -> list[Any]:
@@ -43,33 +36,37 @@ def returned(module: fx.GraphModule) -> list[Any]:
 
 
 class Importer:
-    def __init__(self, operators: CustomOperators) -> None:
+    def __init__(self, operators: CustomOperators, keys: Keys) -> None:
         self._custom = {**REGISTERED_WITH_TORCH, **operators}
+        self._keys = keys
         self._weights: dict[object, Any] = {}
         self._refusals = Refusals()
-        self._sees_overflow = False
+        self._always_rounded = frozenset[torch.dtype]()
 
     def import_module(
         self, graph: Graph, module: fx.GraphModule, inputs: Sequence[object], wanted: Sequence[Any]
     ) -> list[Value]:
         """An input that is a torch.Tensor is a weight."""
-        self._sees_overflow = tests_for_overflow(module)
+        self._always_rounded = always_rounded(module, graph.strict_math)
         with self._refusals.reporting():
             return self._walk(graph, module, inputs, wanted)
+
+    def _body(self, module: fx.GraphModule, inputs: Sequence[object], graph: Graph) -> list[Value]:
+        return self._walk(graph, module, inputs, returned(module))
 
     def _walk(
         self, graph: Graph, module: fx.GraphModule, inputs: Sequence[object], wanted: Sequence[Any]
     ) -> list[Value]:
         given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         known: dict[fx.Node, Any] = {}
-        needed = _needed(module, wanted)
-        rounded = rounded_nodes(needed, wanted, self._sees_overflow)
+        scope, needed = Scope(known, self._keys, self._body), _needed(module, wanted)
+        rounded = rounded_nodes(needed, wanted, self._always_rounded)
         for node in needed:
             known[node] = Unknown.REFUSED
             kind = operator_name(node.target) if node.op == "call_function" else "tensor"
             with self._refusals.blaming(kind, origin(node)), graph.deriving_from([origin(node)]):
                 if node.op == "call_function":
-                    result = self._call(graph, node, known)
+                    result = self._call(Node(graph, node, scope))
                     known[node] = tree_map_only(Value, rounded_now, result) if node in rounded else result
                 else:
                     leaf = given[node] if node in given else operator.attrgetter(str(node.target))(module)
@@ -77,7 +74,7 @@ class Importer:
         results = _read(wanted, known)
         if any(isinstance(result, Complex) for result in results):
             raise UnsupportedError("a result cannot be complex; return torch.view_as_real of it")
-        return [_as_tensor(graph, result) for result in results]
+        return [scalars.as_tensor(graph, result) for result in results]
 
     def _leaf(self, graph: Graph, leaf: object) -> object:
         if isinstance(leaf, Complex):
@@ -91,51 +88,31 @@ class Importer:
             return graph.constant(self._weights.setdefault(place, array))
         return graph.adopt(leaf) if isinstance(leaf, Value) else leaf
 
-    def _call(self, graph: Graph, node: fx.Node, known: Mapping[fx.Node, Any]) -> object:
-        target = node.target
+    def _call(self, node: Node) -> object:
+        graph, source, known = node.graph, node.source, node.scope.known
+        target = source.target
         if isinstance(target, OpOverload):
             if custom := self._custom.get(target._schema.name):
-                return _call_custom(custom, graph, target, _arguments(target, node, known))
+                return _call_custom(custom, graph, target, _arguments(target, source, known))
             found = OPERATORS.get(operator_name(target))
-            if target.namespace == "aten" and any(Node(graph, x).gives_complex for x in (node, *node.all_input_nodes)):
-                return _translate_complex(found, Node(graph, node), target, _arguments(target, node, known))
+            if target.namespace == "aten" and any(map(gives_complex, (source, *source.all_input_nodes))):
+                return _translate_complex(found, node, target, _arguments(target, source, known))
             if found:
-                return _translate(found, Node(graph, node), target, _arguments(target, node, known))
+                return _translate(found, node, target, _arguments(target, source, known))
             hint = "" if target.namespace in ("aten", "prims") else "; see operators="
             raise UnsupportedError(f"this operator is not implemented{hint}")
         if target is operator.getitem:
-            results, number = _read(node.args, known)
-            if number >= len(results):
-                raise UnsupportedError(f"only the first {len(results)} results of its operator can be computed")
+            results, number = _read(source.args, known)
+            if number >= len(results) or results[number] is None:
+                raise UnsupportedError(f"result {number} of its operator cannot be computed")
             return results[number]
         if scalars.is_arithmetic(target):
-            return scalars.calculate(graph, target, *_read(node.args, known))
-        if target is torch.ops.higher_order.cond:
-            return self._branch(graph, *_read(node.args, known))
-        if target is torch.ops.higher_order.while_loop:
-            return self._loop(graph, *_read(node.args, known))
-        if inner := next((x for x in node.args if isinstance(x, OpOverload)), None):
+            return scalars.calculate(graph, target, *_read(source.args, known))
+        if isinstance(target, HigherOrderOperator) and (translate := HIGHER_ORDER.get(operator_name(target))):
+            return translate(node, *_read(source.args, known))
+        if inner := next((x for x in source.args if isinstance(x, OpOverload)), None):
             raise UnsupportedError(f"{operator_name(inner)} changes its arguments or has other effects")
         raise UnsupportedError("this function is not implemented")
-
-    def _body(self, module: fx.GraphModule, inputs: Sequence[object], graph: Graph) -> list[Value]:
-        return self._walk(graph, module, inputs, returned(module))
-
-    def _branch(
-        self, graph: Graph, test: scalars.Operand, then: fx.GraphModule, other: fx.GraphModule, inputs: Sequence[object]
-    ) -> list[Value]:
-        sides = partial(self._body, then, inputs), partial(self._body, other, inputs)
-        return control.branch(scalars.as_value(graph, test, BOOL), *sides)
-
-    def _loop(
-        self, graph: Graph, test: fx.GraphModule, body: fx.GraphModule, state: Sequence[Any], rest: Sequence[object]
-    ) -> list[Value]:
-        def one_pass(number: Value, before: Sequence[Value]) -> control.Pass:
-            after = self._body(body, [*before, *rest], number.graph)
-            return control.Pass(after, goes_on=self._body(test, [*after, *rest], number.graph)[0])
-
-        first = [_as_tensor(graph, x) for x in state]
-        return control.loop(graph, first, one_pass, None, self._body(test, [*first, *rest], graph)[0])
 
 
 def _needed(module: fx.GraphModule, wanted: Sequence[Any]) -> list[fx.Node]:
@@ -153,11 +130,6 @@ def _read(arguments: Any, known: Mapping[fx.Node, Any]) -> Any:
         return known[node]
 
     return fx.node.map_arg(arguments, look_up)
-
-
-def _as_tensor(graph: Graph, x: scalars.Operand) -> Value:
-    dtype = BOOL if isinstance(x, bool | scalars.Condition) else F64 if isinstance(x, float) else I64
-    return x if isinstance(x, Value) else scalars.as_value(graph, x, dtype)
 
 
 def _arguments(target: OpOverload, node: fx.Node, known: Mapping[fx.Node, Any]) -> dict[str, Any]:
@@ -213,6 +185,7 @@ def _typed(result: Any, example: object) -> Any:
     """With the element types of PyTorch's example."""
     if isinstance(example, list | tuple):
         return list(map(_typed, result, example))
-    if not isinstance(example, torch.Tensor) or result.dtype == (dtype := element_type(example.dtype.to_real())):
+    if result is None or not isinstance(example, torch.Tensor):
         return result
-    return held_as(convert(result, dtype.wide), dtype)
+    dtype = element_type(example.dtype.to_real())
+    return result if result.dtype == dtype else held_as(convert(result, dtype.wide), dtype)

@@ -1,4 +1,4 @@
-"""The names of a program's inputs and outputs, from the Python structures that hold them."""
+"""The names of a program's nodes, and of its inputs and outputs, from the Python structures that hold those."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from torch import fx
 from torch.export import ExportedProgram
 from torch.utils._pytree import TreeSpec
 
@@ -28,6 +29,12 @@ def output_names(spec: TreeSpec) -> list[str]:
     """`output` for a lone tensor, `output_0` and so on for a tuple, and the keys or fields of anything else."""
     paths = (path if path and isinstance(path[0], str) else ("output", *path) for path in _paths(spec))
     return distinct("_".join(map(str, path)) for path in paths)
+
+
+def origin(node: fx.Node) -> str:
+    """The name, in the user's program, of the node that this one was decomposed from."""
+    sources = node.meta.get("from_node")
+    return str(sources[0].name) if sources and node.op == "call_function" else node.name
 
 
 def distinct(names: Iterable[str]) -> list[str]:

@@ -13,12 +13,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.custom import REGISTERED_WITH_TORCH, CustomOperators
 from tensorkiln.frontend.inputs import InputOptions, chosen_outputs
+from tensorkiln.frontend.torch.decompositions import decompositions
 from tensorkiln.frontend.torch.dimensions import Example, add_inputs, require_guards
-from tensorkiln.frontend.torch.importer import Importer, origin, returned
-from tensorkiln.frontend.torch.names import distinct, input_names, output_names
-from tensorkiln.frontend.torch.operators import OPERATORS
+from tensorkiln.frontend.torch.importer import Importer, returned
+from tensorkiln.frontend.torch.keys import Keys
+from tensorkiln.frontend.torch.layouts import restore_layouts
+from tensorkiln.frontend.torch.names import distinct, input_names, origin, output_names
 from tensorkiln.frontend.torch.reader import calling_torch
-from tensorkiln.frontend.torch.registry import operator_name
 from tensorkiln.graph.graph import Graph, Value
 
 _WEIGHT_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -66,21 +67,27 @@ class Program:
         """Tensors and dynamic integers. Any other argument was fixed by the export."""
         return {name: node.meta["val"] for name, node in self._inputs.items()}
 
+    @property
+    def has_outputs(self) -> bool:
+        return bool(self._outputs)
+
     def to_graph(
         self,
         options: InputOptions,
         outputs: Iterable[str] | None,
         operators: CustomOperators,
         weights: Mapping[str, torch.Tensor] | None = None,
+        seed_input: str | None = None,
     ) -> Graph:
-        """`weights` fixes inputs as `constants` does, but without a copy."""
+        """`weights` fixes inputs as `constants` does, but without a copy. See `Keys` for `seed_input`."""
         graph, wanted, weights = Graph(strict_math=options.strict_math), self._wanted(outputs), weights or {}
         variable = {name: example for name, example in self.inputs.items() if name not in weights}
         values = add_inputs(graph, variable, self._ranges, options)
         require_guards(graph, self._guards, {self._positions[name]: x for name, x in values.items()} | values)
         given: dict[str, Value | torch.Tensor] = {**values, **weights}
         leaves = self._leaves | {node: given[name] for name, node in self._inputs.items()}
-        results = Importer(operators).import_module(graph, self._module, [*leaves.values()], [*wanted.values()])
+        importer = Importer(operators, Keys(graph, seed_input))
+        results = importer.import_module(graph, self._module, [*leaves.values()], [*wanted.values()])
         for name, value in zip(wanted, results, strict=True):
             graph.add_output(name, value)
         return graph
@@ -99,13 +106,21 @@ class Program:
 
 def _decomposed(exported: ExportedProgram, custom: set[str]) -> ExportedProgram:
     with calling_torch(UnsupportedError, "PyTorch cannot decompose the program"):
-        table = torch.export.default_decompositions()
-        for overload in list(table):
-            name = operator_name(overload)
-            if name in OPERATORS or name.partition(".")[0] in custom:
-                del table[overload]
-        functional: ExportedProgram = exported.run_decompositions(table)
+        functional: ExportedProgram = exported.run_decompositions(decompositions(custom))
+    restore_layouts(functional.graph, exported.graph)
+    for module in functional.graph_module.modules():
+        if isinstance(module, fx.GraphModule):
+            _unwrap_checks(module.graph)
     return functional
+
+
+def _unwrap_checks(graph: fx.Graph) -> None:
+    """PyTorch orders its checks of matrices by a token, as it does prints. Here they become plain assertions."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        if node.args[1] is torch.ops.aten._linalg_check_errors.default:
+            with graph.inserting_after(node):
+                check = graph.call_function(node.args[1], node.args[2:], node.kwargs)
+            check.meta["from_node"] = node.meta.get("from_node")
 
 
 def _is_alike(a: object, b: object) -> bool:

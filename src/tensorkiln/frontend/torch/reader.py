@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+import torch.ao.quantization.fx._decomposed  # Defines the operators that a quantised program names.
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 

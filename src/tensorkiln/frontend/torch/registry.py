@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import fx
@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.symbolic import Size
+from tensorkiln.frontend.torch.keys import Keys
 from tensorkiln.frontend.torch.scalars import Operand, as_value
 from tensorkiln.frontend.torch.tensors import element_type
 from tensorkiln.graph.graph import Graph, Value
@@ -35,11 +36,29 @@ TRAINING = "training mode is not implemented; call model.eval() first"
 
 
 @dataclass(frozen=True)
+class Scope:
+    """The state of the importer in one FX graph."""
+
+    known: Mapping[fx.Node, Any]
+    """What the nodes so far were translated to."""
+    keys: Keys
+    walk: Callable[[fx.GraphModule, Sequence[object], Graph], list[Value]]
+    """Translates another FX graph with these inputs, into the given graph."""
+
+
+@dataclass(frozen=True)
 class Node:
     """What a translation gets if it has a keyword parameter `node`."""
 
     graph: Graph
     source: fx.Node
+    scope: Scope
+
+    def example_of(self, position: int) -> Any:
+        """The traced tensor for a positional argument."""
+        argument = self.source.args[position]
+        assert isinstance(argument, fx.Node)
+        return argument.meta["val"]
 
     @property
     def result_type(self) -> DType:
@@ -48,7 +67,7 @@ class Node:
 
     @property
     def gives_complex(self) -> bool:
-        return any(isinstance(x, torch.Tensor) and x.is_complex() for x in tree_leaves(self.source.meta.get("val")))
+        return gives_complex(self.source)
 
     def promoted(self, operand: Operand) -> Value:
         """In the type that the result is computed in."""
@@ -67,6 +86,12 @@ class Operator:
 
 OPERATORS: dict[str, Operator] = {}
 """By the name of the overload, such as `aten::add.Tensor`. What is not here, PyTorch is asked to decompose."""
+HIGHER_ORDER: dict[str, Translation] = {}
+"""Those that take graphs and have no schema. A translation gets the node, and then its arguments as they are."""
+
+
+def gives_complex(node: fx.Node) -> bool:
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in tree_leaves(node.meta.get("val")))
 
 
 def operator_name(target: object) -> str:
@@ -76,6 +101,14 @@ def operator_name(target: object) -> str:
 def translates(*names: str, narrow: Narrow = Narrow.WIDENED) -> Callable[[_T], _T]:
     def decorate(translate: _T) -> _T:
         OPERATORS.update({name if "::" in name else f"aten::{name}": Operator(translate, narrow) for name in names})
+        return translate
+
+    return decorate
+
+
+def translates_higher_order(name: str) -> Callable[[_T], _T]:
+    def decorate(translate: _T) -> _T:
+        HIGHER_ORDER[name] = translate
         return translate
 
     return decorate

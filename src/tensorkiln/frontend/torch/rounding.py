@@ -1,6 +1,6 @@
-"""Which 16-bit results are rounded at once, as eager PyTorch rounds them all.
+"""Which 16-bit results are rounded at once. Eager PyTorch rounds them all, and so does `strict_math`.
 
-The others stay in float32 until they are stored, which keeps their arithmetic visible to the passes. That is not
+By default most stay in float32 until they are stored, which keeps their arithmetic visible to the passes. That is not
 allowed where the difference would grow beyond a last digit:
 
 - In a program that looks for infinities or NaNs, every float16 result is rounded, since any may be what overflows.
@@ -34,19 +34,22 @@ def rounded_now(x: Value) -> Value:
     return convert(widened(x), x.dtype) if is_held_wide(x) else x
 
 
-def tests_for_overflow(program: fx.GraphModule) -> bool:
-    """Also in its branches and loops. `isfinite` and `nan_to_num` arrive as comparisons."""
+def always_rounded(program: fx.GraphModule, strict_math: bool) -> frozenset[torch.dtype]:
+    """The types of which every result is rounded, in the program's branches and loops too."""
+    if strict_math:
+        return _HALVES
     graphs = (module.graph for module in program.modules() if isinstance(module, fx.GraphModule))
-    return any(_is_test_for_overflow(node) for graph in graphs for node in graph.nodes)
+    sees_overflow = any(_is_test_for_overflow(node) for graph in graphs for node in graph.nodes)
+    return frozenset([torch.float16] if sees_overflow else [])
 
 
-def rounded_nodes(nodes: Sequence[fx.Node], outputs: Sequence[Any], sees_overflow: bool) -> set[fx.Node]:
+def rounded_nodes(nodes: Sequence[fx.Node], outputs: Sequence[Any], always: frozenset[torch.dtype]) -> set[fx.Node]:
     """`nodes` are in the graph's order."""
     observed = {node for node in outputs if isinstance(node, fx.Node)}
     for node in reversed(nodes):
         if _observes(node) or (node in observed and _types(node) & _HALVES and _is_elementwise(node)):
             observed.update(node.all_input_nodes)
-    return observed | {node for node in nodes if sees_overflow and torch.float16 in _types(node)}
+    return observed | {node for node in nodes if _types(node) & always}
 
 
 def _types(node: fx.Node) -> set[torch.dtype]:
@@ -59,6 +62,7 @@ def _function(node: fx.Node) -> str:
 
 
 def _is_test_for_overflow(node: fx.Node) -> bool:
+    """`isfinite` and `nan_to_num` arrive as comparisons."""
     if _function(node) not in _COMPARISONS:
         return _function(node) in ("isinf", "isnan")
     a, b = node.args

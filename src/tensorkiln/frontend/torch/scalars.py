@@ -48,6 +48,12 @@ def as_value(graph: Graph, x: Operand, dtype: DType) -> Value:
     return convert(x, dtype)
 
 
+def as_tensor(graph: Graph, x: Operand) -> Value:
+    """A number gets the type that Python has it in."""
+    dtype = BOOL if isinstance(x, bool | Condition) else F64 if isinstance(x, float) else I64
+    return x if isinstance(x, Value) else as_value(graph, x, dtype)
+
+
 def as_size(x: Value | Size) -> Size:
     return measured_sizes(x, "size")[0] if isinstance(x, Value) else x
 

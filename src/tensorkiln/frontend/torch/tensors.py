@@ -26,6 +26,9 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 
 def as_tensor(array: Array) -> torch.Tensor:
+    if not array.size:
+        # NumPy gives an empty array strides of zero, with which PyTorch refuses some views.
+        return torch.empty(array.shape, dtype=_TORCH_DTYPES[dtype_of(array)])
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
     dtype = dtype_of(array)

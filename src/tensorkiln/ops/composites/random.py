@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorkiln.core.dtypes import F32, F64, U64, DType
 from tensorkiln.core.errors import ModelError
-from tensorkiln.core.symbolic import Shape, product
+from tensorkiln.core.symbolic import Shape, Size, product
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.composites.grids import positions
@@ -26,25 +26,36 @@ _OTHER_STREAM = 1 << 63
 _shift_right = ew.Elementwise("drop_bits", np.right_shift, operator.rshift, frozenset({U64}))
 
 
-def uniform(graph: Graph, key: int, shape: Shape, dtype: DType) -> Value:
+def hashed(key: Value | int, counters: Value) -> Value:
+    """The outputs of the generator that starts at `key`, after these numbers of steps. All are uint64."""
+    state = ew.add(ew.multiply(counters, _STEP), key)
+    for shift, factor in _ROUNDS:
+        state = ew.multiply(ew.bit_xor(state, _shift_right(state, shift)), factor)
+    return state
+
+
+def bits(graph: Graph, key: Value | int, shape: Shape) -> Value:
+    """64 of them in each element."""
+    require_sizes(graph, shape)
+    return reshape(hashed(key, ew.cast(positions(graph, product(shape)), U64)), shape)
+
+
+def uniform(graph: Graph, key: Value | int, shape: Shape, dtype: DType) -> Value:
     """Between 0 and 1, and never either."""
     if dtype not in _FRACTION_BITS:
         raise ModelError(f"random numbers must be floats, not {dtype.value}")
-    require_sizes(graph, shape)
-    bits = ew.add(ew.multiply(ew.cast(positions(graph, product(shape)), U64), _STEP), key)
-    for shift, factor in _ROUNDS:
-        bits = ew.multiply(ew.bit_xor(bits, _shift_right(bits, shift)), factor)
     kept = _FRACTION_BITS[dtype]
-    return reshape(ew.multiply(ew.add(ew.cast(_shift_right(bits, 64 - kept), dtype), 0.5), 2.0**-kept), shape)
+    return ew.multiply(ew.add(ew.cast(_shift_right(bits(graph, key, shape), 64 - kept), dtype), 0.5), 2.0**-kept)
 
 
-def normal(graph: Graph, key: int, shape: Shape, dtype: DType) -> Value:
+def normal(graph: Graph, key: Value | int, shape: Shape, dtype: DType) -> Value:
     """By the Box-Muller transform."""
     radius = ew.sqrt(ew.multiply(ew.log(uniform(graph, key, shape, dtype)), -2))
-    return ew.multiply(radius, ew.cos(ew.multiply(uniform(graph, key ^ _OTHER_STREAM, shape, dtype), 2 * math.pi)))
+    other = ew.bit_xor(key, _OTHER_STREAM) if isinstance(key, Value) else key ^ _OTHER_STREAM
+    return ew.multiply(radius, ew.cos(ew.multiply(uniform(graph, other, shape, dtype), 2 * math.pi)))
 
 
-def categorical(key: int, logits: Value, count: int) -> Value:
+def categorical(key: Value | int, logits: Value, count: Size) -> Value:
     """`count` classes for each row. With Gumbel noise added, the largest logit falls as the softmax says."""
     batch, classes = logits.shape
     noise = ew.log(ew.negate(ew.log(uniform(logits.graph, key, (batch, count, classes), logits.dtype))))

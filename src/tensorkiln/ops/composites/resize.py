@@ -64,7 +64,7 @@ class Stretch:
     """A float32 scalar if only a run knows it. None: the ratio of the lengths."""
     region: tuple[float, float] = (0.0, 1.0)
     step: Value | None = None
-    """A float32 scalar that positions are multiplied by, in place of the division by the scale, which rounds otherwise."""
+    """A float32 scalar that positions are multiplied by, since a division by the scale rounds otherwise."""
 
 
 def scaled_length(x: Value, axis: int, scale: Value | float) -> Size:

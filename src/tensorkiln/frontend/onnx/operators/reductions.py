@@ -8,7 +8,7 @@ from tensorkiln.frontend.onnx.registry import Ints, register, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.composites import statistics
-from tensorkiln.ops.composites.determinant import LARGEST_ORDER, determinant
+from tensorkiln.ops.composites.linear_systems import determinant
 from tensorkiln.ops.composites.shaping import squeeze
 from tensorkiln.ops.primitives.elementwise import log, multiply
 from tensorkiln.ops.primitives.primitive import normalize_axes, normalize_axis
@@ -90,6 +90,6 @@ def cumulative_product(x: Value, axis: int, *, exclusive: bool = False, reverse:
     return scan(Reducer.PRODUCT, x, normalize_axis(axis, x.rank), exclusive, reverse)
 
 
-@translates("Det", 11, f"Matrices of a fixed size, up to {LARGEST_ORDER}.")
+@translates("Det", 11)
 def det(x: Value) -> Value:
     return determinant(x)

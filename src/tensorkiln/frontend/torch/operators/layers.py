@@ -17,7 +17,6 @@ from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.composites import norms, pooling, unpooling
 from tensorkiln.ops.composites.arithmetic import remainder
 from tensorkiln.ops.composites.conv_transpose import conv_transpose
-from tensorkiln.ops.composites.determinant import determinant
 from tensorkiln.ops.composites.einsum import einsum
 from tensorkiln.ops.composites.grids import full, positions
 from tensorkiln.ops.composites.indexing import take
@@ -31,7 +30,6 @@ from tensorkiln.ops.primitives.reindex import move_axis
 from tensorkiln.ops.primitives.window import Window
 
 translates("matmul", "mm", "bmm", "mv", "dot")(matmul)
-translates("_linalg_det")(lambda x: [determinant(x)])
 translates("einsum")(lambda equation, operands, path=None: einsum(equation, operands))
 
 

@@ -12,6 +12,7 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import grids, shaping
 from tensorkiln.ops.composites.indexing import take
 from tensorkiln.ops.composites.narrow import Narrow
+from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives import movement
 from tensorkiln.ops.primitives.conversions import convert
 from tensorkiln.ops.primitives.primitive import normalize_axis
@@ -31,7 +32,7 @@ def squeeze(x: Value, dims: Ints | int | None = None, *, node: Node) -> Value:
     """The axes that go are those that went in the export, whatever `shapes` has made of the others."""
     named = range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims
     axes = [axis_of(x, dim) for dim in named] if x.rank else []
-    traced = node.source.all_input_nodes[0].meta["val"].shape
+    traced = node.example_of(0).shape
     ones = [axis for axis in axes if isinstance(traced[axis], int) and traced[axis] == 1]
     for size in (x.shape[axis] for axis in axes if axis not in ones):
         x.graph.require(maximum(size - 2, -size), f"a size of 1 would change the rank, so {size} must not be 1")
@@ -113,6 +114,20 @@ def diagonal(x: Value, offset: int, first: int, second: int) -> Value:
     top, left = max(-offset, 0), max(offset, 0)
     length = maximum(minimum(x.shape[-2] - top, x.shape[-1] - left), 0)
     return reindex(x, (*x.shape[:-2], length), lambda *i: (*i[:-1], i[-1] + top, i[-1] + left))
+
+
+@moves("diagonal_scatter")
+def replace_diagonal(x: Value, new: Value, offset: int, first: int, second: int) -> Value:
+    rows, columns = axis_of(x, first), axis_of(x, second)
+    if new.type.elements == 0:
+        return x
+
+    def source(*i: Size) -> Sequence[Size]:
+        along = minimum(maximum(i[rows] - max(-offset, 0), 0), new.shape[-1] - 1)
+        return (*(at for axis, at in enumerate(i) if axis not in (rows, columns)), along)
+
+    row, column = (grids.positions(x.graph, x.shape[axis], axis, x.rank) for axis in (rows, columns))
+    return ew.where(ew.equal(ew.subtract(column, row), offset), reindex(convert(new, x.dtype), x.shape, source), x)
 
 
 @moves("unfold")

@@ -63,14 +63,17 @@ def _stretch(x: Value, axis: int, length: Size, scale: float | None, shortcuts: 
 def _resized(
     sampling: Sampling, x: Value, lengths: Sizes, scales: Sequence[float] | None, shortcuts: Shortcuts
 ) -> Value:
-    axes = zip(range(2, x.rank), lengths, scales or [None] * len(lengths), strict=True)
-    return resize(x, [_stretch(x, axis, length, scale, shortcuts) for axis, length, scale in axes], sampling)
+    stretches = [
+        _stretch(x, axis, length, scales[axis - 2] if scales else None, shortcuts)
+        for axis, length in enumerate(lengths, 2)
+    ]
+    return resize(x, stretches, sampling)
 
 
 @translates("upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec")
 def nearest(x: Value, sizes: Sizes | None, scales: Sequence[float] | None, *, node: Node) -> Value:
     """Only PyTorch's kernel for channels last takes shortcuts, so its choice of kernel is followed here."""
-    lengths, example = _lengths(x, sizes, scales), node.source.all_input_nodes[0].meta["val"]
+    lengths, example = _lengths(x, sizes, scales), node.example_of(0)
     margin = _SMALL_IMAGE - sum(lengths) if x.rank == 4 else -1
     if x.rank > 3 and is_laid_out_as(example, (0, *range(2, x.rank), 1)):
         margin = maximum(margin, x.shape[1] - _MANY_CHANNELS)
@@ -100,7 +103,7 @@ def interpolate(
 
 
 def _between_corners(x: Value, axis: int, length: Size) -> Stretch:
-    """With antialiasing, `align_corners` sets only the distance between samples. They start half of it from the edge."""
+    """Here `align_corners` sets only the distance between samples. The first is half of it from the edge."""
     old = x.shape[axis]
     if length == old:
         return Stretch(axis, length)

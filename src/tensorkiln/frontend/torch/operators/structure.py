@@ -18,6 +18,7 @@ from tensorkiln.ops.primitives.reindex import broadcast_to, reshape
 sees_types = partial(translates, narrow=Narrow.SEEN)
 
 sees_types("alias", "clone", "detach", "lift_fresh_copy")(lambda x: x)
+sees_types("prims::copy_strided")(lambda x, strides: x)
 sees_types("sym_size.int")(lambda x, dim: x.shape[axis_of(x, dim)])
 sees_types("sym_numel")(lambda x: x.type.elements)
 
@@ -46,7 +47,7 @@ def full(shape: Sizes, fill: Operand = 0, *, node: Node) -> Value:
 
 
 @sees_types("empty_strided", "empty_permuted")
-def empty(shape: Sizes, layout: Sizes, *, node: Node) -> Value:
+def empty(shape: Sizes, strides_or_order: Sizes, *, node: Node) -> Value:
     return full(shape, node=node)
 
 
