@@ -98,7 +98,7 @@ def test_gradients_may_be_enabled_but_not_asked_for():
 
 
 @torch.no_grad()
-def test_writes_reach_buffers_and_inputs_across_a_graph_break():
+def test_writes_reach_buffers_and_inputs_across_a_graph_break(models):
     class Counter(nn.Module):
         def __init__(self):
             super().__init__()
@@ -115,6 +115,7 @@ def test_writes_reach_buffers_and_inputs_across_a_graph_break():
     fast = compiled(copy.deepcopy(model))
     for _ in range(2):
         assert_close((fast(ours), ours, fast.total), (model(theirs), theirs, model.total))
+    assert models[0]() is not None, "the graph that writes to the buffer was compiled again"
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from tensorkiln.core.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.torch import aliases
 from tensorkiln.torch.captured import Captured, Compiled
 from tensorkiln.torch.weights import Snapshot
 
@@ -42,30 +43,37 @@ class _Runner:
 
     def run(self, *arguments: Any) -> Sequence[object]:
         captured = self._captured
-        weights = [*map(arguments.__getitem__, captured.weights)]
-        key = (*map(id, weights), *(arguments[number].item() for number in captured.floats))
+        written = captured.written(arguments)
+        weights = [arguments[number] for number in captured.weights if number not in written]
+        overlaps = aliases.overlaps(arguments, written)
+        key = (*map(id, weights), *(arguments[number].item() for number in captured.floats), *overlaps)
         found = self._by_weights.get(key)
         if found is None or not found[0].is_current(weights):
             # The models go with the weights, before another tensor can be given the identity of one.
             forget = self._by_weights.pop
             found = self._by_weights[key] = Snapshot(weights, lambda _: forget(key, None)), []
-        results = self._run_any(found[1], arguments)
-        if torch.is_grad_enabled() and captured.differentiable:
+        results = captured.results.restore(self._run_any(found[1], arguments, overlaps), arguments)
+        if torch.is_grad_enabled() and (differentiable := captured.results.differentiable):
             sources = [x for x in arguments if isinstance(x, torch.Tensor) and x.requires_grad]
             mark: Callable[..., Sequence[torch.Tensor]] = _WithoutBackward.apply
-            marked = mark([results[number] for number in captured.differentiable], *sources)
-            for number, result in zip(captured.differentiable, marked, strict=True):
+            marked = mark([results[number] for number in differentiable], *sources)
+            for number, result in zip(differentiable, marked, strict=True):
                 results[number] = result
-        return captured.finish(results, arguments)
+        if captured.grad_mode is not None:
+            torch.set_grad_enabled(bool(captured.grad_mode))
+        return results
 
-    def _run_any(self, models: list[Compiled], arguments: Sequence[Any]) -> list[Any]:
+    def _run_any(self, models: list[Compiled], given: Sequence[Any], overlaps: Sequence[aliases.Overlap]) -> list[Any]:
+        arguments = list(given)
+        for overlap in overlaps:
+            arguments[overlap.argument] = overlap.memory(given)
         for compiled in models:
             try:
                 return compiled.run(arguments)
             except InputError:
                 pass  # The export assumed more of the sizes than dynamo's guards do.
         with self._compiling:
-            compiled = self._captured.compile(arguments, export_again=bool(models))
+            compiled = self._captured.compile(arguments, overlaps, export_again=bool(models))
         results = compiled.run(arguments)
         models.append(compiled)
         return results
