@@ -402,7 +402,8 @@ def test_strides_and_systems_of_symbolic_sizes():
     def function(x):
         y = x.T * 2
         windows = y.as_strided((y.shape[0] - 1, 2, y.shape[1]), (y.stride(0), *y.stride()))
-        return windows, x[1:].as_strided((3,), (2,)), torch.linalg.inv(x @ x.T + torch.eye(x.shape[0]))
+        positive = x @ x.T + torch.eye(x.shape[0])
+        return windows, x[1:].as_strided((3,), (2,)), positive.inverse(), torch.linalg.cholesky(positive)
 
     run = interpreted(export(function, randn(4, 6), dynamic=[{0: Dim.AUTO, 1: Dim.AUTO}]))
     for x in (randn(3, 5), randn(7, 4)):
@@ -416,8 +417,8 @@ def test_as_strided_cannot_reach_beyond_an_input():
 
 
 def test_a_singular_matrix_fails_the_run():
-    x = randn(2, 5, 5)
-    with tk.compile(export(lambda x: torch.linalg.inv(x), x), threads=1) as model:
+    x, order = randn(2, 5, 5), Dim("order", max=64)
+    with tk.compile(export(lambda x: torch.linalg.inv(x), x, dynamic=[{1: order, 2: order}]), threads=1) as model:
         assert_same([torch.from_numpy(model(x.numpy()))], torch.linalg.inv(x), atol=1e-4, rtol=1e-4)
         x[1, 3] = x[1, 0]
         with pytest.raises(tk.RunError, match=r"a matrix in linalg\.inv is singular"):

@@ -22,8 +22,8 @@ from tensorkiln.ops.primitives.movement import Gather, concat
 from tensorkiln.ops.primitives.reduce import reduce
 from tensorkiln.ops.primitives.reindex import broadcast_shapes, broadcast_to, reindex, respell, slice_axis
 
-_MOST_UNROLLED_STEPS = 4
-"""The matrices of geometry. Their steps fold if they are constants, and any other order takes one loop's kernels."""
+_MOST_UNROLLED_STEPS = 32
+"""Unrolled steps fold for constants and run on a GPU, but each has kernels of its own. More become a loop."""
 
 
 class Solution(NamedTuple):
