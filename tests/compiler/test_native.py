@@ -27,7 +27,9 @@ SIZES = {"batch": 2, "height": 21, "width": 27, "tokens": 19}
 def compilation():
     """The example runs at the typical sizes, so these are odd ones, which reach the kernels' tails."""
     batch, height, width, tokens = (tk.Dim(name, typical=size) for name, size in SIZES.items())
-    return compile_model(network(), Options({"image": (batch, 3, height, width), "ids": (batch, tokens)}, name="net"))
+    return compile_model(
+        network(), Options(shapes={"image": (batch, 3, height, width), "ids": (batch, tokens)}, name="net")
+    )
 
 
 @pytest.fixture

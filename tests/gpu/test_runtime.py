@@ -23,6 +23,7 @@ from gpu.environment import (
     under_oclgrind,
 )
 from gpu.handwritten_plan import assert_right, build, plan
+from models import parse
 from tensorkiln.codegen.gpu.tables import order_commands
 from tensorkiln.core.target import TARGETS, check_target_pattern, find_target, host
 from tensorkiln.runtime.sources import c_source
@@ -48,7 +49,7 @@ def test_targets():
     with pytest.raises(tk.UnsupportedError, match=r"are neon, dotprod, i8mm, opencl$"):
         find_target("aarch64-android:cuda")
     with pytest.raises(tk.UnsupportedError, match="cannot be freestanding"):
-        build("opencl", freestanding=True)
+        tk.compile(parse("(float[2] x) => (float[2] y) { y = Relu(x) }"), target="opencl", freestanding=True)
 
 
 def test_a_tensor_is_awaited_before_its_first_use_and_fetched_after_its_last():

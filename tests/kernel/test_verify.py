@@ -8,6 +8,7 @@ from models import parse
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.core.dtypes import F32, I32
+from tensorkiln.core.gpu import PHONE
 from tensorkiln.core.symbolic import index, symbol
 from tensorkiln.kernel import lowering
 from tensorkiln.kernel.algorithm import Tensor
@@ -97,7 +98,7 @@ def test_what_a_predicate_protects_or_a_scope_has_ended_is_no_fault():
 
 @pytest.mark.parametrize(("waits", "reads_again"), [(True, False), (False, False), (True, True)])
 def test_a_block_program_may_reuse_shared_memory_only_when_all_threads_are_done_with_it(waits, reads_again):
-    program = BlockProgram(8, {"block": 2})
+    program = BlockProgram(PHONE, 8, {"block": 2})
     first = program.shared("first", F32, 8)
     program.store(first[program.thread], ZERO)
     program.emit(*[Barrier()] * waits)

@@ -50,5 +50,5 @@ def test_a_decoder_computes_with_the_rounded_weights_and_keeps_them_packed(bits)
 
 
 def test_an_unknown_type_is_refused():
-    with pytest.raises(tk.ModelError, match="weights must be float16, int8 or int4, not 'int3'"):
+    with pytest.raises(tk.ModelError, match="weights must be one of float16, int8, int4, not 'int3'"):
         tk.compile(DECODER, weights="int3")
