@@ -325,6 +325,8 @@ class _FunctionBuilder:
     def _for(self, loop: Loop, variable: Symbol, extent: Size, most: Size, body: Block) -> Block:
         if loop.kind.is_unrolled:
             width = min(highest(extent), highest(most))
+            if width > LONGEST_UNROLL:  # Intervals lose what the terms of a difference have in common.
+                width = next((n for n in range(1, LONGEST_UNROLL + 1) if at_most(extent, n)), width)
             if width > LONGEST_UNROLL:
                 raise ScheduleError(f"cannot unroll {loop.name} of {loop.stage.name}: its extent is {extent}")
             return (For(variable, extent, loop.kind, width, body),)

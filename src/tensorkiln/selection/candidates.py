@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from tensorkiln.core.symbolic import Size
-from tensorkiln.core.verifying import blaming
+from tensorkiln.core.verifying import blaming, is_verifying
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.lowering import Kernel, lower
-from tensorkiln.kernel.schedule import Schedule
+from tensorkiln.kernel.schedule import Schedule, ScheduleError
 from tensorkiln.kernel.statements import Buffer, Function
 from tensorkiln.schedules.family import KernelFamily
 from tensorkiln.selection.operands import Operands
@@ -37,19 +38,40 @@ class ScheduledKernel:
     """It does nothing at the sizes where this is negative."""
 
 
+def candidates_of(families: Iterable[KernelFamily[Any]]) -> Iterator[Candidate]:
+    return (Candidate(family, config, family.cycles(config)) for family in families for config in family.configs())
+
+
 def schedule_group(
     operands: Operands,
     options: Sequence[Candidate],
+    last_resort: Iterable[Candidate],
     label: str | None,
     layouts: Mapping[int, Layout],
     finish: Callable[[Function], Function],
 ) -> list[ScheduledKernel]:
     """With the candidate that has this label if there is one, else the cheapest. `layouts` are for constant inputs.
 
-    At any sizes, exactly one of the kernels does the work.
+    One that cannot be scheduled gives way to the next. That is a fault of its family, so the verifier reports it.
     """
-    labelled = [option for option in options if option.label == label] if label else []
-    candidate = min(labelled or options, key=lambda option: option.cycles)
+    preferred = sorted(options, key=lambda option: (label is not None and option.label != label, option.cycles))
+    failures: list[tuple[Candidate, ScheduleError]] = []
+    for candidate in chain(preferred, last_resort):
+        try:
+            kernels = _schedule(operands, candidate, layouts, finish)
+        except ScheduleError as error:
+            failures.append((candidate, error))
+            continue
+        if failures and is_verifying():
+            raise AssertionError(f"{failures[0][0].label} gave way to {candidate.label}: {failures[0][1]}")
+        return kernels
+    raise failures[0][1]
+
+
+def _schedule(
+    operands: Operands, candidate: Candidate, layouts: Mapping[int, Layout], finish: Callable[[Function], Function]
+) -> list[ScheduledKernel]:
+    """At any sizes, exactly one of the kernels does the work."""
     tensors = [operands.tensors[value] for value in operands.group.inputs]
 
     @blaming(f"scheduled as {candidate.label}")

@@ -64,6 +64,13 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
             raise AssertionError(f"{op} has no kernel family")
 
 
+def automatic_family(operands: Operands, target: Target) -> Iterator[KernelFamily[Any]]:
+    """The schedule that users' operators get, which takes any algorithm."""
+    anchor = operands.group.anchor
+    if anchor and isinstance(anchor.op, MatMul | Conv | Depthwise | Pool | Reduce | Softmax | Normalize | Attention):
+        yield Automatic(target, operands.epilogue, anchor.op.algorithm(*operands.of(anchor)), None)
+
+
 def _depthwise(
     target: Target, epilogue: Epilogue, op: Depthwise | Pool, x: Tensor, *filters: Tensor
 ) -> DepthwiseWindow:

@@ -7,7 +7,7 @@ methods that need those import them.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -61,19 +61,23 @@ class Backend(ABC):
     def families(self, operands: Operands, techniques: Set[Technique]) -> Iterable[KernelFamily[Any]]: ...
 
     def candidates(self, operands: Operands, techniques: Set[Technique]) -> list[Candidate]:
-        from tensorkiln.selection.candidates import Candidate
+        from tensorkiln.selection.candidates import candidates_of
 
-        families = self.families(operands, techniques)
-        return [Candidate(each, config, each.cycles(config)) for each in families for config in each.configs()]
+        return list(candidates_of(self.families(operands, techniques)))
+
+    def last_resort(self, operands: Operands) -> Iterator[KernelFamily[Any]]:
+        """Slower families that assume less, for a group whose candidates all fail. Tuning does not see them."""
+        return iter(())
 
     def schedule(
         self, group: Group, techniques: Set[Technique], label: str | None, layouts: Mapping[int, Layout]
     ) -> list[ScheduledKernel]:
-        from tensorkiln.selection.candidates import schedule_group
+        from tensorkiln.selection.candidates import candidates_of, schedule_group
         from tensorkiln.selection.operands import Operands
 
         operands = Operands(group)
-        return schedule_group(operands, self.candidates(operands, techniques), label, layouts, self.finish_function)
+        options, last_resort = self.candidates(operands, techniques), candidates_of(self.last_resort(operands))
+        return schedule_group(operands, options, last_resort, label, layouts, self.finish_function)
 
     def finish_function(self, function: Function) -> Function:
         """Its own transformations of a loop nest."""

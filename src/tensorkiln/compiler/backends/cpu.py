@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.codegen.tables import print_tables
@@ -34,6 +34,11 @@ class CpuBackend(Backend):
         from tensorkiln.selection.cpu import cpu_families
 
         return cpu_families(operands, self.target, techniques)
+
+    def last_resort(self, operands: Operands) -> Iterator[KernelFamily[Any]]:
+        from tensorkiln.selection.cpu import automatic_family
+
+        return automatic_family(operands, self.target)
 
     def print_function(self, function: Function, family: str) -> CFunction:
         from tensorkiln.codegen.functions import c_function
