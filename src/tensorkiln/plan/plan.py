@@ -106,6 +106,8 @@ class Verb(IntEnum):
     """As many bytes as slot `a` says."""
     APPEND = 7
     """Copy likewise, to the place that the int64 at `counter` numbers. There is room for slot `b` of them."""
+    RESERVE = 8
+    """Ask for more of `capacity` if slot `a` is beyond it."""
 
 
 NOWHERE = Location(Space.WEIGHTS, 0)

@@ -60,7 +60,7 @@ def make_plan(
     With the `widening_groups`, which `groups` must hold compiled, large float32 weights are stored as float16.
     """
     capacities = Capacities(graph)
-    symbols = (*graph.dimensions, *capacities.of.values(), *capacities.unknowns)
+    symbols = (*graph.dimensions, *capacities.dimensions, *capacities.unknowns)
     if len({symbol.name for symbol in symbols}) < len(symbols):
         raise ModelError(f"rename the model's dimensions, which clash with these: {symbols[len(graph.dimensions) :]}")
     slots = Slots(symbols)
@@ -91,7 +91,7 @@ def make_plan(
     plan = Plan(
         dimensions=(
             *(Dimension(d.name, lowest(d), highest(d), typical(d)) for d in graph.dimensions),
-            *(Dimension(d.name, lowest(d), highest(d), _FIRST_CAPACITY, True) for d in capacities.of.values()),
+            *(Dimension(d.name, lowest(d), highest(d), _FIRST_CAPACITY, True) for d in capacities.dimensions),
         ),
         sizes=slots.program,
         requirements=tuple(

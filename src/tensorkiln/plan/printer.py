@@ -79,6 +79,8 @@ class _Printer:
                 return f"fail unless {formulas[action.a]} >= 0: {action.message!a}"
             case Verb.MEASURE:
                 return f"read the size {self._planned.symbols[action.unknown]} from {source}"
+            case Verb.RESERVE:
+                return f"stop for more {self._planned.symbols[action.capacity]} if {formulas[action.a]} is beyond it"
             case Verb.JUMP:
                 return f"jump to action {action.a}"
             case Verb.JUMP_UNLESS:

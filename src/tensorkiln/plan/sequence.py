@@ -66,6 +66,8 @@ class Sequencer:
         self._widenings = [self._groups[group.output] for group in widenings]
         self._weight_places: dict[tuple[Op, Layout], Location] = {}
         self._steps_run = 0
+        self._reserved: set[Action] = set()
+        """The checks that stand in front of the current straight run."""
 
     def add_model(self, graph: Graph, written_last: Set[str]) -> None:
         """Some outputs may share memory with an input, so they are made in the arena and copied out at the end."""
@@ -74,6 +76,7 @@ class Sequencer:
         self._add_graph(graph, [Location(Space.INPUT, n) for n in range(len(graph.inputs))])
         for name, x, place in outputs:
             if name in written_last:
+                self._reserve(*x.shape)
                 self._act(Action(Verb.COPY, self._slots.of(x.type.bytes)), self._places[x], place)
         self._next_action()
 
@@ -116,6 +119,7 @@ class Sequencer:
         for routine in compiled.kernel.routines:
             if routine.writes not in places:
                 places[routine.writes] = self._destination(compiled, routine)
+            self._reserve(routine.scratch_bytes)
             step = Step(routine, tuple(places[operand] for operand in (*routine.reads, routine.writes)), compiled)
             self._touch(step.places)
             (self.setup if routine.runs_once else self.steps).append(step)
@@ -133,16 +137,18 @@ class Sequencer:
 
     def _add_loop(self, node: Value, op: Loop) -> list[Place]:
         operands, count = list(map(self._stored, node.operands)), op.state_count
-        results: list[Place] = [self._allocate(type.bytes) for type in op.types]
+        item_bytes = [product(type.shape[1:]) * type.dtype.bytes for type in op.types[count:]]
+        results: list[Place] = [self._allocate(type.bytes) for type in op.types[:count]]
+        results += [self._allocate(op.passes, size) for size in item_bytes]
         (goes_on, counter, *_), inputs = results, len(op.body.inputs)
         self._hand_over(op, operands[:count] + operands[inputs:], results[:count])
         test = self._act(Action(Verb.JUMP_UNLESS), goes_on)
         outputs = self._add_graph(op.body, results[:count] + operands[count:inputs])
         room, capacity = self._slots.of(self._capacities.reserved(op.passes)), self._capacity_number(op.passes)
         self._measure(op.unknowns, outputs[len(results) :])
-        for item, collection, type in zip(outputs[count:], results[count:], op.types[count:], strict=False):
-            size = self._slots.of(product(type.shape[1:]) * type.dtype.bytes)
-            self._act(Action(Verb.APPEND, size, room, capacity), item, collection, counter)
+        self._reserve(op.passes, *item_bytes)
+        for item, collection, size in zip(outputs[count:], results[count:], item_bytes, strict=False):
+            self._act(Action(Verb.APPEND, self._slots.of(size), room, capacity), item, collection, counter)
         self._hand_over(op, outputs[:count], results[:count])
         self._act(Action(Verb.JUMP, test))
         self._aim(test)
@@ -154,6 +160,7 @@ class Sequencer:
     def _hand_over(self, op: Branch | Loop, sources: Sequence[Place], destinations: Sequence[Place]) -> None:
         """The sources are tensors and then the values of the unknowns, which come first so that the tensors fit."""
         self._measure(op.unknowns, sources[len(destinations) :])
+        self._reserve(*(type.bytes for type in op.types[: len(destinations)]))
         for source, destination, type in zip(sources, destinations, op.types, strict=False):
             self._act(Action(Verb.COPY, self._slots.of(type.bytes)), source, destination)
 
@@ -162,6 +169,14 @@ class Sequencer:
             message = f"the model computes a {unknown.name.partition('.')[0]} that is negative or too large"
             number, limits = self._slots.number_of(unknown), (self._slots.of(unknown.low), self._slots.of(unknown.high))
             self._act(Action(Verb.MEASURE, *limits, self._capacity_number(unknown), number, message), source)
+
+    def _reserve(self, *sizes: Size) -> None:
+        """Kernels change no size, so the checks go in front of the straight run that is being gathered."""
+        for _, size, capacity in filter(None, map(self._capacities.bound_of, sizes)):
+            action = Action(Verb.RESERVE, self._slots.of(size), capacity=self._slots.number_of(capacity))
+            if action not in self._reserved:
+                self._reserved.add(action)
+                self.actions.append(PendingAction(action, None, None, None))
 
     def _capacity_number(self, size: Size) -> int:
         capacity = self._capacities.of.get(size) if isinstance(size, Symbol) else None
@@ -182,6 +197,7 @@ class Sequencer:
         counter: Place | None = None,
     ) -> int:
         number = self._next_action()
+        self._reserved.clear()
         self.actions.append(PendingAction(action, source, destination, counter))
         self._touch([source, destination, counter])
         return number
@@ -189,6 +205,7 @@ class Sequencer:
     def _aim(self, jump: int) -> None:
         """Make a jump lead to whatever comes next."""
         pending, target = self.actions[jump], self._next_action()
+        self._reserved.clear()
         self.actions[jump] = replace(pending, action=replace(pending.action, a=target))
 
     def _touch(self, places: Iterable[Place | None]) -> None:
@@ -229,14 +246,19 @@ class Sequencer:
         if routine.runs_once:
             return self._derive(routine.writes.bytes)
         if routine.writes is not compiled.kernel.routines[-1].writes:
+            self._reserve(routine.writes.bytes)
             return self._allocate(routine.writes.bytes)
         output = compiled.group.output
-        if output not in self._places:
+        if output in self._places:
+            self._reserve(*output.shape)
+        else:
+            self._reserve(output.type.bytes)
             self._places[output] = self._overwritable(compiled, routine) or self._allocate(output.type.bytes)
         return self._places[output]
 
-    def _allocate(self, size: Size) -> Allocation:
-        self.allocations.append(Allocation(self._capacities.reserved(size), len(self.steps), len(self.steps)))
+    def _allocate(self, *factors: Size) -> Allocation:
+        size = product(map(self._capacities.reserved, factors))
+        self.allocations.append(Allocation(size, len(self.steps), len(self.steps)))
         return self.allocations[-1]
 
     def _overwritable(self, compiled: CompiledGroup, routine: Routine) -> Allocation | None:

@@ -18,7 +18,7 @@ static tensorkiln_status tk_ask_for_capacity(NAME_context *context, int64_t dime
         return tk_report(context, TENSORKILN_RUN_FAILED, "a size is too large");
     /* At least twice as much, since a size that a loop raises pass by pass would otherwise need a run for each. */
     int64_t doubled = 2 * context->dimensions[dimension], wanted = size > doubled ? size : doubled;
-    context->needed[dimension] = wanted < most ? wanted : most;
+    if (wanted > context->needed[dimension]) context->needed[dimension] = wanted < most ? wanted : most;
     return tk_report(context, TENSORKILN_NEEDS_CAPACITY, "a size that depends on the data is beyond its capacity");
 }
 
@@ -34,6 +34,18 @@ static tensorkiln_status tk_measure(NAME_context *context, const tk_action *acti
     if (!context->sizes_are_current) return tk_report(context, TENSORKILN_RUN_FAILED, "a size overflows");
     tk_job_resize(context->job);
     return TENSORKILN_OK;
+}
+
+/* Takes all the reservations that follow each other, so that one more run is enough for them. */
+static tensorkiln_status tk_reserve(NAME_context *context, const tk_action *action) {
+    const tk_action *end = context->plan->actions + context->plan->action_count;
+    tensorkiln_status status = TENSORKILN_OK;
+    for (; action < end && action->verb == TK_RESERVE && status != TENSORKILN_RUN_FAILED; action++) {
+        int64_t size = context->values[action->a];
+        if (size > context->dimensions[action->capacity]) status = tk_ask_for_capacity(context, action->capacity, size);
+        else if (status == TENSORKILN_OK) break;
+    }
+    return status;
 }
 
 static bool tk_is_time_to_poll(int64_t *due) {
@@ -64,6 +76,7 @@ static tensorkiln_status tk_perform(NAME_context *context, const tk_memory *memo
                 status = tk_report(context, TENSORKILN_RUN_FAILED, action->message);
             break;
         case TK_MEASURE: status = tk_measure(context, action, tk_read_number(source)); break;
+        case TK_RESERVE: status = tk_reserve(context, action); break;
         case TK_JUMP:
             if (action->a < next && context->should_stop && tk_is_time_to_poll(&poll_due) &&
                 context->should_stop(context->should_stop_user))

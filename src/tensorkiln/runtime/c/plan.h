@@ -42,7 +42,9 @@ typedef struct {
     const char *message;
 } tk_requirement;
 
-typedef enum { TK_RUN, TK_CHECK, TK_REQUIRE, TK_MEASURE, TK_JUMP, TK_JUMP_UNLESS, TK_COPY, TK_APPEND } tk_verb;
+typedef enum {
+    TK_RUN, TK_CHECK, TK_REQUIRE, TK_MEASURE, TK_JUMP, TK_JUMP_UNLESS, TK_COPY, TK_APPEND, TK_RESERVE
+} tk_verb;
 
 typedef struct {
     tk_verb verb;
