@@ -3,12 +3,14 @@
     python scripts/fuzz_graphs.py --minutes 10 --first 5000
     python scripts/fuzz_graphs.py --show 5123
 
-Each seed runs in a process of its own, so that a crash or a hang is reported like a wrong answer.
+An even seed gives a graph of layers, and an odd one a graph that computes with its own symbolic sizes. A refusal or a
+huge workspace is a failure. Each seed runs in a process of its own, so that a crash or a hang is reported too.
 """
 
 import argparse
 import itertools
 import multiprocessing
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -19,15 +21,21 @@ import onnx.printer
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from compiler.differential import check_compiled, check_passes
-from compiler.random_graphs import random_graph
+from compiler.random_graphs import RandomGraph, random_graph
+from compiler.random_shapes import random_shape_graph
 
 PATIENCE_SECONDS = 60
-Check = Callable[[int], None]
+Generator = Callable[[int], RandomGraph]
+Check = Callable[[Generator, int], None]
+
+
+def generator_for(seed: int) -> Generator:
+    return random_shape_graph if seed % 2 else random_graph
 
 
 def run_checks(checks: Sequence[Check], seed: int) -> None:
     for check in checks:
-        check(seed)
+        check(generator_for(seed), seed)
 
 
 def failure_of(checks: Sequence[Check], seed: int) -> str | None:
@@ -41,7 +49,7 @@ def failure_of(checks: Sequence[Check], seed: int) -> str | None:
 
 
 def show(seed: int) -> None:
-    graph = random_graph(seed).model.graph
+    graph = generator_for(seed)(seed).model.graph
     for tensor in graph.initializer:
         data = onnx.numpy_helper.to_array(tensor)
         print(tensor.name, "=", data.tolist() if data.size <= 6 else f"{data.dtype}{list(data.shape)}")
@@ -56,6 +64,7 @@ def main() -> int:
     parser.add_argument("--passes-only", action="store_true", help="compile no C, which is many times faster")
     parser.add_argument("--show", type=int, metavar="SEED", help="print this seed's graph, and check it alone")
     arguments = parser.parse_args()
+    os.environ.setdefault("TENSORKILN_VERIFY", "1")
     checks = [check_passes] if arguments.passes_only else [check_passes, check_compiled]
     if arguments.show is not None:
         show(arguments.show)

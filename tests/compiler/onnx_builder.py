@@ -1,6 +1,6 @@
 """An ONNX model in the making, which knows every value's shape at a few settings of its symbolic dimensions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
@@ -9,7 +9,6 @@ from onnx import helper, numpy_helper
 from models import with_graph
 
 OPSET = 20
-SETTINGS = 3
 _MOST_ELEMENTS = 60_000
 
 
@@ -23,6 +22,8 @@ class Tensor:
     element_type: int
     shapes: tuple[tuple[int, ...], ...]
     """One for each setting."""
+    values: tuple[np.ndarray, ...] | None = field(default=None, compare=False)
+    """Likewise, for a constant or for arithmetic on sizes."""
 
     @property
     def rank(self):
@@ -39,6 +40,8 @@ class Tensor:
 
 
 class OnnxBuilder:
+    settings = 3
+
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
         self.dimensions, self.inputs, self.constants, self.nodes = {}, {}, {}, []
@@ -56,7 +59,7 @@ class OnnxBuilder:
     def input(self, *shape, dtype=np.float32):
         name = f"x{len(self.inputs)}"
         self.inputs[name] = (np.dtype(dtype), shape)
-        shapes = tuple(self._shape_at(shape, self.setting(number)) for number in range(SETTINGS))
+        shapes = tuple(self._shape_at(shape, self.setting(number)) for number in range(self.settings))
         return Tensor(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shapes)
 
     def constant(self, data):
@@ -64,7 +67,8 @@ class OnnxBuilder:
         array = array.astype(np.float32) if array.dtype.kind == "f" else array
         name = f"c{len(self.constants)}"
         self.constants[name] = array
-        return Tensor(name, helper.np_dtype_to_tensor_dtype(array.dtype), (array.shape,) * SETTINGS)
+        element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+        return Tensor(name, element_type, (array.shape,) * self.settings, (array,) * self.settings)
 
     def weights(self, *shape, terms=1):
         """Scaled so that a sum of `terms` products keeps the magnitude of its inputs."""
@@ -75,7 +79,7 @@ class OnnxBuilder:
         tensors = [x if x is None or isinstance(x, Tensor) else self.constant(x) for x in operands]
         name = f"v{len(self.nodes)}"
         node = helper.make_node(op_type, [x.name if x else "" for x in tensors], [name], name, **attributes)
-        types = [self._infer(node, [x for x in tensors if x], number) for number in range(SETTINGS)]
+        types = [self._infer(node, [x for x in tensors if x], number) for number in range(self.settings)]
         shapes = shapes or tuple(tuple(size.dim_value for size in type.shape.dim) for type in types)
         if any(min(shape, default=1) < 1 or np.prod(shape) > _MOST_ELEMENTS for shape in shapes):
             raise NotApplicable
@@ -84,7 +88,7 @@ class OnnxBuilder:
 
     def _infer(self, node, operands, setting):
         types = {x.name: helper.make_tensor_type_proto(x.element_type, x.shapes[setting]) for x in operands}
-        data = {name: numpy_helper.from_array(self.constants[name]) for name in types if name in self.constants}
+        data = {x.name: numpy_helper.from_array(x.values[setting]) for x in operands if x.values}
         try:
             schema = onnx.defs.get_schema(node.op_type, OPSET)
             return onnx.shape_inference.infer_node_outputs(schema, node, types, data)[node.name].tensor_type

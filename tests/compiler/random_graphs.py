@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 import tensorkiln as tk
-from compiler.onnx_builder import SETTINGS, NotApplicable, OnnxBuilder
+from compiler.onnx_builder import NotApplicable, OnnxBuilder
 
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 12, 13, 16, 17, 24, 33)
 # Some are names that the compiler gives to its own indices.
@@ -28,9 +28,12 @@ class RandomGraph(NamedTuple):
 
 
 def random_graph(seed):
-    builder = _Grower(seed)
+    return grown(Grower(seed))
+
+
+def grown(builder):
     outputs = builder.grow()
-    feeds = [builder.feed(builder.setting(number)) for number in range(SETTINGS if builder.dimensions else 1)]
+    feeds = [builder.feed(builder.setting(number)) for number in range(builder.settings if builder.dimensions else 1)]
     shrunk = {builder.pick(*builder.dimensions): builder.pick(0, 0, 1)} if builder.dimensions else {}
     dims = {
         name: builder.promise(name, [*sizes, shrunk.get(name, sizes[0])]) for name, sizes in builder.dimensions.items()
@@ -39,7 +42,7 @@ def random_graph(seed):
     return RandomGraph(builder.model(outputs), feeds, builder.feed(builder.setting(0) | shrunk), shapes)
 
 
-class _Grower(OnnxBuilder):
+class Grower(OnnxBuilder):
     def __init__(self, seed):
         super().__init__(seed)
         self.is_symbolic = self.chance(0.5)
@@ -54,9 +57,12 @@ class _Grower(OnnxBuilder):
         while len(self.values) < start + length:
             x = self.values[-1] if self.chance(0.8) else self.pick(*self.values)
             with contextlib.suppress(NotApplicable):
-                self.values.append(self.pick(*_STEPS)(self, x))
+                self.values.append(self.step()(self, x))
         used = {name for node in self.nodes for name in node.input}
         return list(dict.fromkeys(x for x in self.values[start:] if x.name not in used or self.chance(0.08))) or [x]
+
+    def step(self):
+        return self.pick(*_STEPS)
 
     def __call__(self, *arguments, **attributes):
         result = super().__call__(*arguments, **attributes)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -84,10 +85,14 @@ def evaluate_over(size: Size, positions: Mapping[Symbol, Array]) -> Array:
 def evaluate_with(size: Size, values: Mapping[Any, Any], meanings: Mapping[type, Callable[[Any, Any], Any]]) -> Any:
     """In another kind of integers, given the value of each symbol and the meaning of each kind of `Binary`."""
 
+    def total(size: Size) -> Any:
+        return sum(math.prod(map(evaluate, monomial), start=factor) for monomial, factor in terms_of(size).items())
+
+    @cache
     def evaluate(atom: Atom) -> Any:
         if isinstance(atom, Symbol):
             return values[atom]
         assert isinstance(atom, Binary)
-        return meanings[type(atom)](*(evaluate_with(side, values, meanings) for side in (atom.left, atom.right)))
+        return meanings[type(atom)](total(atom.left), total(atom.right))
 
-    return sum(math.prod(map(evaluate, monomial), start=factor) for monomial, factor in terms_of(size).items())
+    return total(size)

@@ -25,16 +25,32 @@ Range = tuple[Size, Size]
 
 def range_of(size: Size, ranges: Mapping[Symbol, Range]) -> Range:
     """Bounds on a size that do not mention these symbols, and hold while each stays in its range."""
-    if symbols_of(size).isdisjoint(ranges):
-        return size, size
-    low: Size = 0
-    high: Size = 0
-    for monomial, factor in terms_of(size).items():
-        term: Range = (factor, factor)
-        for atom in monomial:
-            term = _product(term, _of_atom(atom, ranges))
-        low, high = low + term[0], high + term[1]
-    return low, high
+
+    def of_size(size: Size) -> Range:
+        if symbols_of(size).isdisjoint(ranges):
+            return size, size
+        low: Size = 0
+        high: Size = 0
+        for monomial, factor in terms_of(size).items():
+            term: Range = (factor, factor)
+            for atom in monomial:
+                term = _product(term, of_atom(atom))
+            low, high = low + term[0], high + term[1]
+        return low, high
+
+    known: dict[Atom, Range] = {}
+
+    def of_atom(atom: Atom) -> Range:
+        if atom.symbols.isdisjoint(ranges):
+            return atom, atom
+        if isinstance(atom, Symbol):
+            return ranges[atom]
+        assert isinstance(atom, Binary)
+        if atom not in known:
+            known[atom] = _of_binary(atom, of_size(atom.left), of_size(atom.right))
+        return known[atom]
+
+    return of_size(size)
 
 
 def _product(a: Range, b: Range) -> Range:
@@ -44,13 +60,8 @@ def _product(a: Range, b: Range) -> Range:
     return reduce(minimum, corners), reduce(maximum, corners)
 
 
-def _of_atom(atom: Atom, ranges: Mapping[Symbol, Range]) -> Range:
-    if atom.symbols.isdisjoint(ranges):
-        return atom, atom
-    if isinstance(atom, Symbol):
-        return ranges[atom]
-    assert isinstance(atom, Binary)
-    (low, high), (least, most) = range_of(atom.left, ranges), range_of(atom.right, ranges)
+def _of_binary(atom: Binary, left: Range, right: Range) -> Range:
+    (low, high), (least, most) = left, right
     if isinstance(atom, Remainder):
         return 0, maximum(most - 1, 0)
     if isinstance(atom, Quotient) and least != most:

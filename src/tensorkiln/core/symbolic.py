@@ -10,6 +10,7 @@ Division rounds down, and is defined for positive divisors only.
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 import zlib
@@ -21,6 +22,8 @@ from weakref import WeakValueDictionary
 _CACHE_ENTRIES = 1 << 16
 _PROOF_GOALS = 200
 """Minima and maxima fork a proof. Past this many goals, the answer is "not proved"."""
+_LONGEST_FORMULA = 1000
+"""A longer one is printed as its hash, since text doubles with each step that uses a size twice."""
 
 _interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 _serials = itertools.count()
@@ -275,18 +278,43 @@ def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 
 
+def floor_div(size: Size, divisor: Size) -> Size:
+    """`size // divisor`, with a negated size rounded up instead, so that `n + (-n) % m` comes out as `round_up`."""
+    rest = size % divisor
+    is_negated = isinstance(rest, Remainder) and at_most(rest.left, divisor)
+    return -ceil_div(-size, divisor) if is_negated else size // divisor
+
+
+def modulo(size: Size, divisor: Size) -> Size:
+    """`size % divisor`, in the form that cancels when a model pads an axis with it and then divides that axis."""
+    rest = size % divisor
+    return rest if isinstance(rest, int) else size - divisor * floor_div(size, divisor)
+
+
 def round_up(size: Size, multiple: int) -> Size:
     return ceil_div(size, multiple) * multiple
 
 
 @lru_cache(_CACHE_ENTRIES, typed=True)
 def minimum(a: Size, b: Size) -> Size:
-    return a if at_most(a, b) else b if at_most(b, a) else _intern(Minimum, *sorted((a, b), key=_digest))
+    return a if at_most(a, b) else b if at_most(b, a) else _extremum(Minimum, a, b)
 
 
 @lru_cache(_CACHE_ENTRIES, typed=True)
 def maximum(a: Size, b: Size) -> Size:
-    return b if at_most(a, b) else a if at_most(b, a) else _intern(Maximum, *sorted((a, b), key=_digest))
+    return b if at_most(a, b) else a if at_most(b, a) else _extremum(Maximum, a, b)
+
+
+def _extremum(kind: type[Minimum | Maximum], a: Size, b: Size) -> Size:
+    """A clamp that a constant one makes needless is dropped: `max(0, max(0, n - 2) - 2)` is `max(0, n - 4)`."""
+    for limit, clamped in ((a, b), (b, a)):
+        inner = clamped - terms_of(clamped).get((), 0)
+        if isinstance(limit, int) and isinstance(inner, kind):
+            sides = inner.left + (clamped - inner), inner.right + (clamped - inner)
+            for needless, kept in (sides, sides[::-1]):
+                if isinstance(needless, int):
+                    return kind.apply(kind.apply(limit, needless), kept)
+    return _intern(kind, *sorted((a, b), key=_digest))
 
 
 def largest(sizes: Iterable[Size]) -> Size:
@@ -330,7 +358,8 @@ def _proves_nonnegative(claim: Size) -> bool:
         slope, rest = line
         rises = holds(slope)
         if not rises and not holds(-slope):
-            return False
+            is_flag = atom.highest - atom.lowest == 1
+            return is_flag and holds(slope * atom.lowest + rest) and holds(slope * atom.highest + rest)
         match atom:
             case Symbol(low=low, high=high):
                 return holds(slope * (low if rises else high) + rest)
@@ -344,7 +373,31 @@ def _proves_nonnegative(claim: Size) -> bool:
                 found = combine(holds(slope * operand + rest) for operand in (left, right))
         return found or holds(slope * (atom.lowest if rises else atom.highest) + rest)
 
-    return holds(claim)
+    # Most claims that have no proof are false, and an example shows that far sooner than the search gives up.
+    return all(value is None or value >= 0 for value in _examples(claim)) and holds(claim)
+
+
+@lru_cache(_CACHE_ENTRIES)
+def _examples(size: Size) -> tuple[int | None, ...]:
+    """Its values at three settings of the symbols: small, typical and large. None where a setting is impossible."""
+    if isinstance(size, Symbol):
+        ranges = zip(_examples(size.low), _examples(size.high), strict=True)
+        large = size.highest if size.typical is None else 5 * size.typical + 3
+        wanted = (0, typical(size) + 1, large)
+        return tuple(
+            None if low is None or high is None or low > high else min(max(value, low), high)
+            for value, (low, high) in zip(wanted, ranges, strict=True)
+        )
+    if isinstance(size, Binary):
+        least = 1 if isinstance(size, Quotient | Remainder) else -math.inf
+        pairs = zip(_examples(size.left), _examples(size.right), strict=True)
+        return tuple(None if a is None or b is None or b < least else lowest(size.apply(a, b)) for a, b in pairs)
+    totals: list[int | None] = [0, 0, 0]
+    for monomial, factor in terms_of(size).items():
+        for n, values in enumerate(zip(totals, *map(_examples, monomial), strict=True)):
+            known = [value for value in values if value is not None]
+            totals[n] = known[0] + math.prod(known[1:], start=factor) if len(known) == len(values) else None
+    return tuple(totals)
 
 
 def _is_below(size: Size, bound: Size) -> bool:
@@ -462,10 +515,16 @@ def format_terms(size: Size, format_atom: Callable[[Atom], str]) -> str:
     return text[3:] if text.startswith(" +") else f"-{text[3:]}" if text else "0"
 
 
+@lru_cache(_CACHE_ENTRIES)
 def _format_atom(atom: Atom) -> str:
     if isinstance(atom, Symbol):
         return atom.name if atom.name.replace(".", "_").isidentifier() else repr(atom.name)
     assert isinstance(atom, Binary)
+    text = _format_binary(atom)
+    return text if len(text) <= _LONGEST_FORMULA else f"formula_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
+def _format_binary(atom: Binary) -> str:
     if isinstance(atom, Minimum | Maximum):
         return f"{'min' if isinstance(atom, Minimum) else 'max'}({atom.left}, {atom.right})"
     left, right = (f"({part})" if isinstance(part, _Sum) else part for part in (atom.left, atom.right))

@@ -7,16 +7,17 @@ it whatever only it used.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from tensorkiln.core.dim import LARGEST_DIMENSION
-from tensorkiln.core.dtypes import BOOL, I64, Array, DType
+from tensorkiln.core.dtypes import BOOL, I32, I64, Array, DType
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.mapped import Spill, release
@@ -72,12 +73,12 @@ class Value:
 
     @property
     def known_sizes(self) -> Array | None:
-        """The elements as an object array of `Size`s, if they are few, whole and known at compile time."""
+        """The elements as an object array of `Size`s, if they are few, whole and known at compile time. True is 1."""
         if isinstance(self.op, KnownSizes):
             return np.array(self.op.elements, object).reshape(static_shape(self.shape))
         if self.data is None or self.dtype.is_float or self.data.size > _LONGEST_SIZE_LIST:
             return None
-        return self.data.astype(object)
+        return (self.data.astype(np.int64) if self.dtype == BOOL else self.data).astype(object)
 
     def __repr__(self) -> str:
         return f"{self.op}: {self.type}"
@@ -106,6 +107,8 @@ class Graph:
         """The nodes added since `prune` last ran, and the outputs replaced since then."""
         self.unknowns: list[Symbol] = parent.unknowns if parent else []
         """The sizes that only a run finds out, in the whole model."""
+        self.lessons: dict[Hashable, Any] = parent.lessons if parent else {}
+        """What building a nested body showed. The body around it may be built again, and then starts from that."""
         self._spill: Spill = parent._spill if parent else Spill()
         self._nodes: dict[tuple[Op, tuple[Value, ...]], Value] = {}
         self._has_bodies = False
@@ -292,7 +295,10 @@ class Graph:
             return None
         known = [sizes for operand in operands if (sizes := operand.known_sizes) is not None]
         result = op.evaluate_sizes(*known) if len(known) == len(operands) else None
-        return None if result is None else self.sizes(result, type.dtype)
+        # Formulas do not wrap around as narrow integers do. A boolean is the lowest bit.
+        if result is None or not (type.dtype in (BOOL, I32, I64) or is_static(result.ravel().tolist())):
+            return None
+        return self.sizes(result % 2 if type.dtype == BOOL else result, type.dtype)
 
     def replace(self, old: Value, new: Value) -> list[Value]:
         """Make every user of `old` use `new`, which must not depend on it. Returns the users that changed."""

@@ -11,11 +11,11 @@ from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
-from tensorkiln.core.symbolic import Shape, Size, product
+from tensorkiln.core.symbolic import Shape, Size, highest, product, typical
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.movement import Iota, part_at
-from tensorkiln.ops.primitives.reindex import Reindex, reindex, reshape
+from tensorkiln.ops.primitives.reindex import Reindex, reindex, reshape, with_shape
 
 _MOST_SIZES = 64
 _DEEPEST_FORMULA = 6
@@ -31,6 +31,9 @@ def elements_of(vector: Value) -> list[Size | Value]:
 
 
 def scalars_of(vector: Value) -> list[Value]:
+    if not is_static(vector.shape) and all(typical(size) == highest(size) for size in vector.shape):
+        # Such as `x[:1]`, which falls short only when `x` is empty.
+        vector = with_shape(vector, tuple(map(highest, vector.shape)), f"the list of sizes {vector.type} is too short")
     count = vector.type.elements
     if not isinstance(count, int) or count > _MOST_SIZES:
         raise UnsupportedError(

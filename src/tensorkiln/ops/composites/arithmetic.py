@@ -4,12 +4,13 @@ import operator
 
 import numpy as np
 
-from tensorkiln.core.dtypes import F32, F64, I64
+from tensorkiln.core import symbolic
+from tensorkiln.core.dtypes import F32, F64, I32, I64
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel import double_maths, maths
 from tensorkiln.ops.composites.grids import full
 from tensorkiln.ops.primitives import elementwise as ew
-from tensorkiln.ops.primitives.reindex import with_rank
+from tensorkiln.ops.primitives.reindex import broadcast_shapes, with_rank
 
 _LARGEST_UNROLLED_EXPONENT = 16
 """At most six multiplications, which are both faster than `exp(y * log(x))` and as accurate."""
@@ -82,6 +83,11 @@ def remainder(a: Value, b: Value) -> Value:
 
 def modulo(a: Value, b: Value) -> Value:
     """With the sign of `b`, as in Python."""
+    sizes, divisors = a.known_sizes, b.known_sizes
+    if sizes is not None and divisors is not None and a.dtype == b.dtype in (I32, I64):
+        broadcast_shapes(a.graph, a.shape, b.shape)
+        if all(symbolic.at_most(0, divisor) and divisor != 0 for divisor in divisors.flat):
+            return a.graph.sizes(np.frompyfunc(symbolic.modulo, 2, 1)(sizes, divisors), a.dtype)
     rest = remainder(a, b)
     return ew.where(
         ew.less(b, 0),

@@ -1,6 +1,7 @@
 """Rearrangements of a tensor, built from index maps and padding. Sizes and amounts may be symbolic."""
 
 from collections.abc import Collection, Sequence
+from functools import reduce
 from itertools import accumulate
 from typing import Literal, TypeAlias
 
@@ -90,16 +91,22 @@ def clamped_slice(x: Value, axis: int, start: Size, stop: Size, step: int = 1) -
     if step == 0:
         raise ModelError("the step of a slice must not be zero")
     length = x.shape[axis]
-    last = length if step > 0 else length - 1
 
-    def clamp(bound: Size, first: int) -> Size:
+    def position(bound: Size) -> Size:
         # Exporters write "to the end" as a huge number, which the bounds of a product of sizes would not rule out.
         if isinstance(bound, int) and abs(bound) >= LARGEST_DIMENSION and not isinstance(length, int):
-            return last if bound > 0 else minimum(first, last)
-        return minimum(maximum(from_either_end(bound, length), first), last)
+            return length if bound > 0 else -1
+        return from_either_end(bound, length)
 
-    begin, end = clamp(start, 0), clamp(stop, 0 if step > 0 else -1)
-    count = ceil_div(maximum(end - begin if step > 0 else begin - end, 0), abs(step))
+    # The slice covers what two intervals share. As the least of the distances between their ends, its length has tight
+    # bounds, and names `length` once where the ends are fixed: `x[-1:]` has `min(1, length)` elements.
+    if step > 0:
+        begin, low, high = maximum(position(start), 0), position(start), position(stop)
+    else:
+        first = maximum(position(start), 0)
+        begin, low, high = minimum(first, length - 1), position(stop) + 1, first + 1
+    covered = reduce(minimum, (high - low, high, length - low, length))
+    count = ceil_div(maximum(covered, 0), abs(step))
     return slice_axis(x, axis, begin, count, 1 if at_most(count, 1) else step)
 
 

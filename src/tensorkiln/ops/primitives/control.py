@@ -229,7 +229,13 @@ def _settled_pass(
 ) -> tuple[Value, Pass, dict[tuple[int, int], Symbol]]:
     """Build the pass, again with an unknown for each size of the state that it changes, until it changes no other."""
     shapes, unknowns = [list(x.shape) for x in state], dict[tuple[int, int], Symbol]()
+    changed: list[tuple[int, int]] = []
+    if graph.parent:  # Starting afresh each time would double the work with each level of nesting.
+        signature = tuple((x.dtype, *(size if isinstance(size, int) else None for size in x.shape)) for x in state)
+        changed = graph.lessons.setdefault(("changing axes", graph.origins, signature), changed)
     while True:
+        for n, axis in changed[len(unknowns) :]:
+            shapes[n][axis] = unknowns[n, axis] = graph.unknown("size")
         body = Graph(graph)
         body.add_input("goes_on", TensorType(BOOL, ()))
         number = body.add_input("pass", TensorType(I64, ()))
@@ -238,10 +244,9 @@ def _settled_pass(
         if [(x.dtype, x.rank) for x in done.state] != [(x.dtype, x.rank) for x in state]:
             raise UnsupportedError("each value that a loop carries must keep its element type and its rank")
         axes = ((n, axis, size) for n, x in enumerate(done.state) for axis, size in enumerate(x.shape))
-        if not (changed := [(n, a) for n, a, size in axes if size != shapes[n][a] and (n, a) not in unknowns]):
+        changed += [(n, a) for n, a, size in axes if size != shapes[n][a] and (n, a) not in changed]
+        if len(changed) == len(unknowns):
             return number, done, unknowns
-        for n, axis in changed:
-            shapes[n][axis] = unknowns[n, axis] = graph.unknown("size")
 
 
 def _truth(value: Value) -> Value:

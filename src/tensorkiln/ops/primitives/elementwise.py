@@ -11,8 +11,10 @@ from functools import cache
 import numpy as np
 
 from tensorkiln.core import symbolic
+from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import BOOL, F32, I32, I64, NATIVE_TYPES, U8, Array, DType
 from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.indexing import is_static
 from tensorkiln.core.symbolic import Shape, Size, at_most
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions, TensorType
@@ -28,6 +30,8 @@ NUMBERS = ANY - {BOOL}
 FLOATS = frozenset(dtype for dtype in ANY if dtype.is_float)
 INTEGERS = NUMBERS - FLOATS
 BITS = ANY - FLOATS
+_MOST_UNDECIDED_COMPARISONS = 8
+"""Enough for a shape. More are a mask, which one vector comparison makes faster than a formula for each element."""
 
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
@@ -95,7 +99,9 @@ class Elementwise(Primitive):
         if self.on_sizes is None:
             return None
         result = np.array(np.frompyfunc(self.on_sizes, len(operands), 1)(*operands), object)
-        return None if None in result.ravel().tolist() else result
+        elements = result.ravel().tolist()
+        is_mask = self.result == BOOL and result.size > _MOST_UNDECIDED_COMPARISONS and not is_static(elements)
+        return None if None in elements or is_mask else result
 
     def algorithm(self, *operands: Tensor) -> Stage:
         shape = common_shape([operand.shape for operand in operands])
@@ -117,16 +123,33 @@ def _divide(a: Array, b: Array) -> Array:
     return np.asarray((a - np.fmod(a, b)) // b)
 
 
-def _size_below(a: Size, b: Size) -> bool | None:
-    return True if at_most(a + 1, b) else False if at_most(b, a) else None
+def _size_below(a: Size, b: Size) -> Size:
+    """Among sizes, a boolean is 0 or 1."""
+    return symbolic.minimum(symbolic.maximum(b - a, 0), 1)
 
 
-def _sizes_equal(a: Size, b: Size) -> bool | None:
-    return True if a == b else False if _size_below(a, b) or _size_below(b, a) else None
+def _sizes_differ(a: Size, b: Size) -> Size:
+    return symbolic.maximum(_size_below(a, b), _size_below(b, a))
 
 
 def _divide_sizes(a: Size, b: Size) -> Size | None:
-    return a // b if at_most(0, a) and at_most(0, b) and b != 0 else None
+    """Towards zero."""
+    if b == 0 or not (at_most(0, b) or at_most(b, 0)):
+        return None
+    if not at_most(0, b):
+        return _divide_sizes(-a, -b)
+    return symbolic.floor_div(symbolic.maximum(a, 0), b) - symbolic.floor_div(symbolic.maximum(-a, 0), b)
+
+
+def _choose_size(condition: Size, a: Size, b: Size) -> Size | None:
+    """A number that stands for "to the end" would overflow the formula."""
+    has_huge_number = any(isinstance(size, int) and abs(size) >= LARGEST_DIMENSION for size in (a, b))
+    return None if has_huge_number and not isinstance(condition, int) else b + condition * (a - b)
+
+
+def _on_flags(operation: Callable[..., Size]) -> Callable[..., Size | None]:
+    """A bitwise operation, on sizes that are 0 or 1."""
+    return lambda *sizes: operation(*sizes) if all(at_most(0, x) and at_most(x, 1) for x in sizes) else None
 
 
 def _in_double(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -150,20 +173,20 @@ subtract = Elementwise("subtract", np.subtract, operator.sub, on_sizes=operator.
 multiply = Elementwise("multiply", np.multiply, operator.mul, on_sizes=operator.mul)
 divide = Elementwise("divide", _divide, operator.truediv, on_sizes=_divide_sizes)
 negate = Elementwise("negate", np.negative, operator.neg, on_sizes=operator.neg)
-absolute = Elementwise("absolute", np.abs, maths.absolute)
+absolute = Elementwise("absolute", np.abs, maths.absolute, on_sizes=lambda size: symbolic.maximum(size, -size))
 maximum = Elementwise("maximum", np.maximum, algorithm.greater, on_sizes=symbolic.maximum)
 minimum = Elementwise("minimum", np.minimum, algorithm.lesser, on_sizes=symbolic.minimum)
 
-equal = Elementwise("equal", np.equal, expr.equal, ANY, BOOL, _sizes_equal)
+equal = Elementwise("equal", np.equal, expr.equal, ANY, BOOL, lambda a, b: 1 - _sizes_differ(a, b))
 less = Elementwise("less", np.less, operator.lt, NUMBERS, BOOL, _size_below)
 less_equal = Elementwise("less_equal", np.less_equal, operator.le, NUMBERS, BOOL, lambda a, b: _size_below(a, b + 1))
 is_nan = Elementwise("is_nan", np.isnan, lambda x: expr.not_equal(x, x), FLOATS, BOOL)
-where = Elementwise("where", np.where, expr.select, STORABLE, on_sizes=lambda c, a, b: a if c else b, conditions=1)
+where = Elementwise("where", np.where, expr.select, STORABLE, on_sizes=_choose_size, conditions=1)
 
-bit_and = Elementwise("and", np.bitwise_and, operator.and_, BITS)
-bit_or = Elementwise("or", np.bitwise_or, operator.or_, BITS)
-bit_xor = Elementwise("xor", np.bitwise_xor, operator.xor, BITS)
-bit_not = Elementwise("not", np.invert, operator.invert, BITS)
+bit_and = Elementwise("and", np.bitwise_and, operator.and_, BITS, on_sizes=_on_flags(symbolic.minimum))
+bit_or = Elementwise("or", np.bitwise_or, operator.or_, BITS, on_sizes=_on_flags(symbolic.maximum))
+bit_xor = Elementwise("xor", np.bitwise_xor, operator.xor, BITS, on_sizes=_on_flags(_sizes_differ))
+bit_not = Elementwise("not", np.invert, operator.invert, BITS, on_sizes=lambda size: -1 - size)
 
 floor = Elementwise("floor", np.floor, maths.floor, FLOATS)
 ceil = Elementwise("ceil", np.ceil, maths.ceil, FLOATS)
@@ -196,8 +219,10 @@ hard_swish = Elementwise("hard_swish", lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
 @cache
 def cast_to(dtype: DType) -> Elementwise:
     def keep(size: Size) -> Size | None:
+        if dtype == BOOL:
+            return _sizes_differ(size, 0)
         # Shapes pass through int32 in many exports, and no single dimension is too large for it.
-        return size if dtype in (I32, I64) and not isinstance(size, bool) else None
+        return size if dtype in (I32, I64) else None
 
     return Elementwise(f"to_{dtype}", lambda x: x.astype(dtype.numpy), lambda x: x.cast(dtype), ANY, dtype, keep)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from tensorkiln.core.dtypes import BOOL, F32, Array, dtype_of
 from tensorkiln.core.errors import UnsupportedError
-from tensorkiln.core.symbolic import Shape, Size, product
+from tensorkiln.core.symbolic import Shape, Size, maximum, minimum, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions, TensorType
 from tensorkiln.kernel import maths
@@ -18,6 +19,12 @@ from tensorkiln.kernel.expr import Expr, Index, Opcode, apply
 from tensorkiln.ops.primitives.elementwise import cast, divide, exp, subtract
 from tensorkiln.ops.primitives.primitive import Primitive
 
+_ON_SIZES: dict[Reducer, Callable[[Size, Size], Size]] = {
+    Reducer.SUM: operator.add,
+    Reducer.PRODUCT: operator.mul,
+    Reducer.MAX: maximum,
+    Reducer.MIN: minimum,
+}
 UFUNCS: dict[Reducer, np.ufunc] = {
     Reducer.SUM: np.add,
     Reducer.PRODUCT: np.multiply,
@@ -53,8 +60,12 @@ class Reduce(Primitive):
         return np.asarray(UFUNCS[self.reducer].reduce(x, self.axes, wide, keepdims=True, initial=identity))
 
     def evaluate_sizes(self, *operands: Array) -> Array | None:
-        is_arithmetic = self.reducer in (Reducer.SUM, Reducer.PRODUCT)
-        return np.array(UFUNCS[self.reducer].reduce(operands[0], self.axes, keepdims=True)) if is_arithmetic else None
+        (x,) = operands
+        if self.reducer not in _ON_SIZES or not x.size:
+            return None
+        for axis in self.axes:
+            x = np.frompyfunc(_ON_SIZES[self.reducer], 2, 1).reduce(x, axis, keepdims=True)
+        return x
 
     def algorithm(self, *operands: Tensor) -> Stage:
         (x,) = operands
