@@ -416,6 +416,52 @@ def test_as_strided_cannot_reach_beyond_an_input():
             interpreted(export(lambda x: x.as_strided((5,), (1,)), x))
 
 
+def test_as_strided_is_refused_where_the_trace_has_the_wrong_strides():
+    def function(x):
+        return (x.roll(1, 2) + 1).as_strided((6, 4), (7, 2))
+
+    with pytest.raises(tk.UnsupportedError, match="`roll` of a channels-last tensor"):
+        interpreted(export(function, X.contiguous(memory_format=torch.channels_last)))
+    assert_same(interpreted(export(function, X))(x=X), function(X))
+
+
+def test_a_write_through_unfold_never_zeroes_what_its_windows_leave_out():
+    def write(x, size, step):
+        y = x.clone()
+        y.unfold(-1, size, step).add_(100)
+        return y
+
+    x = randn(2, 6)
+    for window in ((2, 4), (4, 4)):
+        with pytest.raises(tk.UnsupportedError, match="windows that cover the whole axis"):
+            interpreted(export(lambda x, window=window: write(x, *window), x))
+    assert_same(interpreted(export(lambda x: write(x, 3, 3), x))(x=x), write(x, 3, 3))
+
+
+def test_istft_folds_windows_with_and_without_overlap():
+    def function(x):
+        window = torch.ones(8)
+        return [
+            torch.istft(torch.stft(x, 8, hop, window=window, return_complex=True), 8, hop, window=window)
+            for hop in (2, 8)
+        ]
+
+    x = randn(32)
+    assert_same(interpreted(export(function, x))(x=x), function(x), atol=1e-5, rtol=1e-5)
+
+
+def test_erfc_keeps_the_digits_of_its_tail():
+    def function(x, y):
+        return x.erfc(), y.erfc()
+
+    special = torch.tensor([-math.inf, math.inf, math.nan])
+    x, y = torch.cat([torch.linspace(-5, 9, 500), special]), torch.cat([torch.linspace(-7, 26, 500), special]).double()
+    with tk.compile(export(function, x, y), threads=1) as model:
+        singles, doubles = map(torch.from_numpy, model(x.numpy(), y.numpy()))
+    torch.testing.assert_close(singles, x.erfc(), rtol=1e-5, atol=0, equal_nan=True)
+    torch.testing.assert_close(doubles, y.erfc(), rtol=1e-12, atol=0, equal_nan=True)
+
+
 def test_a_singular_matrix_fails_the_run():
     x, order = randn(2, 5, 5), Dim("order", max=64)
     with tk.compile(export(lambda x: torch.linalg.inv(x), x, dynamic=[{1: order, 2: order}]), threads=1) as model:

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.frontend.torch.operators import OPERATORS
 from tensorkiln.frontend.torch.registry import operator_name
 
@@ -36,7 +38,21 @@ def decompositions(kept_whole: Collection[str]) -> Any:
             del table[overload]
     for overload in _foreach_overloads():
         table[overload] = partial(_for_each, overload)
+    fold = torch.ops.aten.unfold_backward.default
+    table[fold] = partial(_fold_without_gaps, table[fold])
     return table
+
+
+def _fold_without_gaps(
+    fold: Callable[..., torch.Tensor], windows: torch.Tensor, shape: Sequence[int], axis: int, size: int, step: int
+) -> torch.Tensor:
+    """PyTorch undoes a write to an `unfold` view with this, which gives zeros for the elements that no window holds."""
+    count, length = (windows.shape[axis % len(shape)], shape[axis]) if shape else (1, 1)
+    # It refuses a write to windows that overlap, so those come from another operator, such as `istft`.
+    may_overlap = step < size and not statically_known_true(count == 1)
+    if not may_overlap and not statically_known_true(count * size == length):
+        raise UnsupportedError("a write through `unfold` needs windows that cover the whole axis; write to a slice")
+    return fold(windows, shape, axis, size, step)
 
 
 @cache

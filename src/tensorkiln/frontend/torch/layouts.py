@@ -73,6 +73,24 @@ def is_view(node: fx.Node) -> bool:
     return isinstance(maker.target, OpOverload) and maker.target.is_view
 
 
+def follows_channels_last_roll(node: fx.Node) -> bool:
+    """Eager `roll` keeps that layout and the traced one does not, so no stride after it can be trusted."""
+    seen, waiting = {node}, [node]
+    while waiting:
+        each = waiting.pop()
+        if each.target is torch.ops.aten.roll.default and _has_channels_inside(each.all_input_nodes[0].meta["val"]):
+            return True
+        waiting += set(each.all_input_nodes) - seen
+        seen.update(each.all_input_nodes)
+    return False
+
+
+def _has_channels_inside(x: torch.Tensor) -> bool:
+    if x.dim() not in (4, 5) or is_laid_out_as(x, range(x.dim())):
+        return False
+    return memory_order(x) is None or is_laid_out_as(x, (0, *range(2, x.dim()), 1))
+
+
 def restore_layouts(functional: fx.Graph, original: fx.Graph) -> None:
     """Gives examples back the strides of eager mode, which a decomposition or a write made functional may change."""
     sources = {node.name: node for node in original.nodes}

@@ -2,6 +2,7 @@
 
 import math
 
+from tensorkiln.core.dtypes import F64
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.primitives.elementwise import (
     absolute,
@@ -10,9 +11,11 @@ from tensorkiln.ops.primitives.elementwise import (
     cos,
     divide,
     equal,
+    erf,
     exp,
     less,
     log,
+    minimum,
     multiply,
     negate,
     sin,
@@ -24,6 +27,9 @@ from tensorkiln.ops.primitives.elementwise import (
 
 _SQUARE_SWAMPS_ONE = 2.0**27
 """From here on, x * x + 1 rounds to x * x in either type."""
+_ERFC_LEVELS = 24
+"""Those of the continued fraction, which then has float32's digits from 1 on, and float64's from 2."""
+_ERFC_VANISHES = 28
 
 
 def _with_sign_of(x: Value, magnitude: Value) -> Value:
@@ -41,6 +47,18 @@ def log1p(x: Value) -> Value:
     kept = subtract(rounded, 1)
     corrected = multiply(log(rounded), where(equal(kept, x), 1, divide(x, kept)))
     return where(equal(kept, 0), x, corrected)
+
+
+def erfc(x: Value) -> Value:
+    """`1 - erf(x)` would be zero from 4 on in float32, so the tail is a continued fraction."""
+    size = minimum(absolute(x), _ERFC_VANISHES)
+    square = multiply(size, size)
+    doubled = add(square, square)
+    fraction = add(doubled, 4 * _ERFC_LEVELS + 1)
+    for k in range(_ERFC_LEVELS, 0, -1):
+        fraction = subtract(add(doubled, 4 * k - 3), divide(2 * k * (2 * k - 1), fraction))
+    tail = multiply(exp(negate(square)), divide(multiply(size, 2 / math.sqrt(math.pi)), fraction))
+    return where(less(x, 2 if x.dtype == F64 else 1), subtract(1, erf(x)), tail)
 
 
 def tan(x: Value) -> Value:

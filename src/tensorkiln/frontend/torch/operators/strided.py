@@ -19,7 +19,7 @@ from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.symbolic import Shape, Size, at_most, maximum, minimum, product
 from tensorkiln.frontend.torch.dimensions import traced_size
-from tensorkiln.frontend.torch.layouts import RESTORED, formulas, is_view, memory_order
+from tensorkiln.frontend.torch.layouts import RESTORED, follows_channels_last_roll, formulas, is_view, memory_order
 from tensorkiln.frontend.torch.registry import Node, Sizes, axis_of, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites.grids import positions
@@ -52,6 +52,7 @@ class _Storage:
     """That of a node's first argument."""
 
     def __init__(self, node: Node) -> None:
+        _require_true_strides(node)
         self._node, owner = node, _owner(node.source.all_input_nodes[0])
         self._example, self._owner = owner.meta["val"], node.scope.known[owner]
         if not isinstance(self._owner, Value) or self._owner.dtype.bits != node.result_type.bits:
@@ -93,6 +94,13 @@ class _Storage:
             raise UnsupportedError(_OUTSIDE)
         order = np.argsort(owned, kind="stable")
         return np.asarray(order[np.searchsorted(owned, wanted, sorter=order)])
+
+
+def _require_true_strides(node: Node) -> None:
+    if follows_channels_last_roll(node.source.all_input_nodes[0]):
+        raise UnsupportedError(
+            "PyTorch's trace has lost the strides after `roll` of a channels-last tensor; make that contiguous first"
+        )
 
 
 def _owner(node: fx.Node) -> fx.Node:
