@@ -22,7 +22,7 @@ def compile_kernel(key: str, variants: Sequence[ScheduledKernel], print_function
     if len(variants) > 1:  # The output gets one place, whichever of them runs.
         spent = tuple(x for x in routines[0].may_overwrite if all(x in routine.may_overwrite for routine in routines))
         routines = [replace(routine, may_overwrite=spent) for routine in routines]
-    share = candidate.family.arithmetic_share(candidate.config) / candidate.family.products_per_slot
+    share = candidate.family.arithmetic_share(candidate.config)
     return CompiledKernel(key, candidate.label, share, tuple(routines))
 
 

@@ -80,7 +80,8 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
         progress.artifact("imported.txt", lambda: format_graph(graph))
     with progress.phase("optimise"):
         near_misses, log = [], RewriteLog(options.rewrite_budget)
-        for each in graph_passes(options.techniques, options.weights, options.precision):
+        in_half = backend.half_passes(options.techniques) if options.precision == "half" else ()
+        for each in (*graph_passes(options.techniques, options.weights), *in_half):
             with progress.piece("pass", each.name) as facts:
                 near_misses += each.run(graph, log)
                 facts["nodes"] = graph.node_count
@@ -135,7 +136,7 @@ def compile_optimized(
         )
         backend.start(units, {})
         with progress.phase("schedule"):
-            setup = widening_groups() if options.weights == "float16" else []
+            setup = widening_groups() if backend.stores_halves(options) else []
             compiled = _schedule([*optimized.groups, *setup], options, recorded or {}, units)
         with progress.phase("plan"):
             weights, in_place = WeightPool(), Technique.IN_PLACE in options.techniques

@@ -21,7 +21,9 @@ from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.movement import Concat, Gather, Iota, Pad
 from tensorkiln.ops.primitives.packed import Unpack
 from tensorkiln.ops.primitives.quantization import Decoding
+from tensorkiln.ops.primitives.reduce import Normalize
 from tensorkiln.ops.primitives.reindex import DEEPEST_NESTING, Reindex
+from tensorkiln.ops.primitives.scaled import RoundRows
 from tensorkiln.ops.primitives.window import Depthwise, Pool
 
 _Readings = dict[tuple[Value, Value], int]
@@ -59,7 +61,7 @@ def _fuse_one(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
             claimed.update(chain)
             chains[chain[-1]] = chain
     members = _assign(order, chains)
-    for consumer, producer in _band_pairs(chains, members) if bands else ():
+    for consumer, producer in (*_norms_before_rounding(chains), *(_band_pairs(chains, members) if bands else ())):
         members[consumer] += members.pop(producer)
     groups = []
     for output in sorted(members, key=place.__getitem__):
@@ -184,6 +186,18 @@ def _band_pairs(chains: dict[Value, list[Value]], members: dict[Value, list[Valu
                 and is_plain
                 and (is_static(source.shape[1:]) or typical(layer.operands[0].shape[-1]) <= _SHALLOW)
             ):
+                pairs.append((output, source))
+    return pairs
+
+
+def _norms_before_rounding(chains: dict[Value, list[Value]]) -> list[tuple[Value, Value]]:
+    """Groups that round rows, with a norm that feeds nothing else. Its result then need not be stored in float32."""
+    pairs = []
+    for output, (rounding, *_) in chains.items():
+        source = rounding.operands[0] if isinstance(rounding.op, RoundRows) else None
+        if source and source in chains and list(source.users) == [rounding]:
+            norm, *after = chains[source]
+            if isinstance(norm.op, Normalize) and all(isinstance(x.op, Elementwise) for x in after):
                 pairs.append((output, source))
     return pairs
 

@@ -1,19 +1,35 @@
-"""The integer dot products that C cannot express, as rows of data.
+"""The instructions that a CPU multiplies matrices with, as rows of data.
 
-Each works on 32-bit lanes that hold several narrow integers, multiplies those pair by pair, and adds all the products
-to the lane's accumulator, `total`. None rounds or saturates: x86's `pmaddubsw` could, so it gets only weights that are
-too small to.
+Each dot product works on 32-bit lanes that hold several narrow integers, multiplies those pair by pair, and adds all
+the products to the lane's accumulator, `total`. None rounds or saturates: x86's `pmaddubsw` could, so it gets only
+weights that are too small to.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tensorkiln.core.dtypes import I8, I16, I32, U8, DType
 from tensorkiln.core.symbolic import Size
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.expr import Accumulating, Application, Expr, Load, constant
+
+
+@dataclass(frozen=True)
+class MultiplyAdd:
+    """The product of two floats, which C can express. Its fields mean what those of `DotProduct` do."""
+
+    slots: float = 1
+    temporaries: int = 0
+
+    @property
+    def slots_per_product(self) -> float:
+        return 1
+
+    def __call__(self, left: Expr, right: Expr) -> Expr:
+        return left * right
 
 
 @dataclass(frozen=True)
@@ -38,11 +54,19 @@ class DotProduct:
     def depth(self) -> int:
         return 4 // self.right.bytes
 
+    @property
+    def slots_per_product(self) -> float:
+        return self.slots / self.depth
+
     def __call__(self, left: Expr, right: Expr) -> Expr:
         return Dot(self, constant(I32, 0), left, right)
 
     def meaning(self, total: Expr, left: Expr, right: Expr) -> Expr:
         return sum((part(left, n, self.left) * part(right, n, self.right) for n in range(self.depth)), total)
+
+
+Instruction: TypeAlias = MultiplyAdd | DotProduct
+"""What a CPU's microkernel is made of."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,6 +214,10 @@ DOT_PRODUCTS = (
     ),
 )
 """The best come first."""
+
+
+def multiply_add_for(target: Target) -> MultiplyAdd:
+    return MultiplyAdd() if target.has_fma else MultiplyAdd(slots=1.5, temporaries=1)
 
 
 def dot_product_for(target: Target, right: DType | None = None, has_small_pairs: bool = False) -> DotProduct:

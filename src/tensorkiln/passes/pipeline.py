@@ -11,7 +11,6 @@ from tensorkiln.graph.rewrite import NearMiss, RewriteLog, Rule, rewrite
 from tensorkiln.graph.verify import verifying_after
 from tensorkiln.passes import (
     affine,
-    halves,
     layout,
     linear,
     quantized,
@@ -37,7 +36,7 @@ class Pass:
             return [miss for each in graph.family() for miss in rewrite(each, self.rules, self.revisit, log)]
 
 
-def graph_passes(techniques: Set[Technique], weights: str | None = None, precision: str = "float32") -> Iterator[Pass]:
+def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iterator[Pass]:
     yield Pass("simplify", (affine.drop_unit_factor, quantized.decode_all_but_weights))
     if Technique.FUSED_ATTENTION in techniques:
         # Before layout, which would put transposes between a scale and its scores.
@@ -66,6 +65,3 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None, precisi
     if weights in _WEIGHT_BITS:
         yield Pass("weights", weight_rules(_WEIGHT_BITS[weights]))
     yield Pass("reductions", (reductions.reduce_in_two_steps,))
-    if precision == "half":
-        yield Pass("half", (halves.multiply_in_half, halves.window_over_halves))
-        yield Pass("stored_halves", (halves.read_the_stored_halves,))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from tensorkiln.core.dtypes import DType
@@ -65,8 +65,6 @@ class KernelFamily(ABC, Generic[Config]):
     name: ClassVar[str]
     target: Target
     epilogue: Epilogue
-    products_per_slot: float = field(default=1, kw_only=True)
-    """How many of its products take the time of one float32 multiply-add."""
 
     @abstractmethod
     def configs(self) -> Iterable[Config]:
@@ -84,7 +82,7 @@ class KernelFamily(ABC, Generic[Config]):
         return None
 
     def arithmetic_share(self, config: Config) -> float:
-        """The floating-point operations that it does, over those that its operator nominally has."""
+        """The time of its arithmetic in float32 operations, over the operations that its operator nominally has."""
         return 1.0
 
     def describe(self, config: Config) -> str:

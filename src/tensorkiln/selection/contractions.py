@@ -1,9 +1,8 @@
-"""Matrix products and convolutions, of floats or of bytes, as contractions and as Winograd's."""
+"""Matrix products and convolutions, of floats, bytes or scaled blocks, as contractions and as Winograd's."""
 
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,13 +14,13 @@ from tensorkiln.core.indexing import flatten, is_static, static_shape, unflatten
 from tensorkiln.core.symbolic import Shape, Size, at_most, product
 from tensorkiln.core.target import Target
 from tensorkiln.graph.graph import Value
-from tensorkiln.kernel.algorithm import Stage, Tensor, Times, alias, axes_of, compute
-from tensorkiln.kernel.expr import Operand
-from tensorkiln.kernel.instructions import dot_product_for
+from tensorkiln.kernel.algorithm import Stage, Tensor, alias, axes_of, compute
+from tensorkiln.kernel.instructions import Instruction, dot_product_for, multiply_add_for
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.movement import Gather
 from tensorkiln.ops.primitives.packed import Unpack
+from tensorkiln.ops.primitives.scaled import ScaledConv, ScaledMatMul
 from tensorkiln.ops.primitives.window import Conv, Window
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import sized
@@ -42,25 +41,35 @@ def contractions(operands: Operands, target: Target, may_transform: bool) -> Ite
     assert anchor
     x, weights, *others = operands.of(anchor)
     match op := anchor.op:
-        case MatMul() if _is_read_from_weights(anchor.operands[1], weights):
-            yield replace(_matmul(target, epilogue, x, weights, anchor.shape), right_is_packed=True)
         case MatMul():
-            yield _matmul(target, epilogue, x, _panelled(weights), anchor.shape)
+            is_packed = _is_read_from_weights(anchor.operands[1], weights)
+            right = weights if is_packed else _panelled(weights)
+            family = _matmul(target, epilogue, multiply_add_for(target), op, x, right)
+            yield replace(family, right_is_packed=is_packed)
         case Conv():
-            yield from _direct_convolutions(target, epilogue, op, x, _panelled(weights))
+            filters = _panelled(weights)
+            sums = op.algorithm(x, filters)
+            yield from _direct_convolutions(target, epilogue, multiply_add_for(target), sums, op.window, filters)
             # An empty image is never read, and Winograd's schedule is built around that read.
             if may_transform and 0 not in x.shape:
                 yield from _winograd_convolutions(target, epilogue, op.window, x, weights)
+        case ScaledMatMul():
+            yield _matmul(target, epilogue, dot_product_for(target, I16), op, x, weights)
+        case ScaledConv():
+            sums = op.algorithm(x, weights, times=(instruction := dot_product_for(target, I16)))
+            yield from _direct_convolutions(target, epilogue, instruction, sums, op.window, weights)
         case IntegerMatMul():
-            words = Words(dot_product_for(target, has_small_pairs=op.has_small_pairs))
-            left, right, after = words.activations(x), words.weights(weights, x), words.epilogue(epilogue, others[0])
-            yield words.rated(_matmul(target, after, left, right, anchor.shape, words.instruction))
+            words = Words(instruction := dot_product_for(target, has_small_pairs=op.has_small_pairs))
+            after = words.epilogue(epilogue, others[0])
+            yield _matmul(target, after, instruction, MatMul(), words.activations(x), words.weights(weights, x))
         case IntegerConv():
             (groups,), (totals, fill) = static_shape(weights.shape[:1]), others
-            words = Words(dot_product_for(target, has_small_pairs=op.has_small_pairs), groups)
-            factors = words.activations(x), words.weights(weights, x), words.instruction, words.fill(fill[()])
-            direct = _direct_convolutions(target, words.epilogue(epilogue, totals), Conv(op.window), *factors)
-            yield from map(words.rated, direct)
+            words = Words(instruction := dot_product_for(target, has_small_pairs=op.has_small_pairs), groups)
+            after, filters = words.epilogue(epilogue, totals), words.weights(weights, x)
+            sums = Conv(op.window).algorithm(
+                words.activations(x), filters, times=instruction, fill=words.fill(fill[()])
+            )
+            yield from _direct_convolutions(target, after, instruction, sums, op.window, filters)
             if may_transform and _suits_winograd(op.window, groups, x.shape[-1] // 2) and 0 not in x.shape:
                 yield from _exact_winograd_convolutions(target, epilogue, op, x, weights, fill)
 
@@ -79,18 +88,17 @@ def _panelled(tensor: Tensor) -> Tensor:
 
 
 def _matmul(
-    target: Target, epilogue: Epilogue, a: Tensor, right: Tensor, shape: Shape, times: Times = operator.mul
+    target: Target, epilogue: Epilogue, instruction: Instruction, op: MatMul | ScaledMatMul, a: Tensor, right: Tensor
 ) -> Contraction:
     """All the rows that meet the same right operand form one axis."""
-    shared = len(shape) - 2 if len(right.shape) > 2 else 0
+    shared = len(right.shape) - 2 if isinstance(op, MatMul) else 0
     batch, rows = (a.shape[:shared], a.shape[shared:-1]) if shared else ((), a.shape[:-1])
     left = compute("left", (*batch, product(rows), a.shape[-1]), lambda *i: a[*i[:-2], *unflatten(i[-2], rows), i[-1]])
-    sums = MatMul().algorithm(left, right, times=times)
+    sums = op.algorithm(left, right, times=instruction)
     *outer, _, row, column = axes = axes_of((*sums.shape[:-2], 1, *sums.shape[-2:]))
     position = (*outer, *unflatten(row, rows), column)
-    return Contraction(
-        target, epilogue, sums.regrouped(axes, (*outer, row, column)), position, left, is_view(left), right
-    )
+    sums = sums.regrouped(axes, (*outer, row, column))
+    return Contraction(target, epilogue, instruction, sums, position, left, is_view(left), right)
 
 
 def padded_source(sums: Stage) -> Stage:
@@ -105,16 +113,9 @@ def halo_of(window: Window, row_length: int | None = None) -> Halo:
 
 
 def _direct_convolutions(
-    target: Target,
-    epilogue: Epilogue,
-    op: Conv,
-    x: Tensor,
-    filters: Tensor,
-    times: Times = operator.mul,
-    fill: Operand = 0,
+    target: Target, epilogue: Epilogue, instruction: Instruction, sums: Stage, window: Window, filters: Tensor
 ) -> Iterator[Contraction]:
     """A tile's rows are pixels: of one image row, or, to fill the tiles of a small image, of the whole image."""
-    sums = op.algorithm(x, filters, times=times, fill=fill)
     source = padded_source(sums)
     (images, *space, _), groups, outputs = sums.shape, filters.shape[0], filters.shape[-1]
     forms: list[tuple[Shape, int | None]] = [((1, *space)[-max(len(space), 2) :], None)]
@@ -124,10 +125,8 @@ def _direct_convolutions(
         image, group, *pixel, output = axes = axes_of((images, groups, *form, outputs))
         at = unflatten(pixel[-1], space) if row_length else pixel[-len(space) :]
         position = (image, *at, flatten((group, output), (groups, outputs)))
-        halo = halo_of(op.window, row_length)
-        yield Contraction(
-            target, epilogue, sums.regrouped(axes, position), position, source, is_view(source), filters, halo
-        )
+        halo, regrouped = halo_of(window, row_length), sums.regrouped(axes, position)
+        yield Contraction(target, epilogue, instruction, regrouped, position, source, is_view(source), filters, halo)
 
 
 def _winograd_convolutions(
@@ -144,7 +143,7 @@ def _winograd_convolutions(
         if points > max(window.size):
             transforms = [Transform(points - taps + 1 if taps > 1 else 1, taps) for taps in window.size]
             stages = winograd(source, filters, window, transforms)
-            yield Winograd(target, epilogue, *stages, direct, None if is_cheap else source)
+            yield Winograd(target, epilogue, multiply_add_for(target), *stages, direct, None if is_cheap else source)
 
 
 def _exact_winograd_convolutions(
@@ -156,7 +155,7 @@ def _exact_winograd_convolutions(
     for points in (count for count in integer_winograd.POINT_COUNTS if count > max(window.size)):
         if transforms := integer_winograd.exact_transforms(points, window.size, op.result_bits):
             stages = winograd(source, pairs, window, transforms, words.instruction, words.fill(fill[()]))
-            yield words.rated(Winograd(target, epilogue, *stages, _direct_products(window, x), stored_first))
+            yield Winograd(target, epilogue, words.instruction, *stages, _direct_products(window, x), stored_first)
 
 
 def _suits_winograd(window: Window, groups: Size, inputs: Size) -> bool:

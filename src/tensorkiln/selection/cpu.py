@@ -14,6 +14,7 @@ from tensorkiln.ops.primitives.forest import Forest
 from tensorkiln.ops.primitives.integer import IntegerLayer
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
+from tensorkiln.ops.primitives.scaled import RoundRows, ScaledLayer
 from tensorkiln.ops.primitives.state import Append
 from tensorkiln.ops.primitives.stepwise import Stepwise
 from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
@@ -21,6 +22,7 @@ from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.cpu.attention import BlockedAttention
 from tensorkiln.schedules.cpu.automatic import Automatic
 from tensorkiln.schedules.cpu.depthwise import DepthwiseWindow, PointwiseThenDepthwise
+from tensorkiln.schedules.cpu.rounding import rounding
 from tensorkiln.schedules.cpu.stepwise import Steps
 from tensorkiln.schedules.cpu.streaming import Map, Rows, Total
 from tensorkiln.schedules.cpu.trees import TreeWalks
@@ -39,7 +41,7 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         return
     x, *others = operands.of(anchor)
     match op := anchor.op:
-        case MatMul() | Conv() | IntegerLayer():
+        case MatMul() | Conv() | IntegerLayer() | ScaledLayer():
             yield from contractions(operands, target, Technique.WINOGRAD in techniques)
         case Depthwise() | Pool():
             yield _depthwise(target, epilogue, op, x, *others)
@@ -49,6 +51,8 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         case Softmax() | Normalize():
             row = alias("row", x)
             yield Rows(target, epilogue, op.algorithm(row), row, is_view(row, contiguous=True))
+        case RoundRows():
+            yield rounding(target, epilogue, x)
         case Attention():
             yield (blocked := _attention(target, epilogue, op, x, *others))
             yield blocked.single()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tensorkiln.core.dtypes import I8, I32, U8, U16
 from tensorkiln.core.indexing import static_shape
@@ -11,7 +10,7 @@ from tensorkiln.core.symbolic import Shape, Size
 from tensorkiln.kernel.algorithm import Stage, Tensor, compute
 from tensorkiln.kernel.expr import Expr, Index, guard
 from tensorkiln.kernel.instructions import DotProduct, Word, part
-from tensorkiln.schedules.family import Epilogue, KernelFamily
+from tensorkiln.schedules.family import Epilogue
 
 _SIGN_BITS = 0x80808080 - (1 << 32)
 
@@ -68,13 +67,6 @@ class Words:
             return low + high if borrowing else (low & 0xFFFF) | high
 
         return compute("widened", (*words.shape[:-2], self._count(x), words.shape[-1]), element)
-
-    def rated(self, family: KernelFamily[Any]) -> KernelFamily[Any]:
-        """With the speed and the registers that this instruction leaves for its tiles."""
-        instruction, target = self.instruction, family.target
-        units, registers = target.fma_units / instruction.slots, target.registers - instruction.temporaries
-        machine = replace(target, has_fma=True, fma_units=units, registers=registers, by_lane=0)
-        return replace(family, target=machine, products_per_slot=instruction.depth / instruction.slots)
 
     def epilogue(self, epilogue: Epilogue, totals: Tensor) -> Epilogue:
         """An instruction with no unsigned operand saw each activation as 128 less."""

@@ -20,6 +20,7 @@ from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Graph
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.statements import Function
+from tensorkiln.passes.pipeline import Pass
 from tensorkiln.plan.kernels import CompiledKernel
 from tensorkiln.toolchain.build import Source
 
@@ -47,8 +48,16 @@ class Backend(ABC):
     has_accelerator: ClassVar[bool] = False
     """Its kernels run on hardware other than the CPU, whose name, timers and limits only its driver knows."""
 
+    def check_options(self, options: Options) -> None:  # noqa: B027 (a CPU takes any)
+        """Refuse those that it cannot honour."""
+
     @abstractmethod
-    def check_options(self, options: Options) -> None: ...
+    def half_passes(self, techniques: Set[Technique]) -> Sequence[Pass]:
+        """What `precision="half"` adds after the other passes."""
+
+    def stores_halves(self, options: Options) -> bool:
+        """Whether the file holds the large float32 weights as float16, to be widened when the model opens."""
+        return options.weights == "float16"
 
     def legalize(self, graph: Graph) -> None:  # noqa: B027 (most graphs suit a CPU as they are)
         """Rewrite or refuse what it cannot run, after the passes."""

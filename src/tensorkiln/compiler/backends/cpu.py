@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.codegen.tables import print_tables
@@ -11,9 +12,10 @@ from tensorkiln.codegen.tiers import Tier, combine, qualified
 from tensorkiln.compiler.backends.backend import Backend, LibraryCode
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.translation_units import TranslationUnits
-from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.techniques import GPU_ONLY, Technique
 from tensorkiln.kernel.statements import Function
+from tensorkiln.passes.pipeline import Pass
+from tensorkiln.passes.scaled import scaled_rules
 from tensorkiln.runtime.sources import c_source
 
 if TYPE_CHECKING:
@@ -26,9 +28,13 @@ class CpuBackend(Backend):
     techniques = frozenset(Technique) - GPU_ONLY
     api_file = "api.h"
 
-    def check_options(self, options: Options) -> None:
-        if options.precision == "half":
-            raise UnsupportedError(f"precision half needs a target for a GPU, such as cuda, and not {options.target}")
+    def half_passes(self, techniques: Set[Technique]) -> Sequence[Pass]:
+        from tensorkiln.selection.estimates import layer_cycles
+
+        return [Pass("half", scaled_rules(partial(layer_cycles, self.target, frozenset(techniques))))]
+
+    def stores_halves(self, options: Options) -> bool:
+        return options.weights == "float16" or options.precision == "half"
 
     def families(self, operands: Operands, techniques: Set[Technique]) -> Iterable[KernelFamily[Any]]:
         from tensorkiln.selection.cpu import cpu_families

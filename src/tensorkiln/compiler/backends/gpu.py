@@ -22,6 +22,8 @@ from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.rewrite import rewrite
 from tensorkiln.kernel.statements import Function
+from tensorkiln.passes import halves
+from tensorkiln.passes.pipeline import Pass
 from tensorkiln.passes.single_precision import round_integers_directly
 from tensorkiln.plan.kernels import CompiledKernel
 from tensorkiln.runtime.sources import c_source
@@ -44,6 +46,12 @@ class GpuBackend(Backend):
     def check_options(self, options: Options) -> None:
         if options.freestanding:
             raise UnsupportedError("a library for a GPU opens its driver, so it cannot be freestanding")
+
+    def half_passes(self, techniques: Set[Technique]) -> Sequence[Pass]:
+        return (
+            Pass("half", (halves.multiply_in_half, halves.window_over_halves)),
+            Pass("stored_halves", (halves.read_the_stored_halves,)),
+        )
 
     def legalize(self, graph: Graph) -> None:
         from tensorkiln.selection.gpu import refuse_what_cannot_run

@@ -7,6 +7,7 @@ from tensorkiln.ops.primitives.elementwise import Elementwise
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
+from tensorkiln.ops.primitives.scaled import RoundRows, ScaledLayer
 from tensorkiln.ops.primitives.stepwise import Stepwise
 from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
 
@@ -20,6 +21,8 @@ def nominal_flops(value: Value) -> Size:
             return 2 * elements * product(shapes[1][1:-1])
         case IntegerConv():
             return 2 * elements * product(op.window.size) * shapes[0][-1] // shapes[1][0]
+        case ScaledLayer():
+            return 4 * elements * product(shapes[1][:-2]) * (shapes[1][-2] - 1)
         case Depthwise():
             return 2 * elements * product(op.window.size)
         case Pool():
@@ -31,6 +34,6 @@ def nominal_flops(value: Value) -> Size:
             return op.operations(*shapes)
         case Reduce():
             return product(shapes[0])
-        case Softmax() | Normalize():
-            return 5 * elements
+        case Softmax() | Normalize() | RoundRows():
+            return 5 * product(shapes[0])
     return elements if isinstance(op, Elementwise) and op.label != "copy" else 0

@@ -15,11 +15,12 @@ from functools import cached_property
 
 from tensorkiln.core.symbolic import Shape, Size, at_most
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of, tensors_behind
+from tensorkiln.kernel.instructions import Instruction
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
 from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized
-from tensorkiln.schedules.cpu.microkernel import Tile, accumulate, split_columns, split_rows, tiles
+from tensorkiln.schedules.cpu.microkernel import Tile, accumulate, in_two_levels, split_columns, split_rows, tiles
 from tensorkiln.schedules.cpu.moves import spread, stage_copy
 from tensorkiln.schedules.family import KernelFamily, Specialization
 from tensorkiln.schedules.vectors import unrolled_vectors
@@ -28,6 +29,8 @@ _TILES_CONSIDERED = 3
 _ONE_ROW_VECTORS = 8
 _UNPACKING_CYCLES = 2
 """For a vector of weights: two shifts, a conversion and a product."""
+_FLUSH_OPERATIONS = 5
+"""For each accumulator after a block: a conversion and two products, with the stores and the loop's end."""
 
 
 class Staging(StrEnum):
@@ -81,7 +84,9 @@ class Contraction(KernelFamily[Blocking]):
     """`sums[..., height, row, column]`, where only `right` varies along the columns, which are its last axis."""
 
     name = "contraction"
+    instruction: Instruction
     sums: Stage
+    """Each term is the instruction's product of the operands, and then perhaps times the scales of their blocks."""
     position: Shape
     """Where an element of `sums` is in the operator's result."""
     left: Stage
@@ -99,8 +104,15 @@ class Contraction(KernelFamily[Blocking]):
 
     @property
     def _left_length(self) -> int:
-        """The elements at each position of the left operand."""
-        return sized(extent_of(self.sums.reduced[-1]))
+        """The elements that a column meets at each position of the left operand."""
+        return sized(self.left.shape[-1] if self._has_scales else extent_of(self.sums.reduced[-1]))
+
+    @cached_property
+    def _has_scales(self) -> bool:
+        return in_two_levels(self.sums) is not self.sums
+
+    def arithmetic_share(self, config: Blocking) -> float:
+        return self.instruction.slots_per_product
 
     @property
     def _picks_matrices(self) -> bool:
@@ -109,11 +121,14 @@ class Contraction(KernelFamily[Blocking]):
 
     def _tile_cycles(self, tile: Tile) -> float:
         batch, height, rows, columns, depth = self._extents
-        return batch * height * tile.cycles(self.target, rows, columns, depth, self.epilogue.operations)
+        flushes = depth // sized(extent_of(self.sums.reduced[-1])) * self._has_scales
+        finishing = self.epilogue.operations + flushes * _FLUSH_OPERATIONS
+        return batch * height * tile.cycles(self.target, rows, columns, depth, finishing)
 
     def configs(self) -> Iterator[Blocking]:
         _, height, rows, columns, _ = self._extents
-        ranked = sorted(tiles(self.target, self.lanes(self.sums.dtype), rows, columns), key=self._tile_cycles)
+        fitting = tiles(self.target, self.lanes(self.sums.dtype), rows, columns, self.instruction)
+        ranked = sorted(fitting, key=self._tile_cycles)
         stagings = [Staging.IN_PLACE] if self.left_is_view else [Staging.TASK, Staging.STEP]
         for tile in ranked[:_TILES_CONSIDERED]:
             row_tiles = list(even_blocks(blocks(sized(rows), tile.rows)))
@@ -167,7 +182,8 @@ class Contraction(KernelFamily[Blocking]):
         return costs.STEP_CYCLES + 4 * whole / costs.SHARED_BYTES_PER_CYCLE
 
     def schedule(self, config: Blocking) -> Schedule:
-        tile, out = config.tile, self.epilogue.after(self.sums, self.position)
+        tile, sums = config.tile, in_two_levels(self.sums)
+        out = self.epilogue.after(sums, self.position)
         s = Schedule(out)
         *batch, height, rows, columns = s.loops(out)
         bands, in_band = s.split(height, config.band)
@@ -179,7 +195,7 @@ class Contraction(KernelFamily[Blocking]):
         s.reorder(*batch, bands, row_blocks, column_blocks, *within, row, vector, lane)
         s.parallel(*batch, bands, row_blocks, column_blocks)
 
-        passes, terms = accumulate(s, self.sums, within[-1], tile, most_terms=8 if self.right_is_packed else 4)
+        passes, terms = accumulate(s, sums, within[-1], tile, most_terms=8 if self.right_is_packed else 4)
         if config.staging != Staging.IN_PLACE:
             at = column_blocks if config.staging == Staging.TASK else None
             stage_copy(s, self.left, at, tile.lanes, any_order=True)
@@ -214,7 +230,7 @@ class Contraction(KernelFamily[Blocking]):
         """
         *_, rows, columns, depth = self._extents
         is_large = depth * sized(columns) * self.sums.dtype.bytes >= self.target.l2_bytes
-        has_weights = self.right_is_packed or (self.right.is_constant and len(self.right.shape) == 2)
+        has_weights = self.right_is_packed or (self.right.is_constant and len(self.right.shape) == 2 + self._has_scales)
         # An expert's rows are always gathered or activated on the way in, which for one row costs little in each task.
         copies_a_row = self._picks_matrices and config.staging == Staging.TASK
         is_plain = has_weights and (config.staging == Staging.IN_PLACE or copies_a_row)

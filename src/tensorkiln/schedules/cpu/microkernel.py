@@ -1,7 +1,8 @@
 """The microkernel of every contraction: a tile of accumulators that stays in registers for a whole reduction.
 
 For each term, it loads a few vectors of the right operand's columns, and multiplies them by one broadcast scalar from
-each row of the left. With a single row, it is a GEMV's.
+each row of the left. With a single row, it is a GEMV's. Where blocks of terms have scales, the tile holds one block's
+sums, and is then flushed to float32 accumulators.
 """
 
 from __future__ import annotations
@@ -13,12 +14,15 @@ from functools import lru_cache
 
 from tensorkiln.core.symbolic import Size
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.algorithm import Stage, extent_of
+from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, define, extent_of
+from tensorkiln.kernel.expr import Accumulating, transform, walk
+from tensorkiln.kernel.instructions import Instruction, MultiplyAdd, multiply_add_for
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules.costs import L2_BYTES_PER_CYCLE, blocks, sized, whole_and_rest
 from tensorkiln.schedules.vectors import unrolled_vectors
 
+_BLOCK_SUMS = "block_sums"
 _MOST_ROWS = 12
 """Each row may need a pointer, and x86-64 has 15 general registers."""
 _TILE_CYCLES = 18
@@ -34,6 +38,8 @@ class Tile:
     lanes: int
     by_lane: int = 0
     loads_first: bool = False
+    slots: float = 1
+    """Those of its instruction."""
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"
@@ -50,8 +56,8 @@ class Tile:
         """For a whole `rows` by `columns` product whose operands are in cache."""
 
         def one(height: int, width: int) -> float:
-            products = height * width * (1 if target.has_fma else 1.5) / target.fma_units
-            loads = (height / (target.by_lane or 1) + width) / target.loads_per_cycle
+            products = height * width * self.slots / target.fma_units
+            loads = (height / (self.by_lane or 1) + width) / target.loads_per_cycle
             term_bytes = (width + height / self.lanes) * target.vector_bytes
             if depth * term_bytes > target.l1_bytes * 0.75:
                 loads = max(loads, term_bytes / L2_BYTES_PER_CYCLE)
@@ -69,16 +75,20 @@ class Tile:
         )
 
 
-def tiles(target: Target, lanes: int, rows: Size, columns: Size) -> Iterator[Tile]:
+def tiles(
+    target: Target, lanes: int, rows: Size, columns: Size, instruction: Instruction | None = None
+) -> Iterator[Tile]:
     """Those whose accumulators, one vector for each column, and one broadcast fit in the registers."""
-    spare = target.registers - (1 if target.has_fma else 2)
+    instruction = instruction or multiply_add_for(target)
+    spare = target.registers - 1 - instruction.temporaries
+    by_lane = target.by_lane if isinstance(instruction, MultiplyAdd) else 0
     for vectors in range(1, min(blocks(sized(columns), lanes), 8) + 1):
         # With a single row, each column vector is used once and needs no register.
-        rows_hold_registers = target.by_lane or target.loads_first
+        rows_hold_registers = by_lane or target.loads_first
         fitting = (spare + 1 - vectors) // (vectors + 1) if rows_hold_registers else (spare - vectors) // vectors
         tallest = min(max(fitting, 1), _MOST_ROWS, sized(rows))
         for height in range(max(tallest - 2, 1), tallest + 1):
-            yield Tile(height, vectors, lanes, target.by_lane, target.loads_first)
+            yield Tile(height, vectors, lanes, by_lane, target.loads_first, instruction.slots)
 
 
 def split_rows(s: Schedule, loop: Loop, extent: Size, tile: Tile) -> tuple[Loop, Loop]:
@@ -93,6 +103,26 @@ def split_columns(s: Schedule, loop: Loop, tile: Tile) -> tuple[Loop, Loop, Loop
     return panels, *unrolled_vectors(s, within, tile.lanes)
 
 
+def in_two_levels(sums: Stage) -> Stage:
+    """If a term is an instruction's products times scales: those summed by themselves, and scaled once for each block.
+
+    The last reduced axis is the one inside a block. The products are summed in the instruction's own type.
+    """
+    products = next((node for node in walk(sums.body) if isinstance(node, Accumulating)), sums.body)
+    if products is sums.body:
+        return sums
+    *outer, term = sums.reduced
+    inner = define(_BLOCK_SUMS, (*outer, *sums.axes), Reduction(Reducer.SUM, (term,), products))
+    body = transform(sums.body, lambda node: inner[inner.axes] if node is products else node)
+    assert term not in body.symbols, "a scale varies inside a block"
+    return define(sums.name, sums.axes, Reduction(Reducer.SUM, tuple(outer), body))
+
+
+def inner_sums(sums: Stage) -> Stage | None:
+    """Those of a result of `in_two_levels`."""
+    return next((x for x in sums.sources if isinstance(x, Stage) and x.name == _BLOCK_SUMS), None)
+
+
 def accumulate(
     s: Schedule, sums: Stage, at: Loop, tile: Tile, row_axis: int = -2, column_axis: int = -1, most_terms: int = 4
 ) -> tuple[Loop, int]:
@@ -102,15 +132,17 @@ def accumulate(
     row, column = kept[row_axis], kept[column_axis]
     s.compute_at(sums, at)
     s.round_up(row)
+    s.unroll(row)
+    s.store_as(sums, Layout(tuple(sorted(range(len(kept)), key=lambda n: (kept[n] is column, kept[n] is row)))))
+    others = [loop for loop in kept if loop not in (row, column)]
+    if inner := inner_sums(sums):
+        s.reorder(*others, *reduced, row, *unrolled_vectors(s, column, tile.lanes))
+        return accumulate(s, inner, reduced[-1], tile, row_axis, column_axis, most_terms)
     depth = extent_of(sums.reduced[-1])
     # Four terms a pass hide the loop's own instructions; more would only lengthen the compile.
     may_unroll = isinstance(depth, int) and not tile.loads_first
     unroll = next(n for n in (most_terms, 4, 3, 2, 1) if depth % n == 0) if may_unroll else 1
     passes, term = s.split(reduced[-1], unroll)
     (s.share_loads if unroll == tile.by_lane else s.sequence)(term)
-    s.unroll(row)
-    others = [loop for loop in kept if loop not in (row, column)]
     s.reorder(*others, *reduced[:-1], passes, term, row, *unrolled_vectors(s, column, tile.lanes))
-    order = sorted(range(len(kept)), key=lambda axis: (kept[axis] is column, kept[axis] is row))
-    s.store_as(sums, Layout(tuple(order)))
     return passes, unroll

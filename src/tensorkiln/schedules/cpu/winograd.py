@@ -11,6 +11,7 @@ from functools import cached_property
 from tensorkiln.core.symbolic import Shape, symbols_of
 from tensorkiln.kernel.algorithm import Stage
 from tensorkiln.kernel.expr import Case
+from tensorkiln.kernel.instructions import Instruction
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
@@ -42,6 +43,7 @@ class WinogradBlocking:
 @dataclass(frozen=True)
 class Winograd(KernelFamily[WinogradBlocking]):
     name = "winograd"
+    instruction: Instruction
     filters: Sequence[Stage]
     inputs: Sequence[Stage]
     sums: Stage
@@ -59,7 +61,7 @@ class Winograd(KernelFamily[WinogradBlocking]):
         return math.prod(points), count, sized(self.inputs[0].shape[-1]), outputs
 
     def arithmetic_share(self, config: WinogradBlocking) -> float:
-        return self._extents[0] * self._extents[1] / self.direct_products
+        return self._extents[0] * self._extents[1] / self.direct_products * self.instruction.slots_per_product
 
     def _tile_cycles(self, tile: Tile) -> float:
         points, _, inputs, _ = self._extents
@@ -68,7 +70,8 @@ class Winograd(KernelFamily[WinogradBlocking]):
     def configs(self) -> Iterator[WinogradBlocking]:
         _, count, _, outputs = self._extents
         points = tuple(map(sized, self.sums.shape[:-2]))
-        for tile in sorted(tiles(self.target, self.lanes(self.sums.dtype), count, outputs), key=self._tile_cycles)[:3]:
+        fitting = tiles(self.target, self.lanes(self.sums.dtype), count, outputs, self.instruction)
+        for tile in sorted(fitting, key=self._tile_cycles)[:3]:
             row_tiles, panels = blocks(count, tile.rows), blocks(outputs, tile.columns)
             heights = sorted({*(n for n in even_blocks(row_tiles) if n <= 12), *range(1, min(row_tiles, 4) + 1)})
             for height, width in itertools.product(heights, even_blocks(panels)):
