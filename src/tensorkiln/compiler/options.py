@@ -101,7 +101,7 @@ class PublicOptions:
         "float32",
         Form.CHOICE,
         Effect.GRAPH,
-        "With half, a GPU multiplies float16 operands in large products, and adds in float32.",
+        "With half, large products take 16-bit operands, which have about the accuracy of float16.",
         choices=("float32", "half"),
     )
     weights: str | None = option(

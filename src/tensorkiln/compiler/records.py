@@ -33,7 +33,9 @@ class Scope(NamedTuple):
     @classmethod
     def here(cls, target: Target, strict_math: bool) -> Self:
         """A GPU's name is left empty, since only a model that is open on it can tell."""
-        if target.device:
+        from tensorkiln.compiler.backends import backend_for  # A build with nothing to do loads no compiler.
+
+        if backend_for(target).has_accelerator:
             return cls("", target.tuning_tier, strict_math, target.platform)
         return cls(this_cpu().name, target.tier, strict_math)
 
