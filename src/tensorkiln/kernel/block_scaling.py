@@ -11,6 +11,7 @@ so that rounding needs no shuffle.
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from tensorkiln.core.dtypes import F32, I32
@@ -32,7 +33,8 @@ _ROUNDER = 1.5 * 2**23
 """A float32 of this size has a whole number in its low bits."""
 
 
-class Blocks(NamedTuple):
+@dataclass(frozen=True)
+class Blocks:
     count: int
     words: int
     """In each. Zeros fill the last."""

@@ -131,13 +131,13 @@ def accumulate(
     kept, reduced = loops[: len(sums.axes)], loops[len(sums.axes) :]
     row, column = kept[row_axis], kept[column_axis]
     s.compute_at(sums, at)
-    s.round_up(row)
     s.unroll(row)
     s.store_as(sums, Layout(tuple(sorted(range(len(kept)), key=lambda n: (kept[n] is column, kept[n] is row)))))
     others = [loop for loop in kept if loop not in (row, column)]
     if inner := inner_sums(sums):
         s.reorder(*others, *reduced, row, *unrolled_vectors(s, column, tile.lanes))
         return accumulate(s, inner, reduced[-1], tile, row_axis, column_axis, most_terms)
+    s.round_up(row)  # Only the innermost sums: a flush of surplus rows would index the registers by a variable.
     depth = extent_of(sums.reduced[-1])
     # Four terms a pass hide the loop's own instructions; more would only lengthen the compile.
     may_unroll = isinstance(depth, int) and not tile.loads_first
