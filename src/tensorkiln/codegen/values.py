@@ -125,10 +125,14 @@ class ValuePrinter:
 
     def store(self, store: Store, lanes: Lanes | None) -> None:
         self._use(lanes)
-        if lanes is None:
-            self._scopes.line(f"{self._element(store.buffer, store.offset)} = {self._value(store.value)};")
-        else:
-            self._store_vector(store, lanes)
+        planes = store.by_plane()
+        for later in planes[1:]:
+            self._value(later.value)  # It may read what an earlier plane overwrites.
+        for plane in planes:
+            if lanes is None:
+                self._scopes.line(f"{self._element(plane.buffer, plane.offset)} = {self._value(plane.value)};")
+            else:
+                self._store_vector(plane, lanes)
         if any(isinstance(node, Load) and node.buffer is store.buffer for node in walk(*self._known)):
             self.forget()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -25,6 +26,7 @@ from tensorkiln.kernel.expr import (
     substitute,
     walk,
 )
+from tensorkiln.kernel.tuples import part, parts_of, tuple_of
 
 if TYPE_CHECKING:
     from tensorkiln.kernel.updates import Update
@@ -39,6 +41,11 @@ class Tensor:
     shape: Shape
     is_constant: bool = field(default=False, kw_only=True)
     """Known at compile time, so a schedule may choose its layout."""
+
+    @property
+    def planes(self) -> int:
+        """How many values each element has."""
+        return 1
 
     def __getitem__(self, indices: Size | Sequence[Size]) -> Expr:
         at = tuple(indices) if isinstance(indices, Sequence) else (indices,)
@@ -69,8 +76,22 @@ def _keeping_nan(opcode: Opcode, a: Expr, b: Expr) -> Expr:
     return select(not_equal(a, a), a, apply(opcode, a, b))
 
 
-class Reducer(Enum):
-    """An associative and commutative way to combine elements."""
+class Monoid:
+    """An identity, and an associative and commutative way to combine elements, which may be tuples."""
+
+    def identity(self, dtype: DType) -> Expr:
+        raise NotImplementedError
+
+    def combine(self, total: Expr, term: Expr) -> Expr:
+        raise NotImplementedError
+
+    def extend(self, total: Expr, term: Expr) -> Expr:
+        """The same for a term that lies further along the reduced axes than any in the total, which may cost less."""
+        return self.combine(total, term)
+
+
+class Reducer(Monoid, Enum):
+    """The monoids of single values."""
 
     SUM = "sum"
     PRODUCT = "product"
@@ -101,13 +122,52 @@ class Reducer(Enum):
                 return apply(Opcode.MAX, term, total)
 
 
+Values: TypeAlias = tuple[Expr, ...]
+
+
+class TupleReducer(Monoid, ABC):
+    """A monoid of tuples, in which each new value may depend on all the old ones."""
+
+    @property
+    @abstractmethod
+    def identities(self) -> Values:
+        """They also give the values their types."""
+
+    @abstractmethod
+    def combine_values(self, totals: Values, terms: Values) -> Values: ...
+
+    def extend_values(self, totals: Values, terms: Values) -> Values:
+        return self.combine_values(totals, terms)
+
+    def values(self, whole: Expr) -> Values:
+        """Takes apart a tuple, or an element of a stage that this reduces."""
+        return tuple(part(whole, number, each.dtype) for number, each in enumerate(self.identities))
+
+    def identity(self, dtype: DType) -> Expr:
+        return tuple_of(*self.identities)
+
+    def combine(self, total: Expr, term: Expr) -> Expr:
+        return tuple_of(*self.combine_values(self.values(total), self.values(term)))
+
+    def extend(self, total: Expr, term: Expr) -> Expr:
+        return tuple_of(*self.extend_values(self.values(total), self.values(term)))
+
+
 @dataclass(frozen=True)
 class Reduction:
     """`term`, combined over every value of `axes`."""
 
-    reducer: Reducer
+    reducer: Monoid
     axes: tuple[Symbol, ...]
     term: Expr
+
+    def __post_init__(self) -> None:
+        given, wanted = (
+            ", ".join(str(value.dtype) for value in parts_of(each))
+            for each in (self.term, self.reducer.identity(self.term.dtype))
+        )
+        if given != wanted:
+            raise TypeError(f"the reducer combines ({wanted}), and its term is ({given})")
 
 
 @dataclass(frozen=True)
@@ -125,7 +185,7 @@ class Stage(Tensor):
 
     axes: tuple[Symbol, ...]
     body: Expr = field(repr=False)
-    reducer: Reducer | None = None
+    reducer: Monoid | None = None
     reduced: tuple[Symbol, ...] = ()
     scatter: Scatter | None = None
     updates: list[Update] = field(default_factory=list, repr=False)
@@ -141,13 +201,17 @@ class Stage(Tensor):
         return define(self.name, axes, Reduction(self.reducer, self.reduced, body) if self.reducer else body)
 
     @property
+    def planes(self) -> int:
+        return self.body.tensor.planes if isinstance(self.body, Read) else len(parts_of(self.body))
+
+    @property
     def formulas(self) -> list[Expr]:
         """All that its own loops evaluate."""
         return [self.body]
 
     @property
     def sources(self) -> list[Tensor]:
-        formulas = (formula for part in (self, *self.updates) for formula in part.formulas)
+        formulas = (formula for each in (self, *self.updates) for formula in each.formulas)
         return list(dict.fromkeys(read.tensor for read in reads(*formulas) if read.tensor is not self))
 
 

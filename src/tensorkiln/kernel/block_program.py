@@ -17,7 +17,7 @@ from tensorkiln.core.dtypes import DType
 from tensorkiln.core.gpu import Gpu
 from tensorkiln.core.indexing import flatten, unflatten
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, at_most, highest, index, product, round_up
-from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, axes_of, extent_of
+from tensorkiln.kernel.algorithm import Monoid, Stage, Tensor, axes_of, extent_of
 from tensorkiln.kernel.expr import Expr, Load, Read, transform
 from tensorkiln.kernel.long_sums import Blocks, Carry, by_length
 from tensorkiln.kernel.statements import Allocate, Block, Buffer, For, If, Let, LoopKind, Statement, Store
@@ -73,6 +73,10 @@ class Array:
         at = indices if isinstance(indices, Sequence) else (indices,)
         return Load(self.buffer.dtype, self.buffer, flatten(at, self.shape))
 
+    def value(self, *indices: Size) -> Expr:
+        """All that is at a place: a tuple, if the array has several planes."""
+        return self.buffer.load(flatten(indices, self.shape))
+
 
 class BlockProgram:
     def __init__(self, gpu: Gpu, threads: int, grid: Mapping[str, Size]) -> None:
@@ -99,14 +103,14 @@ class BlockProgram:
                 self.emit(Let(variable, digit))
         return digits
 
-    def registers(self, name: str, dtype: DType, *shape: int) -> Array:
+    def registers(self, name: str, dtype: DType, *shape: int, planes: int = 1) -> Array:
         """The C compiler keeps them in registers only if unrolling makes all their indices constant."""
-        buffer = Buffer(name, dtype, product(shape), is_padded=False, is_in_registers=True)
+        buffer = Buffer(name, dtype, planes * product(shape), is_padded=False, is_in_registers=True, planes=planes)
         self.emit(Allocate(buffer, None))
         return Array(buffer, shape)
 
-    def shared(self, name: str, dtype: DType, *shape: int) -> Array:
-        buffer = Buffer(name, dtype, product(shape), is_padded=False)
+    def shared(self, name: str, dtype: DType, *shape: int, planes: int = 1) -> Array:
+        buffer = Buffer(name, dtype, planes * product(shape), is_padded=False, planes=planes)
         self.emit(Allocate(buffer, self._shared_in_use))
         self._shared_in_use += highest(round_up(buffer.size * dtype.bytes, WIDEST_ACCESS_BYTES))
         self.shared_bytes = max(self.shared_bytes, self._shared_in_use)
@@ -138,7 +142,7 @@ class BlockProgram:
         )
 
     @contextmanager
-    def reduction_loop(self, variable: Symbol, totals: Array, reducer: Reducer, term: Expr) -> Iterator[None]:
+    def reduction_loop(self, variable: Symbol, totals: Array, reducer: Monoid, term: Expr) -> Iterator[None]:
         """A serial loop whose body combines each of these registers with a term: in blocks, if that is a long sum."""
         with self._collecting() as plain, self.loop(variable):
             yield

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
 from tensorkiln.kernel.expr import Constant, Expr, Lookup, Operation, Read, transform, walk
+from tensorkiln.kernel.tuples import Part
 
 
 def copied(
@@ -59,6 +60,8 @@ def _detail(node: Expr, numbers: Mapping[Tensor | Expr, int]) -> object:
             return node.opcode
         case Read():
             return numbers[node.tensor]
+        case Part():
+            return node.number
         case Lookup():
             return node.position, node.position.high
     return None

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from tensorkiln.core.dtypes import F32
 from tensorkiln.core.symbolic import Size, Symbol, ceil_div, highest, index, lowest, minimum
-from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.kernel.algorithm import Monoid, Reducer
 from tensorkiln.kernel.expr import Expr, Load, Opcode, Operation, constant, equal, select
 from tensorkiln.kernel.statements import Allocate, Block, Buffer, For, If, LoopKind, Store, when
 
@@ -29,7 +29,7 @@ Sweep: TypeAlias = Callable[[Callable[[Load, Size], Store]], Block]
 
 
 def by_length(
-    reducer: Reducer, term: Expr, terms: Size, plain: Callable[[], Block], in_blocks: Callable[[], Block]
+    reducer: Monoid, term: Expr, terms: Size, plain: Callable[[], Block], in_blocks: Callable[[], Block]
 ) -> Block:
     """The loops of a reduction that gives each accumulator so many terms: both kinds, if its length is left open."""
     is_product = isinstance(term, Operation) and term.opcode == Opcode.MUL and term.operands[0] is not term.operands[1]

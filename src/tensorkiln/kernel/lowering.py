@@ -29,7 +29,7 @@ from tensorkiln.core.symbolic import (
     symbols_of,
 )
 from tensorkiln.kernel.accumulators import PartialAccumulators
-from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, extent_of
+from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
 from tensorkiln.kernel.block_program import Formulas
 from tensorkiln.kernel.expr import Case, Expr, Load, Read, substitute, transform, walk
 from tensorkiln.kernel.layout import Layout
@@ -81,6 +81,8 @@ class Kernel:
 
 
 def lower(schedule: Schedule) -> Kernel:
+    if schedule.output.planes > 1:
+        raise ScheduleError(f"{schedule.output.name} has several values, so it cannot be a kernel's output")
     placement = Placement(schedule)
     roots = placement.roots()
     inputs = [tensor for tensor in schedule.tensors if not isinstance(tensor, Stage)]
@@ -348,13 +350,13 @@ class _FunctionBuilder:
         if any(loop.has_partial_totals for loop in loops):
             if kept:
                 raise ScheduleError(f"{kept[0].name} must be outside the reduction loops, which keep partial totals")
-            return _scoped(self._if_stored(point, self._reduce_in_parts(point, reducer, loops)))
+            return _scoped(self._if_stored(point, self._reduce_in_parts(point, loops)))
 
         def start(at: _Point) -> Block:
             return self._store(at, reducer.identity(at.stage.dtype))
 
         def update(at: _Point) -> Block:
-            return self._store(at, reducer.combine(self._accumulator(at), self._value(at)))
+            return self._store(at, self._with_term(at, at.storage[at.stage].buffer.load(self._offset(at))))
 
         started = self._inside(replace(point, write=start, is_initializing=True), (), kept)
         point, widths = replace(point, write=update), [_width(point.nest, loop) for loop in kept]
@@ -392,17 +394,23 @@ class _FunctionBuilder:
         plain = partial(self._loops, point, loops)
         return by_length(point.stage.reducer, point.body, _terms(point.nest, loops), plain, in_blocks)
 
-    def _reduce_in_parts(self, point: _Point, reducer: Reducer, loops: Sequence[Loop]) -> Block:
+    def _reduce_in_parts(self, point: _Point, loops: Sequence[Loop]) -> Block:
         parts = [loop for loop in loops if loop.has_partial_totals]
         widths = [min(_width(point.nest, loop), LONGEST_UNROLL) for loop in parts]
-        totals = PartialAccumulators(self._names[point.stage], reducer, point.stage.dtype, widths, parts[-1].lanes)
+        totals = PartialAccumulators(self._names[point.stage], point.stage, widths, parts[-1].lanes)
 
         def update(at: _Point) -> Block:
-            return (totals.add([at.nest.entered[loop] for loop in parts], self._value(at)),)
+            return (totals.add([at.nest.entered[loop] for loop in parts], partial(self._with_term, at)),)
 
         fold, total = totals.fold()
         adding = self._add_terms(replace(point, write=update), loops, totals.count, lambda *_: totals.sweep)
         return (*totals.start(), *adding, *fold, *self._store(point, total))
+
+    def _with_term(self, point: _Point, total: Expr) -> Expr:
+        reducer, term = point.stage.reducer, self._value(point)
+        assert reducer
+        is_in_order = point.stage not in self._schedule.out_of_order
+        return reducer.extend(total, term) if is_in_order else reducer.combine(total, term)
 
     def _accumulator(self, point: _Point) -> Load:
         return Load(point.stage.dtype, point.storage[point.stage].buffer, self._offset(point))

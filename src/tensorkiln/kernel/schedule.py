@@ -100,6 +100,8 @@ class Schedule:
         self.prefetches: list[PrefetchRule] = []
         self.specialized: set[Loop] = set()
         self.partitioned: set[Stage] = set()
+        self.out_of_order: set[Stage] = set()
+        """The reductions whose accumulators may not get their terms in the order of the reduced axes."""
         self.programs: dict[Stage, ProgramMaker] = {}
         self.inside_programs: set[Stage] = set()
         self._axis_loops = {
@@ -141,9 +143,16 @@ class Schedule:
         """Put these loops in this order, outermost first, in the places that they hold between them."""
         if len(set(loops)) != len(loops) or len({loop.stage for loop in loops}) > 1:
             raise ScheduleError("reorder takes different loops of one stage")
-        for loop, place in zip(loops, sorted(self._find(loop)[1] for loop in loops), strict=True):
-            _refuse_for_update(loop.stage, "reordered")
-            self._nests[loop.stage][place] = loop
+        if not loops:
+            return
+        stage, places = loops[0].stage, sorted(self._find(loop)[1] for loop in loops)
+        _refuse_for_update(stage, "reordered")
+        nest = self._nests[stage]
+        reducing = [loop for loop in nest if loop.is_reduction]
+        for loop, place in zip(loops, places, strict=True):
+            nest[place] = loop
+        if reducing != [loop for loop in nest if loop.is_reduction]:
+            self.out_of_order.add(stage)
 
     def parallel(self, *loops: Loop) -> None:
         """Make each iteration a task. These must end up as the outermost loops of a root stage."""

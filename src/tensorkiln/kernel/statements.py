@@ -10,6 +10,7 @@ from typing import TypeAlias
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.symbolic import Size, Symbol, at_most, symbols_of
 from tensorkiln.kernel.expr import Expr, Load, walk
+from tensorkiln.kernel.tuples import as_word, parts_of, tuple_of
 
 WIDEST_VECTOR_BYTES = 64
 """How local buffers are aligned, and how far a padded buffer may be read past its end."""
@@ -25,6 +26,14 @@ class Buffer:
     """A vector of up to `WIDEST_VECTOR_BYTES` may be read at any element, even the last."""
     is_constant: bool = False
     is_in_registers: bool = False
+    planes: int = 1
+    """A buffer of tuples is this many equal stretches, one for each part. An offset in the first stands for all."""
+
+    def places(self, offset: Size) -> list[Load]:
+        return [Load(self.dtype, self, offset + plane * (self.size // self.planes)) for plane in range(self.planes)]
+
+    def load(self, offset: Size) -> Expr:
+        return tuple_of(*self.places(offset))
 
 
 class LoopKind(Enum):
@@ -69,11 +78,17 @@ class If:
 
 @dataclass(frozen=True)
 class Store:
+    """All the parts of a tuple are evaluated before any is written."""
+
     buffer: Buffer
     offset: Size
     value: Expr
     may_overrun: bool = False
     """In a short vector loop, the unused lanes fall on padding, so they need no mask."""
+
+    def by_plane(self) -> list[Store]:
+        pairs = zip(self.buffer.places(self.offset), parts_of(self.value), strict=True)
+        return [replace(self, offset=place.offset, value=as_word(value, place.dtype)) for place, value in pairs]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tensorkiln.core.symbolic import Shape, Size, round_up
 from tensorkiln.kernel.algorithm import Tensor
-from tensorkiln.kernel.expr import Expr, Load
+from tensorkiln.kernel.expr import Expr
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.spans import Region
 from tensorkiln.kernel.statements import Buffer
@@ -26,9 +26,8 @@ class Storage:
 
     @staticmethod
     def whole(tensor: Tensor, name: str, layout: Layout) -> Storage:
-        buffer = Buffer(
-            name, tensor.dtype, layout.size(tensor.shape), tensor.is_constant, is_constant=tensor.is_constant
-        )
+        size, is_constant = tensor.planes * layout.size(tensor.shape), tensor.is_constant
+        buffer = Buffer(name, tensor.dtype, size, is_padded=is_constant, is_constant=is_constant, planes=tensor.planes)
         return Storage(buffer, layout, (0,) * len(tensor.shape), tensor.shape)
 
     @staticmethod
@@ -40,11 +39,11 @@ class Storage:
             innermost = None
         elif innermost is not None:
             shape[innermost] = round_up(shape[innermost], lanes)
-        buffer = Buffer(name, tensor.dtype, layout.size(shape), is_padded=True)
+        buffer = Buffer(name, tensor.dtype, tensor.planes * layout.size(shape), is_padded=True, planes=tensor.planes)
         return Storage(buffer, layout, tuple(span.start for span in region), tuple(shape), innermost)
 
     def offset(self, indices: Sequence[Size]) -> Size:
         return self.layout.offset([at - start for at, start in zip(indices, self.origin, strict=True)], self.shape)
 
     def load(self, indices: Sequence[Size]) -> Expr:
-        return Load(self.buffer.dtype, self.buffer, self.offset(indices))
+        return self.buffer.load(self.offset(indices))

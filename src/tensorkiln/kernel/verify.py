@@ -30,6 +30,7 @@ from tensorkiln.kernel.statements import (
     Statement,
     Store,
 )
+from tensorkiln.kernel.tuples import Part, Tuple, parts_of
 
 
 def verified(function: Function) -> Function:
@@ -110,10 +111,8 @@ class _Verifier:
                 self.block(then, inside := scope.when(*margins))
                 if otherwise:  # It runs where any margin fails. Following one is enough to find faults that are sure.
                     self.block(otherwise, replace(inside, margins=(*scope.margins, *(-1 - x for x in margins[:1]))))
-            case Store(buffer, offset, value):
-                assert value.dtype == buffer.dtype, f"{buffer.name} holds {buffer.dtype}, and is given {value.dtype}"
-                self._value(value, scope)
-                self._write(Load(buffer.dtype, buffer, offset), scope)
+            case Store():
+                self._store(statement, scope)
             case Let(variable, value):
                 _check_sizes(scope, value)
                 return scope.letting(variable, value)
@@ -143,6 +142,14 @@ class _Verifier:
             case _:
                 assert_never(statement)
         return scope
+
+    def _store(self, store: Store, scope: _Scope) -> None:
+        buffer, value, parts = store.buffer, store.value, parts_of(store.value)
+        assert value.dtype == buffer.dtype, f"{buffer.name} holds {buffer.dtype}, and is given {value.dtype}"
+        assert len(parts) == buffer.planes, f"{buffer.name} holds {buffer.planes} values, and is given {len(parts)}"
+        for place, each in zip(buffer.places(store.offset), parts, strict=True):
+            self._value(each, scope)
+            self._write(place, scope)
 
     def _loop(self, loop: For, scope: _Scope) -> None:
         variable, kind, width = loop.variable, loop.kind, loop.width
@@ -192,6 +199,7 @@ class _Verifier:
                 continue
             seen.add(node)
             assert not isinstance(node, Read), f"a read of {node.tensor.name} was not lowered to a load"
+            assert not isinstance(node, Tuple | Part), "a tuple is used as one value, or one value as a tuple"
             if isinstance(node, Load):
                 self._use(node.buffer, scope)
                 _check_load(node, scope, margins)

@@ -33,7 +33,13 @@ class DeviceValuePrinter(ValuePrinter):
 
     def store_lanes(self, store: Store, lane: Symbol, width: int) -> None:
         self.forget()
-        elements, place = self._lanes_of(store.value, lane, width), Load(store.buffer.dtype, store.buffer, store.offset)
+        evaluated = [(plane, self._lanes_of(plane.value, lane, width)) for plane in store.by_plane()]
+        for plane, elements in evaluated:
+            self._write_lanes(plane, elements, lane)
+        self.forget()
+
+    def _write_lanes(self, store: Store, elements: list[str], lane: Symbol) -> None:
+        place, width = Load(store.buffer.dtype, store.buffer, store.offset), len(elements)
         together = self._moved_together(place, lane, width)
         for first in range(0, width, together):
             at, some = Substitution({lane: first})(store.offset), elements[first : first + together]
@@ -43,7 +49,6 @@ class DeviceValuePrinter(ValuePrinter):
             vector = self._declare_vector(place.dtype, together)
             self._scopes.line(" ".join(f"{vector}.at[{n}] = {element};" for n, element in enumerate(some)))
             self._scopes.line(f"{self._raw(Load(place.dtype, place.buffer, at), together)} = {vector}.raw;")
-        self.forget()
 
     def _lanes_of(self, value: Expr, lane: Symbol, width: int) -> list[str]:
         """A name or a literal for each lane."""

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from tensorkiln.core.symbolic import Symbol
-from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.kernel.algorithm import Monoid
 from tensorkiln.kernel.block_program import Array, BlockProgram
 from tensorkiln.kernel.builtins import Builtin, shuffled
 from tensorkiln.kernel.expr import Expr, Load, Operation, Read, transform, walk
 from tensorkiln.kernel.matrix_instructions import LANES
 from tensorkiln.kernel.statements import Barrier
+from tensorkiln.kernel.tuples import Tuple, each_part
 
 _WIDEST_FAN = 16
 
 
-def all_reduce(program: BlockProgram, reducer: Reducer, totals: Array, count: int, stride: int = 1) -> None:
+def all_reduce(program: BlockProgram, reducer: Monoid, totals: Array, count: int, stride: int = 1) -> None:
     """Combine these registers over each group of `count` threads that are `stride` apart. All get the result.
 
     Both numbers are powers of two, and every thread of the block must come here.
     """
     end = stride * count
     while program.gpu.has_warps and stride < min(end, LANES):
-        program.assign(totals, lambda *i: reducer.combine(totals[i], shuffled(totals[i], stride)))  # noqa: B023
+        _through_shuffles(program, reducer, totals, stride)
         stride *= 2
     while stride < end:
         fan = min(end // stride, _WIDEST_FAN)
@@ -31,14 +32,19 @@ def all_reduce(program: BlockProgram, reducer: Reducer, totals: Array, count: in
         stride *= fan
 
 
-def _through_shared_memory(program: BlockProgram, reducer: Reducer, totals: Array, fan: int, stride: int) -> None:
-    thread, own = program.thread, totals.axes
-    posted = program.shared(f"{totals.buffer.name}.posted", totals.buffer.dtype, *totals.shape, program.threads)
+def _through_shuffles(program: BlockProgram, reducer: Monoid, totals: Array, distance: int) -> None:
+    own = totals.value(*totals.axes)
+    program.assign(totals, lambda *_: reducer.combine(own, each_part(partial(shuffled, distance=distance), own)))
+
+
+def _through_shared_memory(program: BlockProgram, reducer: Monoid, totals: Array, fan: int, stride: int) -> None:
+    thread, own, buffer = program.thread, totals.axes, totals.buffer
+    posted = program.shared(f"{buffer.name}.posted", buffer.dtype, *totals.shape, program.threads, planes=buffer.planes)
     with program.unrolled(*own):
-        program.store(posted[*own, thread], totals[own])
+        program.store(posted[*own, thread], totals.value(*own))
     program.emit(Barrier())
     first = thread // (stride * fan) * (stride * fan) + thread % stride
-    terms: list[Expr] = [posted[*own, first + n * stride] for n in range(fan)]
+    terms = [posted.value(*own, first + n * stride) for n in range(fan)]
     program.assign(totals, lambda *_: reduce(reducer.combine, terms))
 
 
@@ -55,11 +61,15 @@ def preloaded(
     for node in walk(*formulas):
         is_memory = isinstance(node, Load) and not node.buffer.is_in_registers
         must_wait = isinstance(node, Load) and is_memory and only_weights and not node.buffer.is_constant
-        is_ready[node] = not (isinstance(node, Read) or must_wait) and all(map(is_ready.__getitem__, node.children))
+        is_ready[node] = not (isinstance(node, Read | Tuple) or must_wait) and all(
+            map(is_ready.__getitem__, node.children)
+        )
         reads_memory[node] = is_memory or any(map(reads_memory.__getitem__, node.children))
 
     held: dict[Expr, Expr] = {}
-    for node in walk(*formulas, enter=lambda node: isinstance(node, Operation | Builtin) and not is_ready[node]):
+    for node in walk(
+        *formulas, enter=lambda node: isinstance(node, Operation | Builtin | Tuple) and not is_ready[node]
+    ):
         if is_ready[node] and reads_memory[node]:
             own = [axis for axis in axes if axis in node.symbols]
             registers = program.registers("preloaded", node.dtype, *(axis.highest + 1 for axis in own))

@@ -84,21 +84,21 @@ class Rows:
         return program
 
     def _scalar(self, program: BlockProgram, stage: Stage, sweep: _Sweep, value: Expr, group: int) -> Expr:
-        result = program.registers(stage.name, stage.dtype)
+        result = program.registers(stage.name, stage.dtype, planes=stage.planes)
         if (reducer := stage.reducer) is None:
             program.store(result[()], value)
-            return result[()]
-        parts = program.registers(f"{stage.name}.parts", stage.dtype, sweep.lane.highest + 1)
+            return result.value()
+        parts = program.registers(f"{stage.name}.parts", stage.dtype, sweep.lane.highest + 1, planes=stage.planes)
         program.assign(parts, lambda _: reducer.identity(stage.dtype))
         turns = (
             program.unrolled(sweep.turn) if sweep.is_held else program.reduction_loop(sweep.turn, parts, reducer, value)
         )
         with turns, program.when(sweep.margin):
-            program.store(parts[sweep.lane], reducer.combine(parts[sweep.lane], value), sweep.lane)
-        terms: list[Expr] = [parts[n] for n in range(parts.shape[0])]
+            program.store(parts[sweep.lane], reducer.extend(parts.value(sweep.lane), value), sweep.lane)
+        terms = [parts.value(n) for n in range(parts.shape[0])]
         program.store(result[()], reduce(reducer.combine, terms))
         all_reduce(program, reducer, result, group)
-        return result[()]
+        return result.value()
 
     def _position(self, stage: Stage, row: Sequence[Size], sweep: _Sweep) -> dict[Symbol, Size]:
         return dict.fromkeys(stage.axes, 0) | dict(zip(stage.axes, row, strict=False)) | sweep.position
