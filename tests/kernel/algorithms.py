@@ -12,6 +12,8 @@ from tensorkiln.core.dtypes import F32, I32, I64
 from tensorkiln.core.symbolic import Shape, ceil_div, index, maximum, minimum, symbol
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Scatter, Stage, Tensor, axes_of, compute, define, greater
 from tensorkiln.kernel.expr import Index, case, constant, guard, lookup, select
+from tensorkiln.kernel.tuples import tuple_of
+from tensorkiln.ops.primitives.reduce import Peak
 
 
 @dataclass
@@ -142,6 +144,35 @@ def row_statistics(m, n):
     return Example(out, (x,), expected)
 
 
+def peaks(m, n):
+    """Both values of a tuple are read, and their types differ in width. So few values make many ties."""
+    x, k, reducer = Tensor("x", F32, (m, n)), index("k", n), Peak(False, F32, I64)
+    source = doubled(x)
+    best = compute("best", (m,), lambda i: Reduction(reducer, (k,), tuple_of(source[i, k], Index(k))))
+
+    def element(i, j):
+        peak, position = reducer.values(best[i])
+        return x[i, j] - peak + 100 * position.cast(F32)
+
+    def expected(x):
+        return x - 2 * x.max(1, keepdims=True) + 100 * x.argmax(1, keepdims=True) if x.size else x
+
+    return Example(compute("out", (m, n), element), (x,), expected)
+
+
+def last_peaks(m, n):
+    """A tuple that is reduced over two axes, for each column."""
+    x, (u, v) = Tensor("x", I32, (m, n)), axes_of({"u": 2, "v": m})
+    reducer, position = Peak(True, I32, I32), Index(u * m + v).cast(I32)
+    best = compute("best", (n,), lambda j: Reduction(reducer, (u, v), tuple_of(x[v, j] ^ Index(u).cast(I32), position)))
+    out = compute("out", (n,), lambda j: reducer.values(best[j])[1])
+
+    def expected(x):
+        return 2 * len(x) - 1 - np.vstack([x, x ^ 1])[::-1].argmax(0) if len(x) else np.zeros(x.shape[1])
+
+    return Example(out, (x,), expected)
+
+
 def counting(m, n):
     x, (u, v) = Tensor("x", I32, (m, n)), axes_of({"u": m, "v": n})
     positive = compute("positive", (m, n), lambda i, j: x[i, j] > 0)
@@ -191,4 +222,5 @@ def transposing(m, n):
 ALGORITHMS = [
     *(matmul, stencils, pooling, upsampling, edges, reshaping, concatenation),
     *(lookups, cases, row_statistics, counting, diagonal, strided_sums, scattering, transposing),
+    *(peaks, last_peaks),
 ]

@@ -28,11 +28,13 @@ from tensorkiln.kernel.statements import (
     Store,
     with_blocks,
 )
+from tensorkiln.kernel.tuples import tuple_of
 from tensorkiln.kernel.verify import verify
 
 X, Y, A, B = (Buffer(name, F32, 16, is_padded=False) for name in "xyab")
 TASK, AT, OTHER, N = index("task", 2), index("at", 8), index("other", 8), symbol("n", 0, 100, 10)
 ZERO = constant(F32, 0)
+PAIRS = replace(A, planes=2)
 
 
 def function(*body, threads=0):
@@ -61,6 +63,9 @@ FAULTS = {
     "on the stack, with a size of n": function(Allocate(replace(A, size=N), None)),
     "x is prefetched, and has no cursor": function(Prefetch(X, 64)),
     "y holds f32, and is given i32": function(Store(Y, 0, constant(I32, 0))),
+    "y holds 1 values, and is given 2": function(Store(Y, 0, tuple_of(ZERO, ZERO))),
+    "a tuple is used as one value": function(Store(Y, 0, -tuple_of(ZERO, ZERO))),
+    "reaches element 16, and a has 16": function(Allocate(PAIRS, None), Store(PAIRS, 8, tuple_of(ZERO, ZERO))),
     "x holds f32, and is read as i32": function(Store(Y, 0, Load(I32, X, 0).cast(F32))),
     "add has operands of the types f32, i32": function(
         Store(Y, 0, Operation(Opcode.ADD, F32, (ZERO, constant(I32, 0))))

@@ -5,6 +5,7 @@ import numpy as np
 from tensorkiln.core.dtypes import BOOL, F32, F64, I8, I32, I64, U8
 from tensorkiln.core.indexing import is_static
 from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.ops.composites.statistics import position_of
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.attention import Adjustment, Attention
 from tensorkiln.ops.primitives.matmul import matmul
@@ -151,6 +152,21 @@ def reduction(s):
     x = source(s, s.free(4, least=2), *_some_shape(s), dtype=dtype)
     axes = [axis for axis in range(x.rank) if x.shape[axis] != 1 and s.random.random() < 0.5]
     return finished(s, reduce(reducer, x, axes or [0]))
+
+
+def search(s):
+    def plant_ties_and_specials(x):
+        if x.dtype.kind == "f":
+            x[...] = x.round()  # Zeros of both signs too.
+            special = s.pick(np.nan, np.nan, np.inf, -np.inf)
+            x[s.random.random(x.shape) < s.pick(0.02, 0.3, 1)] = special
+
+    dtype = s.pick(F32, F32, F32, F32, F64, I8, U8, I32, I64, BOOL)
+    shape = [s.free(4, least=2), *_some_shape(s)]
+    axis = s.pick(-1, s.random.integers(len(shape))) % len(shape)
+    shape[axis] = s.free(s.lanes, 4 * s.lanes, 40 * s.lanes, least=2)
+    x = s.input(*shape, dtype=dtype, edit=plant_ties_and_specials)
+    return position_of(s.pick(Reducer.MAX, Reducer.MIN), x, int(axis), last=s.pick(False, True))
 
 
 def rows(s):

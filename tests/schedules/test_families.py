@@ -24,6 +24,7 @@ FAMILIES = [
     (graph_generators.pooling, "window"),
     (graph_generators.band, "band"),
     (graph_generators.reduction, "reduce"),
+    (graph_generators.search, "reduce"),
     (graph_generators.rows, "rows"),
     (graph_generators.attention, "attention"),
     (graph_generators.movement, "map"),

@@ -7,13 +7,14 @@ the operators that do not care about order, until it meets its inverse and the t
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from tensorkiln.core.symbolic import Substitution, symbols_of, typical
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import axes_of
 from tensorkiln.ops.primitives.elementwise import Elementwise
 from tensorkiln.ops.primitives.movement import Concat, Pad, concat, pad
-from tensorkiln.ops.primitives.reduce import Reduce, reduce
+from tensorkiln.ops.primitives.reduce import Reduce
 from tensorkiln.ops.primitives.reindex import Reindex, apply_map, inverse_order, transpose
 
 
@@ -38,7 +39,7 @@ def follow_producers_order(value: Value) -> Value | None:
         case Pad():
             moved = pad(operands[0], [op.padding[axis] for axis in order], operands[1])
         case Reduce():
-            moved = reduce(op.reducer, operands[0], map(order.index, op.axes))
+            moved = value.graph.add(replace(op, axes=tuple(sorted(map(order.index, op.axes)))), operands[0])
     return transpose(moved, inverse_order(order))
 
 

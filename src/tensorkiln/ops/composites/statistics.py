@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.core.dtypes import F64
+from tensorkiln.core.dtypes import F64, I64
 from tensorkiln.core.errors import ModelError
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.composites.arithmetic import power
-from tensorkiln.ops.composites.grids import positions
+from tensorkiln.ops.composites.grids import full, positions
 from tensorkiln.ops.primitives import elementwise as ew
-from tensorkiln.ops.primitives.reduce import reduce
+from tensorkiln.ops.primitives.reduce import ArgReduce, reduce
 
 
 def magnitude_to_the(x: Value, p: int) -> Value:
@@ -40,12 +40,9 @@ def log_softmax(x: Value, axis: int) -> Value:
 def position_of(extreme: Reducer, x: Value, axis: int, last: bool = False) -> Value:
     """Where the maximum or the minimum first occurs, or last. As in NumPy, NaN beats every number."""
     x.graph.require(x.shape[axis] - 1, f"axis {axis} of {x.type} must not be empty")
-    is_extreme = ew.equal(x, reduce(extreme, x, [axis]))
-    if x.dtype.is_float:
-        is_extreme = ew.bit_or(is_extreme, ew.is_nan(x))
-    at = positions(x.graph, x.shape[axis], axis, x.rank)
-    candidates = ew.where(is_extreme, at, 0 if last else x.graph.sizes(x.shape[axis] - 1))
-    return reduce(Reducer.MAX if last else Reducer.MIN, candidates, [axis])
+    if x.shape[axis] == 1:
+        return full(x.graph.constant(0, I64), x.shape)
+    return x.graph.add(ArgReduce(extreme, (axis,), last), x)
 
 
 def hardmax(x: Value, axis: int) -> Value:

@@ -8,14 +8,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.core.dtypes import BOOL, F32, Array, dtype_of
+from tensorkiln.core.dtypes import BOOL, F32, I32, I64, Array, DType, dtype_of
 from tensorkiln.core.errors import UnsupportedError
-from tensorkiln.core.symbolic import Shape, Size, maximum, minimum, product
+from tensorkiln.core.symbolic import Shape, Size, at_most, maximum, minimum, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions, TensorType
 from tensorkiln.kernel import maths
-from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, axes_of, compute
-from tensorkiln.kernel.expr import Expr, Index, Opcode, apply
+from tensorkiln.kernel.algorithm import (
+    Reducer,
+    Reduction,
+    Stage,
+    Tensor,
+    TupleReducer,
+    Values,
+    axes_of,
+    compute,
+    define,
+)
+from tensorkiln.kernel.expr import Expr, Index, Opcode, apply, constant, equal, select
+from tensorkiln.kernel.tuples import integer_like, tuple_of
 from tensorkiln.ops.primitives.elementwise import cast, divide, exp, subtract
 from tensorkiln.ops.primitives.primitive import Primitive
 
@@ -80,6 +91,78 @@ class Reduce(Primitive):
 def reduce(reducer: Reducer, x: Value, axes: Iterable[int]) -> Value:
     needed = tuple(sorted({axis for axis in axes if x.shape[axis] != 1}))
     return x.graph.add(Reduce(reducer, needed), x) if needed else x
+
+
+@dataclass(frozen=True)
+class Peak(TupleReducer):
+    """The maximum of values that are not NaN, and its first or last position."""
+
+    last: bool
+    dtype: DType
+    position_dtype: DType
+
+    @property
+    def identities(self) -> Values:
+        """If no term exceeds this value then all tie with it, so the first of them is at position 0."""
+        return Reducer.MAX.identity(self.dtype), constant(self.position_dtype, 0)
+
+    def combine_values(self, totals: Values, terms: Values) -> Values:
+        (best, best_at), (value, at) = totals, terms
+        wins_tie = at > best_at if self.last else at < best_at
+        wins = (value > best) | (equal(value, best) & wins_tie)
+        return apply(Opcode.MAX, value, best), select(wins, at, best_at)
+
+    def extend_values(self, totals: Values, terms: Values) -> Values:
+        (best, best_at), (value, at) = totals, terms
+        return apply(Opcode.MAX, value, best), select(value >= best if self.last else value > best, at, best_at)
+
+
+def _rank(x: Expr, extreme: Reducer) -> Expr:
+    """An integer of at least 32 bits that grows towards the extreme. The zeros tie, and so do all NaNs, at the top.
+
+    With NaN dealt with here, each step of a search waits only for an integer maximum: rows of 10 take half the time.
+    """
+    if not x.dtype.is_float:
+        wide = x if x.dtype.bytes >= I32.bytes else x.cast(I32)
+        return wide if extreme == Reducer.MAX else ~wide
+    bits = integer_like(x.dtype)
+    least_nan = np.array(np.inf, x.dtype.numpy).view(bits.numpy).item() + 1
+    magnitude = apply(Opcode.MIN, x.bitcast(bits) & bits.limits[1], least_nan)
+    return select(x < 0 if extreme == Reducer.MAX else x > 0, -magnitude, magnitude)
+
+
+@dataclass(frozen=True)
+class ArgReduce(Reduce):
+    """Where on its one axis the maximum or the minimum first occurs, or last. As in NumPy, NaN beats every number."""
+
+    last: bool
+
+    def __str__(self) -> str:
+        return f"arg_{self.reducer.value}<axis={self.axes[0]}{', last' * self.last}>"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(I64, self._shape(operands[0].shape))
+
+    def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
+        (x,), (axis,) = operands, self.axes
+        find = np.argmax if self.reducer == Reducer.MAX else np.argmin
+        found = find(np.flip(x, axis) if self.last else x, axis, keepdims=True)
+        return np.asarray(x.shape[axis] - 1 - found if self.last else found, np.int64)
+
+    def evaluate_sizes(self, *operands: Array) -> Array | None:
+        return None
+
+    def algorithm(self, *operands: Tensor) -> Stage:
+        (x,), (axis,) = operands, self.axes
+        (along,) = axes_of([x.shape[axis]], "r")
+        kept = axes_of(self._shape(x.shape))
+        rank = _rank(x[*kept[:axis], along, *kept[axis + 1 :]], self.reducer)
+        # Ranks and positions of one width fill the same lanes, so one mask serves both.
+        fits_32_bits = rank.dtype.bytes == I32.bytes and at_most(along, int(I32.limits[1]))
+        peak = Peak(self.last, rank.dtype, I32 if fits_32_bits else I64)
+        best = define("best", kept, Reduction(peak, (along,), tuple_of(rank, Index(along).cast(peak.position_dtype))))
+        _, position = peak.values(best[kept])
+        return define("position", kept, position.cast(I64))
 
 
 def mean(x: Value, axes: Iterable[int]) -> Value:

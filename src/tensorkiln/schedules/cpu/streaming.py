@@ -15,6 +15,8 @@ from tensorkiln.schedules.cpu.moves import spread
 from tensorkiln.schedules.family import Streaming
 from tensorkiln.schedules.vectors import CHAINS, unrolled_vectors, vector_total
 
+_FEWEST_LANES = 4
+
 
 @dataclass(frozen=True)
 class Map(Streaming):
@@ -50,26 +52,36 @@ class Total(Streaming):
     name = "reduce"
     along_rows: bool
 
+    @property
+    def total(self) -> Stage:
+        """The core, unless that only picks one of the values of a reduction that has several."""
+        return next(x for x in reversed(tensors_behind(self.core)) if isinstance(x, Stage) and x.reducer)
+
     def schedule(self, config: float) -> Schedule:
-        out, lanes = self.epilogue.after(self.core), self.lanes(self.core.dtype)
-        s = Schedule(out)
+        out, total = self.epilogue.after(self.core), self.total
+        s, lanes = Schedule(out), self.lanes(total.dtype)
         loops = list(zip(s.loops(out), out.shape, strict=True))
-        terms = math.prod(sized(extent_of(axis)) for axis in self.core.reduced)
+        terms = math.prod(sized(extent_of(axis)) for axis in total.reduced)
         if self.along_rows:
             at = spread(s, loops, (20 + 2 * terms / lanes) / config)
-            vector_total(s, self.core, lanes)
+            # Each halving of a vector of tuples costs more than a term does, so a short row gets a short vector.
+            while total.planes > 1 and lanes > max(terms, _FEWEST_LANES):
+                lanes //= 2
+            vector_total(s, total, lanes)
         else:
             vectors = blocks(sized(out.shape[-1]), lanes)
-            width = lanes * (vectors if vectors <= self.target.registers - 4 else 2 * CHAINS)
+            width = lanes * (
+                vectors if vectors * total.planes <= self.target.registers - 4 else 2 * CHAINS // total.planes
+            )
             tiles, within = s.split(loops[-1][0], width, Tail.PEEL)
             unrolled_vectors(s, within, lanes)
             at = spread(
                 s, [*loops[:-1], (tiles, ceil_div(out.shape[-1], width))], (2 + 2 * terms) * width / lanes / config
             )
-            inner = s.loops(self.core)
+            inner = s.loops(total)
             s.reorder(*inner[len(out.axes) :], *unrolled_vectors(s, inner[len(out.axes) - 1], lanes))
         assert at
-        s.compute_at(self.core, at)
+        s.compute_at(total, at)
         return s
 
 
