@@ -37,7 +37,7 @@ class Nest:
             return ceil_div(whole, origin.factor)
         if origin in self.peeled:
             return self.peeled[origin]
-        if whole % origin.factor == 0:
+        if whole != 0 and whole % origin.factor == 0:
             return origin.factor
         if at_most(whole, origin.factor):
             return whole
