@@ -39,8 +39,8 @@ def builder_for(name, seed, device):
 
 
 DRAWS = (
-    "dense other_dtypes batched direct one_and_three_axes grouped depthwise pooling reduction rows attention movement"
-    " search"
+    "dense other_dtypes batched direct one_and_three_axes grouped depthwise pooling "
+    "reduction search rows attention movement"
 )
 
 

@@ -202,6 +202,7 @@ class Stage(Tensor):
 
     @property
     def planes(self) -> int:
+        """A stage that only copies a tuple has all its values."""
         return self.body.tensor.planes if isinstance(self.body, Read) else len(parts_of(self.body))
 
     @property

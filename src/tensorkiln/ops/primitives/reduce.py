@@ -120,7 +120,7 @@ class Peak(TupleReducer):
 def _rank(x: Expr, extreme: Reducer) -> Expr:
     """An integer of at least 32 bits that grows towards the extreme. The zeros tie, and so do all NaNs, at the top.
 
-    With NaN dealt with here, each step of a search waits only for an integer maximum: rows of 10 take half the time.
+    With NaN dealt with here, each step of a search waits only for an integer maximum.
     """
     if not x.dtype.is_float:
         wide = x if x.dtype.bytes >= I32.bytes else x.cast(I32)

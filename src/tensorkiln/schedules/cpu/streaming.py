@@ -64,15 +64,14 @@ class Total(Streaming):
         terms = math.prod(sized(extent_of(axis)) for axis in total.reduced)
         if self.along_rows:
             at = spread(s, loops, (20 + 2 * terms / lanes) / config)
-            # Each halving of a vector of tuples costs more than a term does, so a short row gets a short vector.
+            # Each step of folding a vector of tuples costs more than a term does, so a short row gets a short vector.
             while total.planes > 1 and lanes > max(terms, _FEWEST_LANES):
                 lanes //= 2
             vector_total(s, total, lanes)
         else:
             vectors = blocks(sized(out.shape[-1]), lanes)
-            width = lanes * (
-                vectors if vectors * total.planes <= self.target.registers - 4 else 2 * CHAINS // total.planes
-            )
+            fits = vectors * total.planes <= self.target.registers - 4
+            width = lanes * (vectors if fits else blocks(2 * CHAINS, total.planes))
             tiles, within = s.split(loops[-1][0], width, Tail.PEEL)
             unrolled_vectors(s, within, lanes)
             at = spread(

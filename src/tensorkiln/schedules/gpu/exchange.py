@@ -61,15 +61,15 @@ def preloaded(
     for node in walk(*formulas):
         is_memory = isinstance(node, Load) and not node.buffer.is_in_registers
         must_wait = isinstance(node, Load) and is_memory and only_weights and not node.buffer.is_constant
-        is_ready[node] = not (isinstance(node, Read | Tuple) or must_wait) and all(
-            map(is_ready.__getitem__, node.children)
-        )
+        has_no_register = isinstance(node, Read | Tuple)
+        is_ready[node] = not (has_no_register or must_wait) and all(map(is_ready.__getitem__, node.children))
         reads_memory[node] = is_memory or any(map(reads_memory.__getitem__, node.children))
 
+    def is_taken_apart(node: Expr) -> bool:
+        return isinstance(node, Operation | Builtin | Tuple) and not is_ready[node]
+
     held: dict[Expr, Expr] = {}
-    for node in walk(
-        *formulas, enter=lambda node: isinstance(node, Operation | Builtin | Tuple) and not is_ready[node]
-    ):
+    for node in walk(*formulas, enter=is_taken_apart):
         if is_ready[node] and reads_memory[node]:
             own = [axis for axis in axes if axis in node.symbols]
             registers = program.registers("preloaded", node.dtype, *(axis.highest + 1 for axis in own))
