@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from tensorkiln.core.dtypes import F32, I32
-from tensorkiln.core.symbolic import Size, index
+from tensorkiln.core.symbolic import Size, ceil_div, index, maximum
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, compute
 from tensorkiln.kernel.expr import Expr, Index, Opcode, apply, fma, guard, select
 
@@ -35,17 +35,17 @@ _ROUNDER = 1.5 * 2**23
 
 @dataclass(frozen=True)
 class Blocks:
-    count: int
-    words: int
+    count: Size
+    words: Size
     """In each. Zeros fill the last."""
 
     @classmethod
-    def of(cls, depth: int) -> Self:
-        count = -(-depth // (2 * _MOST_WORDS))
-        return cls(count, -(-depth // (2 * count)))
+    def of(cls, depth: Size) -> Self:
+        count = maximum(ceil_div(depth, 2 * _MOST_WORDS), 1)
+        return cls(count, ceil_div(depth, 2 * count))
 
     @property
-    def terms(self) -> int:
+    def terms(self) -> Size:
         return 2 * self.words
 
 
@@ -76,12 +76,7 @@ def rounded(x: Tensor, blocks: Blocks, gain: float = 1) -> RoundingStages:
     A block with one infinity keeps only its sign, under an infinite scale. One with more, whose products may cancel,
     or with a NaN, has NaN for its scale.
     """
-    *rows, depth = x.shape
-    shape, term = (*rows, blocks.count), index("term", blocks.terms)
-
-    def padded(*i: Size) -> Expr:
-        at = i[-2] * blocks.terms + i[-1]
-        return guard([depth - 1 - at] * (depth != blocks.count * blocks.terms), x[*i[:-2], at], 0)
+    shape, term = (*x.shape[:-1], blocks.count), index("term", blocks.terms)
 
     def unit(*i: Size) -> Expr:
         value = apply(Opcode.MAX, apply(Opcode.MIN, terms[i] * power[i[:-1]], _INFINITY), -_INFINITY)
@@ -98,12 +93,11 @@ def rounded(x: Tensor, blocks: Blocks, gain: float = 1) -> RoundingStages:
 
     def word(*i: Size) -> Expr:
         *block, place = i
-        low, high = (fma(units[*block, at], factor[block], _ROUNDER) for at in (place, blocks.words + place))
-        pair = (low.bitcast(I32) & 0xFFFF) | (high.bitcast(I32) << 16)
-        last = select(Index(place).cast(I32) < blocks.words, pair, scale(*block).bitcast(I32))
+        pair = _pair(units[*block, place], units[*block, blocks.words + place], factor[block])
+        last = select(Index(place - blocks.words).cast(I32) < 0, pair, scale(*block).bitcast(I32))
         return guard([blocks.words // _WIDEST_VECTOR * _WIDEST_VECTOR - 1 - place], pair, last)
 
-    terms = compute("terms", (*shape, blocks.terms), padded)
+    terms = _in_blocks(x, blocks)
     # As integers, a NaN is larger than an infinity.
     peak = compute("peak", shape, lambda *i: Reduction(Reducer.MAX, (term,), terms[*i, term].bitcast(I32) & 0x7FFFFFFF))
     power = compute("power", shape, lambda *i: (apply(Opcode.MAX, 254 - (peak[i] >> 23), 1) << 23).bitcast(F32))
@@ -113,3 +107,31 @@ def rounded(x: Tensor, blocks: Blocks, gain: float = 1) -> RoundingStages:
     factor = compute("factor", shape, lambda *i: LARGEST / extent[i])
     words = compute("words", (*shape, blocks.words + 1), word)
     return RoundingStages(terms, peak, power, units, squares, extent, factor, words)
+
+
+def rounded_shares(x: Tensor, blocks: Blocks) -> tuple[Stage, ...]:
+    """For numbers from 0 to 1, such as a softmax's, which need only their norm. The last stage has the words."""
+    shape, term, terms = (*x.shape[:-1], blocks.count), index("term", blocks.terms), _in_blocks(x, blocks)
+
+    def word(*i: Size) -> Expr:
+        *block, place = i
+        pair = _pair(terms[*block, place], terms[*block, blocks.words + place], factor[block])
+        return guard([blocks.words - 1 - place], pair, (norm[block] * (1 / LARGEST / UNIT)).bitcast(I32))
+
+    squares = compute("squares", shape, lambda *i: Reduction(Reducer.SUM, (term,), terms[*i, term] * terms[*i, term]))
+    norm = compute("norm", shape, lambda *i: apply(Opcode.MAX, 2.0**-60, apply(Opcode.SQRT, squares[i])))
+    factor = compute("factor", shape, lambda *i: LARGEST / norm[i])
+    return squares, norm, factor, compute("words", (*shape, blocks.words + 1), word)
+
+
+def _in_blocks(x: Tensor, blocks: Blocks) -> Stage:
+    def term(*i: Size) -> Expr:
+        at, depth = i[-2] * blocks.terms + i[-1], x.shape[-1]
+        return guard([depth - 1 - at] * (depth != blocks.count * blocks.terms), x[*i[:-2], at], 0)
+
+    return compute("terms", (*x.shape[:-1], blocks.count, blocks.terms), term)
+
+
+def _pair(low: Expr, high: Expr, factor: Expr) -> Expr:
+    low, high = (fma(term, factor, _ROUNDER).bitcast(I32) for term in (low, high))
+    return (low & 0xFFFF) | (high << 16)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
 
-from tensorkiln.core.symbolic import Symbol, at_most
+from tensorkiln.core.symbolic import Size, Symbol, at_most, symbols_of
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of, reads
 from tensorkiln.kernel.expr import Case, Expr, Guard, Lookup, Read, substitute, transform, walk
 from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, ScheduleError
@@ -88,13 +89,15 @@ class Placement:
         first = min((self._schedule.tensors.index(tensor) for tensor in wanted), default=0)
         tracked = {stage for stage in inside if self._schedule.tensors.index(stage) > first} | wanted
         regions: dict[Tensor, Region] = {}
-        loose: set[Tensor] = set()  # Those whose region may reach outside the tensor.
+        loose = defaultdict[Tensor, set[int]](set)  # The axes on which a region may reach outside its tensor.
         rough: set[Tensor] = set()  # Those whose region may be larger than what is read.
 
         def require(reader: Stage, formula: Expr, moving: Mapping[Symbol, Span]) -> None:
             looked_up = {n.position: Span.whole(extent_of(n.position)) for n in walk(formula) if isinstance(n, Lookup)}
             find = SpanFinder({**moving, **looked_up}, variables)
             guarded = set(_guarded_reads(reader, formula))
+            # An update has axes of its own, any of which may follow a clipped one.
+            clipped = set(moving) if loose[reader] and reader.updates else {reader.axes[n] for n in loose[reader]}
             for read in reads(formula):
                 if (tensor := read.tensor) not in tracked or tensor is reader:
                     continue
@@ -102,10 +105,11 @@ class Placement:
                 if tensor in regions:
                     found = [new and new.joined(old) for new, old in zip(found, regions[tensor], strict=True)]
                 regions[tensor] = tuple(s or Span.whole(size) for s, size in zip(found, tensor.shape, strict=True))
-                is_tight = all(map(find.is_tight, read.indices))
-                if not is_tight or reader in loose or (read in guarded and not _stays_inside(read)):
-                    loose.add(tensor)
-                if not is_tight or reader in rough or None in found:
+                for axis, (at, size) in enumerate(zip(read.indices, tensor.shape, strict=True)):
+                    may_stray = (read in guarded or loose[reader]) and not _stays_inside(at, size)
+                    if may_stray or not find.is_tight(at) or not clipped.isdisjoint(symbols_of(at)):
+                        loose[tensor].add(axis)
+                if not all(map(find.is_tight, read.indices)) or reader in rough or None in found:
                     rough.add(tensor)
 
         require(loop.stage, body, spans)
@@ -113,10 +117,9 @@ class Placement:
             if stage in regions:
                 if stage in rough and stage in limits:
                     regions[stage] = tuple(map(Span.within, regions[stage], limits[stage]))
-                elif stage in loose:
-                    regions[stage] = tuple(
-                        s.clipped(0, size) for s, size in zip(regions[stage], stage.shape, strict=True)
-                    )
+                else:
+                    axes = enumerate(zip(regions[stage], stage.shape, strict=True))
+                    regions[stage] = tuple(s.clipped(0, size) if n in loose[stage] else s for n, (s, size) in axes)
                 for update in stage.updates:
                     regions[stage] = _widened_for(update, regions[stage])
                 for update in stage.updates:
@@ -179,7 +182,5 @@ def _guarded_reads(stage: Stage, formula: Expr) -> Iterator[Read]:
     return (node for node in walk(*sides) if isinstance(node, Read))
 
 
-def _stays_inside(read: Read) -> bool:
-    return all(
-        at_most(0, at) and at_most(at, size - 1) for at, size in zip(read.indices, read.tensor.shape, strict=True)
-    )
+def _stays_inside(at: Size, size: Size) -> bool:
+    return at_most(0, at) and at_most(at, size - 1)

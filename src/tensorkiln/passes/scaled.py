@@ -11,6 +11,7 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined, Rule
 from tensorkiln.graph.types import Op, TensorType
 from tensorkiln.kernel.block_scaling import Blocks
+from tensorkiln.ops.primitives.attention import Attention, RoundableAttention
 from tensorkiln.ops.primitives.elementwise import Elementwise
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.scaled import RoundRows, ScaledConv, ScaledMatMul, rounded_weights
@@ -48,7 +49,18 @@ def scaled_rules(estimate: Estimate) -> tuple[Rule, ...]:
             return Declined("its weights are too large, too small or not finite, so it stays in float32")
         return value.graph.add(op, value.graph.add(RoundRows(), x), value.graph.weights(words))
 
-    return (multiply_in_half,)
+    return multiply_in_half, attend_in_half
+
+
+def attend_in_half(value: Value) -> Value | None:
+    """It has no weights whose form would have to be settled now, so its kernel's candidates decide."""
+    op = value.op
+    if type(op) is not Attention or value.dtype != F32:
+        return None
+    depth = value.operands[0].shape[-1]
+    if not isinstance(depth, int) or depth < _FEWEST_TERMS or 0 in value.operands[1].shape:
+        return None
+    return value.graph.add(RoundableAttention(op.adjustments, op.zeroes_nan), *value.operands)
 
 
 def _feeds_only_a_window(value: Value) -> bool:

@@ -18,8 +18,6 @@ from tensorkiln.ops.primitives.scaled import RoundRows, ScaledLayer
 from tensorkiln.ops.primitives.state import Append
 from tensorkiln.ops.primitives.stepwise import Stepwise
 from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
-from tensorkiln.schedules.access import Access
-from tensorkiln.schedules.cpu.attention import BlockedAttention
 from tensorkiln.schedules.cpu.automatic import Automatic
 from tensorkiln.schedules.cpu.depthwise import DepthwiseWindow, PointwiseThenDepthwise
 from tensorkiln.schedules.cpu.rounding import rounding
@@ -27,6 +25,7 @@ from tensorkiln.schedules.cpu.stepwise import Steps
 from tensorkiln.schedules.cpu.streaming import Map, Rows, Total
 from tensorkiln.schedules.cpu.trees import TreeWalks
 from tensorkiln.schedules.family import Epilogue, KernelFamily
+from tensorkiln.selection.attention import attentions
 from tensorkiln.selection.contractions import contractions, halo_of, padded_source
 from tensorkiln.selection.operands import Operands, appending, is_view
 
@@ -54,8 +53,7 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         case RoundRows():
             yield rounding(target, epilogue, x)
         case Attention():
-            yield (blocked := _attention(target, epilogue, op, x, *others))
-            yield blocked.single()
+            yield from attentions(target, epilogue, op, x, *others)
         case Append():
             yield Map(target, *appending(op, x, others[0]))
         case Forest():
@@ -85,11 +83,3 @@ def _depthwise(
         if isinstance(stage, Stage) and stage.reducer:
             return PointwiseThenDepthwise(*common, sums=stage)
     return DepthwiseWindow(*common, source_is_view=is_view(source, contiguous=True))
-
-
-def _attention(target: Target, epilogue: Epilogue, op: Attention, *operands: Tensor) -> BlockedAttention:
-    stages = op.stages(*operands)
-    keys_are_view = None not in map(Access(stages.keys).stride, stages.keys.axes[-2:])
-    values_are_view = is_view(stages.values, contiguous=True)
-    masks = tuple(x for x in operands[3:] if x.is_constant and len(x.shape) > 1)
-    return BlockedAttention(target, epilogue, keys_are_view, values_are_view, masks, **vars(stages))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from tensorkiln.ops.primitives.elementwise import Elementwise, read_broadcast
 from tensorkiln.ops.primitives.matmul import MatMul, product_shape
 from tensorkiln.ops.primitives.primitive import Primitive
 from tensorkiln.ops.primitives.reduce import numpy_softmax, softmax_parts
+
+Product: TypeAlias = Callable[[Tensor, Tensor], Stage]
+_MATMUL: Product = MatMul().algorithm
 
 
 class Adjustment(NamedTuple):
@@ -55,9 +59,9 @@ class Attention(Primitive):
     def algorithm(self, *operands: Tensor) -> Stage:
         return self.stages(*operands).result
 
-    def stages(self, *operands: Tensor) -> AttentionStages:
+    def stages(self, *operands: Tensor, score: Product = _MATMUL, mix: Product = _MATMUL) -> AttentionStages:
         (queries, keys, values), extras = map(alias, ("queries", "keys", "values"), operands), operands[3:]
-        scores = MatMul().algorithm(queries, keys)
+        scores = score(queries, keys)
 
         def logit(*i: Size) -> Expr:
             value = scores[i]
@@ -67,7 +71,7 @@ class Attention(Primitive):
 
         logits = compute("logits", scores.shape, logit)
         weights, scale = softmax_parts(logits)
-        mixed = MatMul().algorithm(weights, values)
+        mixed = mix(weights, values)
 
         def result(*i: Size) -> Expr:
             factor = scale[i[:-1]]
@@ -76,3 +80,10 @@ class Attention(Primitive):
 
         products = {"scores": scores, "mixed": mixed, "result": compute("attended", mixed.shape, result)}
         return AttentionStages(queries=queries, keys=keys, values=values, logits=logits, scale=scale, **products)
+
+
+@dataclass(frozen=True)
+class RoundableAttention(Attention):
+    """A CPU's kernel may round the operands of both products to 16 bits. The depth of its queries is fixed."""
+
+    name = "attention"

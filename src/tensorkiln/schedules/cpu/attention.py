@@ -10,11 +10,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from tensorkiln.core.symbolic import at_most
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
 from tensorkiln.kernel.attention_stages import AttentionStages
+from tensorkiln.kernel.instructions import Instruction
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
@@ -54,7 +55,7 @@ class _Attending(KernelFamily[Config], AttentionStages):
 
     def _lay_out_masks(self, s: Schedule) -> None:
         for mask in self.constant_masks:
-            s.store_as(mask, _queries_last(len(mask.shape), len(self.scores.shape) - 2))
+            s.store_as(mask, _axis_last(len(mask.shape), len(self.scores.shape) - 2))
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,16 @@ class SingleAttention(_Attending[QueryByQuery]):
 
 @dataclass(frozen=True)
 class BlockedAttention(_Attending[AttentionTiles]):
+    instruction: Instruction = field(kw_only=True)
+
+    def arithmetic_share(self, config: AttentionTiles) -> float:
+        return self.instruction.slots_per_product
+
     def configs(self) -> Iterator[AttentionTiles]:
         *_, queries, keys = self.scores.shape
         lanes = self.lanes(self.scores.dtype)
-        for scores in tiles(self.target, lanes, keys, queries):
-            mixed = tiles(self.target, lanes, scores.columns, self.mixed.shape[-1])
+        for scores in tiles(self.target, lanes, keys, queries, self.instruction):
+            mixed = tiles(self.target, lanes, scores.columns, self.mixed.shape[-1], self.instruction)
             yield from itertools.starmap(
                 AttentionTiles, itertools.product([scores], mixed, {True, not self.values_are_view})
             )
@@ -137,23 +143,30 @@ class BlockedAttention(_Attending[AttentionTiles]):
         s.reorder(panels, row_tiles, row, vector, lane)
         s.parallel(*batch, block)
         passes, terms = accumulate(s, self.mixed, row_tiles, config.mixed)
+        values = self._prepare_operands(s, block, config)
         if config.packs_values:
-            pack_panels(s, self.values, 1, config.mixed)
             count = blocks(config.scores.columns, config.mixed.rows)
-            prefetch_next_panel(s, self.values, panels, passes, terms * config.mixed.columns, count)
+            prefetch_next_panel(s, values, panels, passes, terms * config.mixed.columns, count)
 
         key_tiles, key = s.split(s.loops(self.logits)[-1], config.scores.rows)
         s.unroll(key)
         accumulate(s, self.scores, key_tiles, config.scores, row_axis=-1, column_axis=-2)
-        for stage in (self.queries, self.logits, *self._softmax):
-            _along_queries(s, stage, len(batch), block, lanes)
-        if not self.keys_are_view:
-            stage_copy(s, self.keys, None, lanes, any_order=True)
+        for stage in (self.logits, *self._softmax):
+            along_axis(s, stage, len(batch), block, lanes)
         self._lay_out_masks(s)
         return s
 
+    def _prepare_operands(self, s: Schedule, block: Loop, config: AttentionTiles) -> Stage:
+        """Store those that the products cannot read where they are. Returns the values as the second one reads them."""
+        along_axis(s, self.queries, len(self.scores.axes) - 2, block, config.scores.lanes)
+        if not self.keys_are_view:
+            stage_copy(s, self.keys, None, config.scores.lanes, any_order=True)
+        if config.packs_values:
+            pack_panels(s, self.values, 1, config.mixed)
+        return self.values
+
     def single(self) -> SingleAttention:
-        return SingleAttention(**{field.name: getattr(self, field.name) for field in fields(self)})
+        return SingleAttention(**{each.name: getattr(self, each.name) for each in fields(SingleAttention)})
 
     def specialization(self, config: AttentionTiles) -> Specialization | None:
         """For a decoder, which is known by having more keys than queries."""
@@ -164,12 +177,13 @@ class BlockedAttention(_Attending[AttentionTiles]):
         return Specialization(1 - queries, single.schedule(next(single.configs())))
 
 
-def _queries_last(rank: int, query_axis: int) -> Layout:
-    return Layout((*range(query_axis), *range(query_axis + 1, rank), query_axis))
+def _axis_last(rank: int, axis: int) -> Layout:
+    return Layout((*range(axis), *range(axis + 1, rank), axis))
 
 
-def _along_queries(s: Schedule, stage: Stage, query_axis: int, block: Loop, lanes: int) -> None:
-    vectors, lane = unrolled_vectors(s, s.axis_loops(stage)[query_axis], lanes)
+def along_axis(s: Schedule, stage: Stage, axis: int, at: Loop, lanes: int) -> None:
+    """Compute a few vectors' worth of one axis, such as a block of queries, with that innermost in loops and memory."""
+    vectors, lane = unrolled_vectors(s, s.axis_loops(stage)[axis], lanes)
     s.reorder(*(loop for loop in s.loops(stage) if loop not in (vectors, lane)), vectors, lane)
-    s.store_as(stage, _queries_last(len(stage.axes), query_axis))
-    s.compute_at(stage, block)
+    s.store_as(stage, _axis_last(len(stage.axes), axis))
+    s.compute_at(stage, at)
