@@ -25,9 +25,9 @@ def install_peer() -> Path:
     return folder
 
 
-def compare(benchmark: Benchmark, peer: Path, count: int) -> None:
+def compare(benchmark: Benchmark, peer: Path, count: int, precision: str) -> None:
     """Print a row of the table. The errors are against native ONNX Runtime."""
-    bundle = build(benchmark.path, Options(shapes=benchmark.shapes, target="wasm32"))
+    bundle = build(benchmark.path, Options(shapes=benchmark.shapes, target="wasm32", precision=precision))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         bundle.save(folder / "bundle")
@@ -57,11 +57,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["mobilenetv2", "minilm"], help="suites or models")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--precision", choices=["float32", "half"], default="float32", help="ours")
     arguments, peer = parser.parse_args(), install_peer()
     print(f"Node {subprocess.check_output(['node', '--version'], text=True).strip()}, {PEER}")
     print("| model | tensorkiln ms | onnxruntime-web ms | speedup | errors | load and first run, ms | module KB |")
     for benchmark in chosen(arguments.names):
-        compare(benchmark, peer, arguments.rounds)
+        compare(benchmark, peer, arguments.rounds, arguments.precision)
 
 
 if __name__ == "__main__":
