@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tensorkiln.codegen.functions import CFunction
 from tensorkiln.core.symbolic import maximum, minimum
+from tensorkiln.fusion.group import Group
 from tensorkiln.kernel.statements import Buffer, Function, Intrinsic, Store, loads_in, read_buffers, statements_in
 from tensorkiln.plan.kernels import CompiledKernel, Operand, Routine
 from tensorkiln.selection.candidates import ScheduledKernel
@@ -16,14 +17,16 @@ Printer = Callable[[Function, str], CFunction]
 """From a function and its family's name."""
 
 
-def compile_kernel(key: str, variants: Sequence[ScheduledKernel], print_function: Printer) -> CompiledKernel:
-    candidate, shared = variants[0].candidate, dict[Hashable, Operand]()
+def compile_kernel(group: Group, variants: Sequence[ScheduledKernel], print_function: Printer) -> CompiledKernel:
+    # The output's own stage may overhang it, as Winograd's tiles do.
+    shared: dict[Hashable, Operand] = {(None, None): Operand(group.output.type.bytes)}
+    candidate = variants[0].candidate
     routines = [routine for variant in variants for routine in _routines(variant, shared, print_function)]
     if len(variants) > 1:  # The output gets one place, whichever of them runs.
         spent = tuple(x for x in routines[0].may_overwrite if all(x in routine.may_overwrite for routine in routines))
         routines = [replace(routine, may_overwrite=spent) for routine in routines]
     share = candidate.family.arithmetic_share(candidate.config)
-    return CompiledKernel(key, candidate.label, share, tuple(routines))
+    return CompiledKernel(group.key, candidate.label, share, tuple(routines))
 
 
 def _routines(

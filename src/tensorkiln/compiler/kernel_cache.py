@@ -127,7 +127,7 @@ class KernelCompiler:
         if isinstance(op := group.output.op, External):
             return external_kernel(group, op)
         return compile_kernel(
-            group.key, self.backend.schedule(group, self.techniques, label, layouts), self.backend.print_function
+            group, self.backend.schedule(group, self.techniques, label, layouts), self.backend.print_function
         )
 
 

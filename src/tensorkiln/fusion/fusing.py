@@ -23,7 +23,7 @@ from tensorkiln.ops.primitives.packed import Unpack
 from tensorkiln.ops.primitives.quantization import Decoding
 from tensorkiln.ops.primitives.reduce import Normalize
 from tensorkiln.ops.primitives.reindex import DEEPEST_NESTING, Reindex
-from tensorkiln.ops.primitives.scaled import RoundRows
+from tensorkiln.ops.primitives.scaled import RoundRows, ScaledMatMul
 from tensorkiln.ops.primitives.window import Depthwise, Pool
 
 _Readings = dict[tuple[Value, Value], int]
@@ -177,7 +177,7 @@ def _band_pairs(chains: dict[Value, list[Value]], members: dict[Value, list[Valu
         source = window.operands[0] if isinstance(window.op, Depthwise | Pool) else None
         if source and source in chains and list(source.users) == [window]:
             layer, *after = chains[source]
-            is_pointwise = (
+            is_pointwise = type(layer.op) is ScaledMatMul or (
                 isinstance(layer.op, MatMul) and layer.operands[1].rank == 2 and layer.operands[1].data is not None
             )
             is_plain = len(members[source]) == len(chains[source]) and all(isinstance(x.op, Elementwise) for x in after)

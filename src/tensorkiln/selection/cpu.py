@@ -5,21 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator, Set
 from typing import Any
 
+from tensorkiln.core.dtypes import I16
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
 from tensorkiln.kernel.algorithm import Stage, Tensor, alias, tensors_behind
+from tensorkiln.kernel.instructions import Instruction, dot_product_for, multiply_add_for
 from tensorkiln.ops.primitives.attention import Attention
 from tensorkiln.ops.primitives.custom import Custom
 from tensorkiln.ops.primitives.forest import Forest
 from tensorkiln.ops.primitives.integer import IntegerLayer
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
-from tensorkiln.ops.primitives.scaled import RoundRows, ScaledLayer
+from tensorkiln.ops.primitives.scaled import RoundRows, ScaledLayer, ScaledMatMul
 from tensorkiln.ops.primitives.state import Append
 from tensorkiln.ops.primitives.stepwise import Stepwise
 from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
 from tensorkiln.schedules.cpu.automatic import Automatic
 from tensorkiln.schedules.cpu.depthwise import DepthwiseWindow, PointwiseThenDepthwise
+from tensorkiln.schedules.cpu.microkernel import in_two_levels
 from tensorkiln.schedules.cpu.rounding import rounding
 from tensorkiln.schedules.cpu.stepwise import Steps
 from tensorkiln.schedules.cpu.streaming import Map, Rows, Total
@@ -32,6 +35,11 @@ from tensorkiln.selection.operands import Operands, appending, is_view
 
 def cpu_families(operands: Operands, target: Target, techniques: Set[Technique]) -> Iterator[KernelFamily[Any]]:
     anchor, epilogue = operands.group.anchor, operands.epilogue
+    instruction: Instruction = multiply_add_for(target)
+    for member in operands.group.members:
+        if isinstance(member.op, ScaledMatMul) and member is not anchor:  # The pointwise layer before a window.
+            sums = member.op.algorithm(*operands.of(member), times=(instruction := dot_product_for(target, I16)))
+            operands.tensors[member] = in_two_levels(sums)
     if anchor is None:
         yield Map(target, epilogue, alias("element", operands.tensors[operands.group.output]))
         return
@@ -43,7 +51,7 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         case MatMul() | Conv() | IntegerLayer() | ScaledLayer():
             yield from contractions(operands, target, Technique.WINOGRAD in techniques)
         case Depthwise() | Pool():
-            yield _depthwise(target, epilogue, op, x, *others)
+            yield _depthwise(target, epilogue, instruction, op, x, *others)
         case Reduce():
             along_rows = all(size == 1 for size in x.shape[op.axes[-1] + 1 :])
             yield Total(target, epilogue, op.algorithm(x), along_rows)
@@ -74,12 +82,12 @@ def automatic_family(operands: Operands, target: Target) -> Iterator[KernelFamil
 
 
 def _depthwise(
-    target: Target, epilogue: Epilogue, op: Depthwise | Pool, x: Tensor, *filters: Tensor
+    target: Target, epilogue: Epilogue, instruction: Instruction, op: Depthwise | Pool, x: Tensor, *filters: Tensor
 ) -> DepthwiseWindow:
     totals = op.algorithm(x, *filters)
     source = padded_source(totals)
     common = (target, epilogue, totals, source, next(iter(filters), None), halo_of(op.window))
-    for stage in tensors_behind(x):
+    for stage in reversed(tensors_behind(x)):
         if isinstance(stage, Stage) and stage.reducer:
-            return PointwiseThenDepthwise(*common, sums=stage)
+            return PointwiseThenDepthwise(*common, sums=stage, instruction=instruction)
     return DepthwiseWindow(*common, source_is_view=is_view(source, contiguous=True))

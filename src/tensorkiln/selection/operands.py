@@ -17,14 +17,19 @@ from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.family import Epilogue
 
 
+class _Tensors(dict[Value, Tensor]):
+    """A member's stage is made when it is first read, so a back end can put in one that needs its instructions."""
+
+    def __missing__(self, member: Value) -> Tensor:
+        assert isinstance(member.op, Primitive)
+        self[member] = member.op.algorithm(*(self[operand] for operand in member.operands))
+        return self[member]
+
+
 class Operands:
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.tensors = {value: _input(value) for value in group.inputs}
-        for member in group.members:
-            if member is not group.anchor and member not in group.epilogue:
-                assert isinstance(member.op, Primitive)
-                self.tensors[member] = member.op.algorithm(*self.of(member))
+        self.tensors = _Tensors({value: _input(value) for value in group.inputs})
 
     def of(self, value: Value) -> list[Tensor]:
         return [self.tensors[operand] for operand in value.operands]

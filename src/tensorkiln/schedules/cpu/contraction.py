@@ -29,7 +29,7 @@ _TILES_CONSIDERED = 3
 _ONE_ROW_VECTORS = 8
 _UNPACKING_CYCLES = 2
 """For a vector of weights: two shifts, a conversion and a product."""
-_FLUSH_OPERATIONS = 5
+FLUSH_OPERATIONS = 5
 """For each accumulator after a block: a conversion and two products, with the stores and the loop's end."""
 
 
@@ -122,7 +122,7 @@ class Contraction(KernelFamily[Blocking]):
     def _tile_cycles(self, tile: Tile) -> float:
         batch, height, rows, columns, depth = self._extents
         flushes = depth // sized(extent_of(self.sums.reduced[-1])) * self._has_scales
-        finishing = self.epilogue.operations + flushes * _FLUSH_OPERATIONS
+        finishing = self.epilogue.operations + flushes * FLUSH_OPERATIONS
         return batch * height * tile.cycles(self.target, rows, columns, depth, finishing)
 
     def configs(self) -> Iterator[Blocking]:

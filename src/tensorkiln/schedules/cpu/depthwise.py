@@ -10,13 +10,22 @@ from dataclasses import dataclass, field
 from tensorkiln.core.symbolic import Size, at_most
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
 from tensorkiln.kernel.expr import Operation
+from tensorkiln.kernel.instructions import Instruction
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized, whole_and_rest
-from tensorkiln.schedules.cpu.contraction import Halo, pack_panels, prefetch_next_panel
-from tensorkiln.schedules.cpu.microkernel import Tile, accumulate, split_columns, split_rows, tiles
+from tensorkiln.schedules.cpu.contraction import FLUSH_OPERATIONS, Halo, pack_panels, prefetch_next_panel
+from tensorkiln.schedules.cpu.microkernel import (
+    Tile,
+    accumulate,
+    inner_sums,
+    split_columns,
+    split_rows,
+    terms_in,
+    tiles,
+)
 from tensorkiln.schedules.cpu.moves import stage_copy
 from tensorkiln.schedules.family import KernelFamily
 
@@ -154,17 +163,19 @@ class PointwiseThenDepthwise(DepthwiseWindow):
 
     name = "band"
     sums: Stage = field(kw_only=True)
+    instruction: Instruction = field(kw_only=True)
     _operations: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_operations", sum(isinstance(node, Operation) for node in Access(self.source).nodes))
 
     def _product_cycles(self, tile: Tile, pixels: Size, channels: int) -> float:
-        return tile.cycles(self.target, pixels, channels, sized(extent_of(self.sums.reduced[0])), self._operations)
+        flushing = FLUSH_OPERATIONS * bool(inner_sums(self.sums))
+        return tile.cycles(self.target, pixels, channels, terms_in(self.sums), self._operations + flushing)
 
     def _channel_blocks(self) -> Iterator[tuple[int, Tile | None]]:
         width, channels = self.sums.shape[-2], sized(self.sums.shape[-1])
-        every = tiles(self.target, self.lanes(self.sums.dtype), width, channels)
+        every = tiles(self.target, self.lanes(self.sums.dtype), width, channels, self.instruction)
         for tile in sorted(every, key=lambda tile: self._product_cycles(tile, width, channels))[:3]:
             yield from ((n * tile.vectors, tile) for n in even_blocks(blocks(channels, tile.columns)))
 
@@ -175,7 +186,7 @@ class PointwiseThenDepthwise(DepthwiseWindow):
         rows = min(rows, height) if isinstance(height, int) else rows
         pixels = (width - 1) * self.halo.strides[1] + self.halo.reach[1]
         pixels = sized(whole_width) if self._spans_rows(config) else blocks(pixels, tile.rows) * tile.rows
-        depth, half_l2 = sized(extent_of(self.sums.reduced[0])) * self.sums.dtype.bytes, self.target.l2_bytes / 2
+        depth, half_l2 = terms_in(self.sums) * self.sums.dtype.bytes, self.target.l2_bytes / 2
         read, weights = rows * pixels * depth, vectors * tile.lanes * depth
         far = read * (read > half_l2) + weights * (sized(channels) * depth > half_l2)
         memory = 0.25 * far / costs.SHARED_BYTES_PER_CYCLE + 0.1 * read / costs.L2_BYTES_PER_CYCLE
@@ -187,7 +198,7 @@ class PointwiseThenDepthwise(DepthwiseWindow):
         return at_most(self.totals.shape[-2], config.tiles * config.pixels)
 
     def _schedule_source(self, s: Schedule, task: Loop, config: Patch) -> None:
-        tile, (_, weights) = config.pointwise, self.sums.sources
+        tile, weights = config.pointwise, next(x for x in reversed(self.sums.sources) if x.is_constant)
         assert tile
         *outer, pixels, channels = s.loops(self.source)
         row_tiles, row = split_rows(s, pixels, self.sums.shape[-2] if self._spans_rows(config) else 0, tile)
@@ -196,6 +207,6 @@ class PointwiseThenDepthwise(DepthwiseWindow):
         s.compute_at(self.source, task)
         s.partition(self.source)
         passes, terms = accumulate(s, self.sums, row_tiles, tile)
-        pack_panels(s, weights, 1, tile)
+        pack_panels(s, weights, len(weights.shape) - 1, tile)
         count = config.band * blocks(min(config.tiles * config.pixels, sized(self.sums.shape[-2])), tile.rows)
         prefetch_next_panel(s, weights, panels, passes, terms * tile.columns, count)

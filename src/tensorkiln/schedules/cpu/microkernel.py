@@ -123,6 +123,12 @@ def inner_sums(sums: Stage) -> Stage | None:
     return next((x for x in sums.sources if isinstance(x, Stage) and x.name == _BLOCK_SUMS), None)
 
 
+def terms_in(sums: Stage) -> int:
+    """How many instructions add to each accumulator, on all its levels."""
+    inner = inner_sums(sums)
+    return math.prod(sized(extent_of(axis)) for axis in sums.reduced) * (terms_in(inner) if inner else 1)
+
+
 def accumulate(
     s: Schedule, sums: Stage, at: Loop, tile: Tile, row_axis: int = -2, column_axis: int = -1, most_terms: int = 4
 ) -> tuple[Loop, int]:

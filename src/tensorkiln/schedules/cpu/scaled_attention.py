@@ -10,14 +10,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorkiln.kernel.algorithm import Stage, extent_of
+from tensorkiln.kernel.algorithm import Stage
 from tensorkiln.kernel.block_scaling import RoundingStages
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule
 from tensorkiln.schedules import costs
 from tensorkiln.schedules.costs import as_tasks, blocks, sized
 from tensorkiln.schedules.cpu.attention import AttentionTiles, BlockedAttention, along_axis
-from tensorkiln.schedules.cpu.microkernel import inner_sums
+from tensorkiln.schedules.cpu.microkernel import terms_in
 from tensorkiln.schedules.cpu.moves import spread
 from tensorkiln.schedules.cpu.rounding import round_in
 from tensorkiln.schedules.family import Specialization
@@ -47,9 +47,9 @@ class ScaledAttention(BlockedAttention):
         depth, features, lanes = sized(self.queries.shape[-1]), self.mixed.shape[-1], config.scores.lanes
         block = min(config.scores.columns, sized(queries))
         whole, rest = divmod(sized(queries), block)
-        scores = config.scores.cycles(self.target, keys, queries, _words(self.scores), 2 + _SCORE_OPERATIONS)
+        scores = config.scores.cycles(self.target, keys, queries, terms_in(self.scores), 2 + _SCORE_OPERATIONS)
         mixed = [
-            config.mixed.cycles(self.target, rows, features, _words(self.mixed), 5) for rows in (block, max(rest, 1))
+            config.mixed.cycles(self.target, rows, features, terms_in(self.mixed), 5) for rows in (block, max(rest, 1))
         ]
         vectors = (sized(queries) * depth + sized(keys) * (depth / 2 + sized(features))) / lanes
         rounding = sized(keys) * _KEY_CYCLES + vectors * _VECTOR_CYCLES
@@ -82,9 +82,3 @@ class ScaledAttention(BlockedAttention):
         for stage in (values.peak, values.power, values.squares, values.extent, values.factor):
             along_axis(s, stage, len(batch), value_blocks, lanes)
         return values.words
-
-
-def _words(sums: Stage) -> int:
-    inner = inner_sums(sums)
-    assert inner
-    return math.prod(sized(extent_of(axis)) for axis in (*sums.reduced, *inner.reduced))
