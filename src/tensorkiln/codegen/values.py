@@ -32,7 +32,7 @@ from tensorkiln.kernel.expr import (
     Operation,
     walk,
 )
-from tensorkiln.kernel.instructions import Dot, DotAddition, Word
+from tensorkiln.kernel.instructions import Dot, DotAddition, Float16Conversion, Word
 from tensorkiln.kernel.statements import WIDEST_VECTOR_BYTES, Buffer, Store
 
 _INFIX = {
@@ -208,6 +208,8 @@ class ValuePrinter:
                 return self._dot(node)
             case DotAddition():
                 return self._onto(node.total, node.instruction.addition, products=self._vector(node.products))
+            case Float16Conversion():
+                return self._convert_float16(node)
             case Word():
                 return self._word(node)
             case Load() if not self._varies(node):
@@ -237,9 +239,18 @@ class ValuePrinter:
 
     def _onto(self, start: Expr, statement: str, **operands: str) -> str:
         before, total = self._vector(start), self._scopes.fresh("v")
-        self._scopes.line(f"{self._vector_type(I32)} {total} = {before};")
+        self._scopes.line(f"{self._vector_type(start.dtype)} {total} = {before};")
         self._scopes.line(statement.format(total=total, **operands))
         return total
+
+    def _convert_float16(self, node: Float16Conversion) -> str:
+        x, widens = self._value(node.operands[0]), node.dtype == F32
+        if not (self._lanes and self._varies(node)):
+            text = f"TK_BITS(_Float16, uint16_t, {x})" if widens else f"TK_BITS(uint16_t, _Float16, {x})"
+            return self._define(node.dtype.c_name, text)
+        kind, halves = self._type(node), f"f16x{self._lanes.width}"
+        operand, result = (f"({halves}){x}", kind) if widens else (x, halves)
+        return self._define(kind, f"({kind})__builtin_convertvector({operand}, {result})")
 
     def _word(self, word: Word) -> str:
         count, lanes = len(word.operands), self._lanes

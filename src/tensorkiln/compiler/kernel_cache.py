@@ -19,6 +19,7 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.statements import Function
 from tensorkiln.ops.primitives.custom import External
+from tensorkiln.ops.primitives.float16 import Float16Layer
 from tensorkiln.plan.kernels import CompiledGroup, CompiledKernel
 from tensorkiln.toolchain.cache import Cache, key_of
 
@@ -78,8 +79,8 @@ class KernelCompiler:
         return compiled
 
     def extend(self, lower: Sequence[CompiledGroup]) -> list[CompiledGroup]:
-        """The same for a tier that adds only products of bytes to another, where most kernels stay as they are."""
-        return [self._compile(each.group, each.weight_layouts) if _has_bytes(each.group) else each for each in lower]
+        """The same for a tier that adds only narrow products to another, where most kernels stay as they are."""
+        return [self._compile(each.group, each.weight_layouts) if _is_narrow(each.group) else each for each in lower]
 
     def loop_nests(self, compiled: Sequence[CompiledGroup]) -> str:
         """The lowered form of each kernel, as text. The cache does not keep it, so it is made again."""
@@ -139,8 +140,9 @@ def _large_plain_weights(compiled: CompiledGroup) -> list[Value]:
     ]
 
 
-def _has_bytes(group: Group) -> bool:
-    return any(value.dtype in (I8, U8) for value in (*group.inputs, *group.members))
+def _is_narrow(group: Group) -> bool:
+    has_bytes = any(value.dtype in (I8, U8) for value in (*group.inputs, *group.members))
+    return has_bytes or any(isinstance(value.op, Float16Layer) for value in group.members)
 
 
 @cache

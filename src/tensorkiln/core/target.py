@@ -64,6 +64,11 @@ class Target:
         return frozenset(self.lineage)
 
     @property
+    def bundled_tiers(self) -> tuple["Target", ...]:
+        """This one and those that share its graph and its weights, from the least preferred."""
+        return find_tiers(self.platform) if self.panel_bytes else (self,)
+
+    @property
     def gpu(self) -> Gpu:
         return common_to(self.architectures) if self.architectures else PHONE
 
@@ -94,7 +99,7 @@ class Target:
         return self.vector_bytes // dtype.bytes
 
     def extends(self, other: "Target") -> bool:
-        """Whether this is the other tier, with at most some products of bytes added."""
+        """Whether this is the other tier, with at most some products of bytes or of float16 added."""
         return other.tier in self.lineage and other.vector_bytes == self.vector_bytes
 
     def is_a(self, pattern: str) -> bool:
@@ -129,8 +134,8 @@ AVX512VNNI = _above(AVX512, "avx512vnni", f"{_AVX512_FLAGS} -mavx512vnni")
 NEON = replace(
     _base("aarch64-linux", "neon", "-march=armv8-a", registers=32, has_fma=True), l2_bytes=256 << 10, by_lane=4
 )
-DOTPROD = _above(NEON, "dotprod", "-march=armv8.2-a+dotprod")
-I8MM = _above(DOTPROD, "i8mm", "-march=armv8.2-a+dotprod+i8mm")
+DOTPROD = _above(NEON, "dotprod", "-march=armv8.2-a+fp16+dotprod")
+I8MM = _above(DOTPROD, "i8mm", "-march=armv8.2-a+fp16+dotprod+i8mm")
 # The engine assigns the registers. On x86, V8 keeps one of the sixteen for itself.
 SIMD128 = replace(_base("wasm32", "simd128", "-msimd128", registers=15, has_fma=False), loads_first=True)
 
@@ -140,7 +145,7 @@ _CPU_FLAGS = {
     "avxvnni": "avx_vnni",
     "avx512": "avx512f avx512dq avx512cd avx512bw avx512vl",
     "avx512vnni": "avx512_vnni",
-    "dotprod": "asimddp",
+    "dotprod": "asimddp fphp asimdhp",
     "i8mm": "i8mm",
 }
 """What each tier adds, as Linux names it. runtime/c/cpu.h asks the same of the processor."""

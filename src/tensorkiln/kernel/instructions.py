@@ -2,7 +2,7 @@
 
 Each dot product works on 32-bit lanes that hold several narrow integers, multiplies those pair by pair, and adds all
 the products to the lane's accumulator, `total`. None rounds or saturates: x86's `pmaddubsw` could, so it gets only
-weights that are too small to.
+weights that are too small to. ARM's multiply-add of float16 is the exception: it has 16-bit lanes, and rounds each sum.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tensorkiln.core.dtypes import I8, I16, I32, U8, DType
+from tensorkiln.core.dtypes import F16, F32, I8, I16, I32, U8, U16, DType
 from tensorkiln.core.symbolic import Size
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.expr import Accumulating, Application, Expr, Load, constant
+from tensorkiln.kernel.expr import Accumulating, Application, Expr, Load, constant, fma
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,25 @@ class DotProduct:
     """If `spelling` only sets `{total}` to the products: the statement that adds `{products}` to `{total}`."""
     needs_small_pairs: bool = False
     """It adds pairs of products in 16 bits."""
+    accumulator: DType = I32
+    """The type of a lane. Expressions hold a narrow type as its bits."""
+    by_lane: int = 0
+    """If it takes `{word}` from any lane of a register: how many one load brings."""
 
     @property
     def depth(self) -> int:
-        return 4 // self.right.bytes
+        return self.accumulator.bytes // self.right.bytes
 
     @property
     def slots_per_product(self) -> float:
-        return self.slots / self.depth
+        return self.slots * self.right.bytes / F32.bytes
 
     def __call__(self, left: Expr, right: Expr) -> Expr:
-        return Dot(self, constant(I32, 0), left, right)
+        return Dot(self, constant(self.accumulator.storage, 0), left, right)
 
     def meaning(self, total: Expr, left: Expr, right: Expr) -> Expr:
+        if self.accumulator == F16:
+            return narrowed(fma(widened(left), widened(right), widened(total)))
         return sum((part(left, n, self.left) * part(right, n, self.right) for n in range(self.depth)), total)
 
 
@@ -75,7 +81,10 @@ class Dot(Accumulating):
     total: Expr
     left: Expr
     right: Expr
-    dtype = I32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "dtype", self.total.dtype)
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -85,7 +94,7 @@ class Dot(Accumulating):
         return Dot(self.instruction, *children)
 
     def onto(self, total: Expr) -> Expr:
-        assert self.total is constant(I32, 0)
+        assert self.total is constant(self.dtype, 0)
         return Dot(self.instruction, total, self.left, self.right)
 
     @property
@@ -116,7 +125,7 @@ class DotAddition(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Word(Application):
-    """Bytes side by side in one integer, the first lowest. It is a single load if that is how they lie in memory."""
+    """Integers side by side in a wider one, the first lowest. It is a single load if they lie so in memory."""
 
     dtype: DType
     operands: tuple[Expr, ...]
@@ -131,9 +140,25 @@ class Word(Application):
 
     def meaning(self) -> Expr:
         word = self.operands[0].cast(self.dtype)
-        for number, byte in enumerate(self.operands[1:], 1):
-            word = word | (byte.cast(self.dtype) << 8 * number)
+        for number, each in enumerate(self.operands[1:], 1):
+            word = word | (each.cast(self.dtype) << each.dtype.bits * number)
         return word
+
+
+@dataclass(frozen=True, eq=False)
+class Float16Conversion(Application):
+    """Between float32 and the bits of a float16, by ARM's own instruction. kernel/conversions.py serves any target."""
+
+    dtype: DType
+    operands: tuple[Expr, ...]
+
+
+def widened(bits: Expr) -> Expr:
+    return Float16Conversion(F32, (bits,))
+
+
+def narrowed(x: Expr) -> Expr:
+    return Float16Conversion(U16, (x,))
 
 
 def part(word: Expr, number: int | Expr, dtype: DType) -> Expr:
@@ -214,6 +239,18 @@ DOT_PRODUCTS = (
     ),
 )
 """The best come first."""
+
+FLOAT16_MULTIPLY_ADD = DotProduct(
+    "fmla.8h",
+    "dotprod",
+    F16,
+    F16,
+    "{total} = TK_FLOAT16_FMA({word}, {right}, {total});",
+    slots=9 / 8,  # With the addition after each chain.
+    temporaries=2,
+    accumulator=F16,
+    by_lane=8,
+)
 
 
 def multiply_add_for(target: Target) -> MultiplyAdd:

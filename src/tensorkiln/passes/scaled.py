@@ -1,31 +1,63 @@
-"""`precision="half"` on a CPU: a layer multiplies scaled blocks of int16, where the cost model finds that faster."""
+"""`precision="half"` on a CPU: a layer multiplies scaled int16 or float16, where the cost model finds that faster."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
-from tensorkiln.core.dtypes import F32, I32
+from tensorkiln.core.dtypes import F32, I32, U16, Array
 from tensorkiln.core.indexing import static_shape
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined, Rule
 from tensorkiln.graph.types import Op, TensorType
 from tensorkiln.kernel.block_scaling import Blocks
+from tensorkiln.kernel.float16_scaling import LANES, Runs
 from tensorkiln.ops.primitives.attention import Attention, RoundableAttention
 from tensorkiln.ops.primitives.elementwise import Elementwise
+from tensorkiln.ops.primitives.float16 import Float16Conv, Float16MatMul, Float16Rows, float16_weights
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.scaled import RoundRows, ScaledConv, ScaledMatMul, rounded_weights
 from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
-
-Estimate: TypeAlias = Callable[[Op, TensorType, TensorType | None], float]
-"""The cycles of the best kernel for an operator, given the types of its input and of its weights."""
 
 _FEWEST_TERMS = 16
 """Shorter sums gain nothing, and are often of positions, such as a rotary embedding's, that need all their digits."""
 _WORTHWHILE = 0.9
 
 
-def scaled_rules(estimate: Estimate) -> tuple[Rule, ...]:
+class Estimate(Protocol):
+    def __call__(self, op: Op, x: TensorType, /, *weights: TensorType) -> float:
+        """The cycles of the best kernel for an operator, given the types of its input and of its weights."""
+
+
+@dataclass(frozen=True)
+class HalfFormat:
+    rounding: RoundRows
+    matmul: ScaledMatMul
+    conv: type[ScaledConv]
+    weight_types: Callable[[Sequence[int], int, int], tuple[TensorType, ...]]
+    """From the taps, the depth and the outputs."""
+    round_weights: Callable[[Array], tuple[Array, ...] | None]
+
+
+def _int16_types(taps: Sequence[int], depth: int, outputs: int) -> tuple[TensorType, ...]:
+    blocks = Blocks.of(depth)
+    return (TensorType(I32, (*taps, blocks.count, blocks.words + 1, outputs)),)
+
+
+def _int16_weights(weights: Array) -> tuple[Array, ...] | None:
+    return None if (words := rounded_weights(weights)) is None else (words,)
+
+
+def _float16_types(taps: Sequence[int], depth: int, outputs: int) -> tuple[TensorType, ...]:
+    return TensorType(U16, (*taps, *Runs.of(depth), LANES, outputs)), TensorType(I32, (outputs,))
+
+
+INT16 = HalfFormat(RoundRows(), ScaledMatMul(), ScaledConv, _int16_types, _int16_weights)
+FLOAT16 = HalfFormat(Float16Rows(), Float16MatMul(), Float16Conv, _float16_types, float16_weights)
+
+
+def scaled_rules(estimate: Estimate, half: HalfFormat) -> tuple[Rule, ...]:
     def multiply_in_half(value: Value) -> Value | Declined | None:
         if value.dtype != F32 or not isinstance(value.op, MatMul | Conv) or value.operands[1].data is None:
             return None
@@ -35,19 +67,17 @@ def scaled_rules(estimate: Estimate) -> tuple[Rule, ...]:
         *taps, depth, outputs = static_shape(weights.shape)
         if depth < _FEWEST_TERMS:
             return Declined(f"its rows have under {_FEWEST_TERMS} elements, so it stays in float32")
-        op, blocks = ScaledConv(value.op.window) if isinstance(value.op, Conv) else ScaledMatMul(), Blocks.of(depth)
-        layer = estimate(
-            op, RoundRows().infer(x.type), TensorType(I32, (*taps, blocks.count, blocks.words + 1, outputs))
-        )
+        op = half.conv(value.op.window) if isinstance(value.op, Conv) else half.matmul
+        layer = estimate(op, half.rounding.infer(x.type), *half.weight_types(taps, depth, outputs))
         readers = [user for user in x.users if isinstance(user.op, MatMul | Conv)]
         is_rounded = any(isinstance(user.op, RoundRows) for user in x.users)
-        rounding = 0 if is_rounded else estimate(RoundRows(), x.type, None) / len(readers)
+        rounding = 0 if is_rounded else estimate(half.rounding, x.type) / len(readers)
         if _feeds_only_a_window(value) or layer + rounding > _WORTHWHILE * estimate(value.op, x.type, weights.type):
             return Declined("it is estimated to be as fast in float32")
         assert weights.data is not None
-        if (words := rounded_weights(weights.data)) is None:
+        if (arrays := half.round_weights(weights.data)) is None:
             return Declined("its weights are too large, too small or not finite, so it stays in float32")
-        return value.graph.add(op, value.graph.add(RoundRows(), x), value.graph.weights(words))
+        return value.graph.add(op, value.graph.add(half.rounding, x), *map(value.graph.weights, arrays))
 
     return multiply_in_half, attend_in_half
 

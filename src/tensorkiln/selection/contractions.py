@@ -16,6 +16,7 @@ from tensorkiln.core.target import Target
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Stage, Tensor, alias, axes_of, compute
 from tensorkiln.kernel.instructions import Instruction, dot_product_for, multiply_add_for
+from tensorkiln.ops.primitives.float16 import Float16Conv, Float16MatMul
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.movement import Gather
@@ -27,6 +28,7 @@ from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.cpu.contraction import Contraction, Halo, constants_behind
 from tensorkiln.schedules.cpu.winograd import Winograd
 from tensorkiln.schedules.family import Epilogue, KernelFamily
+from tensorkiln.selection.float16 import float16_factors
 from tensorkiln.selection.integer import Words
 from tensorkiln.selection.operands import Operands, is_view
 
@@ -53,6 +55,13 @@ def contractions(operands: Operands, target: Target, may_transform: bool) -> Ite
             # An empty image is never read, and Winograd's schedule is built around that read.
             if may_transform and 0 not in x.shape:
                 yield from _winograd_convolutions(target, epilogue, op.window, x, weights)
+        case Float16MatMul():
+            after, times, left, right = float16_factors(target, epilogue, x, weights, *others)
+            yield _matmul(target, after, times, op, left, right)
+        case Float16Conv():
+            after, times, left, right = float16_factors(target, epilogue, x, weights, *others)
+            sums = op.algorithm(left, right, times=times)
+            yield from _direct_convolutions(target, after, times, sums, op.window, right)
         case ScaledMatMul():
             yield _matmul(target, epilogue, dot_product_for(target, I16), op, x, weights)
         case ScaledConv():

@@ -12,6 +12,7 @@ from tensorkiln.kernel.algorithm import Stage, Tensor, alias, tensors_behind
 from tensorkiln.kernel.instructions import Instruction, dot_product_for, multiply_add_for
 from tensorkiln.ops.primitives.attention import Attention
 from tensorkiln.ops.primitives.custom import Custom
+from tensorkiln.ops.primitives.float16 import Float16Rows
 from tensorkiln.ops.primitives.forest import Forest
 from tensorkiln.ops.primitives.integer import IntegerLayer
 from tensorkiln.ops.primitives.matmul import MatMul
@@ -23,7 +24,7 @@ from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
 from tensorkiln.schedules.cpu.automatic import Automatic
 from tensorkiln.schedules.cpu.depthwise import DepthwiseWindow, PointwiseThenDepthwise
 from tensorkiln.schedules.cpu.microkernel import in_two_levels
-from tensorkiln.schedules.cpu.rounding import rounding
+from tensorkiln.schedules.cpu.rounding import float16_rounding, rounding
 from tensorkiln.schedules.cpu.stepwise import Steps
 from tensorkiln.schedules.cpu.streaming import Map, Rows, Total
 from tensorkiln.schedules.cpu.trees import TreeWalks
@@ -58,6 +59,8 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         case Softmax() | Normalize():
             row = alias("row", x)
             yield Rows(target, epilogue, op.algorithm(row), row, is_view(row, contiguous=True))
+        case Float16Rows():
+            yield float16_rounding(target, epilogue, x)
         case RoundRows():
             yield rounding(target, epilogue, x)
         case Attention():

@@ -26,16 +26,16 @@ _UNHIDDEN_SHARE = 0.2
 
 @lru_cache(1024)
 def layer_cycles(
-    target: Target, techniques: frozenset[Technique], op: Op, x: TensorType, weights: TensorType | None
+    target: Target, techniques: frozenset[Technique], op: Op, x: TensorType, *weights: TensorType
 ) -> float:
     graph = Graph()
     operands = [graph.add_input("x", x)]
-    if weights:
-        zeros = np.broadcast_to(np.zeros((), weights.dtype.numpy), static_shape(weights.shape))
-        operands.append(Value(graph, Constant(zeros, may_merge=False), (), weights))
+    for each in weights:
+        zeros = np.broadcast_to(np.zeros((), each.dtype.numpy), static_shape(each.shape))
+        operands.append(Value(graph, Constant(zeros, may_merge=False), (), each))
     layer = graph.add_unfolded(op, *operands)
     # A contraction's own estimate leaves this out, since it is the same for all its configs.
-    fetching = highest(weights.bytes) / costs.MEMORY_BYTES_PER_CYCLE if weights else 0
+    fetching = sum(highest(each.bytes) for each in weights) / costs.MEMORY_BYTES_PER_CYCLE
     return min(
         max(cycles + _UNHIDDEN_SHARE * fetching, fetching) if isinstance(family, Contraction) else cycles
         for family, _, cycles in candidates_of(cpu_families(Operands(Group(layer, (), (layer,))), target, techniques))

@@ -10,7 +10,7 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
-_APPLE_FEATURES = {"asimddp": "hw.optional.arm.FEAT_DotProd", "i8mm": "hw.optional.arm.FEAT_I8MM"}
+_APPLE_FEATURES = {"asimddp": "DotProd", "fphp": "FP16", "asimdhp": "FP16", "i8mm": "I8MM"}
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _apple_cpu() -> Cpu:
     l1, l2, sharers = (number(f"hw.perflevel0.{name}") for name in ("l1dcachesize", "l2cachesize", "cpusperl2"))
     return Cpu(
         _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode() or platform.machine(),
-        frozenset(flag for flag, name in _APPLE_FEATURES.items() if number(name)),
+        frozenset(flag for flag, name in _APPLE_FEATURES.items() if number(f"hw.optional.arm.FEAT_{name}")),
         {level: size for level, size in ((1, l1), (2, l2 // max(sharers, 1))) if size},
     )
 

@@ -26,8 +26,9 @@ SKYLAKE = f"{HASWELL} avx512f avx512dq avx512cd avx512bw avx512vl"
         ("x86_64-linux", f"flags : {SKYLAKE}", "avx512"),
         ("x86_64-linux", f"flags : {SKYLAKE} avx512_vnni avx_vnni", "avx512vnni"),
         ("aarch64-linux", "Features\t: fp asimd crc32", "neon"),
-        ("aarch64-linux", "Features\t: fp asimd asimddp", "dotprod"),
-        ("aarch64-linux", "Features\t: fp asimd asimddp i8mm", "i8mm"),
+        ("aarch64-linux", "Features\t: fp asimd asimddp", "neon"),
+        ("aarch64-linux", "Features\t: fp asimd fphp asimdhp asimddp", "dotprod"),
+        ("aarch64-linux", "Features\t: fp asimd fphp asimdhp asimddp i8mm", "i8mm"),
     ],
 )
 def test_the_host_is_the_best_tier_that_its_cpu_has(platform, cpuinfo, tier, tmp_path):

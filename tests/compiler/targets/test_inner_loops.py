@@ -24,21 +24,42 @@ CPUS = {
 }
 
 
-def busiest_loop(listing, fma):
-    """Of the loops with no branch inside, the one with the most multiply-adds, without its own branch."""
+def disassembled(model, name, folder, **options):
+    """The last kernel's label and machine code."""
+    needs("llvm-mca", "llvm-objdump")
+    target = find_target(name)
+    kernel = compile_model(model, Options(target=name, **options)).planned.step_groups[-1].kernel
+    (folder / "k.o").write_bytes(compile_source(Source.kernels(prelude() + kernel.routines[-1].source, target), target))
+    features = ["--mattr=+fullfp16,+dotprod,+i8mm"] * (target.architecture == "aarch64")
+    command = ["llvm-objdump", "-d", "--no-show-raw-insn", *features, folder / "k.o"]
+    return kernel.label, subprocess.check_output(command, text=True)
+
+
+def busiest_loop(listing, fma, passes=None):
+    """Of the loops with no branch inside, the one with the most multiply-adds, without its own branch.
+
+    With `passes`, it is repeated so often, inside one pass of the loop around it.
+    """
     lines = re.findall(r"^ *([0-9a-f]+):\s+(.*)$", listing, re.MULTILINE)
-    places = {int(address, 16): number for number, (address, _) in enumerate(lines)}
+    places, texts = {int(address, 16): number for number, (address, _) in enumerate(lines)}, [text for _, text in lines]
     jumps = {
         n: places.get(int(found[1], 16), n)
-        for n, (_, text) in enumerate(lines)
+        for n, text in enumerate(texts)
         if (found := re.match(r"(?:j|b\b|cb|tb).*0x([0-9a-f]+) <", text))
     }
     loops = [
-        lines[start:end]
-        for end, start in jumps.items()
-        if start < end and not any(start <= other < end for other in jumps)
+        (start, end) for end, start in jumps.items() if start < end and not any(start <= other < end for other in jumps)
     ]
-    return max(([text for _, text in loop] for loop in loops), key=lambda loop: "".join(loop).count(fma))
+    start, end = max(loops, key=lambda loop: "".join(texts[slice(*loop)]).count(fma))
+    if passes is None:
+        return texts[start:end]
+    outer_end = min(other for other in jumps if other > end)
+    return texts[jumps[outer_end] : start] + texts[start:end] * passes + texts[end + 1 : outer_end]
+
+
+def spills(loop, listing):
+    stack = "sp|x29" if "x29, sp" in listing else "sp"  # With no frame pointer, x29 is a register like any other.
+    return [line for line in loop if re.search(rf"zmm.*%rsp|%rsp.*zmm|\b[qdsv]\d+.*\[({stack})", line)]
 
 
 def cycles(lines, architecture, cpu):
@@ -51,16 +72,22 @@ def cycles(lines, architecture, cpu):
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("name", CPUS)
 def test_the_inner_loop_spills_nothing_and_keeps_the_multipliers_busy(tmp_path, name, layer):
-    needs("llvm-mca", "llvm-objdump")
-    (text, shape), (architecture, cpu, fma), target = LAYERS[layer], CPUS[name], find_target(name)
-    kernel = compile_model(parse(text, w=normal(*shape)), Options(target=name)).planned.step_groups[-1].kernel
-    (tmp_path / "k.o").write_bytes(
-        compile_source(Source.kernels(prelude() + kernel.routines[-1].source, target), target)
-    )
-    listing = subprocess.check_output(["llvm-objdump", "-d", "--no-show-raw-insn", tmp_path / "k.o"], text=True)
+    (text, shape), (architecture, cpu, fma) = LAYERS[layer], CPUS[name]
+    label, listing = disassembled(parse(text, w=normal(*shape)), name, tmp_path)
     loop = busiest_loop(listing, fma)
-    stack = "sp|x29" if "x29, sp" in listing else "sp"  # With no frame pointer, x29 is a register like any other.
-    assert not [line for line in loop if re.search(rf"zmm.*%rsp|%rsp.*zmm|\b[qdsv]\d+.*\[({stack})", line)]
+    assert not spills(loop, listing)
     share = cycles([line for line in loop if fma in line], architecture, cpu) / cycles(loop, architecture, cpu)
-    print(f"{cpu} {kernel.label}: {share:.0%}")
+    print(f"{cpu} {label}: {share:.0%}")
     assert share >= 0.85
+
+
+@pytest.mark.slow
+def test_float16_outruns_float32_with_its_flushes(tmp_path):
+    (text, shape), speeds = LAYERS["product"], {}
+    for precision, passes, lanes in (("float32", None, 4), ("half", 8, 8)):
+        _, listing = disassembled(parse(text, w=normal(*shape)), "aarch64-linux:dotprod", tmp_path, precision=precision)
+        loop = busiest_loop(listing, "fmla", passes)
+        assert not spills(loop, listing)
+        products = lanes * sum(bool(re.match(rf"fm(la|ul)\s+v\d+\.{lanes}", line)) for line in loop)
+        speeds[precision] = products / cycles(loop, "aarch64", "cortex-a76")
+    assert speeds["half"] >= 1.6 * speeds["float32"]

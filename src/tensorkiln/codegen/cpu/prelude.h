@@ -33,6 +33,9 @@ TK_VECTORS(uint32_t, u32)
 TK_VECTORS(uint64_t, u64)
 TK_VECTORS(float, f32)
 TK_VECTORS(double, f64)
+#ifdef __aarch64__
+TK_VECTORS(_Float16, f16)
+#endif
 
 #define TK_INFINITY __builtin_inff()
 #define TK_NAN __builtin_nanf("")
@@ -114,6 +117,20 @@ TK_VECTORS(double, f64)
 #else
 #define TK_FMA(a, b, c) ((a) * (b) + (c))
 #endif
+
+#ifdef __clang__
+#define TK_FLOAT16_FUSED(a, b, c) __builtin_elementwise_fma(a, b, c)
+#else
+#define TK_FLOAT16_FUSED(a, b, c) (f16x8)vfmaq_f16((float16x8_t)(c), (float16x8_t)(a), (float16x8_t)(b))
+#endif
+/* On the bits of a scalar and of two whole registers. A sum's first term is a plain product, which saves zeroing a
+   register. The optimiser may not do that itself, as 0 + -0 is 0. */
+#define TK_FLOAT16_FMA(a, b, c)                                                                                \
+  ({                                                                                                           \
+    const f16x8 left = TK_SPLAT(f16x8, TK_BITS(_Float16, uint16_t, a)), right = (f16x8)(b);                    \
+    const uint64_t any = ((u64x2)(c))[0] | ((u64x2)(c))[1];                                                    \
+    (u16x8)(__builtin_constant_p(any) && any == 0 ? left * right : TK_FLOAT16_FUSED(left, right, (f16x8)(c))); \
+  })
 
 #define TK_BLEND(a, order, b) TK_SELECT(__typeof__(a order b), a order b, a, b)
 #ifdef TK_EXTREME

@@ -13,9 +13,10 @@ from tensorkiln.compiler.backends.backend import Backend, LibraryCode
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.translation_units import TranslationUnits
 from tensorkiln.core.techniques import GPU_ONLY, Technique
+from tensorkiln.kernel.instructions import FLOAT16_MULTIPLY_ADD
 from tensorkiln.kernel.statements import Function
 from tensorkiln.passes.pipeline import Pass
-from tensorkiln.passes.scaled import scaled_rules
+from tensorkiln.passes.scaled import FLOAT16, INT16, scaled_rules
 from tensorkiln.runtime.sources import c_source
 
 if TYPE_CHECKING:
@@ -31,7 +32,10 @@ class CpuBackend(Backend):
     def half_passes(self, techniques: Set[Technique]) -> Sequence[Pass]:
         from tensorkiln.selection.estimates import layer_cycles
 
-        return [Pass("half", scaled_rules(partial(layer_cycles, self.target, frozenset(techniques))))]
+        # All tiers run one graph. It suits the first that has float16 arithmetic, which is what most ARM cores are.
+        able = [tier for tier in self.target.bundled_tiers if FLOAT16_MULTIPLY_ADD.needs in tier.features]
+        target, half = (able[0], FLOAT16) if able else (self.target, INT16)
+        return [Pass("half", scaled_rules(partial(layer_cycles, target, frozenset(techniques)), half))]
 
     def stores_halves(self, options: Options) -> bool:
         return options.weights == "float16" or options.precision == "half"

@@ -4,6 +4,7 @@ from tensorkiln.core.symbolic import Size, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.primitives.attention import Attention
 from tensorkiln.ops.primitives.elementwise import Elementwise
+from tensorkiln.ops.primitives.float16 import Float16Layer
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
@@ -21,6 +22,8 @@ def nominal_flops(value: Value) -> Size:
             return 2 * elements * product(shapes[1][1:-1])
         case IntegerConv():
             return 2 * elements * product(op.window.size) * shapes[0][-1] // shapes[1][0]
+        case Float16Layer():
+            return 2 * elements * product(shapes[1][:-1])
         case ScaledLayer():
             return 4 * elements * product(shapes[1][:-2]) * (shapes[1][-2] - 1)
         case Depthwise():

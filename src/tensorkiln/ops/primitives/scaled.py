@@ -73,16 +73,16 @@ class RoundRows(Op):
 class ScaledLayer(Op):
     """Its operands are the result of `RoundRows`, and that of `rounded_weights`."""
 
-    def _factors(self, x: Array, weights: Array) -> tuple[Array, Array]:
+    def _factors(self, *operands: Array) -> tuple[Array, Array]:
+        x, weights = operands
         return _decoded(x.reshape(*x.shape[:-1], *weights.shape[-3:-1], 1))[..., 0], _decoded(weights)
 
-
-def _block_products(x: Tensor, row: Shape, weights: Tensor, tap: Shape, column: Size, times: Times) -> Reduction:
-    *_, count, stride, _ = weights.shape
-    block, word = index("block", count), index("word", stride - 1)
-    left, left_scale = (x[*row, block * stride + place] for place in (word, stride - 1))
-    right, right_scale = (weights[*tap, block, place, column] for place in (word, stride - 1))
-    return Reduction(Reducer.SUM, (block, word), scaled(times(left, right), left_scale, right_scale))
+    def _products(self, x: Tensor, row: Shape, weights: Tensor, tap: Shape, column: Size, times: Times) -> Reduction:
+        *_, count, stride, _ = weights.shape
+        block, word = index("block", count), index("word", stride - 1)
+        left, left_scale = (x[*row, block * stride + place] for place in (word, stride - 1))
+        right, right_scale = (weights[*tap, block, place, column] for place in (word, stride - 1))
+        return Reduction(Reducer.SUM, (block, word), scaled(times(left, right), left_scale, right_scale))
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class ScaledMatMul(ScaledLayer):
     def algorithm(self, *operands: Tensor, times: Times) -> Stage:
         x, weights = operands
         shape = (*x.shape[:-1], weights.shape[-1])
-        return compute("product", shape, lambda *i: _block_products(x, i[:-1], weights, (), i[-1], times))
+        return compute("product", shape, lambda *i: self._products(x, i[:-1], weights, (), i[-1], times))
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class ScaledConv(ScaledLayer, Windowed):
         source = self.window.source(x, 0)
 
         def element(*i: Size) -> Reduction:
-            blocks = _block_products(source, self.window.under_taps(i), filters, (0, *taps), i[-1], times)
+            blocks = self._products(source, self.window.under_taps(i), filters, (0, *taps), i[-1], times)
             return Reduction(Reducer.SUM, (*taps, *blocks.axes), blocks.term)
 
         return compute("sum", self.window.result_shape(x.shape, filters.shape[-1]), element)

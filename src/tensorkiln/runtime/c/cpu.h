@@ -61,13 +61,14 @@ static bool tk_has(const char *feature) {
 }
 
 static tk_features tk_cpu_features(void) {
-    return TK_NEON | (tk_has("hw.optional.arm.FEAT_DotProd") ? TK_DOTPROD : 0) |
-           (tk_has("hw.optional.arm.FEAT_I8MM") ? TK_I8MM : 0);
+    const bool dotprod = tk_has("hw.optional.arm.FEAT_DotProd") && tk_has("hw.optional.arm.FEAT_FP16");
+    return TK_NEON | (dotprod ? TK_DOTPROD : 0) | (tk_has("hw.optional.arm.FEAT_I8MM") ? TK_I8MM : 0);
 }
 #else
 static tk_features tk_cpu_features(void) {
-    const unsigned long dotprod = 1ul << 20, i8mm = 1ul << 13;
-    return TK_NEON | (getauxval(AT_HWCAP) & dotprod ? TK_DOTPROD : 0) | (getauxval(AT_HWCAP2) & i8mm ? TK_I8MM : 0);
+    const unsigned long fphp_asimdhp_asimddp = 1ul << 9 | 1ul << 10 | 1ul << 20, i8mm = 1ul << 13;
+    const bool dotprod = (getauxval(AT_HWCAP) & fphp_asimdhp_asimddp) == fphp_asimdhp_asimddp;
+    return TK_NEON | (dotprod ? TK_DOTPROD : 0) | (getauxval(AT_HWCAP2) & i8mm ? TK_I8MM : 0);
 }
 #endif
 

@@ -108,8 +108,12 @@ class Contraction(KernelFamily[Blocking]):
         return sized(self.left.shape[-1] if self._has_scales else extent_of(self.sums.reduced[-1]))
 
     @cached_property
+    def _outer_sums(self) -> Stage:
+        return in_two_levels(self.sums)
+
+    @property
     def _has_scales(self) -> bool:
-        return in_two_levels(self.sums) is not self.sums
+        return self._outer_sums is not self.sums
 
     def arithmetic_share(self, config: Blocking) -> float:
         return self.instruction.slots_per_product
@@ -121,13 +125,13 @@ class Contraction(KernelFamily[Blocking]):
 
     def _tile_cycles(self, tile: Tile) -> float:
         batch, height, rows, columns, depth = self._extents
-        flushes = depth // sized(extent_of(self.sums.reduced[-1])) * self._has_scales
+        flushes = math.prod(sized(extent_of(axis)) for axis in self._outer_sums.reduced) * self._has_scales
         finishing = self.epilogue.operations + flushes * FLUSH_OPERATIONS
         return batch * height * tile.cycles(self.target, rows, columns, depth, finishing)
 
     def configs(self) -> Iterator[Blocking]:
         _, height, rows, columns, _ = self._extents
-        fitting = tiles(self.target, self.lanes(self.sums.dtype), rows, columns, self.instruction)
+        fitting = tiles(self.target, self.lanes(self.left.dtype), rows, columns, self.instruction)
         ranked = sorted(fitting, key=self._tile_cycles)
         stagings = [Staging.IN_PLACE] if self.left_is_view else [Staging.TASK, Staging.STEP]
         for tile in ranked[:_TILES_CONSIDERED]:
@@ -140,7 +144,7 @@ class Contraction(KernelFamily[Blocking]):
 
     def cycles(self, config: Blocking) -> float:
         batch, height, symbolic_rows, symbolic_columns, depth = self._extents
-        rows, columns, tile, width = sized(symbolic_rows), sized(symbolic_columns), config.tile, self.sums.dtype.bytes
+        rows, columns, tile, width = sized(symbolic_rows), sized(symbolic_columns), config.tile, self.left.dtype.bytes
         block_rows, panels = min(config.row_tiles * tile.rows, rows), blocks(columns, tile.columns)
         row_blocks = batch * blocks(height, config.band) * blocks(rows, block_rows)
         row_tiles, column_blocks = batch * height * blocks(rows, tile.rows), blocks(panels, config.panels)
@@ -177,7 +181,7 @@ class Contraction(KernelFamily[Blocking]):
         if staging == Staging.TASK:
             return 2 * bytes_in_blocks * column_blocks / costs.L2_BYTES_PER_CYCLE
         batch, height, rows, *_ = self._extents
-        whole = batch * self.halo.positions(height, sized(rows)) * self._left_length * self.sums.dtype.bytes
+        whole = batch * self.halo.positions(height, sized(rows)) * self._left_length * self.left.dtype.bytes
         # Each core reads what the others wrote, and the next run takes those lines back.
         return costs.STEP_CYCLES + 4 * whole / costs.SHARED_BYTES_PER_CYCLE
 
@@ -229,8 +233,9 @@ class Contraction(KernelFamily[Blocking]):
         A tile that is one row by several panels has four times as many of their cache lines on the way at once.
         """
         *_, rows, columns, depth = self._extents
-        is_large = depth * sized(columns) * self.sums.dtype.bytes >= self.target.l2_bytes
-        has_weights = self.right_is_packed or (self.right.is_constant and len(self.right.shape) == 2 + self._has_scales)
+        is_large = depth * sized(columns) * self.left.dtype.bytes >= self.target.l2_bytes
+        is_one_matrix = len(self.right.shape) == len(self.sums.reduced) + 1
+        has_weights = self.right_is_packed or (self.right.is_constant and is_one_matrix)
         # An expert's rows are always gathered or activated on the way in, which for one row costs little in each task.
         copies_a_row = self._picks_matrices and config.staging == Staging.TASK
         is_plain = has_weights and (config.staging == Staging.IN_PLACE or copies_a_row)

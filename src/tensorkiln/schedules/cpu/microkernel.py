@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+from tensorkiln.core.dtypes import F16
 from tensorkiln.core.symbolic import Size
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, define, extent_of
 from tensorkiln.kernel.expr import Accumulating, transform, walk
-from tensorkiln.kernel.instructions import Instruction, MultiplyAdd, multiply_add_for
+from tensorkiln.kernel.instructions import DotProduct, Instruction, MultiplyAdd, multiply_add_for
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules.costs import L2_BYTES_PER_CYCLE, blocks, sized, whole_and_rest
@@ -81,11 +82,13 @@ def tiles(
     """Those whose accumulators, one vector for each column, and one broadcast fit in the registers."""
     instruction = instruction or multiply_add_for(target)
     spare = target.registers - 1 - instruction.temporaries
-    by_lane = target.by_lane if isinstance(instruction, MultiplyAdd) else 0
+    by_lane = target.by_lane if isinstance(instruction, MultiplyAdd) else instruction.by_lane
+    # Sums in float16 are flushed so often that all their levels stay in registers, and the last takes two.
+    each_sum = 4 if isinstance(instruction, DotProduct) and instruction.accumulator == F16 else 1
     for vectors in range(1, min(blocks(sized(columns), lanes), 8) + 1):
         # With a single row, each column vector is used once and needs no register.
-        rows_hold_registers = by_lane or target.loads_first
-        fitting = (spare + 1 - vectors) // (vectors + 1) if rows_hold_registers else (spare - vectors) // vectors
+        rows_hold_registers = bool(by_lane or target.loads_first)
+        fitting = (spare + rows_hold_registers - vectors) // (each_sum * vectors + rows_hold_registers)
         tallest = min(max(fitting, 1), _MOST_ROWS, sized(rows))
         for height in range(max(tallest - 2, 1), tallest + 1):
             yield Tile(height, vectors, lanes, by_lane, target.loads_first, instruction.slots)
@@ -107,6 +110,7 @@ def in_two_levels(sums: Stage) -> Stage:
     """If a term is an instruction's products times scales: those summed by themselves, and scaled once for each block.
 
     The last reduced axis is the one inside a block. The products are summed in the instruction's own type.
+    Where they are the operand of another instruction, that is a further level, over the axis before.
     """
     products = next((node for node in walk(sums.body) if isinstance(node, Accumulating)), sums.body)
     if products is sums.body:
@@ -115,7 +119,7 @@ def in_two_levels(sums: Stage) -> Stage:
     inner = define(_BLOCK_SUMS, (*outer, *sums.axes), Reduction(Reducer.SUM, (term,), products))
     body = transform(sums.body, lambda node: inner[inner.axes] if node is products else node)
     assert term not in body.symbols, "a scale varies inside a block"
-    return define(sums.name, sums.axes, Reduction(Reducer.SUM, tuple(outer), body))
+    return in_two_levels(define(sums.name, sums.axes, Reduction(Reducer.SUM, tuple(outer), body)))
 
 
 def inner_sums(sums: Stage) -> Stage | None:
@@ -147,7 +151,7 @@ def accumulate(
     depth = extent_of(sums.reduced[-1])
     # Four terms a pass hide the loop's own instructions; more would only lengthen the compile.
     may_unroll = isinstance(depth, int) and not tile.loads_first
-    unroll = next(n for n in (most_terms, 4, 3, 2, 1) if depth % n == 0) if may_unroll else 1
+    unroll = next(n for n in (max(most_terms, tile.by_lane), 4, 3, 2, 1) if depth % n == 0) if may_unroll else 1
     passes, term = s.split(reduced[-1], unroll)
     (s.share_loads if unroll == tile.by_lane else s.sequence)(term)
     s.reorder(*others, *reduced[:-1], passes, term, row, *unrolled_vectors(s, column, tile.lanes))

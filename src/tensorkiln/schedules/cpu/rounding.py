@@ -1,4 +1,4 @@
-"""Rounding activations to scaled blocks of int16. A block is read into L1 once, and its three passes happen there."""
+"""Rounding activations to scaled int16 or float16. A block is read into L1 once, and all its passes happen there."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from tensorkiln.core.indexing import static_shape
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
 from tensorkiln.kernel.block_scaling import Blocks, RoundingStages, rounded
+from tensorkiln.kernel.float16_scaling import Float16Stages, Runs, rounded_to_float16
 from tensorkiln.kernel.schedule import Loop, Schedule
 from tensorkiln.schedules import costs
 from tensorkiln.schedules.access import Access
@@ -27,7 +28,7 @@ class RowRounding(Streaming):
     """A norm that feeds only this is among the stages behind it."""
 
     name = "rounding"
-    stages: RoundingStages
+    stages: RoundingStages | Float16Stages
 
     def _row_cycles(self) -> float:
         count, terms = static_shape(self.stages.terms.shape[-2:])
@@ -56,7 +57,12 @@ def rounding(target: Target, epilogue: Epilogue, x: Tensor) -> RowRounding:
     return RowRounding(target, epilogue, stages.words, stages)
 
 
-def round_in(s: Schedule, stages: RoundingStages, block: Loop, lanes: int) -> None:
+def float16_rounding(target: Target, epilogue: Epilogue, x: Tensor) -> RowRounding:
+    stages = rounded_to_float16(x, Runs.of(*static_shape(x.shape[-1:])))
+    return RowRounding(target, epilogue, stages.words, stages)
+
+
+def round_in(s: Schedule, stages: RoundingStages | Float16Stages, block: Loop, lanes: int) -> None:
     """Compute all but the words for each block, with the vectors running along it."""
     terms, *others, _ = stages
     for stage in others if _is_in_memory(terms) else (terms, *others):
