@@ -32,7 +32,7 @@ from tensorkiln.kernel.expr import (
     Operation,
     walk,
 )
-from tensorkiln.kernel.instructions import Dot, DotAddition, Float16Conversion, Word
+from tensorkiln.kernel.instructions import Dot, DotAddition, Float16Conversion, RowPair, Word
 from tensorkiln.kernel.statements import WIDEST_VECTOR_BYTES, Buffer, Store
 
 _INFIX = {
@@ -210,6 +210,8 @@ class ValuePrinter:
                 return self._onto(node.total, node.instruction.addition, products=self._vector(node.products))
             case Float16Conversion():
                 return self._convert_float16(node)
+            case RowPair():
+                return self._row_pair(node)
             case Word():
                 return self._word(node)
             case Load() if not self._varies(node):
@@ -252,6 +254,12 @@ class ValuePrinter:
         operand, result = (f"({halves}){x}", kind) if widens else (x, halves)
         return self._define(kind, f"({kind})__builtin_convertvector({operand}, {result})")
 
+    def _row_pair(self, pair: RowPair) -> str:
+        kind = f"{pair.dtype}x2"
+        if (first := pair.first_load) is not None:
+            return self._define(kind, f"TK_LOAD({kind}, &{self._element(first.buffer, first.offset)})")
+        return self._define(kind, f"{{{', '.join(map(self._value, pair.operands))}}}")
+
     def _word(self, word: Word) -> str:
         count, lanes = len(word.operands), self._lanes
         if (first := word.first_load) is not None:
@@ -264,6 +272,12 @@ class ValuePrinter:
                 return self._define(self._type(word), f"TK_UNALIGNED({self._type(word)}, {address})")
             if stride_along(first.offset, lanes.variable) != 1:
                 return self._gather(word, lambda _: self._value(word))
+        if lanes and self._varies(word) and word.dtype == I64 and count == 2:
+            places = ", ".join(f"{lane}, {lanes.width + lane}" for lane in range(lanes.width))
+            low, high = map(self._vector, word.operands)
+            return self._define(
+                self._type(word), f"({self._type(word)})__builtin_shufflevector({low}, {high}, {places})"
+            )
         return self._value(word.meaning())
 
     def _load_vector(self, load: Load, lanes: Lanes) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tensorkiln.core.dtypes import F16, F32, I8, I16, I32, U8, U16, DType
+from tensorkiln.core.dtypes import F16, F32, I8, I16, I32, I64, U8, U16, DType
 from tensorkiln.core.symbolic import Size
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.expr import Accumulating, Application, Expr, Load, constant, fma
@@ -53,6 +53,8 @@ class DotProduct:
     """The type of a lane. Expressions hold a narrow type as its bits."""
     by_lane: int = 0
     """If it takes `{word}` from any lane of a register: how many one load brings."""
+    rows: int = 1
+    """With two, its left operand is a `RowPair`, and each half of a lane of the accumulator is one row's."""
 
     @property
     def depth(self) -> int:
@@ -60,7 +62,7 @@ class DotProduct:
 
     @property
     def slots_per_product(self) -> float:
-        return self.slots * self.right.bytes / F32.bytes
+        return self.slots / self.depth * self.accumulator.bytes / self.rows / F32.bytes
 
     def __call__(self, left: Expr, right: Expr) -> Expr:
         return Dot(self, constant(self.accumulator.storage, 0), left, right)
@@ -68,6 +70,12 @@ class DotProduct:
     def meaning(self, total: Expr, left: Expr, right: Expr) -> Expr:
         if self.accumulator == F16:
             return narrowed(fma(widened(left), widened(right), widened(total)))
+        if not isinstance(left, RowPair):
+            return self._plus_products(total, left, right)
+        sums = (self._plus_products(part(total, n, I32), row, right) for n, row in enumerate(left.operands))
+        return Word(self.accumulator, tuple(each.cast(I32) for each in sums))
+
+    def _plus_products(self, total: Expr, left: Expr, right: Expr) -> Expr:
         return sum((part(left, n, self.left) * part(right, n, self.right) for n in range(self.depth)), total)
 
 
@@ -139,10 +147,16 @@ class Word(Application):
         return first if all(x is first.rebuilt((), [first.offset + n]) for n, x in enumerate(self.operands)) else None
 
     def meaning(self) -> Expr:
-        word = self.operands[0].cast(self.dtype)
-        for number, each in enumerate(self.operands[1:], 1):
-            word = word | (each.cast(self.dtype) << each.dtype.bits * number)
+        bits = self.operands[0].dtype.bits
+        word, *others = (each.cast(DType(f"uint{bits}")).cast(self.dtype) for each in self.operands)
+        for number, each in enumerate(others, 1):
+            word = word | (each << bits * number)
         return word
+
+
+@dataclass(frozen=True, eq=False)
+class RowPair(Word):
+    """Two rows' words, which fill a register. It is only ever the left operand of a `Dot`, and has the type of one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,9 +176,10 @@ def narrowed(x: Expr) -> Expr:
 
 
 def part(word: Expr, number: int | Expr, dtype: DType) -> Expr:
-    """One of the integers of this type that an int32 holds, counting from the lowest."""
+    """One of the integers of this type that a wider one holds, counting from the lowest."""
+    above = word.dtype.bits - dtype.bits
     if dtype.is_signed:
-        return (word << (32 - dtype.bits - dtype.bits * number)) >> (32 - dtype.bits)
+        return (word << (above - dtype.bits * number)) >> above
     return (word >> dtype.bits * number) & dtype.limits[1]
 
 
@@ -239,6 +254,22 @@ DOT_PRODUCTS = (
     ),
 )
 """The best come first."""
+
+# Each instruction is 2 columns x 2 rows x 8 terms, so four lanes take two. With the rows as its first operand, `usmmla`
+# would need no signed activations, but a lane's sums would then belong to two columns.
+MATRIX_MULTIPLY_ADD = DotProduct(
+    "smmla",
+    "i8mm",
+    I8,
+    I8,
+    "{{ i64x2 low = TK_HALF({total}, 0), high = TK_HALF({total}, 1); "
+    '__asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(low) : "w"(TK_HALF({right}, 0)), "w"({word})); '
+    '__asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(high) : "w"(TK_HALF({right}, 1)), "w"({word})); '
+    "{total} = __builtin_shufflevector(low, high, 0, 1, 2, 3); }}",
+    temporaries=2,
+    accumulator=I64,
+    rows=2,
+)
 
 FLOAT16_MULTIPLY_ADD = DotProduct(
     "fmla.8h",

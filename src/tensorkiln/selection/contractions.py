@@ -15,7 +15,13 @@ from tensorkiln.core.symbolic import Shape, Size, at_most, product
 from tensorkiln.core.target import Target
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Stage, Tensor, alias, axes_of, compute
-from tensorkiln.kernel.instructions import Instruction, dot_product_for, multiply_add_for
+from tensorkiln.kernel.instructions import (
+    MATRIX_MULTIPLY_ADD,
+    DotProduct,
+    Instruction,
+    dot_product_for,
+    multiply_add_for,
+)
 from tensorkiln.ops.primitives.float16 import Float16Conv, Float16MatMul
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
@@ -26,6 +32,7 @@ from tensorkiln.ops.primitives.window import Conv, Window
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.cpu.contraction import Contraction, Halo, constants_behind
+from tensorkiln.schedules.cpu.row_pairs import in_row_pairs
 from tensorkiln.schedules.cpu.winograd import Winograd
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.float16 import float16_factors
@@ -67,20 +74,29 @@ def contractions(operands: Operands, target: Target, may_transform: bool) -> Ite
         case ScaledConv():
             sums = op.algorithm(x, weights, times=(instruction := dot_product_for(target, I16)))
             yield from _direct_convolutions(target, epilogue, instruction, sums, op.window, weights)
-        case IntegerMatMul():
-            words = Words(instruction := dot_product_for(target, has_small_pairs=op.has_small_pairs))
-            after = words.epilogue(epilogue, others[0])
-            yield _matmul(target, after, instruction, MatMul(), words.activations(x), words.weights(weights, x))
-        case IntegerConv():
-            (groups,), (totals, fill) = static_shape(weights.shape[:1]), others
-            words = Words(instruction := dot_product_for(target, has_small_pairs=op.has_small_pairs), groups)
-            after, filters = words.epilogue(epilogue, totals), words.weights(weights, x)
-            sums = Conv(op.window).algorithm(
-                words.activations(x), filters, times=instruction, fill=words.fill(fill[()])
-            )
-            yield from _direct_convolutions(target, after, instruction, sums, op.window, filters)
-            if may_transform and _suits_winograd(op.window, groups, x.shape[-1] // 2) and 0 not in x.shape:
-                yield from _exact_winograd_convolutions(target, epilogue, op, x, weights, fill)
+        case IntegerMatMul() | IntegerConv():
+            best = dot_product_for(target, has_small_pairs=op.has_small_pairs)
+            yield from (direct := _of_words(target, epilogue, best, op, x, weights, *others))
+            # It takes the weights' words in twos.
+            if MATRIX_MULTIPLY_ADD.needs in target.features and weights.shape[-2] % 2 == 0:
+                # The rows are copied, so they may as well run through the whole image.
+                *_, family = _of_words(target, epilogue, MATRIX_MULTIPLY_ADD, op, x, weights, *others)
+                yield in_row_pairs(family, weights, direct[-1])
+            if isinstance(op, IntegerConv) and may_transform and 0 not in x.shape:
+                yield from _exact_winograd_convolutions(target, epilogue, op, x, weights, others[1])
+
+
+def _of_words(
+    target: Target, epilogue: Epilogue, instruction: DotProduct, op: IntegerMatMul | IntegerConv, *operands: Tensor
+) -> list[Contraction]:
+    x, weights, totals, *fill = operands
+    (groups,) = static_shape(weights.shape[:1]) if isinstance(op, IntegerConv) else (1,)
+    words = Words(instruction, groups)
+    after, left, right = words.epilogue(epilogue, totals), words.activations(x), words.weights(weights, x)
+    if isinstance(op, IntegerMatMul):
+        return [_matmul(target, after, instruction, MatMul(), left, right)]
+    sums = Conv(op.window).algorithm(left, right, times=instruction, fill=words.fill(fill[0][()]))
+    return list(_direct_convolutions(target, after, instruction, sums, op.window, right))
 
 
 def _is_read_from_weights(right: Value, tensor: Tensor) -> bool:
@@ -159,6 +175,8 @@ def _exact_winograd_convolutions(
     target: Target, epilogue: Epilogue, op: IntegerConv, x: Tensor, filters: Tensor, fill: Tensor
 ) -> Iterator[KernelFamily[Any]]:
     words, window = Words(dot_product_for(target, I16)), op.window
+    if not _suits_winograd(window, filters.shape[0], x.shape[-1] // 2):
+        return
     source, pairs = words.activations(x), words.weights(filters, x, borrowing=True)
     stored_first = None if is_view(alias("bytes", x), contiguous=True) else source
     for points in (count for count in integer_winograd.POINT_COUNTS if count > max(window.size)):

@@ -1,18 +1,16 @@
-"""Layers on bytes as contractions of 32-bit words, which then have the tiles and the schedules of float ones."""
+"""Layers on bytes as contractions of whole words, which then have the tiles and the schedules of float ones."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tensorkiln.core.dtypes import I8, I32, U8, U16
+from tensorkiln.core.dtypes import I8, I16, I32, I64, U8, U16
 from tensorkiln.core.indexing import static_shape
 from tensorkiln.core.symbolic import Shape, Size
 from tensorkiln.kernel.algorithm import Stage, Tensor, compute
 from tensorkiln.kernel.expr import Expr, Index, guard
 from tensorkiln.kernel.instructions import DotProduct, Word, part
 from tensorkiln.schedules.family import Epilogue
-
-_SIGN_BITS = 0x80808080 - (1 << 32)
 
 
 @dataclass(frozen=True)
@@ -47,26 +45,30 @@ class Words:
         return self._word([byte] * self.instruction.depth)
 
     def _word(self, parts: list[Expr]) -> Expr:
-        if self.instruction.depth == 4:
-            word = Word(I32, tuple(parts))
-            return word if self.instruction.left == U8 else word ^ _SIGN_BITS
+        if self.instruction.right == I8:
+            word, sign_bits = Word(self.instruction.accumulator, tuple(parts)), b"\x80" * len(parts)
+            return word if self.instruction.left == U8 else word ^ int.from_bytes(sign_bits, signed=True)
         pair = Word(U16, tuple(parts)).cast(I32)
         return (pair | pair << 8) & 0x00FF00FF
 
     def weights(self, words: Tensor, x: Tensor, borrowing: bool = False) -> Tensor:
-        """For 16-bit instructions they are widened, which happens when the model opens.
+        """For 16-bit instructions they are widened, which happens when the model opens. For 8 terms, two are joined.
 
         With `borrowing`, a pair is the number `low + 65536 * high`, so that sums of pairs are pairs of sums.
         """
         if self.instruction.depth == 4:
             return words
 
+        def joined(*i: Size) -> Expr:
+            return Word(I64, tuple(words[*i[:-2], 2 * i[-2] + n, i[-1]] for n in range(2)))
+
         def element(*i: Size) -> Expr:
             word, first = words[*i[:-2], i[-2] // 2, i[-1]], Index(2 * (i[-2] % 2)).cast(I32)
             low, high = part(word, first, I8), part(word, first + 1, I8) << 16
             return low + high if borrowing else (low & 0xFFFF) | high
 
-        return compute("widened", (*words.shape[:-2], self._count(x), words.shape[-1]), element)
+        shape = (*words.shape[:-2], self._count(x), words.shape[-1])
+        return compute("widened", shape, element) if self.instruction.right == I16 else compute("joined", shape, joined)
 
     def epilogue(self, epilogue: Epilogue, totals: Tensor) -> Epilogue:
         """An instruction with no unsigned operand saw each activation as 128 less."""

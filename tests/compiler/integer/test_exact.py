@@ -89,7 +89,7 @@ def test_winograd_is_offered_only_while_its_sums_have_bits_to_spare(inputs, fami
     [
         ("aarch64-linux:neon", "cortex-a53", (DIRECT, LARGE_TILES)),
         ("aarch64-linux:dotprod", "cortex-a76", (DIRECT,)),
-        ("aarch64-linux:i8mm", "max", (DIRECT,)),
+        ("aarch64-linux:i8mm", "max", (DIRECT, "row_pairs")),
         ("wasm32", None, (DIRECT, SMALL_TILES)),
     ],
 )

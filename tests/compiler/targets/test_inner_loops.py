@@ -3,10 +3,11 @@
 import re
 import subprocess
 
+import numpy as np
 import pytest
 
 from compiler.targets.runners import needs
-from models import normal, parse
+from models import normal, one_node, parse
 from tensorkiln.codegen.text import prelude
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import compile_model
@@ -82,8 +83,11 @@ def test_the_inner_loop_spills_nothing_and_keeps_the_multipliers_busy(tmp_path, 
 
 
 @pytest.mark.slow
-def test_float16_outruns_float32_with_its_flushes(tmp_path):
+@pytest.mark.parametrize("rows", ["240", "1, rows"])
+def test_float16_outruns_float32_with_its_flushes(tmp_path, rows):
+    """Also with a symbolic number of rows, which must not cost the whole tiles their registers."""
     (text, shape), speeds = LAYERS["product"], {}
+    text = text.replace("240", rows)
     for precision, passes, lanes in (("float32", None, 4), ("half", 8, 8)):
         _, listing = disassembled(parse(text, w=normal(*shape)), "aarch64-linux:dotprod", tmp_path, precision=precision)
         loop = busiest_loop(listing, "fmla", passes)
@@ -91,3 +95,13 @@ def test_float16_outruns_float32_with_its_flushes(tmp_path):
         products = lanes * sum(bool(re.match(rf"fm(la|ul)\s+v\d+\.{lanes}", line)) for line in loop)
         speeds[precision] = products / cycles(loop, "aarch64", "cortex-a76")
     assert speeds["half"] >= 1.6 * speeds["float32"]
+
+
+@pytest.mark.slow
+def test_smmla_has_little_beside_it_and_spills_nothing(tmp_path):
+    model, _ = one_node("MatMulInteger", [np.zeros((240, 256), np.uint8)], [(normal(256, 192) * 20).astype(np.int8)])
+    _, listing = disassembled(model, "aarch64-linux:i8mm", tmp_path)
+    loop = busiest_loop(listing, "smmla")
+    arithmetic = [line for line in loop if re.match(r"\w+\s+v\d", line)]
+    assert not spills(loop, listing)
+    assert sum("smmla" in line for line in loop) >= 0.85 * len(arithmetic) > 0

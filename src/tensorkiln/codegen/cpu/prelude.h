@@ -48,6 +48,7 @@ TK_VECTORS(_Float16, f16)
 /* x - 0 is x for every x, where 0 + x would lose a negative zero. */
 #define TK_SPLAT(T, x) ((__typeof__((T){0}[0]))(x) - (T){0})
 #define TK_SELECT(M, mask, yes, no) ((__typeof__(yes))(((M)(yes) & (M)(mask)) | ((M)(no) & ~(M)(mask))))
+#define TK_HALF(four, n) __builtin_shufflevector(four, four, 2 * n, 2 * n + 1)
 #define TK_BITS(To, From, x) ((union { From from; To to; }){x}.to)
 #if defined(__FMA__) || defined(__aarch64__)
 #define TK_HAS_FMA

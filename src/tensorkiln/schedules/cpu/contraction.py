@@ -129,10 +129,13 @@ class Contraction(KernelFamily[Blocking]):
         finishing = self.epilogue.operations + flushes * FLUSH_OPERATIONS
         return batch * height * tile.cycles(self.target, rows, columns, depth, finishing)
 
+    def _tiles(self) -> Iterator[Tile]:
+        *_, rows, columns, _ = self._extents
+        return tiles(self.target, self.lanes(self.left.dtype), rows, columns, self.instruction)
+
     def configs(self) -> Iterator[Blocking]:
         _, height, rows, columns, _ = self._extents
-        fitting = tiles(self.target, self.lanes(self.left.dtype), rows, columns, self.instruction)
-        ranked = sorted(fitting, key=self._tile_cycles)
+        ranked = sorted(self._tiles(), key=self._tile_cycles)
         stagings = [Staging.IN_PLACE] if self.left_is_view else [Staging.TASK, Staging.STEP]
         for tile in ranked[:_TILES_CONSIDERED]:
             row_tiles = list(even_blocks(blocks(sized(rows), tile.rows)))
@@ -174,11 +177,11 @@ class Contraction(KernelFamily[Blocking]):
         if config.staging == Staging.TASK and self.halo.reach[0] > 1 and not config.whole_image and block_rows < rows:
             cycles += row_blocks * column_blocks * self.halo.height(config.band) * costs.PART_ROW_CYCLES
         if config.staging != Staging.IN_PLACE:
-            cycles += self._staging_cycles(config.staging, left * row_blocks, column_blocks)
+            cycles += self._staging_cycles(config, left * row_blocks, column_blocks)
         return as_tasks(cycles, row_blocks * column_blocks)
 
-    def _staging_cycles(self, staging: Staging, bytes_in_blocks: int, column_blocks: int) -> float:
-        if staging == Staging.TASK:
+    def _staging_cycles(self, config: Blocking, bytes_in_blocks: int, column_blocks: int) -> float:
+        if config.staging == Staging.TASK:
             return 2 * bytes_in_blocks * column_blocks / costs.L2_BYTES_PER_CYCLE
         batch, height, rows, *_ = self._extents
         whole = batch * self.halo.positions(height, sized(rows)) * self._left_length * self.left.dtype.bytes
@@ -186,8 +189,8 @@ class Contraction(KernelFamily[Blocking]):
         return costs.STEP_CYCLES + 4 * whole / costs.SHARED_BYTES_PER_CYCLE
 
     def schedule(self, config: Blocking) -> Schedule:
-        tile, sums = config.tile, in_two_levels(self.sums)
-        out = self.epilogue.after(sums, self.position)
+        tile, (sums, result) = config.tile, self._accumulated()
+        out = self.epilogue.after(result, self.position)
         s = Schedule(out)
         *batch, height, rows, columns = s.loops(out)
         bands, in_band = s.split(height, config.band)
@@ -201,8 +204,7 @@ class Contraction(KernelFamily[Blocking]):
 
         passes, terms = accumulate(s, sums, within[-1], tile, most_terms=8 if self.right_is_packed else 4)
         if config.staging != Staging.IN_PLACE:
-            at = column_blocks if config.staging == Staging.TASK else None
-            stage_copy(s, self.left, at, tile.lanes, any_order=True)
+            self._stage_left(s, column_blocks if config.staging == Staging.TASK else None, tile)
         self._lay_out_right(s, tile)
         if self.right_is_packed and self._unpacks_panels(config):
             assert isinstance(self.right, Stage)
@@ -213,8 +215,16 @@ class Contraction(KernelFamily[Blocking]):
         elif not (config.rows_outside or self._picks_matrices):
             fetched = constants_behind(self.right)[0] if self.right_is_packed else self.right
             each_pass = terms * tile.columns * sized(fetched.shape[-2]) // sized(self.right.shape[-2])
+            each_pass *= self.left.dtype.bytes // self.right.dtype.bytes  # A term may take several words.
             prefetch_next_panel(s, fetched, panel, passes, each_pass, config.band * config.row_tiles)
         return s
+
+    def _accumulated(self) -> tuple[Stage, Stage]:
+        """The microkernel's stage, and the one through which the epilogue reads that."""
+        return self._outer_sums, self._outer_sums
+
+    def _stage_left(self, s: Schedule, task: Loop | None, tile: Tile) -> None:
+        stage_copy(s, self.left, task, tile.lanes, any_order=True)
 
     def _lay_out_right(self, s: Schedule, tile: Tile) -> None:
         for tensor in constants_behind(self.right) if self.right_is_packed else [self.right]:

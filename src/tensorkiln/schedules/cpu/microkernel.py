@@ -24,7 +24,7 @@ from tensorkiln.schedules.costs import L2_BYTES_PER_CYCLE, blocks, sized, whole_
 from tensorkiln.schedules.vectors import unrolled_vectors
 
 _BLOCK_SUMS = "block_sums"
-_MOST_ROWS = 12
+MOST_ROWS = 12
 """Each row may need a pointer, and x86-64 has 15 general registers."""
 _TILE_CYCLES = 18
 """Zeroing the accumulators, the loop's mispredicted end, and the last products' latency."""
@@ -41,6 +41,8 @@ class Tile:
     loads_first: bool = False
     slots: float = 1
     """Those of its instruction."""
+    holds_all_levels: bool = False
+    """Its outer sums are in registers too, which takes a constant number of rows."""
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"
@@ -50,7 +52,7 @@ class Tile:
         return self.vectors * self.lanes
 
     def peels_rows(self, rows: Size) -> bool:
-        return isinstance(rows, int) and -rows % self.rows > _PEEL_WHEN_WASTE * rows
+        return self.holds_all_levels or (isinstance(rows, int) and -rows % self.rows > _PEEL_WHEN_WASTE * rows)
 
     @lru_cache(4096)  # noqa: B019 (tiles are small values, and every blocking of one asks the same)
     def cycles(self, target: Target, rows: Size, columns: Size, depth: int, epilogue: int) -> float:
@@ -84,14 +86,15 @@ def tiles(
     spare = target.registers - 1 - instruction.temporaries
     by_lane = target.by_lane if isinstance(instruction, MultiplyAdd) else instruction.by_lane
     # Sums in float16 are flushed so often that all their levels stay in registers, and the last takes two.
-    each_sum = 4 if isinstance(instruction, DotProduct) and instruction.accumulator == F16 else 1
+    holds_all_levels = isinstance(instruction, DotProduct) and instruction.accumulator == F16
+    each_sum = 4 if holds_all_levels else 1
     for vectors in range(1, min(blocks(sized(columns), lanes), 8) + 1):
         # With a single row, each column vector is used once and needs no register.
         rows_hold_registers = bool(by_lane or target.loads_first)
         fitting = (spare + rows_hold_registers - vectors) // (each_sum * vectors + rows_hold_registers)
-        tallest = min(max(fitting, 1), _MOST_ROWS, sized(rows))
+        tallest = min(max(fitting, 1), MOST_ROWS, sized(rows))
         for height in range(max(tallest - 2, 1), tallest + 1):
-            yield Tile(height, vectors, lanes, by_lane, target.loads_first, instruction.slots)
+            yield Tile(height, vectors, lanes, by_lane, target.loads_first, instruction.slots, holds_all_levels)
 
 
 def split_rows(s: Schedule, loop: Loop, extent: Size, tile: Tile) -> tuple[Loop, Loop]:
