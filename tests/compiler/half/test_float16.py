@@ -1,16 +1,21 @@
 """`precision="half"` on ARM: scaled float16, under qemu on cores with and without its arithmetic, against float64."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from compiler.half.test_layers import FLOAT16_ERROR, layers, product
 from compiler.targets.runners import run_elsewhere
 from models import load, normal, parse
+from tensorkiln.compiler.backends import backend_for
 from tensorkiln.compiler.options import Options
-from tensorkiln.compiler.pipeline import compile_model, optimize
+from tensorkiln.compiler.pipeline import compile_model, compile_optimized, optimize
 from tensorkiln.core.progress import Progress
+from tensorkiln.core.target import DOTPROD
 from tensorkiln.graph.interpreter import interpret
 from tensorkiln.ops.primitives.float16 import Float16Layer
+from tensorkiln.selection.operands import Operands
 
 HALF = Options(precision="half", target="aarch64-linux", name="net")
 CORES = {"cortex-a53": "neon", "cortex-a76": "dotprod", "max": "dotprod"}
@@ -47,6 +52,24 @@ def test_layers_on_every_core(always_half, tmp_path):
             bound = (1.2 * FLOAT16_ERROR if tier == "neon" else SUMS_ERROR) * 3**0.5
             for name, exact in expected.items():
                 assert relative_error(results[name], exact) < bound, (tier, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_any_candidate_gives_the_same(always_half, tmp_path, seed):
+    model, (feed, *_) = layers()
+    shapes = {name: array.shape for name, array in feed.items()} if seed % 2 else None
+    options, random = replace(HALF, target=DOTPROD.name, shapes=shapes), np.random.default_rng(seed)
+    optimized, expected = optimize(model, options, Progress()), load(model)(feed)
+    choices = {
+        group.key: str(
+            random.choice([x.label for x in backend_for(DOTPROD).candidates(Operands(group), HALF.techniques)])
+        )
+        for group in optimized.groups
+    }
+    bundle = compile_optimized(optimized, "net", replace(options, choices=choices), Progress()).bundle
+    _, results = run_elsewhere(bundle, feed, list(expected.values()), tmp_path, "cortex-a76")
+    assert all(relative_error(results[name], exact) < SUMS_ERROR * 3**0.5 for name, exact in expected.items())
 
 
 def test_rows_of_any_size_and_special_values(always_half, tmp_path):
