@@ -69,7 +69,9 @@ def command(
         print_json({"reference": against, "tolerance": verification.tolerance, **_to_json(verification)})
     else:
         print_verification(verification, against)
-        if settings.weights and not verification.matches:
+        if settings.precision == "int8" and not verification.matches:
+            print_wrapped("This includes the cost of --precision int8. Say how much to accept with --tolerance.")
+        elif settings.weights and not verification.matches:
             print_wrapped(
                 f"The reference keeps the file's weights, so this includes the cost of --weights {settings.weights}. "
                 "Say how much to accept with --tolerance."

@@ -18,8 +18,10 @@ from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.statements import Function
+from tensorkiln.ops.primitives.attention import RoundableAttention
+from tensorkiln.ops.primitives.byte_blocks import ByteMatMul
 from tensorkiln.ops.primitives.custom import External
-from tensorkiln.ops.primitives.float16 import Float16Layer
+from tensorkiln.ops.primitives.scaled import ScaledLayer
 from tensorkiln.plan.kernels import CompiledGroup, CompiledKernel
 from tensorkiln.toolchain.cache import Cache, key_of
 
@@ -142,7 +144,9 @@ def _large_plain_weights(compiled: CompiledGroup) -> list[Value]:
 
 def _is_narrow(group: Group) -> bool:
     has_bytes = any(value.dtype in (I8, U8) for value in (*group.inputs, *group.members))
-    return has_bytes or any(isinstance(value.op, Float16Layer) for value in group.members)
+    return has_bytes or any(
+        isinstance(value.op, ScaledLayer | ByteMatMul | RoundableAttention) for value in group.members
+    )
 
 
 @cache

@@ -101,8 +101,8 @@ class PublicOptions:
         "float32",
         Form.CHOICE,
         Effect.GRAPH,
-        "With half, large products take 16-bit operands, which have about the accuracy of float16.",
-        choices=("float32", "half"),
+        "The operands of large products: half is as accurate as float16, and int8 also packs the weights.",
+        choices=("float32", "half", "int8"),
     )
     weights: str | None = option(
         None, Form.CHOICE, Effect.GRAPH, "Store the large weights in this type.", choices=("float16", "int8", "int4")

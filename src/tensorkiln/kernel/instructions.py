@@ -49,6 +49,8 @@ class DotProduct:
     """If `spelling` only sets `{total}` to the products: the statement that adds `{products}` to `{total}`."""
     needs_small_pairs: bool = False
     """It adds pairs of products in 16 bits."""
+    keeps_pairs: bool = False
+    """It adds to the two halves of a lane apart, a pair of products to each, and they wrap around at 16 bits."""
     accumulator: DType = I32
     """The type of a lane. Expressions hold a narrow type as its bits."""
     by_lane: int = 0
@@ -76,7 +78,10 @@ class DotProduct:
         return Word(self.accumulator, tuple(each.cast(I32) for each in sums))
 
     def _plus_products(self, total: Expr, left: Expr, right: Expr) -> Expr:
-        return sum((part(left, n, self.left) * part(right, n, self.right) for n in range(self.depth)), total)
+        products = [part(left, n, self.left) * part(right, n, self.right) for n in range(self.depth)]
+        if self.keeps_pairs:
+            return (sum(products[:2], total) & 0xFFFF) | (sum(products[2:], total >> 16) << 16)
+        return sum(products, total)
 
 
 Instruction: TypeAlias = MultiplyAdd | DotProduct
@@ -183,8 +188,8 @@ def part(word: Expr, number: int | Expr, dtype: DType) -> Expr:
     return (word >> dtype.bits * number) & dtype.limits[1]
 
 
-def _x86(mnemonic: str, registers: str) -> str:
-    operands = f'"+{registers}"({{total}}) : "{registers}"({{left}}), "{registers}"({{right}})'
+def _x86(mnemonic: str, registers: str, unsigned: str = "left", signed: str = "right") -> str:
+    operands = f'"+{registers}"({{total}}) : "{registers}"({{{unsigned}}}), "{registers}"({{{signed}}})'
     return f'__asm__("{mnemonic} %2, %1, %0" : {operands});'
 
 
@@ -252,6 +257,21 @@ DOT_PRODUCTS = (
         slots=1.5,
         temporaries=1,
     ),
+    # The other way round, for activations that are signed.
+    DotProduct("vpdpbusd, swapped", "avx512vnni", I8, U8, _x86("vpdpbusd", "v", "right", "left")),
+    DotProduct("vex vpdpbusd, swapped", "avxvnni", I8, U8, _x86("%{{vex%}} vpdpbusd", "x", "right", "left")),
+    DotProduct(
+        "vpmaddubsw, swapped",
+        "avx2",
+        I8,
+        U8,
+        '{{ __typeof__({total}) pairs; __asm__("vpmaddubsw %2, %3, %1; vpaddw %1, %0, %0" '
+        ': "+v"({total}), "=&v"(pairs) : "v"({left}), "v"({right})); }}',
+        slots=1.2,
+        temporaries=1,
+        needs_small_pairs=True,
+        keeps_pairs=True,
+    ),
 )
 """The best come first."""
 
@@ -292,3 +312,9 @@ def dot_product_for(target: Target, right: DType | None = None, has_small_pairs:
     """The target's best, or its best on operands of one type. Every target has one on int16."""
     exact = (each for each in DOT_PRODUCTS if has_small_pairs or not each.needs_small_pairs)
     return next(each for each in exact if each.needs in target.features and right in (None, each.right))
+
+
+def signed_product_for(target: Target, bits: int) -> DotProduct:
+    """The target's best for signed bytes on the left, and weights of so many bits."""
+    exact = (each for each in DOT_PRODUCTS if each.left == I8 and (bits == 4 or not each.needs_small_pairs))
+    return next((each for each in exact if each.needs in target.features), dot_product_for(target, I16))

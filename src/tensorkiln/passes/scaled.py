@@ -8,17 +8,21 @@ from typing import Protocol
 
 from tensorkiln.core.dtypes import F32, I32, U16, Array
 from tensorkiln.core.indexing import static_shape
+from tensorkiln.core.symbolic import product
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined, Rule
 from tensorkiln.graph.types import Op, TensorType
-from tensorkiln.kernel.block_scaling import Blocks
+from tensorkiln.kernel.block_scaling import UNIT, Blocks
 from tensorkiln.kernel.float16_scaling import LANES, Runs
+from tensorkiln.ops.composites.arithmetic import shift_left, shift_right
+from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.attention import Attention, RoundableAttention
-from tensorkiln.ops.primitives.elementwise import Elementwise
 from tensorkiln.ops.primitives.float16 import Float16Conv, Float16MatMul, Float16Rows, float16_weights
 from tensorkiln.ops.primitives.matmul import MatMul
+from tensorkiln.ops.primitives.movement import Gather, concat
+from tensorkiln.ops.primitives.reindex import reshape, slice_axis
 from tensorkiln.ops.primitives.scaled import RoundRows, ScaledConv, ScaledMatMul, rounded_weights
-from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
+from tensorkiln.ops.primitives.window import Conv
 
 _FEWEST_TERMS = 16
 """Shorter sums gain nothing, and are often of positions, such as a rotary embedding's, that need all their digits."""
@@ -72,14 +76,27 @@ def scaled_rules(estimate: Estimate, half: HalfFormat) -> tuple[Rule, ...]:
         readers = [user for user in x.users if isinstance(user.op, MatMul | Conv)]
         is_rounded = any(isinstance(user.op, RoundRows) for user in x.users)
         rounding = 0 if is_rounded else estimate(half.rounding, x.type) / len(readers)
-        if _feeds_only_a_window(value) or layer + rounding > _WORTHWHILE * estimate(value.op, x.type, weights.type):
+        if layer + rounding > _WORTHWHILE * estimate(value.op, x.type, weights.type):
             return Declined("it is estimated to be as fast in float32")
         assert weights.data is not None
         if (arrays := half.round_weights(weights.data)) is None:
             return Declined("its weights are too large, too small or not finite, so it stays in float32")
-        return value.graph.add(op, value.graph.add(half.rounding, x), *map(value.graph.weights, arrays))
+        graph, stored = value.graph, [*map(value.graph.weights, arrays)]
+        for lookup in [user for user in weights.users if user.op == Gather(1) and half is INT16]:
+            graph.replace(lookup, _columns_of(stored[0], lookup.operands[1], depth))
+        return graph.add(op, graph.add(half.rounding, x), *stored)
 
     return multiply_in_half, attend_in_half
+
+
+def _columns_of(blocks: Value, positions: Value, depth: int) -> Value:
+    """An embedding table that is tied to a layer is read from that layer's words, so that it is stored once."""
+    picked, count = blocks.graph.add(Gather(2), blocks, positions), blocks.shape[1] - 1
+    words, scales = slice_axis(picked, 1, 0, count), ew.bitcast(slice_axis(picked, 1, count, 1), F32)
+    sixteen = blocks.graph.constant(16, I32)
+    halves = [shift_right(half, sixteen) for half in (shift_left(words, sixteen), words)]
+    terms = ew.multiply(ew.cast(concat(halves, 1), F32), ew.multiply(scales, 1 / UNIT))
+    return slice_axis(reshape(terms, (product(terms.shape[:2]), *positions.shape)), 0, 0, depth)
 
 
 def attend_in_half(value: Value) -> Value | None:
@@ -91,11 +108,3 @@ def attend_in_half(value: Value) -> Value | None:
     if not isinstance(depth, int) or depth < _FEWEST_TERMS or 0 in value.operands[1].shape:
         return None
     return value.graph.add(RoundableAttention(op.adjustments, op.zeroes_nan), *value.operands)
-
-
-def _feeds_only_a_window(value: Value) -> bool:
-    """In float32 such a layer is computed band by band, and its result never leaves the cache."""
-    layer = value
-    while len(value.users) == 1 and isinstance((user := next(iter(value.users))).op, Elementwise):
-        value = user
-    return isinstance(layer.op, MatMul) and all(isinstance(user.op, Depthwise | Pool) for user in value.users)

@@ -21,7 +21,9 @@ from tensorkiln.kernel.instructions import (
     Instruction,
     dot_product_for,
     multiply_add_for,
+    signed_product_for,
 )
+from tensorkiln.ops.primitives.byte_blocks import ByteMatMul
 from tensorkiln.ops.primitives.float16 import Float16Conv, Float16MatMul
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
@@ -35,6 +37,7 @@ from tensorkiln.schedules.cpu.contraction import Contraction, Halo, constants_be
 from tensorkiln.schedules.cpu.row_pairs import in_row_pairs
 from tensorkiln.schedules.cpu.winograd import Winograd
 from tensorkiln.schedules.family import Epilogue, KernelFamily
+from tensorkiln.selection.byte_blocks import ByteProducts
 from tensorkiln.selection.float16 import float16_factors
 from tensorkiln.selection.integer import Words
 from tensorkiln.selection.operands import Operands, is_view
@@ -54,7 +57,7 @@ def contractions(operands: Operands, target: Target, may_transform: bool) -> Ite
             is_packed = _is_read_from_weights(anchor.operands[1], weights)
             right = weights if is_packed else _panelled(weights)
             family = _matmul(target, epilogue, multiply_add_for(target), op, x, right)
-            yield replace(family, right_is_packed=is_packed)
+            yield replace(family, packed=tuple(constants_behind(right)) if is_packed else ())
         case Conv():
             filters = _panelled(weights)
             sums = op.algorithm(x, filters)
@@ -74,6 +77,10 @@ def contractions(operands: Operands, target: Target, may_transform: bool) -> Ite
         case ScaledConv():
             sums = op.algorithm(x, weights, times=(instruction := dot_product_for(target, I16)))
             yield from _direct_convolutions(target, epilogue, instruction, sums, op.window, weights)
+        case ByteMatMul():
+            products = ByteProducts(instruction := signed_product_for(target, op.weights.bits), op.weights, *others)
+            left, right = products.activations(x), products.weights(weights)
+            yield replace(_matmul(target, epilogue, instruction, products, left, right), packed=(weights, *others))
         case IntegerMatMul() | IntegerConv():
             best = dot_product_for(target, has_small_pairs=op.has_small_pairs)
             yield from (direct := _of_words(target, epilogue, best, op, x, weights, *others))
@@ -113,7 +120,12 @@ def _panelled(tensor: Tensor) -> Tensor:
 
 
 def _matmul(
-    target: Target, epilogue: Epilogue, instruction: Instruction, op: MatMul | ScaledMatMul, a: Tensor, right: Tensor
+    target: Target,
+    epilogue: Epilogue,
+    instruction: Instruction,
+    op: MatMul | ScaledMatMul | ByteProducts,
+    a: Tensor,
+    right: Tensor,
 ) -> Contraction:
     """All the rows that meet the same right operand form one axis."""
     shared = len(right.shape) - 2 if isinstance(op, MatMul) else 0

@@ -11,6 +11,7 @@ from tensorkiln.core.techniques import Technique
 from tensorkiln.kernel.algorithm import Stage, Tensor, alias, tensors_behind
 from tensorkiln.kernel.instructions import Instruction, dot_product_for, multiply_add_for
 from tensorkiln.ops.primitives.attention import Attention
+from tensorkiln.ops.primitives.byte_blocks import ByteMatMul, ByteRows
 from tensorkiln.ops.primitives.custom import Custom
 from tensorkiln.ops.primitives.float16 import Float16Rows
 from tensorkiln.ops.primitives.forest import Forest
@@ -24,7 +25,7 @@ from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
 from tensorkiln.schedules.cpu.automatic import Automatic
 from tensorkiln.schedules.cpu.depthwise import DepthwiseWindow, PointwiseThenDepthwise
 from tensorkiln.schedules.cpu.microkernel import in_two_levels
-from tensorkiln.schedules.cpu.rounding import float16_rounding, rounding
+from tensorkiln.schedules.cpu.rounding import byte_rounding, float16_rounding, rounding
 from tensorkiln.schedules.cpu.stepwise import Steps
 from tensorkiln.schedules.cpu.streaming import Map, Rows, Total
 from tensorkiln.schedules.cpu.trees import TreeWalks
@@ -49,7 +50,7 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         return
     x, *others = operands.of(anchor)
     match op := anchor.op:
-        case MatMul() | Conv() | IntegerLayer() | ScaledLayer():
+        case MatMul() | Conv() | IntegerLayer() | ScaledLayer() | ByteMatMul():
             yield from contractions(operands, target, Technique.WINOGRAD in techniques)
         case Depthwise() | Pool():
             yield _depthwise(target, epilogue, instruction, op, x, *others)
@@ -59,6 +60,8 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         case Softmax() | Normalize():
             row = alias("row", x)
             yield Rows(target, epilogue, op.algorithm(row), row, is_view(row, contiguous=True))
+        case ByteRows():
+            yield byte_rounding(target, epilogue, x)
         case Float16Rows():
             yield float16_rounding(target, epilogue, x)
         case RoundRows():

@@ -110,7 +110,7 @@ def verify(
         rounded = [DType.F16] if options.weights == "float16" or options.precision == "half" else []
         tolerance = usual_tolerance([*ports, *frontend.weight_types(), *rounded])
     # Narrow types move every layer a little, so a search would blame whichever node first passes the tolerance.
-    searched = None if options.weights or options.precision == "half" else frontend
+    searched = None if options.weights or options.precision != "float32" else frontend
     with (
         RemoteMachine(via, bundle.manifest.platform) if via else nullcontext() as machine,
         blaming_samples(feed, given),

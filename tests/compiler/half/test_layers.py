@@ -180,3 +180,31 @@ def test_weights_take_two_bytes_in_the_file_and_in_memory():
     weights = normal(512, 512)
     plan = compile_model(product(weights, rows=64), Options(precision="half", target="x86_64-linux:avx2")).planned.plan
     assert plan.weights.size + plan.derived_bytes < 0.51 * weights.nbytes
+
+
+@pytest.mark.parametrize("height", ["9", "h"])
+def test_a_pointwise_layer_is_computed_band_by_band_with_the_window_after_it(always_half, height):
+    text = f"""(float[1,48,{height},11] x) => (float[1,80,?,11] y) {{
+        wide = Conv(x, w) r = Relu(wide) y = Conv<group=80, pads=[1,1,1,1]>(r, f)
+    }}"""
+    model, feed = parse(text, w=normal(80, 48, 1, 1), f=normal(80, 1, 3, 3)), {"x": normal(1, 48, 9, 11)}
+    compilation = compile_model(model, HALF)
+    (band,) = (each for each in compilation.planned.step_groups if each.kernel.label.startswith("band"))
+    assert any(isinstance(member.op, ScaledLayer) for member in band.group.members)
+    assert_as_accurate_as_float16(tk.Model(compilation.bundle).run(feed), load(model)(feed), 1)
+
+
+def test_each_tier_of_a_bundle_has_its_own_instruction(tmp_path):
+    options = Options(precision="half", target="x86_64-linux", emit="source", name="net")
+    compile_model(product(normal(256, 256), rows=64), options).bundle.save(tmp_path)
+    code = "".join(file.read_text() for file in tmp_path.rglob("*.c"))
+    assert all(spelling in code for spelling in ('"pmaddwd', '"vpmaddwd', "vex%} vpdpwssd", '"vpdpwssd'))
+
+
+def test_a_tied_table_is_read_from_the_layers_words():
+    text = "(int64[1,9] ids) => (float[1,9,1000] y) { x = Gather(w, ids) t = Transpose(w) y = MatMul(x, t) }"
+    weights, feed = normal(1000, 601), {"ids": np.arange(9)[None] * 111}
+    model = parse(text, w=weights)
+    compilation = compile_model(model, HALF)
+    assert compilation.planned.plan.weights.size < 0.53 * weights.nbytes
+    assert_as_accurate_as_float16(tk.Model(compilation.bundle).run(feed), load(model)(feed), 1)

@@ -354,7 +354,7 @@ def test_the_experts_weights_are_read_in_place(name):
     groups = optimize(MIXTURES[name][0], Options(), Progress()).groups
     products = [group.template for group in groups if group.anchor and group.anchor.op.name == "matmul"]
     families = [family for group in products for family in cpu_families(Operands(group), host(), frozenset())]
-    assert [family.right_is_packed for family in families] == [True, True]
+    assert [bool(family.packed) for family in families] == [True, True]
 
 
 @pytest.mark.parametrize(

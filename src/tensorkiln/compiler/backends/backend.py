@@ -52,8 +52,8 @@ class Backend(ABC):
         """Refuse those that it cannot honour."""
 
     @abstractmethod
-    def half_passes(self, techniques: Set[Technique]) -> Sequence[Pass]:
-        """What `precision="half"` adds after the other passes."""
+    def precision_passes(self, options: Options) -> Sequence[Pass]:
+        """Those that choose the arithmetic of products, after all the others."""
 
     def stores_halves(self, options: Options) -> bool:
         """Whether the file holds the large float32 weights as float16, to be widened when the model opens."""

@@ -15,8 +15,9 @@ from tensorkiln.compiler.translation_units import TranslationUnits
 from tensorkiln.core.techniques import GPU_ONLY, Technique
 from tensorkiln.kernel.instructions import FLOAT16_MULTIPLY_ADD
 from tensorkiln.kernel.statements import Function
+from tensorkiln.passes.byte_blocks import multiply_in_int8, multiply_in_int8_where_allowed
 from tensorkiln.passes.pipeline import Pass
-from tensorkiln.passes.scaled import FLOAT16, INT16, scaled_rules
+from tensorkiln.passes.scaled import FLOAT16, INT16, attend_in_half, scaled_rules
 from tensorkiln.runtime.sources import c_source
 
 if TYPE_CHECKING:
@@ -29,13 +30,19 @@ class CpuBackend(Backend):
     techniques = frozenset(Technique) - GPU_ONLY
     api_file = "api.h"
 
-    def half_passes(self, techniques: Set[Technique]) -> Sequence[Pass]:
+    def precision_passes(self, options: Options) -> Sequence[Pass]:
+        if options.precision == "int8":
+            return [Pass("int8", (multiply_in_int8, attend_in_half))]
+        allowed = [] if options.strict_math else [Pass("int8", (multiply_in_int8_where_allowed,))]
+        return [*allowed, self._half_pass(options.techniques)] if options.precision == "half" else allowed
+
+    def _half_pass(self, techniques: Set[Technique]) -> Pass:
         from tensorkiln.selection.estimates import layer_cycles
 
         # All tiers run one graph. It suits the first that has float16 arithmetic, which is what most ARM cores are.
         able = [tier for tier in self.target.bundled_tiers if FLOAT16_MULTIPLY_ADD.needs in tier.features]
         target, half = (able[0], FLOAT16) if able else (self.target, INT16)
-        return [Pass("half", scaled_rules(partial(layer_cycles, target, frozenset(techniques)), half))]
+        return Pass("half", scaled_rules(partial(layer_cycles, target, frozenset(techniques)), half))
 
     def stores_halves(self, options: Options) -> bool:
         return options.weights == "float16" or options.precision == "half"

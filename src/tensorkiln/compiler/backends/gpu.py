@@ -46,8 +46,12 @@ class GpuBackend(Backend):
     def check_options(self, options: Options) -> None:
         if options.freestanding:
             raise UnsupportedError("a library for a GPU opens its driver, so it cannot be freestanding")
+        if options.precision == "int8":
+            raise UnsupportedError("precision int8 is for CPUs; on a GPU, use half, with int8 or int4 weights")
 
-    def half_passes(self, techniques: Set[Technique]) -> Sequence[Pass]:
+    def precision_passes(self, options: Options) -> Sequence[Pass]:
+        if options.precision != "half":
+            return ()
         return (
             Pass("half", (halves.multiply_in_half, halves.window_over_halves)),
             Pass("stored_halves", (halves.read_the_stored_halves,)),

@@ -3,6 +3,7 @@
 from tensorkiln.core.symbolic import Size, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.primitives.attention import Attention
+from tensorkiln.ops.primitives.byte_blocks import ByteMatMul
 from tensorkiln.ops.primitives.elementwise import Elementwise
 from tensorkiln.ops.primitives.float16 import Float16Layer
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
@@ -22,6 +23,8 @@ def nominal_flops(value: Value) -> Size:
             return 2 * elements * product(shapes[1][1:-1])
         case IntegerConv():
             return 2 * elements * product(op.window.size) * shapes[0][-1] // shapes[1][0]
+        case ByteMatMul():
+            return 2 * elements * op.weights.depth
         case Float16Layer():
             return 2 * elements * product(shapes[1][:-1])
         case ScaledLayer():

@@ -46,13 +46,13 @@ class MatMul(Primitive):
         return compute("product", product_shape(a.shape, b.shape), element)
 
 
-def matmul(a: Value, b: Value) -> Value:
+def matmul(a: Value, b: Value, op: MatMul | None = None) -> Value:
     """As `numpy.matmul`."""
     message = f"cannot multiply {a.type} by {b.type}"
     if not a.rank or not b.rank:
         raise ModelError(message)
     if a.rank == 1:
-        row = matmul(reshape(a, (1, *a.shape)), b)
+        row = matmul(reshape(a, (1, *a.shape)), b, op)
         return reshape(row, row.shape[:-2] + row.shape[-1:] if b.rank > 1 else ())
     if b.rank == 1:
         return reshape(matmul(a, reshape(b, (*b.shape, 1))), a.shape[:-1])
@@ -63,4 +63,4 @@ def matmul(a: Value, b: Value) -> Value:
         a, b = stretch(a, batch + a.shape[-2:]), stretch(b, batch + b.shape[-2:])
         if all(size == 1 for size in b.shape[:-2]):
             b = reshape(b, b.shape[-2:])
-    return a.graph.add(MatMul(), a, b)
+    return a.graph.add(op or MatMul(), a, b)

@@ -32,9 +32,10 @@ def rounded_weights(weights: Array) -> Array | None:
 def _rounded_blocks(columns: Array, blocks: Blocks) -> tuple[Array, Array]:
     """The words, with room for the scales, and what a 1 stands for in each block."""
     *outer, depth, count = columns.shape
-    if spare := blocks.count * blocks.terms - depth:
+    parts, length = static_shape((blocks.count, blocks.terms))
+    if spare := parts * length - depth:
         columns = np.pad(columns, [*[(0, 0)] * len(outer), (0, spare), (0, 0)])
-    terms = columns.reshape(*outer, blocks.count, blocks.terms, count)
+    terms = columns.reshape(*outer, parts, length, count)
     with np.errstate(all="ignore"):
         peaks = np.maximum(terms.max(-2, keepdims=True), -terms.min(-2, keepdims=True))
         units = terms / np.where(peaks == 0, 1, peaks)
@@ -42,7 +43,7 @@ def _rounded_blocks(columns: Array, blocks: Blocks) -> tuple[Array, Array]:
         factors = np.minimum(NORM / norms, LARGEST)
         integers = np.rint(np.multiply(units, factors, out=units), out=units).astype(np.int16)
         steps = peaks.astype(np.float64) / factors
-    pairs = np.zeros((*outer, blocks.count, blocks.words + 1, count, 2), "<i2")
+    pairs = np.zeros((*outer, parts, length // 2 + 1, count, 2), "<i2")
     pairs[..., :-1, :, 0], pairs[..., :-1, :, 1] = np.split(integers, 2, -2)
     return pairs.view("<i4")[..., 0], steps
 

@@ -93,8 +93,8 @@ class Contraction(KernelFamily[Blocking]):
     left_is_view: bool
     right: Tensor
     halo: Halo = Halo()
-    right_is_packed: bool = False
-    """It is a formula of constants that are to stay as small as they are."""
+    packed: tuple[Tensor, ...] = ()
+    """The constants that `right` and its scales are formulas of, if those are to stay as small as they are."""
 
     @cached_property
     def _extents(self) -> tuple[int, int, Size, Size, int]:
@@ -121,7 +121,7 @@ class Contraction(KernelFamily[Blocking]):
     @property
     def _picks_matrices(self) -> bool:
         """Then the data decides which weights are read, and a prefetch would not know where they are."""
-        return self.right_is_packed and len(self.right.shape) > 2
+        return bool(self.packed) and len(self.packed[0].shape) > 2
 
     def _tile_cycles(self, tile: Tile) -> float:
         batch, height, rows, columns, depth = self._extents
@@ -166,7 +166,7 @@ class Contraction(KernelFamily[Blocking]):
         cycles = (
             self._tile_cycles(tile) + 0.03 * near / costs.L2_BYTES_PER_CYCLE + 0.25 * far / costs.SHARED_BYTES_PER_CYCLE
         )
-        if self.right_is_packed:
+        if self.packed and not self._has_scales:
             repeats = row_blocks if self._unpacks_panels(config) else row_tiles
             cycles += repeats * panels * depth * tile.vectors * _UNPACKING_CYCLES
         # The output is written a few lines at a time, which the hardware prefetcher does not follow.
@@ -202,19 +202,21 @@ class Contraction(KernelFamily[Blocking]):
         s.reorder(*batch, bands, row_blocks, column_blocks, *within, row, vector, lane)
         s.parallel(*batch, bands, row_blocks, column_blocks)
 
-        passes, terms = accumulate(s, sums, within[-1], tile, most_terms=8 if self.right_is_packed else 4)
+        passes, terms = accumulate(s, sums, within[-1], tile, most_terms=8 if self.packed else 4)
         if config.staging != Staging.IN_PLACE:
             self._stage_left(s, column_blocks if config.staging == Staging.TASK else None, tile)
         self._lay_out_right(s, tile)
-        if self.right_is_packed and self._unpacks_panels(config):
+        if self._unpacks_panels(config):
             assert isinstance(self.right, Stage)
             *_, depth, columns = s.loops(self.right)
             s.unroll(s.split(depth, 8, Tail.PEEL)[1])
             unrolled_vectors(s, columns, tile.lanes)
             s.compute_at(self.right, panel)
         elif not (config.rows_outside or self._picks_matrices):
-            fetched = constants_behind(self.right)[0] if self.right_is_packed else self.right
-            each_pass = terms * tile.columns * sized(fetched.shape[-2]) // sized(self.right.shape[-2])
+            fetched, each_pass = self.right, terms * tile.columns
+            if self.packed:
+                fetched = self.packed[0]
+                each_pass = each_pass * sized(fetched.shape[-2]) // self._extents[-1]
             each_pass *= self.left.dtype.bytes // self.right.dtype.bytes  # A term may take several words.
             prefetch_next_panel(s, fetched, panel, passes, each_pass, config.band * config.row_tiles)
         return s
@@ -227,15 +229,15 @@ class Contraction(KernelFamily[Blocking]):
         stage_copy(s, self.left, task, tile.lanes, any_order=True)
 
     def _lay_out_right(self, s: Schedule, tile: Tile) -> None:
-        for tensor in constants_behind(self.right) if self.right_is_packed else [self.right]:
-            pack_panels(s, tensor, len(self.sums.reduced), tile)
-        sources = self.right.sources if isinstance(self.right, Stage) and not self.right_is_packed else []
+        for tensor in self.packed or [self.right]:
+            pack_panels(s, tensor, 1 if self.packed else len(self.sums.reduced), tile)
+        sources = self.right.sources if isinstance(self.right, Stage) and not self.packed else []
         for source in (x for x in sources if x.is_constant and len(x.shape) == len(self.right.shape)):
             pack_panels(s, source, len(self.sums.reduced), tile)
 
     def _unpacks_panels(self, config: Blocking) -> bool:
-        """Into scratch, if several tiles will use them. Otherwise each tile unpacks in its registers."""
-        return config.row_tiles > 1 and not config.rows_outside
+        """Into scratch, if several tiles will use them as floats. Otherwise each tile unpacks in its registers."""
+        return bool(self.packed) and not self._has_scales and config.row_tiles > 1 and not config.rows_outside
 
     def specialization(self, config: Blocking) -> Specialization | None:
         """A decoder's prefill has many rows. Each later token has one: a GEMV, which only waits for the weights.
@@ -243,16 +245,18 @@ class Contraction(KernelFamily[Blocking]):
         A tile that is one row by several panels has four times as many of their cache lines on the way at once.
         """
         *_, rows, columns, depth = self._extents
-        is_large = depth * sized(columns) * self.left.dtype.bytes >= self.target.l2_bytes
+        # Packed weights take so little time to fetch that idle rows would show at any size.
+        is_large = self.packed or depth * sized(columns) * self.left.dtype.bytes >= self.target.l2_bytes
         is_one_matrix = len(self.right.shape) == len(self.sums.reduced) + 1
-        has_weights = self.right_is_packed or (self.right.is_constant and is_one_matrix)
-        # An expert's rows are always gathered or activated on the way in, which for one row costs little in each task.
-        copies_a_row = self._picks_matrices and config.staging == Staging.TASK
+        has_weights = self.packed or (self.right.is_constant and is_one_matrix)
+        # An expert's rows are gathered on the way in, and bytes may be widened. For one row, each task can do that.
+        copies_a_row = (self._picks_matrices or self._has_scales) and config.staging != Staging.IN_PLACE
         is_plain = has_weights and (config.staging == Staging.IN_PLACE or copies_a_row)
         if not (is_plain and is_large) or isinstance(rows, int) or config.tile.rows == 1 or at_most(2, rows):
             return None
+        staging = Staging.TASK if copies_a_row else Staging.IN_PLACE
         wide = Tile(1, config.tile.vectors * max(_ONE_ROW_VECTORS // config.tile.vectors, 1), config.tile.lanes)
-        s = self.schedule(replace(config, tile=wide, row_tiles=1, panels=1, rows_outside=True))
+        s = self.schedule(replace(config, tile=wide, row_tiles=1, panels=1, rows_outside=True, staging=staging))
         self._lay_out_right(s, config.tile)
         return Specialization(1 - rows, s)
 

@@ -1,15 +1,17 @@
-"""Rounding activations to scaled int16 or float16. A block is read into L1 once, and all its passes happen there."""
+"""Rounding activations to scaled blocks. A block is read into L1 once, and all its passes happen there."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tensorkiln.core.dtypes import F32
 from tensorkiln.core.indexing import static_shape
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
 from tensorkiln.kernel.block_scaling import Blocks, RoundingStages, rounded
+from tensorkiln.kernel.byte_scaling import WORDS, ByteStages, rounded_to_bytes
 from tensorkiln.kernel.float16_scaling import Float16Stages, Runs, rounded_to_float16
 from tensorkiln.kernel.schedule import Loop, Schedule
 from tensorkiln.schedules import costs
@@ -18,6 +20,8 @@ from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.cpu.moves import spread
 from tensorkiln.schedules.family import Epilogue, Streaming
 from tensorkiln.schedules.vectors import vector_total
+
+Stages: TypeAlias = RoundingStages | Float16Stages | ByteStages
 
 _BLOCK_CYCLES, _VECTOR_CYCLES = 60, 4
 """For each block: two folds across the lanes, a root and two divisions. For each vector: the three passes."""
@@ -28,7 +32,7 @@ class RowRounding(Streaming):
     """A norm that feeds only this is among the stages behind it."""
 
     name = "rounding"
-    stages: RoundingStages | Float16Stages
+    stages: Stages
 
     def _row_cycles(self) -> float:
         count, terms = static_shape(self.stages.terms.shape[-2:])
@@ -43,7 +47,7 @@ class RowRounding(Streaming):
         out, lanes = self.epilogue.after(self.core, (*row, block * self.core.shape[-1] + place)), self.lanes(F32)
         s = Schedule(out)
         *rows, blocks, places = s.loops(out)
-        s.vectorize(places, lanes)
+        s.vectorize(places, min(lanes, WORDS) if isinstance(self.stages, ByteStages) else lanes)
         each_row = spread(s, list(zip(rows, out.shape, strict=False)), self._row_cycles() / config)
         assert each_row
         for stage in _stored_for_a_row(self.stages.terms):
@@ -62,7 +66,12 @@ def float16_rounding(target: Target, epilogue: Epilogue, x: Tensor) -> RowRoundi
     return RowRounding(target, epilogue, stages.words, stages)
 
 
-def round_in(s: Schedule, stages: RoundingStages | Float16Stages, block: Loop, lanes: int) -> None:
+def byte_rounding(target: Target, epilogue: Epilogue, x: Tensor) -> RowRounding:
+    stages = rounded_to_bytes(x)
+    return RowRounding(target, epilogue, stages.words, stages)
+
+
+def round_in(s: Schedule, stages: Stages, block: Loop, lanes: int) -> None:
     """Compute all but the words for each block, with the vectors running along it."""
     terms, *others, _ = stages
     for stage in others if _is_in_memory(terms) else (terms, *others):

@@ -54,7 +54,7 @@ class Measurer:
             self._expected = [output.copy() for output in model.outputs]
             self._gpu_name = model.device_name if self._is_on_gpu and isinstance(model, TimedModel) else ""
         # Two tilings round a different few of their float16 values, so each may be as far off as the tolerance allows.
-        in_half = 2 * usual_tolerance([DType.F16]) if options.precision == "half" else 0
+        in_half = 2 * usual_tolerance([DType.F16]) if options.precision != "float32" else 0
         self._tolerance = max(usual_tolerance(map(dtype_of, self._expected)), in_half)
 
     def gpu_name(self) -> str:

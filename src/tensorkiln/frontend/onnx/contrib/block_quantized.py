@@ -17,11 +17,13 @@ from tensorkiln.ops.composites.grids import full
 from tensorkiln.ops.composites.indexing import take
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives import quantization
+from tensorkiln.ops.primitives.byte_blocks import RoundableMatMul
 from tensorkiln.ops.primitives.conversions import held_as, widened
-from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.matmul import MatMul, matmul
 from tensorkiln.ops.primitives.primitive import normalize_axis
 from tensorkiln.ops.primitives.reindex import broadcast_to, reshape, slice_axis, transpose
 
+_INT8_ACCURACY = 4
 _FP4_MAGNITUDES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
 _NF4_BELOW_ZERO = (-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036)
 _NF4_ABOVE_ZERO = (0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0)
@@ -32,7 +34,7 @@ _LEVELS = np.array([[*_FP4_MAGNITUDES, *-_FP4_MAGNITUDES], [*_NF4_BELOW_ZERO, 0,
 @contrib(
     "MatMulNBits",
     "Constant weights, not prepacked. With g_idx, the bundle holds them as float32. "
-    "The products are in float32 at every accuracy_level.",
+    "With accuracy_level 4, a CPU rounds the activations to int8 in blocks of 32, unless strict_math is set.",
 )
 def matmul_n_bits(
     a: Value,
@@ -68,7 +70,8 @@ def matmul_n_bits(
     else:
         zero = spread(_unpacked("zeros", zeros, bits, N, blocks) if zeros.dtype == U8 else reshape(zeros, (N, blocks)))
         weights = quantization.dequantize(integers if zero.dtype == U8 else ew.cast(integers, zero.dtype), scale, zero)
-    return plus(matmul(a, transpose(weights, (1, 0))), bias)
+    op = RoundableMatMul() if accuracy_level == _INT8_ACCURACY else MatMul()
+    return plus(matmul(a, transpose(weights, (1, 0)), op), bias)
 
 
 @contrib("MatMulBnb4", "Constant weights, which the bundle holds as float32.")
