@@ -41,12 +41,17 @@ def operands_and_result(instruction):
     left = elements(random, instruction.left, ROWS, instruction.rows, instruction.depth)
     right = elements(random, instruction.right, COLUMNS, instruction.depth)
     total = random.permutation(elements(random, F16 if is_float else I32, ROWS, COLUMNS, instruction.rows))
-    if instruction.needs_small_pairs:
+    if instruction.keeps_pairs:
+        right >>= 4
+    elif instruction.needs_small_pairs:
         first, second = right[:, ::2].astype(int), right[:, 1::2].astype(int)
         right[:, 1::2] = np.clip(first + second, -LARGEST_SMALL_PAIR, LARGEST_SMALL_PAIR) - first
     wide = np.float64 if is_float else np.int64
     with np.errstate(all="ignore"):
         result = (total + (left[:, None].astype(wide) * right[:, None]).sum(-1)).astype(total.dtype)
+    if instruction.keeps_pairs:
+        pairs = (left[:, None].astype(wide) * right[:, None]).reshape(ROWS, COLUMNS, 2, 2).sum(-1)
+        result = (total.view(np.int16) + pairs).astype(np.int16).view(np.int32)
     lane = instruction.accumulator.storage.numpy
     arrays = {"total": total, "left": left, "right": right}
     return {name: array.view(lane)[..., 0] for name, array in arrays.items()}, result
