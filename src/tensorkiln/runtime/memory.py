@@ -42,15 +42,18 @@ class Recycler:
     def __init__(self) -> None:
         # `y = model(x)` in a loop alternates between two blocks.
         self._spares: deque[Array] = deque(maxlen=2)
+        self._last_size = 0
 
     def take(self, size: int) -> Array:
         """`size` bytes with arbitrary content."""
         try:
-            block = self._spares.pop()
+            block: Array | None = self._spares.pop()
         except IndexError:
-            block = allocate_pages(size)
-        if not size <= block.size <= 2 * size:
-            block = allocate_pages(size)
+            block = None
+        if block is None or not size <= block.size <= 2 * size:
+            # An output that has grown, such as a cache, will grow again. Pages cost nothing until they are touched.
+            block = allocate_pages(size + size // 2 if 0 < self._last_size < size else size)
+        self._last_size = size
         # NumPy makes views refer to the first array over a foreign buffer, so the lease outlives them all.
         lease = np.frombuffer(block.data, np.uint8, size)
         weakref.finalize(lease, self._spares.append, block).atexit = False
