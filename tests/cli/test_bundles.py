@@ -10,7 +10,7 @@ import pytest
 import tensorkiln as tk
 from runtime import plans
 from tensorkiln.cli.arrays import read_archive, write_archive
-from tensorkiln.cli.options import parse_constants, parse_shapes
+from tensorkiln.cli.options import parse_constants, parse_pairs, parse_shapes
 
 X = plans.rows_of(3)
 
@@ -86,6 +86,7 @@ def test_option_syntax():
     shapes = parse_shapes(["a/b:0=batch, 3,seq:max=512:typical=128", "scalar="])
     assert shapes == {"a/b:0": ("batch", 3, tk.Dim("seq", max=512, typical=128)), "scalar": ()}
     assert parse_constants(["a=16000", "b=[1.5,2]", "c=true"]) == {"a": 16000, "b": [1.5, 2], "c": True}
+    assert (parse_pairs(["auto"]), parse_pairs(["auto=b"])) == ("auto", {"auto": "b"})
 
 
 def test_archives_take_any_name(tmp_path):

@@ -64,6 +64,10 @@ def _list_of(read: Reader) -> Reader:
     return lambda value, folder: [read(item, folder) for item in (value if isinstance(value, list) else [value])]
 
 
+def _pairs(value: object, folder: Path) -> object:
+    return (_one_of("auto") if isinstance(value, str) else _table_of(_text))(value, folder)
+
+
 def _table_of(read: Reader) -> Reader:
     def read_table(value: object, folder: Path) -> dict[str, Any]:
         table = {}
@@ -127,7 +131,7 @@ _READERS: Mapping[Form, Reader] = {
     Form.COUNT: lambda value, folder: _expect(int, value),
     Form.PATH: _path,
     Form.NAMES: _list_of(_text),
-    Form.PAIRS: _table_of(_text),
+    Form.PAIRS: _pairs,
     Form.SHAPES: _table_of(_shape),
     Form.CONSTANTS: _table_of(_constant),
     Form.PIXELS: _pixels,

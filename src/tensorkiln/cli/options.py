@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -82,8 +82,8 @@ def _parse_size(text: str) -> int | str | Dim:
         raise _misuse("--shape", str(error)) from error
 
 
-def parse_pairs(texts: Iterable[str]) -> dict[str, str]:
-    return _assignments(texts, "--state", "past=present")
+def parse_pairs(texts: Collection[str]) -> dict[str, str] | str:
+    return "auto" if [*texts] == ["auto"] else _assignments(texts, "--state", "past=present, or auto alone")
 
 
 def parse_constants(texts: Iterable[str] | None) -> dict[str, Any]:

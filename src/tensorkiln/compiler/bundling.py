@@ -21,7 +21,7 @@ from tensorkiln.core.target import Target
 from tensorkiln.plan.plan import Port
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.javascript import javascript_files
-from tensorkiln.runtime.manifest import Cache, Manifest, Tensor
+from tensorkiln.runtime.manifest import Cache, ConditionalInput, Manifest, Tensor
 from tensorkiln.runtime.sources import c_source, example_source
 from tensorkiln.runtime.weights_file import FINGERPRINT_BYTES, build_weights_file, content_id
 from tensorkiln.support.library import load_library
@@ -138,6 +138,7 @@ def _manifest(tiers: Sequence[Tier], name: str, options: Options) -> Manifest:
         emit=options.emit,
         embeds_weights=options.embed_weights,
         freestanding=options.freestanding,
+        conditional_inputs=tuple(ConditionalInput(*each) for each in plan.conditional_inputs),
     )
 
 

@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.errors import ModelError, UnsupportedError
@@ -84,8 +84,11 @@ class PublicOptions:
     outputs: Sequence[str] | None = option(
         None, Form.NAMES, Effect.GRAPH, "The values to give instead of the model's outputs.", flag="--keep"
     )
-    state: Mapping[str, str] | None = option(
-        None, Form.PAIRS, Effect.GRAPH, "For an input such as a key-value cache, the output that takes its place."
+    state: Mapping[str, str] | Literal["auto"] | None = option(
+        None,
+        Form.PAIRS,
+        Effect.GRAPH,
+        "For an input such as a key-value cache, the output that takes its place. With auto, they are paired by name.",
     )
     target: str = option(
         "host",

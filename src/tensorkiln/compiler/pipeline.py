@@ -28,8 +28,9 @@ from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.rewrite import NearMiss, RewriteLog
 from tensorkiln.graph.verify import verifying_after
 from tensorkiln.ops.primitives.custom import External
-from tensorkiln.ops.primitives.state import StatePair, declare_state
+from tensorkiln.ops.primitives.state import StatePair
 from tensorkiln.passes.pipeline import graph_passes
+from tensorkiln.passes.state import declare_state
 from tensorkiln.plan.halving import widening_groups
 from tensorkiln.plan.kernels import CompiledGroup
 from tensorkiln.plan.planner import Planned, make_plan
@@ -75,8 +76,7 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
             options.strict_math,
         )
         with verifying_after("import", graph):
-            state = [] if options.state is None else declare_state(graph, options.state)
-            graph.prune()
+            state = declare_state(graph, options.state)
         progress.artifact("imported.txt", lambda: format_graph(graph))
     with progress.phase("optimise"):
         near_misses, log = [], RewriteLog(options.rewrite_budget)

@@ -190,6 +190,8 @@ class Stage(Tensor):
     scatter: Scatter | None = None
     updates: list[Update] = field(default_factory=list, repr=False)
     """What is then done to those elements, in order."""
+    is_in_place: bool = False
+    """The kernel's output already holds the first values, so only the updates run."""
 
     def at(self, indices: Sequence[Size]) -> Expr:
         """The body, with these indices in place of the axes."""

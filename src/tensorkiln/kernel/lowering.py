@@ -99,7 +99,7 @@ def lower(schedule: Schedule) -> Kernel:
 
     arguments = {storage[tensor].buffer: tensor for tensor in inputs}
     layouts = {storage[tensor].buffer: storage[tensor].layout for tensor in inputs}
-    return Kernel(tuple(verified(build(stage)) for stage in roots), arguments, layouts)
+    return Kernel(tuple(verified(build(stage)) for stage in roots if not stage.is_in_place), arguments, layouts)
 
 
 def _function(

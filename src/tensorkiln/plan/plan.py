@@ -148,3 +148,5 @@ class Plan:
     weights: WeightPool
     unknown_count: int = 0
     states: tuple[State, ...] = ()
+    conditional_inputs: tuple[tuple[int, int, bool], ...] = ()
+    """Each input that only one side of a branch reads, the input that decides, and its value for that side."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,6 +11,8 @@ from tensorkiln.core.symbolic import Size, Symbol, highest, lowest, symbols_of, 
 from tensorkiln.core.verifying import is_verifying
 from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.ops.primitives.control import Branch
+from tensorkiln.ops.primitives.reindex import Reindex
 from tensorkiln.ops.primitives.state import StatePair
 from tensorkiln.plan.arena import Allocation, arrange
 from tensorkiln.plan.capacity import Capacities
@@ -113,8 +115,28 @@ def make_plan(
         weights=sequence.weights,
         unknown_count=len(capacities.unknowns),
         states=tuple(map(state, pairs)),
+        conditional_inputs=tuple(_conditional_inputs(graph)),
     )
     planned = Planned(plan, sequence.setup, sequence.steps, sequence.actions, offsets, symbols, slots.formulas)
     if is_verifying():
         verify(planned)
     return planned
+
+
+def _conditional_inputs(graph: Graph) -> Iterator[tuple[int, int, bool]]:
+    numbers = {value: number for number, value in enumerate(graph.inputs.values())}
+    for value, number in numbers.items():
+        uses = {use for user in value.users for use in _conditions_of_reading(value, user)}
+        if len(uses) == 1 and (use := uses.pop()) and use[0] in numbers:
+            yield number, numbers[use[0]], use[1]
+
+
+def _conditions_of_reading(value: Value, user: Value) -> Iterator[tuple[Value, bool] | None]:
+    """For each time that it is the user's operand: a flag and its value, or None if it is always read."""
+    if not isinstance(user.op, Branch) or value is user.operands[0]:
+        yield None
+        return
+    flag, *operands = user.operands
+    if isinstance(flag.op, Reindex) and flag.operands[0].type.elements == 1:
+        (flag,) = flag.operands
+    yield from ((flag, place < len(user.op.then.inputs)) for place, x in enumerate(operands) if x is value)

@@ -15,6 +15,7 @@ from tensorkiln.graph.leaves import Input
 from tensorkiln.graph.types import Op
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.ops.primitives.control import Branch, Loop, Result
+from tensorkiln.ops.primitives.state import is_filled_buffer
 from tensorkiln.plan.arena import Allocation
 from tensorkiln.plan.capacity import Capacities
 from tensorkiln.plan.halving import halved
@@ -126,9 +127,12 @@ class Sequencer:
 
     def _add_branch(self, node: Value, op: Branch) -> list[Place]:
         condition, *inputs = map(self._stored, node.operands)
-        results: list[Place] = [self._allocate(type.bytes) for type in op.types]
+        # A state's buffer has its place already, and both sides append to it there.
+        buffers = {x.op.number: self._places[x] for x in node.users if isinstance(x.op, Result) and is_filled_buffer(x)}
+        results = [buffers.get(number) or self._allocate(type.bytes) for number, type in enumerate(op.types)]
         jump = self._act(Action(Verb.JUMP_UNLESS), condition)
         for body, own in ((op.then, inputs[: len(op.then.inputs)]), (op.otherwise, inputs[len(op.then.inputs) :])):
+            self._places |= {body.outputs[str(number)]: place for number, place in buffers.items()}
             self._hand_over(op, self._add_graph(body, own), results)
             following = self._act(Action(Verb.JUMP)) if body is op.then else jump
             self._aim(jump)
@@ -162,7 +166,8 @@ class Sequencer:
         self._measure(op.unknowns, sources[len(destinations) :])
         self._reserve(*(type.bytes for type in op.types[: len(destinations)]))
         for source, destination, type in zip(sources, destinations, op.types, strict=False):
-            self._act(Action(Verb.COPY, self._slots.of(type.bytes)), source, destination)
+            if source is not destination:
+                self._act(Action(Verb.COPY, self._slots.of(type.bytes)), source, destination)
 
     def _measure(self, unknowns: Sequence[Symbol], sources: Sequence[Place]) -> None:
         for unknown, source in zip(unknowns, sources, strict=False):

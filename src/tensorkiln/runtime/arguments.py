@@ -8,7 +8,7 @@ import numpy as np
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError
-from tensorkiln.runtime.manifest import Shape, Tensor, describe
+from tensorkiln.runtime.manifest import Manifest, Shape, Tensor, describe
 
 
 def list_tensors(tensors: Iterable[Tensor]) -> str:
@@ -63,6 +63,21 @@ def bind_dimensions(dimensions: Sequence[Dim], tensors: Sequence[Tensor], shapes
                         f"got {describe(tensor.dtype, shape)}"
                     )
     return {dim.name: bound[dim.name][0] if dim.name in bound else dim.typical or 0 for dim in dimensions}
+
+
+def replace_unread(manifest: Manifest, inputs: list[Array]) -> None:
+    """An input that this run will not read may have any shape. Zeros that fit the others take its place."""
+    flags = ((each, inputs[each.flag]) for each in manifest.conditional_inputs)
+    unread = [each.input for each, flag in flags if flag.size == 1 and flag.item() != each.read_if]
+    sizes: dict[int | str, int] = {}
+    for number in (*unread, *set(range(len(inputs))).difference(unread)):
+        sizes.update(zip(manifest.inputs[number].shape, inputs[number].shape, strict=False))
+    sizes |= {dim.name: max(sizes.get(dim.name, 0), dim.min) for dim in manifest.dimensions}
+    for number in unread:
+        tensor = manifest.inputs[number]
+        shape = tuple(sizes[size] if isinstance(size, str) else size for size in tensor.shape)
+        if inputs[number].shape != shape:
+            inputs[number] = np.zeros(shape, tensor.dtype)
 
 
 def check_out(tensors: Sequence[Tensor], shapes: Sequence[Shape], out: Mapping[str, Array]) -> None:

@@ -65,10 +65,20 @@ class Cache:
     """The dimension that says how many positions its buffer has."""
 
 
+@dataclass(frozen=True)
+class ConditionalInput:
+    """One that a run reads only if the boolean input `flag` has the value `read_if`."""
+
+    input: int
+    flag: int
+    read_if: bool
+
+
 _ITEM_READERS: dict[str, Callable[[Any], Any]] = {
     "dimensions": lambda d: Dim(d["name"], min=d["min"], max=d["max"], typical=d["typical"]),
     **dict.fromkeys(("inputs", "outputs"), Tensor.from_json),
     "caches": lambda cache: Cache(**cache),
+    "conditional_inputs": lambda each: ConditionalInput(**each),
     **dict.fromkeys(("tiers", "extra_files"), str),
 }
 
@@ -96,6 +106,7 @@ class Manifest:
     freestanding: bool = False
     extra_files: tuple[str, ...] = ()
     """Those that go with the library, such as its import library or its sources."""
+    conditional_inputs: tuple[ConditionalInput, ...] = ()
 
     @property
     def device(self) -> str:
@@ -126,6 +137,7 @@ class Manifest:
             "inputs": [tensor.to_json() for tensor in self.inputs],
             "outputs": [tensor.to_json() for tensor in self.outputs],
             "caches": [asdict(cache) for cache in self.caches],
+            "conditional_inputs": [asdict(each) for each in self.conditional_inputs],
             "files": self.files,
         }
 
@@ -143,6 +155,7 @@ class Manifest:
                 raise ValueError("not a model name")
             if not all(map(_FILE_PATTERN.fullmatch, fields["extra_files"])):
                 raise ValueError("not a file in the bundle")
+            fields.setdefault("conditional_inputs", [])  # Older bundles have no such key.
             fields |= {name: tuple(map(read, fields[name])) for name, read in _ITEM_READERS.items()}
             return cls(**{name: fields[name] for name in cls.__dataclass_fields__})
         except (ValueError, KeyError, TypeError, ModelError) as error:

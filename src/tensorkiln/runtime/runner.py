@@ -25,6 +25,8 @@ class Runner:
     def run(self, context: Context, inputs: list[Array], out: Mapping[str, Array] | None = None) -> list[Array]:
         """Each cache among `inputs` is replaced by the buffer in which it grows."""
         manifest, caches, new_output = self._manifest, self._caches, self._new_output
+        if manifest.conditional_inputs:
+            arguments.replace_unread(manifest, inputs)
         if caches or manifest.measures_sizes:
             outputs = caches.run(context, inputs, new_output) if caches else context.run_with_room(inputs, new_output)
             if out is None:

@@ -19,7 +19,7 @@ from tensorkiln.ops.primitives.integer import IntegerLayer
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
 from tensorkiln.ops.primitives.scaled import RoundRows, ScaledLayer, ScaledMatMul
-from tensorkiln.ops.primitives.state import Append
+from tensorkiln.ops.primitives.state import Append, RaggedAppend
 from tensorkiln.ops.primitives.stepwise import Stepwise
 from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
 from tensorkiln.schedules.cpu.automatic import Automatic
@@ -68,6 +68,8 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
             yield rounding(target, epilogue, x)
         case Attention():
             yield from attentions(target, epilogue, op, x, *others)
+        case RaggedAppend():
+            yield Steps(target, epilogue, op.algorithm(x, *others))
         case Append():
             yield Map(target, *appending(op, x, others[0]))
         case Forest():

@@ -5,6 +5,7 @@ import pytest
 
 import tensorkiln as tk
 from models import assert_same, normal, onnxruntime_outputs, parse
+from tensorkiln.passes.state_names import find_pairs
 
 DECODER = parse(
     """(float[b,2,past,8] cache, float[b,2,n,8] x, float[b,8] h)
@@ -75,6 +76,7 @@ def test_python_shows_the_filled_shapes_and_c_shares_the_buffers(decoder, tmp_pa
         ({"h": "grown"}, "must have the type of 'h'"),
         ({"cache": "grown", "x": "grown"}, "an output twice"),
         (["cache"], "must be a dict"),
+        ("auto", "finds no input and output"),
     ],
 )
 def test_a_bad_declaration_says_why(state, message):
@@ -106,3 +108,79 @@ def test_a_float16_cache_grows_in_place_and_is_read_as_it_is_stored():
     second, seen = model(first, x)
     assert np.shares_memory(first, second)
     np.testing.assert_equal((second, seen), [np.concatenate([x, x * x, x * x])] * 2)
+
+
+def merged_decoder(first_step="Relu(x)", later_step="Concat<axis=1>(past, x)"):
+    """As optimum merges them. Only the first step reads `encoded`, and only the others `past_encoder`."""
+    return parse(
+        f"""(float[1,s,4] x, float[1,p,4] past, float[e] encoded, float[e] past_encoder, bool[1] use_cache)
+        => (float[1,1,1] y, float[1,?,4] present, float[?] present_encoder) {{
+            y, present, present_encoder = If(use_cache) <
+                then_branch = later () => (a, b, c) {{
+                    b = {later_step}
+                    keys = ReduceSum(past_encoder)
+                    sum = ReduceSum(b)
+                    a = Add(sum, keys)
+                    c = Constant<value = float[0] {{}}>()
+                }},
+                else_branch = first () => (d, f, g) {{
+                    f = {first_step}
+                    d = ReduceSum(f)
+                    g = Neg(encoded)
+                }}>
+        }}"""
+    )
+
+
+def test_a_cache_grows_in_place_through_a_branch_which_ignores_the_others_inputs():
+    source = merged_decoder()
+    model = tk.compile(source, state="auto")
+    feed = {"past": normal(1, 0, 4), "encoded": normal(5), "past_encoder": normal(0), "use_cache": np.array([False])}
+    for count in (3, 1, 2):
+        feed["x"] = normal(1, count, 4, seed=count)
+        results = model.run(feed)
+        assert_same(results, onnxruntime_outputs(source, feed | {"past": feed["past"].copy()}))
+        assert np.shares_memory(results["present"], feed["past"]) == feed["use_cache"].item()
+        feed |= {"past": results["present"], "encoded": normal(0), "past_encoder": normal(5)}
+        feed["use_cache"] = np.array([True])
+    with pytest.raises(tk.RunError, match="'past' must be empty"):
+        model.run(feed | {"use_cache": np.array([False])})
+    with pytest.raises(tk.InputError, match="past_encoder"):
+        model.run(feed | {"past_encoder": normal(5, 1)})
+
+
+@pytest.mark.parametrize(
+    ("source", "state", "message"),
+    [
+        (merged_decoder(), {"past_encoder": "present_encoder"}, "must have the type of"),
+        (merged_decoder(later_step="Concat<axis=1>(x, past)"), "auto", "must have the type of"),
+        (merged_decoder(first_step="Identity(past)"), "auto", "an amount that the shapes give"),
+        (merged_decoder(first_step="Concat<axis=1>(past, x, x)"), "auto", "an amount that the shapes give"),
+        (
+            parse("(float[p] past, float[n] x) => (float[?] present) {present = Concat<axis=0>(x, past)}"),
+            "auto",
+            "type",
+        ),
+    ],
+)
+def test_a_pair_that_cannot_work_is_refused_when_compiling(source, state, message):
+    with pytest.raises(tk.ModelError, match=message):
+        tk.compile(source, state=state)
+
+
+def test_pairs_are_found_by_name():
+    pairs = {
+        "past_key_values.0.key": "present.0.key",
+        "past_key_values.10.decoder.value": "present.10.decoder.value",
+        "past_key_values.1.key": "present_key_values.1.key",
+        "past_key_self_0": "present_key_self_0",
+        "past_3": "present_3",
+        "cache.keys": "cache.keys_updated",
+        "h": "new_h",
+        "state_in": "state_out",
+    }
+    inputs = [*pairs, "input", "audio_in", "past_key_values.0.encoder.key", "past_key_cross_0", "mask"]
+    outputs = [*pairs.values(), "output", "audio_out", "present.0.encoder.key", "present_key_cross_0", "mask"]
+    assert find_pairs(inputs, outputs) == pairs
+    with pytest.raises(tk.ModelError, match="cannot tell"):
+        find_pairs(["h", "past_h"], ["new_h"])

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import tensorkiln as tk
-from models import assert_agrees, assert_same, f32, i64, load, normal, onnxruntime_outputs, with_graph
+from models import assert_agrees, assert_same, f32, i64, load, normal, onnxruntime_outputs, parse, with_graph
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.progress import Progress
@@ -115,6 +115,43 @@ GROUPED = {
 @pytest.mark.parametrize("name", GROUPED)
 def test_grouped_attention(name):
     assert_agrees(*GROUPED[name])
+
+
+def with_total_from_a_mask(dtype=np.float32):
+    """As onnxruntime-genai writes it: the total length is that of a mask."""
+    element = {np.float32: "float", np.float16: "float16"}[dtype]
+    caches = f"{element}[b,2,p,d] past_key, {element}[b,2,p,d] past_value"
+    model = parse(
+        f"""({element}[b,s,128] x, int32[b] last, bool[total] mask, {caches})
+        => ({element}[b,s,64] y, {element}[b,2,?,d] present_key, {element}[b,2,?,d] present_value) {{
+            size = Size(mask)
+            length = Cast<to=6>(size)
+            y, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(
+                x, "", "", past_key, past_value, last, length)
+        }}"""
+    )
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    return model
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=pytest.mark.slow)])
+def test_grouped_attention_appends_in_place(dtype):
+    source = with_total_from_a_mask(dtype)
+    model = tk.compile(source, state="auto", threads=1)
+    # A prompt with padding, in a cache that grows, and then in one that has room to spare.
+    for capacity in (0, 9):
+        caches = dict.fromkeys(("past_key", "past_value"), np.zeros((2, 2, capacity, 16), dtype))
+        for count, ends in ((5, [5, 2]), (1, [6, 3]), (1, [7, 4])):
+            feed = {"x": normal(2, count, 128, seed=ends[0]).astype(dtype), "last": i32(ends) - 1}
+            feed["mask"] = np.ones(ends[0], bool)
+            expected = onnxruntime_outputs(source, feed | {name: cache.copy() for name, cache in caches.items()})
+            results = model.run(feed | caches)
+            for array, wanted in zip(results.values(), expected, strict=True):
+                np.testing.assert_allclose(array, wanted, atol=1e-5 if dtype is np.float32 else 4e-3)
+            assert count > 1 or np.shares_memory(results["present_key"], caches["past_key"])
+            caches = {"past_key": results["present_key"], "past_value": results["present_value"]}
+    with pytest.raises(tk.RunError, match="does not fit its cache"):
+        model.run(feed | caches | {"last": i32([40, 3])})
 
 
 @pytest.mark.parametrize("capacity", [3, 5])

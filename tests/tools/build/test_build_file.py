@@ -18,6 +18,7 @@ targets = ["host", "x86_64-linux:avx2"]
 strict-math = true
 memory = "1.5 GiB"
 outputs = ["logits"]
+state = "auto"
 records = "records.jsonl"
 shapes = { ids = ["batch", { name = "seq", max = 512 }], "mask.1" = "batch,seq:max=512", scale = [] }
 constants = { rate = 16000, table = "table.npy" }
@@ -43,6 +44,7 @@ def test_a_file_with_everything(tmp_path, encoding, newline):
         {
             "strict_math": True,
             "outputs": ["logits"],
+            "state": "auto",
             "records": tmp_path / "records.jsonl",
             "shapes": {"ids": shape, "mask.1": shape, "scale": ()},
             "constants": {"rate": 16000, "table": np.arange(3)},

@@ -25,6 +25,7 @@ from tensorkiln.kernel.statements import Function
 from tensorkiln.passes import halves
 from tensorkiln.passes.pipeline import Pass
 from tensorkiln.passes.single_precision import round_integers_directly
+from tensorkiln.passes.state import append_without_padding
 from tensorkiln.plan.kernels import CompiledKernel
 from tensorkiln.runtime.sources import c_source
 from tensorkiln.support.cpus import usable_cpus
@@ -60,7 +61,7 @@ class GpuBackend(Backend):
     def legalize(self, graph: Graph) -> None:
         from tensorkiln.selection.gpu import refuse_what_cannot_run
 
-        rewrite(graph, [round_integers_directly])
+        rewrite(graph, [round_integers_directly, append_without_padding])
         refuse_what_cannot_run(graph)
 
     def split_groups(self, groups: Sequence[Group]) -> Sequence[Group]:

@@ -18,7 +18,8 @@ from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.movement import concat
 from tensorkiln.ops.primitives.reduce import reduce, softmax
-from tensorkiln.ops.primitives.reindex import move_axis, reindex, reshape, slice_axis, transpose
+from tensorkiln.ops.primitives.reindex import move_axis, reindex, reshape, slice_axis, transpose, with_shape
+from tensorkiln.ops.primitives.state import Extend
 
 
 def split_heads(x: Value, heads: Size) -> Value:
@@ -107,12 +108,22 @@ def rotate(x: Value, cosines: Value, sines: Value, interleaved: bool) -> Value:
 
 def appended(cache: Value, new: Value, filled: Value, length: Size) -> Value:
     """For each sequence `n`, the first `filled[n]` entries of a cache, then the new ones, then zeros up to `length`."""
-    graph, (batch, heads, capacity, _), count = cache.graph, cache.shape, new.shape[2]
-    start, at = reshape(ew.cast(filled, I64), (batch, 1, 1)), positions(graph, length, 2, 3)
+    graph, (batch, heads, count, size), capacity = cache.graph, new.shape, cache.shape[2]
+    message = f"cannot add {new.type} to the cache {cache.type}"
+    if cache.dtype != new.dtype:
+        raise ModelError(message)
+    start = reshape(ew.cast(filled, I64), (batch,))
     end = ew.add(start, graph.sizes(count))
     fits = ew.bit_and(ew.less_equal(start, graph.sizes(capacity)), ew.less_equal(end, graph.sizes(length)))
     is_valid = reduce(Reducer.MIN, ew.bit_and(ew.less_equal(0, start), fits), [0])
     graph.add_check(is_valid, "the length of a sequence does not fit its cache")
+    return graph.add(Extend(length), with_shape(cache, (batch, heads, capacity, size), message), new, start)
+
+
+def extended_by_gathering(cache: Value, new: Value, filled: Value, length: Size) -> Value:
+    """`Extend`, as a copy of the cache."""
+    graph, (batch, heads, capacity, _), count = cache.graph, cache.shape, new.shape[2]
+    start, at = reshape(filled, (batch, 1, 1)), positions(graph, length, 2, 3)
     source = ew.where(ew.less(at, start), at, ew.add(ew.subtract(at, start), graph.sizes(capacity)))
     entries = pick(concat([cache, new], 2), [positions(graph, batch, 0, 3), positions(graph, heads, 1, 3), source])
-    return ew.where(unsqueeze(ew.less(at, end), [3]), entries, 0)
+    return ew.where(unsqueeze(ew.less(at, ew.add(start, graph.sizes(count))), [3]), entries, 0)

@@ -1,19 +1,19 @@
-"""State pairs: an input and the output that replaces it in the next call, kept in one buffer."""
+"""The operators that add to a cache, and the pairs of an input and an output that share its buffer."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tensorkiln.core.dim import LARGEST_DIMENSION
+import numpy as np
+
 from tensorkiln.core.dtypes import Array
-from tensorkiln.core.errors import ModelError
-from tensorkiln.core.symbolic import Shape, Size, Symbol, symbol, symbols_of, typical
-from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.core.symbolic import Shape, Size, Symbol
+from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions, Op, TensorType
-from tensorkiln.ops.primitives.conversions import convert, is_held_wide, widened
-from tensorkiln.ops.primitives.movement import Concat, concat
-from tensorkiln.ops.primitives.reindex import Reindex, respell, slice_axis
+from tensorkiln.kernel.algorithm import Stage, Tensor, alias, axes_of
+from tensorkiln.kernel.expr import Expr, Index, constant, guard, lookup, select
+from tensorkiln.kernel.updates import add_update
+from tensorkiln.ops.primitives.control import Branch, Result
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,69 @@ class Append(Op):
 
 
 @dataclass(frozen=True)
+class Extend(Op):
+    """For each sequence `n`, the first `filled[n]` entries of a cache, then the new ones, then zeros up to `length`.
+
+    The operands are `cache` and `new`, as `[batch, heads, entries, size]`, and `filled`. It has no kernel: before the
+    passes it becomes a `RaggedAppend` if the cache is state, and else a gather.
+    """
+
+    length: Size
+
+    @property
+    def sizes(self) -> Shape:
+        return (self.length,)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        batch, heads, _, size = operands[1].shape
+        return TensorType(operands[1].dtype, (batch, heads, self.length, size))
+
+    def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
+        cache, new, filled = operands
+        length = dimensions.size(self.length)
+        result = np.zeros((*new.shape[:2], length, new.shape[3]), new.dtype)
+        result[:, :, : cache.shape[2]] = cache[:, :, :length]
+        return _written(result, new, filled, length)
+
+
+@dataclass(frozen=True)
+class RaggedAppend(Append):
+    """`Extend` in place, in a buffer whose longest sequence may have `start` entries before and `length` after."""
+
+    length: Size
+
+    @property
+    def sizes(self) -> Shape:
+        return self.start, self.length
+
+    def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
+        buffer, new, filled = operands
+        return _written(buffer.copy(), new, filled, dimensions.size(self.length))
+
+    def algorithm(self, buffer: Tensor, new: Tensor, filled: Tensor) -> Stage:
+        batch, heads, count, size = new.shape
+        axes = sequence, position, head, channel = axes_of((batch, self.length, heads, size))
+        offset, zero = Index(position) - filled[sequence], constant(new.dtype, 0)
+        entry: Expr = zero
+        if count != 0:
+            found = lookup("entry", offset, count, lambda at: new[sequence, head, at, channel])
+            entry = guard([count - 1], select(offset < Index(count), found, zero), zero)
+        result = alias("appended", buffer)
+        result.is_in_place = True
+        is_new = filled[sequence] <= Index(position)
+        add_update(result, axes, (sequence, head, position, channel), lambda _: entry, axes, {position: is_new})
+        return result
+
+
+def _written(cache: Array, new: Array, filled: Array, length: int) -> Array:
+    for entries, added, start in zip(cache, new, filled.clip(0, length), strict=True):
+        rest = entries[:, start:length]
+        rest[...] = 0
+        rest[:, : added.shape[1]] = added[:, : rest.shape[1]]
+    return cache
+
+
+@dataclass(frozen=True)
 class Growth:
     """The buffer has `room` positions on the axis. A call finds `before` of them filled, and leaves `after`."""
 
@@ -53,62 +116,8 @@ class StatePair:
     growth: Growth | None
 
 
-def declare_state(graph: Graph, pairs: Mapping[str, str]) -> list[StatePair]:
-    if not isinstance(pairs, Mapping):
-        raise ModelError(f"state must be a dict from input names to output names, not {type(pairs).__name__}")
-    for names, known, kind in ((pairs, graph.inputs, "input"), (pairs.values(), graph.outputs, "output")):
-        for name in names:
-            if not isinstance(name, str) or name not in known:
-                raise ModelError(f"state names the {kind} {name!r}, but the model has {', '.join(map(repr, known))}")
-    if len(set(pairs.values())) < len(pairs):
-        raise ModelError("state names an output twice")
-    # Buffers that are filled to one length share one room, so its typical size must serve them all.
-    longest = max((typical(size) for name in pairs.values() for size in graph.outputs[name].shape), default=0)
-    return [StatePair(old, new, _grow_in_place(graph, old, new, 2 * longest)) for old, new in pairs.items()]
-
-
-def _grow_in_place(graph: Graph, input_name: str, output_name: str, typical_room: int) -> Growth | None:
-    _join_in_narrow_type(graph, input_name, output_name)
-    past, present = graph.inputs[input_name], graph.outputs[output_name]
-    axis = present.op.axis if isinstance(present.op, Concat) else None
-    if axis is None or not _is_respelling(present.operands[0], past):
-        message = f"the state {output_name!r} must have the type of {input_name!r}, or be that with more appended"
-        if past.dtype != present.dtype:
-            raise ModelError(message)
-        graph.require_shape(past.shape, present.shape, message)
-        return None
-    before, after = past.shape[axis], present.shape[axis]
-    if not isinstance(before, Symbol) or not symbols_of(after).isdisjoint(graph.unknowns):
-        raise ModelError(f"axis {axis} of {input_name!r} must be symbolic, and grow by an amount that the shapes give")
-
-    room = symbol(f"room for {before.name}", 0, LARGEST_DIMENSION, min(typical_room, LARGEST_DIMENSION))
-    graph.require(room - after, f"{room.name} must be at least {after}")
-    graph.other_dimensions.append(before)
-    shape = (*past.shape[:axis], room, *past.shape[axis + 1 :])
-    buffer = graph.add_input(input_name, TensorType(past.dtype, shape))
-    graph.replace(past, slice_axis(buffer, axis, 0, before))
-    present = graph.outputs[output_name]
-    with graph.deriving_from(present.origins):
-        filled = graph.add(Append(axis, before), buffer, concat(present.operands[1:], axis))
-        graph.set_output(output_name, filled)
-        graph.replace(present, respell(slice_axis(filled, axis, 0, after), present.shape))
-    return Growth(axis, room, before, after)
-
-
-def _join_in_narrow_type(graph: Graph, input_name: str, output_name: str) -> None:
-    """Importers join 16-bit floats in float32, to put off the rounding. A cache rounds what is new as it stores it."""
-    past, present = graph.inputs[input_name], graph.outputs[output_name]
-    if not is_held_wide(present) or past.dtype != present.dtype:
-        return
-    (wide,) = present.operands
-    if isinstance(wide.op, Concat) and _is_respelling(wide.operands[0], widened(past)):
-        with graph.deriving_from(present.origins):
-            joined = concat([past, *(convert(new, past.dtype) for new in wide.operands[1:])], wide.op.axis)
-            graph.replace(wide, widened(respell(joined, wide.shape)))
-            graph.set_output(output_name, joined)
-
-
-def _is_respelling(value: Value, source: Value) -> bool:
-    return value is source or (
-        isinstance(value.op, Reindex) and value.rank == source.rank and respell(source, value.shape) is value
-    )
+def is_filled_buffer(value: Value) -> bool:
+    """Whether it is a state's buffer after an `Append`, which may be inside a branch."""
+    if isinstance(value.op, Result) and isinstance(branch := value.operands[0].op, Branch):
+        return is_filled_buffer(branch.then.outputs[str(value.op.number)])
+    return isinstance(value.op, Append)

@@ -105,10 +105,14 @@ def _self_attention(
     scale: float,
 ) -> Sequence[Value]:
     queries, keys, values = (split_heads(part, heads) for part in parts)
+    present = [concat([unsqueeze(keys, [0]), unsqueeze(values, [0])], 0)] if keys.shape == values.shape else []
     if past is not None:
-        keys, values = (concat(pair, 2) for pair in zip(unstack(past, 0, 2), (keys, values), strict=True))
+        if not present:
+            raise ModelError("a cache needs keys and values of one size")
+        present = [concat([past, *present], 3)]
+        keys, values = unstack(present[0], 0, 2)
     y = merge_heads(attend(queries, keys, values, _biases(queries, keys, mask, penalty, is_causal, bias), scale))
-    return [y, concat([unsqueeze(keys, [0]), unsqueeze(values, [0])], 0)] if keys.shape == values.shape else [y]
+    return [y, *present]
 
 
 @contrib("MultiHeadAttention", "A cache of a fixed capacity is copied in each run.")

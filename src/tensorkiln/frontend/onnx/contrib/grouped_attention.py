@@ -38,7 +38,10 @@ class _Cache(NamedTuple):
     """The position of the first of those in each sequence, if that need not be 0."""
 
 
-@contrib("GroupQueryAttention", "The cache is copied in each run. A quantised one has integers of 8 or 4 bits.")
+@contrib(
+    "GroupQueryAttention",
+    "Without `state=`, the cache is copied. A quantised one has 8-bit or 4-bit integers.",
+)
 def group_query_attention(
     query: Value,
     key: Value | None,
