@@ -5,6 +5,7 @@ import numpy as np
 from tensorkiln.core.dtypes import BOOL, F32, F64, I8, I32, I64, U8
 from tensorkiln.core.indexing import is_static
 from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.kernel.attention_stages import KeyWindow
 from tensorkiln.ops.composites.statistics import position_of
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.attention import Adjustment, Attention
@@ -178,6 +179,19 @@ def rows(s):
 
 def _mask_first_row(allowed):
     allowed[..., 0, :] = False
+
+
+def windowed_attention(s):
+    """Heads that may share their keys, and windows that may be empty, or reach past either end of the keys."""
+    queries, past, depth, features = s.free(s.lanes, 4 * s.lanes), s.free(128), s.edge(4, s.lanes), _columns(s)
+    keys, heads = s.pick(past + queries, past) or 1, [s.pick(1, 2), s.pick(1, 3, 5)]
+    shared = s.pick(heads, [heads[0], 1], [heads[0], 1])
+    cached = s.pick(transpose(s.input(*shared, keys, depth), (0, 1, 3, 2)), s.input(*shared, depth, keys))
+    operands = s.input(*heads, queries, depth), cached, s.input(*shared, keys, features)
+    last = s.pick(past, past, 0, -2, 3)
+    window = s.pick(KeyWindow(None, last), KeyWindow(last - s.pick(0, 20, 150), last), KeyWindow(last, None))
+    op = Attention((Adjustment(ew.multiply, (None, 0)),), s.pick(False, True), window)
+    return finished(s, s.graph.add(op, *operands, s.graph.constant(depth**-0.5, F32)))
 
 
 def attention(s):

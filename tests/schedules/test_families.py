@@ -27,6 +27,7 @@ FAMILIES = [
     (graph_generators.search, "reduce"),
     (graph_generators.rows, "rows"),
     (graph_generators.attention, "attention"),
+    (graph_generators.windowed_attention, "attention"),
     (graph_generators.movement, "map"),
 ]
 
@@ -66,6 +67,7 @@ def test_winograd_with_every_point_count(size, points):
         (graph_generators.attention, "packs_values=True"),
         (graph_generators.attention, "packs_values=False"),
         (graph_generators.attention, "attention mixed"),
+        (graph_generators.windowed_attention, "chunked_attention"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

@@ -166,7 +166,7 @@ class RowPair(Word):
 
 @dataclass(frozen=True, eq=False)
 class Float16Conversion(Application):
-    """Between float32 and the bits of a float16, by ARM's own instruction. kernel/conversions.py serves any target."""
+    """Between float32 and the bits of a float16, by ARM's or AVX2's instruction. conversions.py serves all targets."""
 
     dtype: DType
     operands: tuple[Expr, ...]

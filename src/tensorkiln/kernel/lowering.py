@@ -29,7 +29,7 @@ from tensorkiln.core.symbolic import (
     symbols_of,
 )
 from tensorkiln.kernel.accumulators import PartialAccumulators
-from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
+from tensorkiln.kernel.algorithm import Stage, Tensor
 from tensorkiln.kernel.block_program import Formulas
 from tensorkiln.kernel.expr import Case, Expr, Load, Read, substitute, transform, walk
 from tensorkiln.kernel.layout import Layout
@@ -181,7 +181,7 @@ class _FunctionBuilder:
         return _function(stage, storage, task, product(extents), largest(self._scratch_ends), body)
 
     def _nest(self, stage: Stage, region: Region) -> Nest:
-        return Nest(dict(zip(stage.axes, region, strict=True)) | {a: Span.whole(extent_of(a)) for a in stage.reduced})
+        return Nest(self._placement.axis_spans(stage, region, self._variables))
 
     def _variable(self, loop: Loop, extent: Size) -> Symbol:
         if loop not in self._loop_names:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
 
-from tensorkiln.core.symbolic import Size, Symbol, at_most, symbols_of
+from tensorkiln.core.symbolic import Size, Symbol, at_most, maximum, symbols_of
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of, reads
 from tensorkiln.kernel.expr import Case, Expr, Guard, Lookup, Read, substitute, transform, walk
 from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, ScheduleError
@@ -126,10 +126,21 @@ class Placement:
                     moving = dict(zip(update.axes, update_region(update, regions[stage]), strict=True))
                     for formula in update.formulas:
                         require(stage, self.expand(formula), moving)
-                moving = dict(zip(stage.axes, regions[stage], strict=True))
-                moving |= {axis: Span.whole(extent_of(axis)) for axis in stage.reduced}
-                require(stage, self.bodies[stage], moving)
+                require(stage, self.bodies[stage], self.axis_spans(stage, regions[stage], variables))
         return regions
+
+    def axis_spans(self, stage: Stage, region: Region, variables: Set[Symbol]) -> dict[Symbol, Span]:
+        """What each of a stage's axes runs over to compute a region, the reduced ones included."""
+        kept = dict(zip(stage.axes, region, strict=True))
+        spans = kept | {axis: Span.whole(extent_of(axis)) for axis in stage.reduced}
+        if stage in self._schedule.bounds:
+            (start, stop), axis = self._schedule.bounds[stage], stage.reduced[0]
+            starts, stops = map(SpanFinder(kept, variables), (start, stop))
+            if starts and stops:
+                is_steady = symbols_of(stop - start).isdisjoint(stage.axes)
+                most = maximum(stop - start + starts.most - 1, 0) if is_steady else extent_of(axis)
+                spans[axis] = Span(starts.start, stops.stop - 1 - starts.start, most).clipped(0, extent_of(axis))
+        return spans
 
     def _check(self, stage: Stage, readers: list[Stage]) -> None:
         if (loop := self._schedule.placements[stage]) is None:

@@ -12,7 +12,7 @@ from enum import Enum
 from typing import TypeAlias
 
 from tensorkiln.core.errors import TensorkilnError
-from tensorkiln.core.symbolic import Symbol
+from tensorkiln.core.symbolic import Size, Symbol
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
 from tensorkiln.kernel.block_program import ProgramMaker
@@ -102,6 +102,7 @@ class Schedule:
         self.partitioned: set[Stage] = set()
         self.out_of_order: set[Stage] = set()
         """The reductions whose accumulators may not get their terms in the order of the reduced axes."""
+        self.bounds: dict[Stage, tuple[Size, Size]] = {}
         self.programs: dict[Stage, ProgramMaker] = {}
         self.inside_programs: set[Stage] = set()
         self._axis_loops = {
@@ -214,6 +215,16 @@ class Schedule:
             raise ScheduleError(f"round_up needs the loop of a kept axis, and {loop.name} is not one")
         _refuse_for_update(loop.stage, "rounded up")
         loop.is_rounded_up = True
+
+    def bound(self, stage: Stage, start: Size, stop: Size) -> None:
+        """Run a reduction's first reduced axis only from `start` to `stop`, which are formulas in its kept axes.
+
+        The caller vouches that the other terms change nothing. Elements that are computed together visit all the terms
+        that any of them needs, and producers compute no more than those.
+        """
+        if not stage.reduced:
+            raise ScheduleError(f"bound needs a reduction, and {stage.name} is not one")
+        self.bounds[stage] = start, stop
 
     def compute_root(self, stage: Stage) -> None:
         """Compute and store all of a stage in a step of its own."""

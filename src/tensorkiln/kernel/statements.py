@@ -220,7 +220,8 @@ def free_symbols(block: Block) -> set[Symbol]:
                 free = free.union(free_symbols(statement.then), free_symbols(statement.otherwise))
                 free = free.union(*map(symbols_of, statement.margins))
             case Store():
-                free |= statement.value.symbols | symbols_of(statement.offset)
+                places = statement.buffer.places(statement.offset)
+                free = free.union(statement.value.symbols, *(place.symbols for place in places))
             case Let():
                 free = (free - {statement.variable}) | symbols_of(statement.value)
             case Fetch():

@@ -11,6 +11,7 @@ from tensorkiln.graph.rewrite import NearMiss, RewriteLog, Rule, rewrite
 from tensorkiln.graph.verify import verifying_after
 from tensorkiln.passes import (
     affine,
+    decoder_attention,
     layout,
     linear,
     quantized,
@@ -41,6 +42,7 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iter
     if Technique.FUSED_ATTENTION in techniques:
         # Before layout, which would put transposes between a scale and its scores.
         yield Pass("attention", (recognize.recognize_attention,))
+        yield Pass("decoder_attention", (decoder_attention.mask_to_window, decoder_attention.group_heads))
     # One sweep: an operand that had no order of its own gets a transpose, which a second would move back.
     yield Pass("layout", (layout.merge_index_maps, layout.follow_producers_order), revisit=False)
     # After layout, so that a norm over channels is along the last axis; before folding takes a GELU's factors apart.

@@ -107,4 +107,4 @@ def attend_in_half(value: Value) -> Value | None:
     depth = value.operands[0].shape[-1]
     if not isinstance(depth, int) or depth < _FEWEST_TERMS or 0 in value.operands[1].shape:
         return None
-    return value.graph.add(RoundableAttention(op.adjustments, op.zeroes_nan), *value.operands)
+    return value.graph.add(RoundableAttention(op.adjustments, op.zeroes_nan, op.window), *value.operands)

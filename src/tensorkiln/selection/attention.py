@@ -5,40 +5,56 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from tensorkiln.core.dtypes import I16
-from tensorkiln.core.symbolic import Size, index
+from tensorkiln.core.dtypes import F16, F32, I16, U16
+from tensorkiln.core.symbolic import Size, ceil_div, index
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, compute
+from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, compute, define
 from tensorkiln.kernel.attention_stages import AttentionStages
 from tensorkiln.kernel.block_scaling import UNIT, Blocks, rounded, rounded_shares, scaled
-from tensorkiln.kernel.instructions import DotProduct, dot_product_for, multiply_add_for
+from tensorkiln.kernel.conversions import widen
+from tensorkiln.kernel.expr import transform
+from tensorkiln.kernel.instructions import DotProduct, dot_product_for, multiply_add_for, widened
 from tensorkiln.ops.primitives.attention import Attention, RoundableAttention
 from tensorkiln.ops.primitives.elementwise import read_broadcast
 from tensorkiln.ops.primitives.matmul import product_shape
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.cpu.attention import BlockedAttention
+from tensorkiln.schedules.cpu.chunked_attention import ChunkedAttention
 from tensorkiln.schedules.cpu.microkernel import in_two_levels
-from tensorkiln.schedules.cpu.scaled_attention import ScaledAttention
+from tensorkiln.schedules.cpu.scaled_attention import WINDOW_GRAIN, ScaledAttention
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.operands import is_view
 
 
 def attentions(target: Target, epilogue: Epilogue, op: Attention, *operands: Tensor) -> Iterator[KernelFamily[Any]]:
-    stages = op.stages(*operands)
+    if target.features & {"avx2", "neon"}:
+        operands = (*map(_widened_by_instruction, operands[:3]), *operands[3:])
+    stages: AttentionStages = op.stages(*operands)
     keys_are_view = None not in map(Access(stages.keys).stride, stages.keys.axes[-2:])
     masks = tuple(x for x in operands[3:] if x.is_constant and len(x.shape) > 1)
     common = (target, epilogue, keys_are_view, is_view(stages.values, contiguous=True), masks)
-    yield (blocked := BlockedAttention(*common, instruction=multiply_add_for(target), **vars(stages)))
-    yield blocked.single()
+    chunked = ChunkedAttention(target, epilogue, op.in_chunks, **vars(stages))
+    for_decoder = chunked if (op.window.ends or chunked.group > 1) and stages.scores.dtype == F32 else None
+    blocked = BlockedAttention(*common, instruction=multiply_add_for(target), chunked=for_decoder, **vars(stages))
+    yield from filter(None, (blocked, blocked.single(), for_decoder))
     if isinstance(op, RoundableAttention):
-        products = _ScaledProducts(instruction := dot_product_for(target, I16))
+        products = _ScaledProducts(instruction := dot_product_for(target, I16), bool(op.window.ends))
         in_words: AttentionStages = op.stages(*operands, score=products.score, mix=products.mix)
         yield ScaledAttention(*common, instruction=instruction, in_float=blocked, **vars(in_words), **products.stages)
 
 
+def _widened_by_instruction(x: Tensor) -> Tensor:
+    """For a cache in float16. With integer operations, widening it would take longer than reading it."""
+    if not isinstance(x, Stage):
+        return x
+    access = Access(x)
+    faster = {widen(read): widened(read.bitcast(U16)) for read in access.reads if read.dtype == F16}
+    return define(x.name, x.axes, transform(access.body, lambda node: faster.get(node, node))) if faster else x
+
+
 class _ScaledProducts:
-    def __init__(self, instruction: DotProduct) -> None:
-        self._instruction = instruction
+    def __init__(self, instruction: DotProduct, has_window: bool) -> None:
+        self._instruction, self._has_window = instruction, has_window
         self.stages: dict[str, Any] = {}
 
     def score(self, queries: Tensor, keys: Tensor) -> Stage:
@@ -50,7 +66,8 @@ class _ScaledProducts:
         return in_two_levels(compute("product", shape, lambda *i: self._sum(left.words, i[-1], right.words, i[-2], i)))
 
     def mix(self, weights: Tensor, values: Tensor) -> Stage:
-        blocks = Blocks.of(weights.shape[-1])
+        keys = weights.shape[-1]
+        blocks = Blocks(ceil_div(keys, WINDOW_GRAIN), WINDOW_GRAIN // 2) if self._has_window else Blocks.of(keys)
         *_, left = self.stages["rounded_weights"] = rounded_shares(weights, blocks)
         right = self.stages["rounded_values"] = rounded(_transposed(values), blocks, gain=UNIT**2)
         shape = product_shape(weights.shape, values.shape)

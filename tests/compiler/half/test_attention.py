@@ -73,7 +73,7 @@ def test_a_nan_reaches_what_it_would_in_float32():
     np.testing.assert_allclose(result, exact, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(("queries", "family"), [(1, "attention"), (512, FAMILY)])
+@pytest.mark.parametrize(("queries", "family"), [(1, "chunked_attention"), (512, FAMILY)])
 def test_it_is_chosen_where_it_pays(queries, family):
     options = Options(precision="half", target="x86_64-linux:avx512vnni")
     optimized = optimize(attention(queries, 512, 64, 64), options, Progress())

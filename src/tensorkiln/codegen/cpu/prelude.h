@@ -33,7 +33,7 @@ TK_VECTORS(uint32_t, u32)
 TK_VECTORS(uint64_t, u64)
 TK_VECTORS(float, f32)
 TK_VECTORS(double, f64)
-#ifdef __aarch64__
+#if defined(__aarch64__) || (defined(__F16C__) && defined(__FLT16_MAX__))
 TK_VECTORS(_Float16, f16)
 #endif
 

@@ -11,8 +11,9 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from typing import Any
 
-from tensorkiln.core.symbolic import at_most
+from tensorkiln.core.symbolic import Size, at_most
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
 from tensorkiln.kernel.attention_stages import AttentionStages
 from tensorkiln.kernel.instructions import Instruction
@@ -21,6 +22,7 @@ from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import as_tasks, blocks, sized
+from tensorkiln.schedules.cpu.chunked_attention import ChunkedAttention
 from tensorkiln.schedules.cpu.contraction import pack_panels, prefetch_next_panel
 from tensorkiln.schedules.cpu.microkernel import Tile, accumulate, split_columns, split_rows, tiles
 from tensorkiln.schedules.cpu.moves import stage_copy
@@ -53,6 +55,17 @@ class _Attending(KernelFamily[Config], AttentionStages):
         before = set(tensors_behind(self.logits))
         return [stage for stage in tensors_behind(self.scale) if isinstance(stage, Stage) and stage not in before]
 
+    def _skip_hidden_keys(self, s: Schedule) -> None:
+        if self.window.ends:
+            query = self.scores.axes[-2]
+            for stage in (*self._softmax, self.mixed):
+                if stage.reducer:
+                    s.bound(stage, *self._key_bounds(stage, *self.window.bounds(query, self.scores.shape[-1])))
+
+    def _key_bounds(self, stage: Stage, start: Size, stop: Size) -> tuple[Size, Size]:
+        """Those of a reduction that has to cover these keys."""
+        return start, stop
+
     def _lay_out_masks(self, s: Schedule) -> None:
         for mask in self.constant_masks:
             s.store_as(mask, _axis_last(len(mask.shape), len(self.scores.shape) - 2))
@@ -72,7 +85,8 @@ class SingleAttention(_Attending[QueryByQuery]):
         yield QueryByQuery(Tile(1, min(blocks(sized(self.mixed.shape[-1]), lanes), 8), lanes))
 
     def cycles(self, config: QueryByQuery) -> float:
-        *rows, keys = map(sized, self.scores.shape)
+        *rows, _ = map(sized, self.scores.shape)
+        keys = self.window.typical_keys(self.scores.shape[-2], self.scores.shape[-1])
         vectors = sum(blocks(sized(stage.shape[-1]), config.mixed.lanes) for stage in (self.queries, self.mixed))
         loading = vectors * self.target.vector_bytes / costs.L2_BYTES_PER_CYCLE
         is_contiguous = all(Access(stage).viewed for stage in (self.keys, self.values)) and self.values_are_view
@@ -99,6 +113,7 @@ class SingleAttention(_Attending[QueryByQuery]):
                 vector_total(s, stage, lanes)
             elif len(stage.axes) == len(out.axes) and stage is not self.logits:
                 s.vectorize(s.loops(stage)[-1], lanes)
+        self._skip_hidden_keys(s)
         self._lay_out_masks(s)
         return s
 
@@ -106,6 +121,8 @@ class SingleAttention(_Attending[QueryByQuery]):
 @dataclass(frozen=True)
 class BlockedAttention(_Attending[AttentionTiles]):
     instruction: Instruction = field(kw_only=True)
+    chunked: ChunkedAttention | None = field(default=None, kw_only=True)
+    """For a single query, if there is a window or heads share their keys."""
 
     def arithmetic_share(self, config: AttentionTiles) -> float:
         return self.instruction.slots_per_product
@@ -120,7 +137,7 @@ class BlockedAttention(_Attending[AttentionTiles]):
             )
 
     def cycles(self, config: AttentionTiles) -> float:
-        *batch, queries, keys = self.scores.shape
+        (*batch, queries, _), keys = self.scores.shape, self._visited_keys(config)
         block, features = min(config.scores.columns, sized(queries)), self.mixed.shape[-1]
         scores = config.scores.cycles(self.target, keys, queries, sized(self.queries.shape[-1]), 2)
         whole, rest = divmod(sized(queries), block)
@@ -132,6 +149,10 @@ class BlockedAttention(_Attending[AttentionTiles]):
         cycles += 0.3 * misses + 2 * values / costs.SHARED_BYTES_PER_CYCLE if config.packs_values else misses
         heads = math.prod(map(sized, batch))
         return as_tasks(heads * cycles, heads * count) + config.packs_values * costs.STEP_CYCLES
+
+    def _visited_keys(self, config: AttentionTiles) -> Size:
+        *_, queries, keys = self.scores.shape
+        return self.window.typical_keys(queries, keys, config.scores.columns) if self.window.ends else keys
 
     def schedule(self, config: AttentionTiles) -> Schedule:
         out, lanes = self.epilogue.after(self.result), config.scores.lanes
@@ -153,6 +174,7 @@ class BlockedAttention(_Attending[AttentionTiles]):
         accumulate(s, self.scores, key_tiles, config.scores, row_axis=-1, column_axis=-2)
         for stage in (self.logits, *self._softmax):
             along_axis(s, stage, len(batch), block, lanes)
+        self._skip_hidden_keys(s)
         self._lay_out_masks(s)
         return s
 
@@ -171,10 +193,12 @@ class BlockedAttention(_Attending[AttentionTiles]):
     def specialization(self, config: AttentionTiles) -> Specialization | None:
         """For a decoder, which is known by having more keys than queries."""
         *_, queries, keys = self.scores.shape
-        if isinstance(queries, int) or keys == queries or at_most(2, queries) or not self.values_are_view:
+        if isinstance(queries, int) or keys == queries or at_most(2, queries):
             return None
-        single = self.single()
-        return Specialization(1 - queries, single.schedule(next(single.configs())))
+        if not (self.chunked or self.values_are_view):
+            return None
+        single: KernelFamily[Any] = self.chunked or self.single()
+        return Specialization(1 - queries, single.schedule(next(iter(single.configs()))))
 
 
 def _axis_last(rank: int, axis: int) -> Layout:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tensorkiln.core.symbolic import Size, ceil_div
 from tensorkiln.kernel.algorithm import Stage
 from tensorkiln.kernel.block_scaling import RoundingStages
 from tensorkiln.kernel.layout import Layout
@@ -22,6 +23,8 @@ from tensorkiln.schedules.cpu.moves import spread
 from tensorkiln.schedules.cpu.rounding import round_in
 from tensorkiln.schedules.family import Specialization
 
+WINDOW_GRAIN = 64
+"""Under a window, so many keys share a scale, and are visited or skipped together."""
 _KEY_CYCLES = 70
 _VECTOR_CYCLES = 12
 """To round a key, and then each vector of it, of a value or of a query."""
@@ -47,10 +50,10 @@ class ScaledAttention(BlockedAttention):
         depth, features, lanes = sized(self.queries.shape[-1]), self.mixed.shape[-1], config.scores.lanes
         block = min(config.scores.columns, sized(queries))
         whole, rest = divmod(sized(queries), block)
-        scores = config.scores.cycles(self.target, keys, queries, terms_in(self.scores), 2 + _SCORE_OPERATIONS)
-        mixed = [
-            config.mixed.cycles(self.target, rows, features, terms_in(self.mixed), 5) for rows in (block, max(rest, 1))
-        ]
+        visited = self._visited_keys(config)
+        terms = terms_in(self.mixed) * sized(visited) // sized(keys)
+        scores = config.scores.cycles(self.target, visited, queries, terms_in(self.scores), 2 + _SCORE_OPERATIONS)
+        mixed = [config.mixed.cycles(self.target, rows, features, terms, 5) for rows in (block, max(rest, 1))]
         vectors = (sized(queries) * depth + sized(keys) * (depth / 2 + sized(features))) / lanes
         rounding = sized(keys) * _KEY_CYCLES + vectors * _VECTOR_CYCLES
         heads, cycles = math.prod(map(sized, batch)), scores + whole * mixed[0] + (rest > 0) * mixed[1] + rounding
@@ -59,6 +62,10 @@ class ScaledAttention(BlockedAttention):
     def specialization(self, config: AttentionTiles) -> Specialization | None:
         """One query reads each key once, so rounding them would gain nothing."""
         return self.in_float.specialization(config)
+
+    def _key_bounds(self, stage: Stage, start: Size, stop: Size) -> tuple[Size, Size]:
+        first, last = start // WINDOW_GRAIN, ceil_div(stop, WINDOW_GRAIN)
+        return (first, last) if stage is self.mixed else (first * WINDOW_GRAIN, last * WINDOW_GRAIN)
 
     def _prepare_operands(self, s: Schedule, block: Loop, config: AttentionTiles) -> Stage:
         lanes, axis = config.scores.lanes, len(self.scores.axes) - 2
