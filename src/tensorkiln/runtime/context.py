@@ -25,13 +25,17 @@ class Context(ABC):
         self.output_shapes: list[Shape] = []
 
     def prepare(self, input_shapes: list[Shape], dimensions: dict[str, int]) -> None:
+        self.prepare_sizes(dimensions)
+        self.output_shapes = self.read_output_shapes()
+        self.input_shapes, self.dimensions = input_shapes, dimensions
+
+    def prepare_sizes(self, dimensions: dict[str, int]) -> None:
+        """All that a caller needs who knows the outputs' shapes."""
         self.input_shapes = None
         if status := self._prepare([*dimensions.values()]):
             given = ", ".join(f"{name}={value}" for name, value in dimensions.items())
             error = InputError if status == _BAD_DIMENSIONS else RunError
             raise error(f"{self._message()}; got {given}" if given else self._message())
-        self.output_shapes = self.read_output_shapes()
-        self.input_shapes, self.dimensions = input_shapes, dimensions
 
     def read_output_shapes(self) -> list[Shape]:
         return [self._sizes("context_output_shape", len(t.shape), n) for n, t in enumerate(self.manifest.outputs)]

@@ -125,6 +125,9 @@ class _Elsewhere:
     def run(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
         raise RunError(self.reason)
 
+    def new_context(self) -> NativeContext:
+        raise RunError(self.reason)
+
     def close(self) -> None:
         """Nothing was opened."""
 
@@ -143,6 +146,9 @@ class _Resources:
 
     def close(self) -> None:
         self.native.close()
+
+    def new_context(self) -> NativeContext:
+        return self.native.new_context()
 
     def run(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
         try:

@@ -134,7 +134,11 @@ class NativeContext(Context):
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
         self._inputs[:] = [*map(_address, inputs)]
         self._outputs[:] = [*map(_address, outputs)]
-        status = self._api.context_run(self.handle, self._inputs, self._outputs, *self._workspace_arguments)
+        return self.run_at(self._inputs, self._outputs)
+
+    def run_at(self, inputs: "ctypes.Array[c_void_p]", outputs: "ctypes.Array[c_void_p]") -> bool:
+        """`run`, for a caller that keeps the addresses from call to call."""
+        status = self._api.context_run(self.handle, inputs, outputs, *self._workspace_arguments)
         if self._raised:
             raise self._raised.pop()
         if status and status != NEEDS_CAPACITY:
