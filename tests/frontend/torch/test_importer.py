@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from collections import namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -151,6 +152,42 @@ def test_a_buffer_that_is_written_to_becomes_an_input_and_an_output():
     for x in randn(2, 3):
         y, level = run(**{"input": x, "0.level": level})
         assert_same([y, level], [model(x), model[0].level])
+
+
+def test_a_tensor_that_is_written_to_but_is_no_buffer_becomes_one():
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.keys, self.count = torch.ones(4), nn.Buffer(torch.zeros(4)), torch.zeros(2)
+            self.cache = SimpleNamespace(keys=self.keys.detach())
+
+        def forward(self, x):
+            self.count[:1] += 1
+            return self.cache.keys.add_(x) * self.table + self.count.sum()
+
+    program, model = export(Cached(), randn(4)), Cached()
+    assert list(import_model(program).outputs) == ["output", "keys_updated", "count_updated"]
+    run, keys, count = interpreted(program), torch.zeros(4), torch.zeros(2)
+    for x in randn(2, 4):
+        y, keys, count = run(x=x, keys=keys, count=count)
+        assert_same([y, keys, count], [model(x), model.keys, model.count])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_cache_starts_empty_and_grows_in_place(dtype):
+    class Appending(nn.Module):
+        def forward(self, x, past):
+            present = torch.cat([past, x.to(dtype)], 1)
+            return {"present": present, "y": present.float().sum(1)}
+
+    examples, free = (randn(2, 3), randn(2, 5).to(dtype)), {1: Dim.DYNAMIC}
+    model = tk.compile(torch.export.export(Appending(), examples, dynamic_shapes=(free, free)), state="auto")
+    x = randn(2, 3).numpy()
+    first, _ = model(x, torch.zeros(2, 0, dtype=dtype).numpy())
+    second, y = model(x, first)
+    assert np.shares_memory(first, second)
+    np.testing.assert_array_equal(second, np.tile(x.astype(second.dtype), 2))
+    np.testing.assert_allclose(y, second.astype(np.float32).sum(1), atol=1e-6)
 
 
 def test_a_custom_operator_gets_tensors_and_attributes():

@@ -13,8 +13,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.custom import REGISTERED_WITH_TORCH, CustomOperators
 from tensorkiln.frontend.inputs import InputOptions, chosen_outputs
+from tensorkiln.frontend.torch.buffers import with_buffers_for_written_constants
 from tensorkiln.frontend.torch.decompositions import decompositions
-from tensorkiln.frontend.torch.dimensions import Example, add_inputs, require_guards
+from tensorkiln.frontend.torch.dimensions import Example, add_inputs, require_guards, with_empty_caches
 from tensorkiln.frontend.torch.importer import Importer, returned
 from tensorkiln.frontend.torch.keys import Keys
 from tensorkiln.frontend.torch.layouts import restore_layouts
@@ -31,7 +32,8 @@ class Program:
         """`kept_whole` names the custom operators, and `inputs` renames the inputs. `exported` stays as it is."""
         functional = _decomposed(exported, {*kept_whole, *REGISTERED_WITH_TORCH})
         self._module = functional.graph_module
-        self._ranges, self._guards = exported.range_constraints, exported._guards_code
+        self._ranges = with_empty_caches(exported.range_constraints, self._module.graph)
+        self._guards = exported._guards_code
         self._examples = {node.name: node.meta.get("val") for node in exported.graph.nodes}
 
         stored = {**functional.state_dict, **functional.constants}
@@ -106,7 +108,9 @@ class Program:
 
 def _decomposed(exported: ExportedProgram, custom: set[str]) -> ExportedProgram:
     with calling_torch(UnsupportedError, "PyTorch cannot decompose the program"):
-        functional: ExportedProgram = exported.run_decompositions(decompositions(custom))
+        functional: ExportedProgram = with_buffers_for_written_constants(exported).run_decompositions(
+            decompositions(custom)
+        )
     restore_layouts(functional.graph, exported.graph)
     for module in functional.graph_module.modules():
         if isinstance(module, fx.GraphModule):
