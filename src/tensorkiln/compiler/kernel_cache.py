@@ -59,17 +59,18 @@ class KernelCompiler:
                 self.announce(compiled[-1])
         # So that a large weight is stored once, a kernel with no layout of its own for it reads it in another's.
         packed = {
-            value: operand.layout
+            value.op: operand.layout
             for each in compiled
             for operand, value in each.arguments.items()
-            if operand.layout
+            if value.data is not None
+            and operand.layout
             and operand.layout.panel_axis is not None
             and typical(operand.bytes) >= _WORTH_SHARING_BYTES
         }
         for place, each in enumerate(compiled):
-            plain = [x for x in _large_plain_weights(each) if x in packed]
+            plain = [x for x in _large_plain_weights(each) if x.op in packed]
             if plain and not isinstance(each.group.output.op, External):
-                compiled[place] = self._compile(each.group, {each.group.inputs.index(x): packed[x] for x in plain})
+                compiled[place] = self._compile(each.group, {each.group.inputs.index(x): packed[x.op] for x in plain})
         return compiled
 
     def compile_like(self, lead: Sequence[CompiledGroup]) -> list[CompiledGroup]:

@@ -17,6 +17,7 @@ from tensorkiln.core.dtypes import Array
 
 _LARGE_BYTES = 1 << 18
 """A smaller array is not worth a system call."""
+_COMPARED_BYTES = 1 << 20
 _KEPT_BYTES = 256 << 20
 _SPILL_FILE_BYTES = 256 << 20
 """Each mapping holds a file descriptor, so many arrays share one."""
@@ -46,6 +47,21 @@ def release(array: Array) -> None:
         start -= start % mmap.PAGESIZE
         with suppress(OSError):
             owner.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def have_same_bits(a: Array, b: Array) -> bool:
+    """A few rows at a time, so that different arrays are told apart at once, and mapped ones are never resident."""
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    if a.strides == b.strides and a.ctypes.data == b.ctypes.data:
+        return True
+    a, b = np.atleast_1d(a, b)
+    start, count, most = 0, 1, max(len(a) * _COMPARED_BYTES // max(a.nbytes, 1), 1)
+    while start < len(a) and a[start : start + count].tobytes() == b[start : start + count].tobytes():
+        release(a[start : start + count])
+        release(b[start : start + count])
+        start, count = start + count, min(8 * count, most)
+    return start >= len(a)
 
 
 class Spill:

@@ -225,8 +225,9 @@ class Sequencer:
         if value.data is None:
             return self._places[value]
         assert operand.layout
-        if (key := (value.op, operand.layout)) not in self._weight_places:
-            self._weight_places[key] = self._add_weight(value.op, value.data, operand.layout, highest(operand.bytes))
+        op = self.weights.first_alike(value)
+        if (key := (op, operand.layout)) not in self._weight_places:
+            self._weight_places[key] = self._add_weight(op, value.data, operand.layout, highest(operand.bytes))
         return self._weight_places[key]
 
     def _add_weight(self, op: Op, data: Array, layout: Layout, size: int) -> Location:
