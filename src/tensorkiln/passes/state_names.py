@@ -18,7 +18,7 @@ _WRITTEN_ONCE = {"encoder", "cross"}
 
 def find_pairs(inputs: Collection[str], outputs: Collection[str]) -> dict[str, str]:
     """An output that is marked as new goes with the one input whose name is the same but for such marks."""
-    pairs = {}
+    pairs: dict[str, str] = {}
     stems = {name: _stem(name, _OLD, "in") for name in inputs}
     for output in outputs:
         stem = _stem(output, _NEW, "out")

@@ -37,7 +37,7 @@ def with_buffers_for_written_constants(exported: ExportedProgram) -> ExportedPro
             del specs[name], constants[target]
         else:
             specs[name] = replace(specs[name], kind=InputKind.BUFFER, persistent=False)
-            constants[target] = stored[target].detach()  # type: ignore[union-attr]
+            constants[target] = stored[target].detach()
     module = fx.GraphModule(exported.graph_module, graph)
     module.meta = copy.copy(exported.graph_module.meta)
     return exported._update(

@@ -76,8 +76,8 @@ def with_empty_caches(ranges: Ranges, graph: fx.Graph) -> Ranges:
     relaxed = dict(ranges)
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default):
         parts, axis = (*node.args, node.kwargs.get("dim", 0))[:2]
-        examples = (part.meta["val"] for part in parts)  # type: ignore[union-attr]
-        sizes = (_sizes(x)[axis] for x in examples if x.dim() == node.meta["val"].dim())  # type: ignore[index]
+        examples = (part.meta["val"] for part in parts)
+        sizes = (_sizes(x)[axis] for x in examples if x.dim() == node.meta["val"].dim())
         first = next((size for size in sizes if size != 0), None)
         if first in ranges and ranges[first].lower == 2:
             relaxed[first] = ValueRanges(0, ranges[first].upper)
