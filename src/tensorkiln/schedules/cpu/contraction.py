@@ -29,6 +29,8 @@ _TILES_CONSIDERED = 3
 _ONE_ROW_VECTORS = 8
 _UNPACKING_CYCLES = 2
 """For a vector of weights: two shifts, a conversion and a product."""
+_UNPACKING_REGISTERS = 3
+"""For integer weights: two masks, and a word whose second half is still to be used."""
 FLUSH_OPERATIONS = 5
 """For each accumulator after a block: a conversion and two products, with the stores and the loop's end."""
 
@@ -131,7 +133,12 @@ class Contraction(KernelFamily[Blocking]):
 
     def _tiles(self) -> Iterator[Tile]:
         *_, rows, columns, _ = self._extents
-        return tiles(self.target, self.lanes(self.left.dtype), rows, columns, self.instruction)
+        instruction, levels = self.instruction, 1
+        if self.packed and self._has_scales:
+            # Its blocks are short, so flushing to memory costs a tenth. With 16 registers, a small tile costs more.
+            instruction = replace(instruction, temporaries=instruction.temporaries + _UNPACKING_REGISTERS)
+            levels = 2 if self.target.registers >= 32 and instruction.slots == 1 else 1
+        return tiles(self.target, self.lanes(self.left.dtype), rows, columns, instruction, levels)
 
     def configs(self) -> Iterator[Blocking]:
         _, height, rows, columns, _ = self._extents

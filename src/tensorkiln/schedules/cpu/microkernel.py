@@ -79,15 +79,18 @@ class Tile:
 
 
 def tiles(
-    target: Target, lanes: int, rows: Size, columns: Size, instruction: Instruction | None = None
+    target: Target, lanes: int, rows: Size, columns: Size, instruction: Instruction | None = None, levels: int = 1
 ) -> Iterator[Tile]:
-    """Those whose accumulators, one vector for each column, and one broadcast fit in the registers."""
+    """Those whose accumulators, one vector for each column, and one broadcast fit in the registers.
+
+    With two `levels`, so do the accumulators that they are flushed to.
+    """
     instruction = instruction or multiply_add_for(target)
     spare = target.registers - 1 - instruction.temporaries
     by_lane = target.by_lane if isinstance(instruction, MultiplyAdd) else instruction.by_lane
     # Sums in float16 are flushed so often that all their levels stay in registers, and the last takes two.
     holds_all_levels = isinstance(instruction, DotProduct) and instruction.accumulator == F16
-    each_sum = 4 if holds_all_levels else 1
+    each_sum = 4 if holds_all_levels else levels
     for vectors in range(1, min(blocks(sized(columns), lanes), 8) + 1):
         # With a single row, each column vector is used once and needs no register.
         rows_hold_registers = bool(by_lane or target.loads_first)
