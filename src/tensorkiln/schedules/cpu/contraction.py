@@ -27,6 +27,7 @@ from tensorkiln.schedules.vectors import unrolled_vectors
 
 _TILES_CONSIDERED = 3
 _ONE_ROW_VECTORS = 8
+_ONE_ROW_TASK_BYTES = 16 << 10
 _UNPACKING_CYCLES = 2
 """For a vector of weights: two shifts, a conversion and a product."""
 _UNPACKING_REGISTERS = 3
@@ -250,6 +251,7 @@ class Contraction(KernelFamily[Blocking]):
         """A decoder's prefill has many rows. Each later token has one: a GEMV, which only waits for the weights.
 
         A tile that is one row by several panels has four times as many of their cache lines on the way at once.
+        Panels of int8 or int4 are too short for that, and are read a quarter faster as one stream.
         """
         *_, rows, columns, depth = self._extents
         # Packed weights take so little time to fetch that idle rows would show at any size.
@@ -262,8 +264,12 @@ class Contraction(KernelFamily[Blocking]):
         if not (is_plain and is_large) or isinstance(rows, int) or config.tile.rows == 1 or at_most(2, rows):
             return None
         staging = Staging.TASK if copies_a_row else Staging.IN_PLACE
-        wide = Tile(1, config.tile.vectors * max(_ONE_ROW_VECTORS // config.tile.vectors, 1), config.tile.lanes)
-        s = self.schedule(replace(config, tile=wide, row_tiles=1, panels=1, rows_outside=True, staging=staging))
+        together, in_turn = max(_ONE_ROW_VECTORS // config.tile.vectors, 1), 1
+        if self.packed and self._has_scales:
+            panel_bytes = sized(self.packed[0].shape[-2]) * config.tile.columns * self.packed[0].dtype.bytes
+            together, in_turn = 1, blocks(_ONE_ROW_TASK_BYTES, panel_bytes)
+        tile = Tile(1, config.tile.vectors * together, config.tile.lanes)
+        s = self.schedule(replace(config, tile=tile, row_tiles=1, panels=in_turn, rows_outside=True, staging=staging))
         self._lay_out_right(s, config.tile)
         return Specialization(1 - rows, s)
 
