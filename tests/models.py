@@ -90,3 +90,20 @@ def f32(values):
 
 def i64(values):
     return np.array(values, np.int64)
+
+
+def grouped_attention_with_cache(dtype=np.float32):
+    """GroupQueryAttention as onnxruntime-genai writes it: the total length is that of a mask."""
+    element = {np.float32: "float", np.float16: "float16"}[dtype]
+    caches = f"{element}[b,2,p,d] past_key, {element}[b,2,p,d] past_value"
+    model = parse(
+        f"""({element}[b,s,128] x, int32[b] last, bool[total] mask, {caches})
+        => ({element}[b,s,64] y, {element}[b,2,?,d] present_key, {element}[b,2,?,d] present_value) {{
+            size = Size(mask)
+            length = Cast<to=6>(size)
+            y, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(
+                x, "", "", past_key, past_value, last, length)
+        }}"""
+    )
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    return model

@@ -11,7 +11,7 @@ import tensorkiln as tk
 from gpu import emulator
 from gpu.environment import CUDA, TARGETS, has_nvidia_gpu, needs_nvidia_gpu
 from gpu.llama import STATE, conversation, llama, reference
-from models import assert_same, normal, onnxruntime_outputs, parse
+from models import assert_same, grouped_attention_with_cache, normal, onnxruntime_outputs, parse
 from tensorkiln.runtime.native import OpenModel
 
 GROWING = parse(
@@ -174,3 +174,17 @@ def test_a_bfloat16_tensor_of_pytorchs_is_appended_to_in_place():
         out = {"grown": buffer[:, : length + 3], "product": torch.empty_like(half)}
         narrow(CUDA).run({"cache": buffer[:, :length], "x": x, "half": half}, out=out)
     assert torch.equal(buffer[:, :6], (x * x).repeat(1, 2, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_grouped_attention_appends_to_sequences_without_padding(target):
+    source, empty = grouped_attention_with_cache(), normal(2, 2, 0, 16)
+    model, feed = tk.compile(source, target=target, state="auto"), {"past_key": empty, "past_value": empty}
+    for count, total in ((3, 3), (1, 4)):
+        feed |= {"x": normal(2, count, 128), "last": np.full(2, total - 1, np.int32), "mask": np.ones(total, bool)}
+        results = model.run(feed)
+        assert_same(results, onnxruntime_outputs(source, {name: x.copy() for name, x in feed.items()}))
+        feed |= {"past_key": results["present_key"], "past_value": results["present_value"]}
+    with pytest.raises(tk.RunError, match="no padding"):
+        model.run(feed | {"last": np.array([4, 2], np.int32), "mask": np.ones(5, bool)})

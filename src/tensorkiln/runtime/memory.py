@@ -30,6 +30,11 @@ def allocate_pages(size: int) -> Array:
     return block[start : start + size]
 
 
+def with_room_to_grow(size: int, earlier: int) -> int:
+    """What has grown a little, as a cache does, will grow again. Pages cost nothing until they are touched."""
+    return size + size // 2 if earlier < size < 2 * earlier else size
+
+
 class Recycler:
     """Makes arrays whose memory comes back when they and all their views are gone.
 
@@ -51,8 +56,7 @@ class Recycler:
         except IndexError:
             block = None
         if block is None or not size <= block.size <= 2 * size:
-            # An output that has grown, such as a cache, will grow again. Pages cost nothing until they are touched.
-            block = allocate_pages(size + size // 2 if 0 < self._last_size < size else size)
+            block = allocate_pages(with_room_to_grow(size, self._last_size))
         self._last_size = size
         # NumPy makes views refer to the first array over a foreign buffer, so the lease outlives them all.
         lease = np.frombuffer(block.data, np.uint8, size)

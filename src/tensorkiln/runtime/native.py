@@ -13,7 +13,7 @@ from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.context import NEEDS_CAPACITY, Context
 from tensorkiln.runtime.description import Description, LibraryMemory, mismatch
 from tensorkiln.runtime.manifest import Manifest, Shape
-from tensorkiln.runtime.memory import allocate_pages
+from tensorkiln.runtime.memory import allocate_pages, with_room_to_grow
 from tensorkiln.runtime.program_cache import program_folder
 from tensorkiln.support.library import load_library, unload_library
 from tensorkiln.support.machine import this_platform
@@ -156,7 +156,7 @@ class NativeContext(Context):
         size = c_size_t()
         status: int = self._api.context_prepare(self.handle, (c_int64 * len(dimensions))(*dimensions), byref(size))
         if not status and size.value > self._workspace.size:
-            self._grow_workspace(size.value)
+            self._grow_workspace(with_room_to_grow(size.value, self._workspace.size))
         return status
 
     def _sizes(self, function: str, count: int, *arguments: int) -> Shape:

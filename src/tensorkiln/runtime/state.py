@@ -25,6 +25,8 @@ _LEAST_ROOM = 64
 class _Filled(NamedTuple):
     length: int
     writer: Context
+    view: weakref.ref[Array]
+    """The one that the run returned."""
 
 
 class _Claim(NamedTuple):
@@ -62,8 +64,8 @@ class GrowingCaches:
 
         outputs = context.run_prepared(inputs, output)
         for cache, length in zip(manifest.caches, lengths, strict=True):
-            self._filled[id(inputs[cache.input])] = _Filled(length, context)
             outputs[cache.output] = view = _first(inputs[cache.input], cache.axis, length)
+            self._filled[id(inputs[cache.input])] = _Filled(length, context, weakref.ref(view))
             if manifest.device:
                 view.flags.writeable = False
         return outputs
@@ -112,7 +114,9 @@ class GrowingCaches:
         buffer = view.base
         if not isinstance(buffer, np.ndarray) or (filled := self._filled.get(id(buffer))) is None:
             return None
-        is_whole = buffer.ndim == view.ndim and _layout(view) == _layout(_first(buffer, axis, filled.length))
+        whole = _first(buffer, axis, filled.length)
+        # Reading an address is slow, and the view that was handed out cannot have moved.
+        is_whole = _layout(view) == _layout(whole) and (view is filled.view() or view.ctypes.data == whole.ctypes.data)
         is_ours = is_whole and self._filled.pop(id(buffer), None) is filled
         return _Claim(buffer, buffer.shape[axis], filled.writer) if is_ours else None
 
@@ -128,4 +132,4 @@ def _first(buffer: Array, axis: int, length: int) -> Array:
 
 
 def _layout(array: Array) -> tuple[object, ...]:
-    return array.ctypes.data, array.shape, array.strides, array.dtype
+    return array.shape, array.strides, array.dtype

@@ -6,7 +6,17 @@ import pytest
 from onnx import helper
 
 import tensorkiln as tk
-from models import assert_agrees, assert_same, f32, i64, load, normal, onnxruntime_outputs, parse, with_graph
+from models import (
+    assert_agrees,
+    assert_same,
+    f32,
+    grouped_attention_with_cache,
+    i64,
+    load,
+    normal,
+    onnxruntime_outputs,
+    with_graph,
+)
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.progress import Progress
@@ -117,26 +127,9 @@ def test_grouped_attention(name):
     assert_agrees(*GROUPED[name])
 
 
-def with_total_from_a_mask(dtype=np.float32):
-    """As onnxruntime-genai writes it: the total length is that of a mask."""
-    element = {np.float32: "float", np.float16: "float16"}[dtype]
-    caches = f"{element}[b,2,p,d] past_key, {element}[b,2,p,d] past_value"
-    model = parse(
-        f"""({element}[b,s,128] x, int32[b] last, bool[total] mask, {caches})
-        => ({element}[b,s,64] y, {element}[b,2,?,d] present_key, {element}[b,2,?,d] present_value) {{
-            size = Size(mask)
-            length = Cast<to=6>(size)
-            y, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(
-                x, "", "", past_key, past_value, last, length)
-        }}"""
-    )
-    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-    return model
-
-
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=pytest.mark.slow)])
 def test_grouped_attention_appends_in_place(dtype):
-    source = with_total_from_a_mask(dtype)
+    source = grouped_attention_with_cache(dtype)
     model = tk.compile(source, state="auto", threads=1)
     # A prompt with padding, in a cache that grows, and then in one that has room to spare.
     for capacity in (0, 9):
