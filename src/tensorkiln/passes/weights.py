@@ -16,9 +16,9 @@ from tensorkiln.ops.primitives.reindex import move_axis
 _FEWEST_ELEMENTS = 1 << 14
 _BLOCK = {4: 32, 8: 128}
 """With its float32 scale, a weight then takes 5 bits or 8.25."""
-_STRETCHES = {4: (1.0, 0.94, 0.88, 1.06), 8: (1.0,)}
-"""The scales that are tried for a block, over the one that just holds its largest weight."""
-_COLUMNS_AT_ONCE = 512
+_STRETCHES = (1.0, 0.95, 0.9, 1.05, 1.11)
+"""The steps that are tried for a block of int4, over the one that just holds its largest weight."""
+_COLUMNS_AT_ONCE = 128
 
 
 def weight_rules(bits: int) -> tuple[Rule, ...]:
@@ -66,14 +66,25 @@ def quantize_blocks(matrix: Array, bits: int) -> tuple[Array, Array]:
         tight = np.where(high > -low, high, low) / -half
         is_zero = np.abs(tight) < np.finfo(np.float32).tiny
         tight = np.where(is_zero, 1, tight)
-        tried = [tight * stretch for stretch in _STRETCHES[bits]]
-        errors = [((_levels(weights, each, half) - weights / each) ** 2).sum(1, keepdims=True) for each in tried]
-        costs = [error * stretch**2 for error, stretch in zip(errors, _STRETCHES[bits], strict=True)]
-        best = np.choose(np.argmin(costs, 0), tried)
-        words[columns] = packed(_levels(weights, best, half).astype(np.int8).reshape(blocks * block, -1)[:depth], bits)
-        scales[columns] = np.where(is_zero, 0, best)[:, 0]
+        units = weights / tight
+        levels, step = _fitted(units, half) if bits == 4 else (_levels(units, 1.0, half), 1)
+        words[columns] = packed(levels.astype(np.int8).reshape(blocks * block, -1)[:depth], bits)
+        scales[columns] = np.where(is_zero, 0, tight * step)[:, 0]
     return words, scales
 
 
-def _levels(weights: Array, scales: Array, half: int) -> Array:
-    return np.asarray(np.rint(weights / scales).clip(-half, half - 1))
+def _fitted(units: Array, half: int) -> tuple[Array, Array]:
+    """Of a few roundings of each block, the one with the least error once its step is fitted by least squares."""
+    steps, explained = [], []
+    for stretch in _STRETCHES:
+        levels = _levels(units, stretch, half)
+        along, length = (np.einsum("bkn,bkn->bn", levels, other)[:, None] for other in (units, levels))
+        steps.append(along / np.maximum(length, 1))
+        explained.append(steps[-1] * along)
+    best = np.argmax(explained, 0)
+    return _levels(units, np.float32(_STRETCHES)[best], half), np.choose(best, steps)
+
+
+def _levels(units: Array, steps: Array | float, half: int) -> Array:
+    levels = np.rint(units / steps)
+    return np.asarray(levels.clip(-half, half - 1, out=levels))
