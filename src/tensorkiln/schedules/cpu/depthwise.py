@@ -169,6 +169,9 @@ class PointwiseThenDepthwise(DepthwiseWindow):
     def __post_init__(self) -> None:
         object.__setattr__(self, "_operations", sum(isinstance(node, Operation) for node in Access(self.source).nodes))
 
+    def arithmetic_share(self, config: Patch) -> float:
+        return self.instruction.slots_per_product
+
     def _product_cycles(self, tile: Tile, pixels: Size, channels: int) -> float:
         flushing = FLUSH_OPERATIONS * bool(inner_sums(self.sums))
         return tile.cycles(self.target, pixels, channels, terms_in(self.sums), self._operations + flushing)

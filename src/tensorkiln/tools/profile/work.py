@@ -41,7 +41,9 @@ class Work:
 def count_work(compiled: CompiledGroup, dimensions: Dimensions, in_place: bool) -> Work:
     group = compiled.group
     flops = {member: dimensions.size(nominal_flops(member)) for member in group.members}
-    saved = round(flops[group.anchor] * (1 - compiled.kernel.arithmetic_share)) if group.anchor else 0
+    # In a band, the product comes before the anchor.
+    first_sums = next((flops[member] for member in group.members if reduces(member)), 0)
+    saved = round(first_sums * (1 - compiled.kernel.arithmetic_share))
     touched = _touched_elements(group, dimensions)
     sizes = {buffer: touched[value] * value.dtype.bytes for buffer, value in compiled.arguments.items()}
     weights = {buffer: sizes.pop(buffer) for buffer, value in compiled.arguments.items() if value.data is not None}
