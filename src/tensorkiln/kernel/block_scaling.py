@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from tensorkiln.core.dtypes import F32, I32
-from tensorkiln.core.symbolic import Size, ceil_div, index, maximum
+from tensorkiln.core.symbolic import Size, Symbol, ceil_div, index, maximum
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, compute
 from tensorkiln.kernel.expr import Expr, Index, Opcode, apply, fma, guard, select
 
@@ -29,7 +29,7 @@ _WIDEST_VECTOR = 16
 _INFINITY = 2.0**20
 """What an infinity becomes in a block that is scaled to below 4. The other terms then round to zero."""
 _INFINITY_BITS = 0x7F800000
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 """A float32 of this size has a whole number in its low bits."""
 
 
@@ -52,6 +52,15 @@ class Blocks:
 def scaled(products: Expr, left_scale: Expr, right_scale: Expr) -> Expr:
     """The right operand's scale comes first, since it cancels the size of the integers."""
     return products.cast(F32) * right_scale.bitcast(F32) * left_scale.bitcast(F32)
+
+
+def peak_bits(terms: Stage, term: Symbol) -> Stage:
+    """The bits of each block's largest magnitude. As integers, a NaN is larger than an infinity."""
+
+    def peak(*block: Size) -> Reduction:
+        return Reduction(Reducer.MAX, (term,), terms[*block, term].bitcast(I32) & 0x7FFFFFFF)
+
+    return compute("peak", terms.shape[:-1], peak)
 
 
 class RoundingStages(NamedTuple):
@@ -98,8 +107,7 @@ def rounded(x: Tensor, blocks: Blocks, gain: float = 1) -> RoundingStages:
         return guard([blocks.words // _WIDEST_VECTOR * _WIDEST_VECTOR - 1 - place], pair, last)
 
     terms = _in_blocks(x, blocks)
-    # As integers, a NaN is larger than an infinity.
-    peak = compute("peak", shape, lambda *i: Reduction(Reducer.MAX, (term,), terms[*i, term].bitcast(I32) & 0x7FFFFFFF))
+    peak = peak_bits(terms, term)
     power = compute("power", shape, lambda *i: (apply(Opcode.MAX, 254 - (peak[i] >> 23), 1) << 23).bitcast(F32))
     units = compute("units", (*shape, blocks.terms + 1), unit)
     squares = compute("squares", shape, lambda *i: Reduction(Reducer.SUM, (term,), units[*i, term] * units[*i, term]))
@@ -133,5 +141,5 @@ def _in_blocks(x: Tensor, blocks: Blocks) -> Stage:
 
 
 def _pair(low: Expr, high: Expr, factor: Expr) -> Expr:
-    low, high = (fma(term, factor, _ROUNDER).bitcast(I32) for term in (low, high))
+    low, high = (fma(term, factor, ROUNDER).bitcast(I32) for term in (low, high))
     return (low & 0xFFFF) | (high << 16)

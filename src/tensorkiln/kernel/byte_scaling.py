@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tensorkiln.core.dtypes import F32, I32, U8
 from tensorkiln.core.symbolic import Size, index
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, compute
+from tensorkiln.kernel.block_scaling import ROUNDER, peak_bits
 from tensorkiln.kernel.expr import Expr, Opcode, apply, case, fma, guard
 from tensorkiln.kernel.instructions import Word
 
@@ -19,8 +20,7 @@ SCALE, SUM, STRIDE = WORDS, WORDS + 1, WORDS + 2
 """Places among a block's words, and how many those are."""
 LEAST_PEAK = 1e-35
 """Its reciprocal times `LARGEST` is finite."""
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
-"""A float32 of this size has a whole number in its low bits."""
+_ROUNDER_BITS = 0x4B400000
 
 
 class ByteStages(NamedTuple):
@@ -49,11 +49,10 @@ def rounded_to_bytes(x: Tensor) -> ByteStages:
         return guard([WORDS - 1 - place], packed, case(place - WORDS, [scale.bitcast(I32), total[block]]))
 
     terms = compute("terms", (*shape, TERMS), lambda *i: x[*i[:-2], i[-2] * TERMS + i[-1]])
-    # As integers, a NaN is larger than an infinity.
-    peak = compute("peak", shape, lambda *i: Reduction(Reducer.MAX, (term,), terms[*i, term].bitcast(I32) & 0x7FFFFFFF))
+    peak = peak_bits(terms, term)
     factor = compute("factor", shape, lambda *i: LARGEST / largest(*i))
     levels = compute(
-        "levels", terms.shape, lambda *i: fma(terms[i], factor[i[:-1]], _ROUNDER).bitcast(I32) - _ROUNDER_BITS
+        "levels", terms.shape, lambda *i: fma(terms[i], factor[i[:-1]], ROUNDER).bitcast(I32) - _ROUNDER_BITS
     )
     total = compute("total", shape, lambda *i: Reduction(Reducer.SUM, (term,), levels[*i, term]))
     narrow = compute("bytes", terms.shape, lambda *i: levels[i].cast(U8))

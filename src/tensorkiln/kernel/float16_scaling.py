@@ -15,7 +15,8 @@ from typing import NamedTuple, Self
 
 from tensorkiln.core.dtypes import F32, I32, U16
 from tensorkiln.core.symbolic import Shape, Size, index
-from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, compute
+from tensorkiln.kernel.algorithm import Stage, Tensor, compute
+from tensorkiln.kernel.block_scaling import peak_bits
 from tensorkiln.kernel.expr import Expr, Index, Opcode, apply, guard
 from tensorkiln.kernel.instructions import Word, narrowed, part
 
@@ -74,6 +75,6 @@ def rounded_to_float16(x: Tensor, runs: Runs) -> Float16Stages:
         return guard([runs.depth - 1 - place], narrowed(terms[i] * power[row]), half_of_scale)
 
     terms = compute("terms", (*shape, length), lambda *i: guard([depth - 1 - i[-1]], x[*i[:-2], i[-1]], 0))
-    peak = compute("peak", shape, lambda *i: Reduction(Reducer.MAX, (term,), terms[*i, term].bitcast(I32) & 0x7FFFFFFF))
+    peak = peak_bits(terms, term)
     power = compute("power", shape, power_of_two)
     return Float16Stages(terms, peak, power, compute("words", (*shape, length), word))
