@@ -73,7 +73,8 @@ def _grow_in_place(graph: Graph, input_name: str, output_name: str, typical_room
     if ends <= {None}:
         if _changes_shape(past.type, present):
             raise ModelError(message)
-        graph.require_shape(past.shape, present.shape, message)
+        unequal = f"the state {output_name!r} must have the type of {input_name!r}, and would be {present.type}"
+        graph.require_shape(past.shape, present.shape, unequal)
         return None
     (axis, after), *others = filter(None, ends)
     before = past.shape[axis]
