@@ -183,10 +183,16 @@ def _mask_first_row(allowed):
 
 def windowed_attention(s):
     """Heads that may share their keys, and windows that may be empty, or reach past either end of the keys."""
-    queries, past, depth, features = s.free(s.lanes, 4 * s.lanes), s.free(128), s.edge(4, s.lanes), _columns(s)
+    queries, past, depth, features = (
+        s.free(s.lanes, 4 * s.lanes),
+        s.free(128),
+        s.pick(s.edge(4), 2 * s.lanes),
+        _columns(s),
+    )
     keys, heads = s.pick(past + queries, past) or 1, [s.pick(1, 2), s.pick(1, 3, 5)]
     shared = s.pick(heads, [heads[0], 1], [heads[0], 1])
-    cached = s.pick(transpose(s.input(*shared, keys, depth), (0, 1, 3, 2)), s.input(*shared, depth, keys))
+    by_key = transpose(s.input(*shared, keys, depth), (0, 1, 3, 2))
+    cached = s.pick(by_key, by_key, s.input(*shared, depth, keys))
     operands = s.input(*heads, queries, depth), cached, s.input(*shared, keys, features)
     last = s.pick(past, past, 0, -2, 3)
     window = s.pick(KeyWindow(None, last), KeyWindow(last - s.pick(0, 20, 150), last), KeyWindow(last, None))

@@ -26,6 +26,8 @@ from tensorkiln.kernel.statements import (
     Store,
 )
 
+_CACHE_LINE_BYTES = 64
+
 
 @dataclass(frozen=True)
 class CFunction:
@@ -102,7 +104,9 @@ class FunctionPrinter:
                 start = size(offset * buffer.dtype.bytes)
                 line(f"uintptr_t {cursor} = (uintptr_t){self._values.buffer(buffer)} + ({start});")
             case Prefetch(buffer, stride_bytes):
-                line(f"__builtin_prefetch((const void *){self._cursors[buffer]}, 0, 2);")
+                for ahead in range(0, max(stride_bytes, 1), _CACHE_LINE_BYTES):
+                    address = f"({self._cursors[buffer]} + {ahead})" if ahead else self._cursors[buffer]
+                    line(f"__builtin_prefetch((const void *){address}, 0, 2);")
                 line(f"{self._cursors[buffer]} += {stride_bytes};")
 
     def _loop(self, loop: For) -> None:

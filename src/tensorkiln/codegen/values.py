@@ -1,7 +1,7 @@
 """Value expressions as C, in scalars or in GNU vector types.
 
-A vector of booleans is a vector of int32 masks. Whatever has no vector form, such as a strided
-load, is computed lane by lane.
+A vector of booleans is a vector of int32 masks. Whatever has no vector form, such as most strided
+loads, is computed lane by lane.
 """
 
 from __future__ import annotations
@@ -219,6 +219,8 @@ class ValuePrinter:
                 return self._define(self._type(node), shared or self._element(node.buffer, node.offset))
             case Load() if self._lanes and stride_along(node.offset, self._lanes.variable) == 1:
                 return self._load_vector(node, self._lanes)
+            case Load() if pairs := self._pairs_around(node):
+                return self._load_alternate(node, *pairs)
             case Guard() if (margin := self._uniform_margin(node.margin)) is not None:
                 return self._choose(node, [f"if ({self._scopes.size(margin)} >= 0)", "else"])
             case Case() if not (self._lanes and self._lanes.variable in symbols_of(node.position)):
@@ -289,6 +291,22 @@ class ValuePrinter:
         if load.dtype == BOOL:
             text = f"__builtin_convertvector({text} != 0, {self._vector_type(BOOL)})"
         return self._define(self._type(load), text)
+
+    def _pairs_around(self, load: Load) -> tuple[Size, int] | None:
+        """If the lanes take one of each pair in two vectors of a kernel's own: where those start, and which one."""
+        lanes, buffer = self._lanes, load.buffer
+        if not lanes or lanes.count != lanes.width or stride_along(load.offset, lanes.variable) != 2:
+            return None
+        first = lanes.first(load.offset)
+        is_own = buffer.is_padded and not buffer.is_constant and buffer.size % 2 == 0 and load.dtype == F32
+        return (first - first % 2, side) if is_own and isinstance(side := first % 2, int) else None
+
+    def _load_alternate(self, load: Load, start: Size, side: int) -> str:
+        assert self._lanes
+        kind, width = self._type(load), self._lanes.width
+        vectors = (f"TK_LOAD({kind}, &{self._element(load.buffer, start + n)})" for n in (0, width))
+        picked = map(str, range(side, 2 * width, 2))
+        return self._define(kind, f"__builtin_shufflevector({', '.join((*vectors, *picked))})")
 
     def _uniform_margin(self, margin: Size) -> Size | None:
         """A margin of the same sign that is equal in all lanes, if there is one."""

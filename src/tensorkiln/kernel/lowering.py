@@ -245,7 +245,7 @@ class _FunctionBuilder:
             point = replace(point, limits={**point.limits, **regions}, prefetches=(*point.prefetches, *rules))
         for rule in rules:
             stored, last = point.storage[rule.tensor], [span.stop - 1 for span in regions[rule.tensor]]
-            block.append(StartPrefetch(stored.buffer, stored.offset(last) + 1))
+            block.append(StartPrefetch(stored.buffer, stored.offset(last) + 1 + rule.lead))
         block += [
             Prefetch(point.storage[r.tensor].buffer, r.stride_bytes) for r in point.prefetches if r.during is loop
         ]

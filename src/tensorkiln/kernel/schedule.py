@@ -79,6 +79,7 @@ class PrefetchRule:
     after: Loop
     during: Loop
     stride_bytes: int
+    lead: int = 0
 
 
 class Schedule:
@@ -258,13 +259,16 @@ class Schedule:
             raise ScheduleError(f"{tensor.name} has no panels of {layout.panel_width} on axis {layout.panel_axis}")
         self.layouts[tensor] = layout
 
-    def prefetch(self, tensor: Tensor, after: Loop, during: Loop, stride_bytes: int) -> None:
-        """Fetch what follows the part of a tensor that one iteration of `after` reads, a stride each `during`."""
+    def prefetch(self, tensor: Tensor, after: Loop, during: Loop, stride_bytes: int, lead: int = 0) -> None:
+        """Fetch what follows the part of a tensor that one iteration of `after` reads, a stride each `during`.
+
+        It starts `lead` elements further on.
+        """
         if tensor not in self.tensors:
             raise ScheduleError(f"cannot prefetch {tensor.name}, which {self.output.name} does not read")
         if any(rule.tensor is tensor and rule.after is after for rule in self.prefetches):
             raise ScheduleError(f"{tensor.name} is already prefetched after {after.name}")
-        self.prefetches.append(PrefetchRule(tensor, after, during, stride_bytes))
+        self.prefetches.append(PrefetchRule(tensor, after, during, stride_bytes, lead))
 
     def specialize(self, loop: Loop) -> None:
         """Give the loop's body a second copy without guards, for the iterations in which all of them hold."""

@@ -128,7 +128,7 @@ class StartPrefetch:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Fetches the cache line at the buffer's cursor, then moves the cursor on."""
+    """Fetches the cache lines of one stride from the buffer's cursor, then moves the cursor on."""
 
     buffer: Buffer
     stride_bytes: int

@@ -25,6 +25,9 @@ from tensorkiln.schedules.cpu.scaled_attention import WINDOW_GRAIN, ScaledAttent
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.operands import is_view
 
+_MOST_VECTORS = 64
+"""In a key whose products are unrolled."""
+
 
 def attentions(target: Target, epilogue: Epilogue, op: Attention, *operands: Tensor) -> Iterator[KernelFamily[Any]]:
     if target.features & {"avx2", "neon"}:
@@ -33,7 +36,7 @@ def attentions(target: Target, epilogue: Epilogue, op: Attention, *operands: Ten
     keys_are_view = None not in map(Access(stages.keys).stride, stages.keys.axes[-2:])
     masks = tuple(x for x in operands[3:] if x.is_constant and len(x.shape) > 1)
     common = (target, epilogue, keys_are_view, is_view(stages.values, contiguous=True), masks)
-    chunked = ChunkedAttention(target, epilogue, op.in_chunks, **vars(stages))
+    chunked = _chunked(target, epilogue, op, stages, *operands)
     for_decoder = chunked if (op.window.ends or chunked.group > 1) and stages.scores.dtype == F32 else None
     blocked = BlockedAttention(*common, instruction=multiply_add_for(target), chunked=for_decoder, **vars(stages))
     yield from filter(None, (blocked, blocked.single(), for_decoder))
@@ -41,6 +44,38 @@ def attentions(target: Target, epilogue: Epilogue, op: Attention, *operands: Ten
         products = _ScaledProducts(instruction := dot_product_for(target, I16), bool(op.window.ends))
         in_words: AttentionStages = op.stages(*operands, score=products.score, mix=products.mix)
         yield ScaledAttention(*common, instruction=instruction, in_float=blocked, **vars(in_words), **products.stages)
+
+
+def _chunked(
+    target: Target, epilogue: Epilogue, op: Attention, plain: AttentionStages, *operands: Tensor
+) -> ChunkedAttention:
+    lanes, depth, folds = target.lanes(F32), plain.queries.shape[-1], list[Stage]()
+
+    def score(queries: Tensor, keys: Tensor) -> Stage:
+        """Neighbouring lanes are added for many keys at once, where one key's would leave most of a vector unused."""
+        *rows, count = product_shape(queries.shape, keys.shape)
+        vector = index("vector", depth // lanes)
+
+        def lane_sum(*i: Size) -> Reduction:
+            term = vector * lanes + i[-1] % lanes
+            key = read_broadcast(keys, (*i[:-2], term, i[-1] // lanes)[-len(keys.shape) :])
+            return Reduction(Reducer.SUM, (vector,), read_broadcast(queries, (*i[:-1], term)) * key)
+
+        sums = compute("lane_sums", (*rows, count * lanes), lane_sum)
+        for _ in range(lanes.bit_length() - 1):
+            folds.append(sums)
+            sums = _pairs_added(sums)
+        return sums
+
+    is_short = isinstance(depth, int) and depth % lanes == 0 and 0 < depth <= _MOST_VECTORS * lanes
+    runs_along_depth = Access(plain.keys).contiguous_axis() == len(plain.keys.axes) - 2
+    stages = op.stages(*operands, score=score) if is_short and runs_along_depth else plain
+    return ChunkedAttention(target, epilogue, op.in_chunks, tuple(folds), **vars(stages))
+
+
+def _pairs_added(x: Stage) -> Stage:
+    shape = (*x.shape[:-1], x.shape[-1] // 2)
+    return compute("folded", shape, lambda *i: x[*i[:-1], 2 * i[-1]] + x[*i[:-1], 2 * i[-1] + 1])
 
 
 def _widened_by_instruction(x: Tensor) -> Tensor:

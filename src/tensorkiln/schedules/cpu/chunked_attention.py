@@ -10,6 +10,9 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tensorkiln.core.indexing import stride_along
+from tensorkiln.core.symbolic import Symbol, product
+from tensorkiln.kernel.algorithm import Stage, extent_of
 from tensorkiln.kernel.attention_stages import AttentionStages, ChunkStages
 from tensorkiln.kernel.schedule import Loop, Schedule
 from tensorkiln.schedules import costs
@@ -20,6 +23,10 @@ from tensorkiln.schedules.family import KernelFamily
 from tensorkiln.schedules.vectors import unrolled_vectors
 
 _CHUNKS = (256, 128, 512)
+_LEAD_BYTES, _LONGEST_ROW_BYTES = 8192, 1024
+"""How far ahead the cache is fetched, and up to what length of a key. At 2 KiB ahead, nothing was gained."""
+_HEADS_TOGETHER = 4
+"""Their scores' sums are independent, which hides the latency of each."""
 _ACROSS_LANES_CYCLES = 4
 """For a score: adding up its lanes, and its share of the softmax."""
 
@@ -35,6 +42,8 @@ class Chunking:
 class ChunkedAttention(KernelFamily[Chunking], AttentionStages):
     name = "chunked_attention"
     in_chunks: Callable[[AttentionStages, int], ChunkStages]
+    folds: tuple[Stage, ...]
+    """If the scores are summed lane by lane: those sums, with a key's side by side, and then each halving of them."""
 
     @property
     def group(self) -> int:
@@ -84,25 +93,49 @@ class ChunkedAttention(KernelFamily[Chunking], AttentionStages):
         s.compute_root(chunks.parts)
         panels, vector, lane = split_columns(s, features, tile)
         if self.group == 1:
-            accumulate(s, chunks.mixed, panels, tile)
+            key, _ = accumulate(s, chunks.mixed, panels, tile, most_terms=1)
         else:
             head_tiles, head = split_rows(s, rows.pop(-2), self.group, tile)
             s.reorder(rows[-1], chunk, panels, head_tiles, head, vector, lane)
-            accumulate(s, chunks.mixed, head_tiles, tile, row_axis=-4)
+            key, _ = accumulate(s, chunks.mixed, head_tiles, tile, row_axis=-4, most_terms=1)
         s.parallel(*rows, chunk)
+        _prefetch(s, self.values, self.values.axes[-2], key)
         return chunk
 
     def _score(self, s: Schedule, task: Loop, lanes: int) -> None:
-        s.compute_at(self.queries, task)
+        for stage in (self.queries, self.scores):
+            s.compute_at(stage, task)
         s.vectorize(s.loops(self.queries)[-1], lanes)
-        s.compute_at(self.scores, task)
-        *rows, key, term = s.loops(self.scores)
-        if Access(self.keys).contiguous_axis() == len(self.keys.axes) - 1:
-            s.reorder(term, *s.vectorize(key, lanes))
-            return
-        vectors, _ = s.vectorize(term, lanes)
-        if isinstance(self.queries.shape[-1], int) and self.queries.shape[-1] <= 16 * lanes:
-            s.unroll(vectors)
-        if self.group > 1:
-            s.reorder(key, *rows[-2:])
-            s.unroll(s.split(rows[-2], 4)[1])
+        *rows, key = s.loops(self.scores)[: len(self.scores.axes)]
+        if self.folds:
+            self._score_by_folding(s, rows, key, lanes)
+        elif Access(self.keys).contiguous_axis() == len(self.keys.axes) - 1:
+            s.reorder(s.loops(self.scores)[-1], *s.vectorize(key, lanes))
+        else:
+            s.vectorize(s.loops(self.scores)[-1], lanes)
+
+    def _score_by_folding(self, s: Schedule, rows: list[Loop], key: Loop, lanes: int) -> None:
+        """A vector's worth of keys at a time, so that their sums stay in the nearest cache."""
+        tile, lane = s.vectorize(key, lanes)
+        s.reorder(tile, *rows, lane)
+        sums, *halved = self.folds
+        for stage in self.folds:
+            s.compute_at(stage, tile)
+        for stage in halved:
+            unrolled_vectors(s, s.loops(stage)[-1], lanes)
+        *rows, places, term = s.loops(sums)
+        key, lane = s.vectorize(places, lanes)
+        heads = s.split(rows.pop(-2), _HEADS_TOGETHER) if self.group > 1 else ()
+        s.reorder(*rows, key, *heads[:1], term, *heads[1:], lane)
+        s.unroll(term, *heads[1:])
+        _prefetch(s, self.keys, self.keys.axes[-1], key)
+
+
+def _prefetch(s: Schedule, cache: Stage, key: Symbol, loop: Loop) -> None:
+    """In a loop over keys. The processor's own prefetcher keeps too few lines on their way to cover the arithmetic."""
+    access = Access(cache)
+    if len(access.reads) == 1 and isinstance(stride := stride_along(access.offsets[0], key), int):
+        tensor, element_bytes = access.reads[0].tensor, access.reads[0].dtype.bytes
+        is_one_run = stride * extent_of(key) == product(cache.shape[-2:])
+        if is_one_run and stride * element_bytes <= _LONGEST_ROW_BYTES:
+            s.prefetch(tensor, loop, loop, stride * element_bytes, lead=_LEAD_BYTES // element_bytes)

@@ -16,7 +16,7 @@ from tensorkiln.frontend.onnx.registry import contrib
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import norms, transformer
 from tensorkiln.ops.composites.activations import clip
-from tensorkiln.ops.composites.grids import positions
+from tensorkiln.ops.composites.grids import diagonals, positions
 from tensorkiln.ops.composites.indexing import pick_along_axis, take
 from tensorkiln.ops.composites.shaping import split, unsqueeze
 from tensorkiln.ops.composites.transformer import bias_unless, merge_heads, repeat_heads, split_heads
@@ -134,6 +134,10 @@ def group_query_attention(
     key_places = ew.add(unsqueeze(first, [1, 2]), columns) if first else columns
     places, ends = unsqueeze(places, [1, 3]), unsqueeze(ends, [1, 3])
     is_visible = _visible(key_places, places, ends, causal, local_window_size)
+    if causal and not (first or query_lengths):
+        # No sequence is longer than the total. That hides nothing more, but the shapes say it, so it can bound loops.
+        latest = graph.sizes(maximum(total_length - length, 0))
+        is_visible = ew.bit_and(is_visible, ew.less_equal(diagonals(graph, length, count + extra), latest))
     biases = [_bias_at(attention_bias, key_places, total_length, first is not None)] if attention_bias else []
     scores = transformer.scores(queries, keys, biases, scale, softcap)
     logits = ew.add(scores, bias_unless(is_visible, -math.inf, queries))
