@@ -12,7 +12,14 @@ import typer
 from tensorkiln.cli import app
 
 SURFACE = Path(__file__).with_name("surface.txt")
-MODULES = ["tensorkiln", "tensorkiln.images", "tensorkiln.lang", "tensorkiln.onnx_backend", "tensorkiln.torch"]
+MODULES = [
+    "tensorkiln",
+    "tensorkiln.images",
+    "tensorkiln.lang",
+    "tensorkiln.onnx_backend",
+    "tensorkiln.text",
+    "tensorkiln.torch",
+]
 
 
 def parameters_of(name, function):

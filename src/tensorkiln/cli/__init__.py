@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tensorkiln import __version__
-from tensorkiln.cli import bench, build, compile, images, inspect, profile, quantize, run, tune, verify
+from tensorkiln.cli import bench, build, compile, generate, images, inspect, profile, quantize, run, tune, verify
 from tensorkiln.core.errors import TensorkilnError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -22,6 +22,7 @@ app.command("profile")(profile.command)
 app.command("tune")(tune.command)
 app.command("quantize")(quantize.command)
 app.command("images")(images.command)
+app.command("generate")(generate.command)
 app.command("build")(build.command)
 
 

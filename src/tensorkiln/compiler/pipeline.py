@@ -98,7 +98,7 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
 
 
 @contextmanager
-def _collecting_rarely() -> Iterator[None]:
+def collecting_rarely() -> Iterator[None]:
     """At Python's usual pace, the cycle collector spends a sixth of the time walking the growing graph."""
     usual, *older = gc.get_threshold()
     is_ours = 0 < usual < _OBJECTS_BETWEEN_COLLECTIONS
@@ -111,7 +111,7 @@ def _collecting_rarely() -> Iterator[None]:
             gc.set_threshold(usual, *older)
 
 
-@_collecting_rarely()
+@collecting_rarely()
 def compile_model(source: Source, options: Options, progress: Progress | None = None) -> Compilation:
     progress = progress or Progress()
     recorded = {each.tier: recorded_choices(options.records, each, options.strict_math) for each in options.tiers}

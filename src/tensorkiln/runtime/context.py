@@ -61,12 +61,16 @@ class Context(ABC):
     def run_prepared(self, inputs: list[Array], new_output: NewOutput) -> list[Array]:
         """Again with larger capacities, until they are enough."""
         while not self.run(inputs, outputs := [*map(new_output, self.manifest.outputs, self.output_shapes)]):
-            needed = self._sizes("context_needed_dimensions", len(self.dimensions))
             try:
-                self.prepare(self.input_shapes or [], dict(zip(self.dimensions, needed, strict=True)))
+                self.prepare(self.input_shapes or [], self.needed_dimensions())
             except InputError as error:
                 raise MemoryError(error) from error
         return [*map(_cut_down, outputs, self.read_output_shapes())]
+
+    def needed_dimensions(self) -> dict[str, int]:
+        """After a run that found a capacity too small."""
+        names = [dimension.name for dimension in self.manifest.dimensions]
+        return dict(zip(names, self._sizes("context_needed_dimensions", len(names)), strict=True))
 
     @abstractmethod
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:

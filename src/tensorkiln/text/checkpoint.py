@@ -22,43 +22,53 @@ _RESCALED_BY_LENGTH = ("dynamic", "longrope")
 
 
 @contextmanager
-def _reading(what: str) -> Iterator[None]:
+def _quietly() -> Iterator[None]:
+    """transformers' warnings and progress bars here are about calls that the user did not make."""
     logging = transformers.utils.logging
-    had_bars = logging.is_progress_bar_enabled()
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
-    except ModelError:
-        raise
-    except Exception as error:
-        raise ModelError(f"transformers cannot read {what}: {gist(error)}") from error
     finally:
+        logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
 
 
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        with _quietly():
+            yield
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(f"transformers cannot read {what}: {gist(error)}") from error
+
+
 def read_model(folder: Path) -> Any:
-    """Code that comes with a checkpoint is never run."""
+    """Code from the Hub is never run, be it the checkpoint's own or a kernel."""
     with _reading(str(folder)):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if config.is_encoder_decoder:
             is_speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
             reader = transformers.AutoModelForSpeechSeq2Seq if is_speech else transformers.AutoModelForSeq2SeqLM
-        elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and getattr(config, "is_decoder", True):
+        elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and _is_causal(config):
             reader = transformers.AutoModelForCausalLM
         else:
             raise _is_no_decoder((config.architectures or [config.model_type])[0])
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()  # Its report of missing weights is a table. Ours is one line.
-        try:
-            model, report = reader.from_pretrained(
-                folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
-        finally:
-            transformers.logging.set_verbosity(verbosity)
+        model, report = reader.from_pretrained(
+            folder, dtype=torch.float32, trust_remote_code=False, use_kernels=False, output_loading_info=True
+        )
     if missing := report["missing_keys"]:
         raise ModelError(f"the checkpoint is not a whole {type(model).__name__}: it lacks {min(missing)}")
     return model
+
+
+def _is_causal(config: Any) -> bool:
+    """An encoder such as BERT has a head for generating too, but looks ahead unless it was made a decoder."""
+    return type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING or bool(getattr(config, "is_decoder", False))
 
 
 def _is_no_decoder(name: str) -> ModelError:
@@ -90,11 +100,11 @@ def origin(model: Any) -> Path | None:
 def require_decoder(model: object) -> None:
     if not isinstance(model, transformers.PreTrainedModel):
         raise ModelError(f"a language model is a path, hf:ORG/REPO or a transformers model, not {type(model).__name__}")
-    is_causal = model.config.is_encoder_decoder or getattr(model.config, "is_decoder", True)
-    if not (model.can_generate() and is_causal):
+    if not (model.can_generate() and (model.config.is_encoder_decoder or _is_causal(model.config))):
         raise _is_no_decoder(type(model).__name__)
 
 
+@_quietly()
 def import_checkpoint(model: Any, context: int | None, has_half_cache: bool) -> Imported:
     model = _private_copy(model)
     context = chosen_context(context, _limit_positions(model))
@@ -135,7 +145,7 @@ def _feature_extractor(model: Any) -> Any:
         return None
     if not isinstance(model, transformers.WhisperForConditionalGeneration):
         raise UnsupportedError(
-            f"{type(model).__name__} takes {model.main_input_name}; only tokens and Whisper's are made"
+            f"{type(model).__name__} takes {model.main_input_name}, and of such models only Whisper is implemented"
         )
     folder = origin(model)
     if folder and (folder / "preprocessor_config.json").exists():

@@ -9,21 +9,20 @@ from types import ModuleType
 from typing import Any
 
 from tensorkiln.compiler.options import Options, PublicOptions, declarations
-from tensorkiln.compiler.pipeline import build
+from tensorkiln.compiler.pipeline import build, collecting_rarely
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.model import JustCompiled
 from tensorkiln.text.decoder import Decoder
+from tensorkiln.text.language_model import DECIDED_OPTIONS
 from tensorkiln.text.packages import require
 from tensorkiln.text.parts import DECODER, ENCODER, Parts
 from tensorkiln.text.sources import Network, locate, locate_tokenizer, read_json
 from tensorkiln.text.tokenizer import FILE as TOKENIZER_FILE
 
-DECIDED_OPTIONS = ("shapes", "constants", "outputs", "state", "pixels", "name")
-"""They would change the interface that `decoder.py` relies on."""
 
-
+@collecting_rarely()
 def compile_parts(
     source: object,
     tokenizer: object,
@@ -60,8 +59,8 @@ def compile_parts(
         return build(network.source, replace(options, name=name, **network.options), progress)
 
     decoder = Decoder(compiled(imported.decoder, DECODER), threads)
-    if decoder.manifest.measures_sizes or len(decoder.manifest.caches) != len(decoder.outputs) - 1:
-        raise UnsupportedError("a decoder must have only caches that grow, and no sizes that depend on its data")
+    if len(decoder.manifest.caches) != len(decoder.outputs) - 1:
+        raise UnsupportedError("the decoder does not only append to its caches, which generating needs")
     encoder = JustCompiled(compiled(imported.encoder, ENCODER), threads) if imported.encoder else None
     return Parts(replace(imported.settings, has_tokenizer=bool(definition), **chat), decoder, encoder, definition)
 

@@ -42,7 +42,10 @@ class Decoder(JustCompiled):
             context = self._resources().new_context()
         try:
             context.prepare_sizes(cache.dimensions | {TOKENS: len(ids), PAST: past})
-            context.run_at(cache.inputs, cache.outputs)
+            # A mixture of experts has sizes that depend on the data. Running again writes the same positions.
+            while not context.run_at(cache.inputs, cache.outputs):
+                cache.dimensions = context.needed_dimensions()
+                context.prepare_sizes(cache.dimensions)
         finally:
             self._idle.append(context)
         return logits
@@ -54,7 +57,7 @@ class KeyValueCache:
     def __init__(self, decoder: Decoder, encoded: Mapping[str, Array]) -> None:
         manifest = self._manifest = decoder.manifest
         self.inputs, self.outputs = (c_void_p * len(manifest.inputs))(), (c_void_p * len(manifest.outputs))()
-        self.dimensions = dict.fromkeys((dimension.name for dimension in manifest.dimensions), 0)
+        self.dimensions = {dimension.name: dimension.typical or 0 for dimension in manifest.dimensions}
         self._encoded = encoded
         self._buffers: dict[int, Array] = {}
         for number, tensor in enumerate(manifest.inputs):

@@ -8,9 +8,12 @@ from typing import Any
 from tensorkiln.text.parts import Parts
 from tensorkiln.text.session import Prompt, Session
 
+DECIDED_OPTIONS = ("shapes", "constants", "outputs", "state", "pixels", "name")
+"""They would change the interface that `decoder.py` relies on."""
+
 
 class LanguageModel:
-    """A compiled decoder with its tokenizer and any encoder, from `compile` or `load`. Its sessions run concurrently."""
+    """A compiled decoder with its tokenizer and any encoder, from `compile` or `load`. Sessions run concurrently."""
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import Dim, ExportedProgram
@@ -13,6 +14,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderD
 from tensorkiln.core import dim
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.frontend.torch.reader import calling_torch
+from tensorkiln.frontend.torch.synonyms import rename_operators
 from tensorkiln.text.decoder import SOURCE
 from tensorkiln.text.sources import Network, decoder_dimensions
 
@@ -53,6 +55,8 @@ class _Step(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        # transformers has renamed the parameter, model by model.
+        self.keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def forward(self, input_ids: torch.Tensor, past: Layers, encoded: Layers) -> dict[str, Any]:
         cache = _as_cache(past)
@@ -60,9 +64,9 @@ class _Step(torch.nn.Module):
             # The keys and values of cross-attention are given, so only the length of the encoder's result is read.
             unread = torch.zeros(1, encoded[0]["key"].shape[-2], self.model.config.hidden_size)
             both = EncoderDecoderCache(cache, _as_cache(encoded))
-            inputs = {"decoder_input_ids": input_ids, "encoder_outputs": (unread,), "past_key_values": both}
+            inputs = {"decoder_input_ids": input_ids, "encoder_outputs": (unread,), self.keyword: both}
         else:
-            inputs = {"input_ids": input_ids, "past_key_values": cache}
+            inputs = {"input_ids": input_ids, self.keyword: cache}
         with self.model.get_output_embeddings().register_forward_pre_hook(_last_position):
             logits = self.model(**inputs, use_cache=True).logits
         return {"logits": logits[0, -1], "present": _as_layers(cache)}
@@ -102,9 +106,8 @@ class LogMel(torch.nn.Module):
 def _first_cache(model: Any, source: torch.Tensor | None = None) -> Any:
     """That which the model leaves after one token. Its shapes say what no configuration says in one way."""
     token = torch.zeros(1, 1, dtype=torch.int64)
-    if source is None:
-        return model(input_ids=token, use_cache=True).past_key_values
-    return model(**{model.main_input_name: source}, decoder_input_ids=token, use_cache=True).past_key_values
+    inputs = {"input_ids": token} if source is None else {model.main_input_name: source, "decoder_input_ids": token}
+    return next((x for x in model(**inputs, use_cache=True).values() if isinstance(x, Cache)), None)
 
 
 def _examples(model: Any, cache: Any, length: int | None, dtype: torch.dtype) -> Layers:
@@ -124,7 +127,12 @@ def _has_other_state(model: Any) -> UnsupportedError:
 
 
 def _export(module: Any, inputs: tuple[Any, ...], shapes: tuple[Any, ...]) -> ExportedProgram:
-    return torch.export.export(module, inputs, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True)
+    with mock.patch("torch.fx.config.do_not_emit_stack_traces", True):
+        program = torch.export.export(
+            module, inputs, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
+        )
+    rename_operators(program)
+    return program
 
 
 def _along(layers: Layers, length: Any) -> list[dict[str, dict[int, Any]]]:
@@ -133,11 +141,9 @@ def _along(layers: Layers, length: Any) -> list[dict[str, dict[int, Any]]]:
 
 def trace(model: Any, context: int, has_half_cache: bool, extractor: Any = None) -> tuple[Network, Network | None]:
     """The decoder, and any encoder. With a feature `extractor`, that takes a window of samples, and else token ids."""
-    if "past_key_values" not in inspect.signature(model.forward).parameters:
-        raise _has_other_state(model)
     dtype = torch.float16 if has_half_cache else torch.float32
     with calling_torch(UnsupportedError, f"PyTorch cannot trace {type(model).__name__}"), torch.no_grad():
-        encoder, encoded, source_length = None, [], None
+        encoder, encoded, source_length = None, [], Dim.STATIC
         if model.config.is_encoder_decoder:
             if extractor is None:
                 features, source = torch.nn.Identity(), torch.zeros(1, _EXAMPLE_SOURCE, dtype=torch.int64)

@@ -21,6 +21,7 @@ from tensorkiln.frontend.torch.keys import Keys
 from tensorkiln.frontend.torch.layouts import restore_layouts
 from tensorkiln.frontend.torch.names import distinct, input_names, origin, output_names
 from tensorkiln.frontend.torch.reader import calling_torch
+from tensorkiln.frontend.torch.synonyms import is_renamed
 from tensorkiln.graph.graph import Graph, Value
 
 _WEIGHT_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -107,6 +108,8 @@ class Program:
 
 
 def _decomposed(exported: ExportedProgram, custom: set[str]) -> ExportedProgram:
+    if is_renamed(exported):
+        return exported
     with calling_torch(UnsupportedError, "PyTorch cannot decompose the program"):
         functional: ExportedProgram = with_buffers_for_written_constants(exported).run_decompositions(
             decompositions(custom)
