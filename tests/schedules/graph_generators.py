@@ -196,8 +196,9 @@ def windowed_attention(s):
     operands = s.input(*heads, queries, depth), cached, s.input(*shared, keys, features)
     last = s.pick(past, past, 0, -2, 3)
     window = s.pick(KeyWindow(None, last), KeyWindow(last - s.pick(0, 20, 150), last), KeyWindow(last, None))
-    op = Attention((Adjustment(ew.multiply, (None, 0)),), s.pick(False, True), window)
-    return finished(s, s.graph.add(op, *operands, s.graph.constant(depth**-0.5, F32)))
+    extras = [s.graph.constant(depth**-0.5, F32), *s.pick([], [s.input(1, 1, queries, keys)])]
+    adjustments = (Adjustment(ew.multiply, (None, 0)), Adjustment(ew.add, (None, 1)))[: len(extras)]
+    return finished(s, s.graph.add(Attention(adjustments, s.pick(False, True), window), *operands, *extras))
 
 
 def attention(s):

@@ -9,6 +9,9 @@ from property_tests import seeds
 from schedules import graph_generators
 from schedules.candidate_checks import TARGETS, check_generated
 from tensorkiln.algorithms.winograd import POINT_COUNTS
+from tensorkiln.kernel.attention_stages import KeyWindow
+from tensorkiln.ops.primitives.attention import Attention
+from tensorkiln.ops.primitives.reindex import transpose
 
 FAMILIES = [
     (graph_generators.dense, "contraction"),
@@ -42,6 +45,14 @@ def seeds_for(name, count):
 def test_family(draw, family, target):
     labels = check_generated(draw, seeds_for(draw.__name__ + target, 8 if target == "host" else 3), target, family)
     assert any(label.startswith(family) for label in labels)
+
+
+def test_chunks_of_one_key_that_most_queries_do_not_see():
+    def draw(s):
+        keys = transpose(s.input(1, 1, 8), (0, 2, 1))
+        return s.graph.add(Attention((), True, KeyWindow(first=0)), s.input(1, 5, 8), keys, s.input(1, 1, 3))
+
+    assert check_generated(draw, [0], "sse2", "chunked")[0].startswith("chunked")
 
 
 @pytest.mark.parametrize(

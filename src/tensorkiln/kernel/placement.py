@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
 
-from tensorkiln.core.symbolic import Size, Symbol, at_most, maximum, symbols_of
+from tensorkiln.core.symbolic import Size, Symbol, at_most, maximum, minimum, symbols_of
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of, reads
 from tensorkiln.kernel.expr import Case, Expr, Guard, Lookup, Read, substitute, transform, walk
 from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, ScheduleError
@@ -139,7 +139,9 @@ class Placement:
             if starts and stops:
                 is_steady = symbols_of(stop - start).isdisjoint(stage.axes)
                 most = maximum(stop - start + starts.most - 1, 0) if is_steady else extent_of(axis)
-                spans[axis] = Span(starts.start, stops.stop - 1 - starts.start, most).clipped(0, extent_of(axis))
+                # Even an empty span must not start past the axis, since producers' regions are placed by its start.
+                first = minimum(starts.start, extent_of(axis))
+                spans[axis] = Span(first, stops.stop - 1 - first, most).clipped(0, extent_of(axis))
         return spans
 
     def _check(self, stage: Stage, readers: list[Stage]) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorkiln.core.dtypes import F16, F32, I16, U16
-from tensorkiln.core.symbolic import Size, ceil_div, index
+from tensorkiln.core.symbolic import Shape, Size, ceil_div, highest, index, product, typical
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, compute, define
+from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, alias, compute, define
 from tensorkiln.kernel.attention_stages import AttentionStages
 from tensorkiln.kernel.block_scaling import UNIT, Blocks, rounded, rounded_shares, scaled
 from tensorkiln.kernel.conversions import widen
@@ -32,10 +32,13 @@ _MOST_VECTORS = 64
 def attentions(target: Target, epilogue: Epilogue, op: Attention, *operands: Tensor) -> Iterator[KernelFamily[Any]]:
     if target.features & {"avx2", "neon"}:
         operands = (*map(_widened_by_instruction, operands[:3]), *operands[3:])
+    heads = product_shape(operands[0].shape, operands[1].shape)[:-2]
+    shared = {x: alias("mask", x) for x in operands[3:] if op.window.ends and _is_shared_matrix(x, heads)}
+    operands = (*operands[:3], *(shared.get(x, x) for x in operands[3:]))
     stages: AttentionStages = op.stages(*operands)
     keys_are_view = None not in map(Access(stages.keys).stride, stages.keys.axes[-2:])
     masks = tuple(x for x in operands[3:] if x.is_constant and len(x.shape) > 1)
-    common = (target, epilogue, keys_are_view, is_view(stages.values, contiguous=True), masks)
+    common = (target, epilogue, keys_are_view, is_view(stages.values, contiguous=True), masks, tuple(shared.values()))
     chunked = _chunked(target, epilogue, op, stages, *operands)
     for_decoder = chunked if (op.window.ends or chunked.group > 1) and stages.scores.dtype == F32 else None
     blocked = BlockedAttention(*common, instruction=multiply_add_for(target), chunked=for_decoder, **vars(stages))
@@ -44,6 +47,13 @@ def attentions(target: Target, epilogue: Epilogue, op: Attention, *operands: Ten
         products = _ScaledProducts(instruction := dot_product_for(target, I16), bool(op.window.ends))
         in_words: AttentionStages = op.stages(*operands, score=products.score, mix=products.mix)
         yield ScaledAttention(*common, instruction=instruction, in_float=blocked, **vars(in_words), **products.stages)
+
+
+def _is_shared_matrix(mask: Tensor, heads: Shape) -> bool:
+    """Whether it is in memory, with an element for each query and key that several heads read."""
+    if mask.is_constant or len(mask.shape) < 2 or 1 in mask.shape[-2:]:
+        return False
+    return is_view(alias("mask", mask)) and typical(product(heads)) > 2 * typical(product(mask.shape[:-2]))
 
 
 def _chunked(
@@ -68,8 +78,9 @@ def _chunked(
         return sums
 
     is_short = isinstance(depth, int) and depth % lanes == 0 and 0 < depth <= _MOST_VECTORS * lanes
+    has_several_keys = highest(plain.keys.shape[-1]) > 1
     runs_along_depth = Access(plain.keys).contiguous_axis() == len(plain.keys.axes) - 2
-    stages = op.stages(*operands, score=score) if is_short and runs_along_depth else plain
+    stages = op.stages(*operands, score=score) if is_short and runs_along_depth and has_several_keys else plain
     return ChunkedAttention(target, epilogue, op.in_chunks, tuple(folds), **vars(stages))
 
 

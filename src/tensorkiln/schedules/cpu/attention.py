@@ -49,6 +49,8 @@ class _Attending(KernelFamily[Config], AttentionStages):
     keys_are_view: bool
     values_are_view: bool
     constant_masks: tuple[Tensor, ...]
+    shared_masks: tuple[Stage, ...]
+    """Views of masks that are computed at run time. Blocks of queries read a transposed copy."""
 
     @property
     def _softmax(self) -> list[Stage]:
@@ -174,6 +176,8 @@ class BlockedAttention(_Attending[AttentionTiles]):
         accumulate(s, self.scores, key_tiles, config.scores, row_axis=-1, column_axis=-2)
         for stage in (self.logits, *self._softmax):
             along_axis(s, stage, len(batch), block, lanes)
+        for mask in self.shared_masks:
+            _transpose_in_panels(s, mask, config.scores)
         self._skip_hidden_keys(s)
         self._lay_out_masks(s)
         return s
@@ -199,6 +203,16 @@ class BlockedAttention(_Attending[AttentionTiles]):
             return None
         single: KernelFamily[Any] = self.chunked or self.single()
         return Specialization(1 - queries, single.schedule(next(iter(single.configs()))))
+
+
+def _transpose_in_panels(s: Schedule, mask: Stage, tile: Tile) -> None:
+    """In a step before, so that it is gathered once and not for each head."""
+    *batch, queries, keys = s.loops(mask)
+    panels, within = s.split(queries, tile.columns, Tail.PEEL)
+    s.reorder(keys, *unrolled_vectors(s, within, tile.lanes))
+    s.parallel(*batch, panels)
+    s.store_as(mask, Layout(tuple(range(len(mask.shape))), len(batch), tile.columns))
+    s.compute_root(mask)
 
 
 def _axis_last(rank: int, axis: int) -> Layout:
