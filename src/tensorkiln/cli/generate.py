@@ -85,7 +85,7 @@ def _open(
     if is_saved_model(source):
         if given or tokenizer or context:
             raise typer.BadParameter(f"{source} is compiled already, so it takes no option that says how to compile")
-        return load(source, threads=threads)
+        return load(source, threads=threads, share_weights=True)
     from tensorkiln.text.compiling import compile_parts
 
     with show_progress() as progress:
@@ -94,4 +94,5 @@ def _open(
 
 def _summary(usage: Usage) -> str:
     speed = f" at {usage.steps / usage.step_seconds:.1f} tokens a second" if usage.steps else ""
-    return f"{usage.tokens} tokens{speed}, after a prompt of {usage.prompt_tokens} in {usage.prompt_seconds:.2f} s."
+    count = "1 token" if usage.tokens == 1 else f"{usage.tokens} tokens"
+    return f"{count}{speed}, after a prompt of {usage.prompt_tokens} in {usage.prompt_seconds:.2f} s."

@@ -58,7 +58,7 @@ def _interface(file: Path) -> tuple[dict[str, onnx.ValueInfoProto], set[str]]:
 
 def _cache_shape(cache: onnx.ValueInfoProto, past: Dim, head_size: int | None) -> tuple[int | Dim, ...]:
     match [axis.dim_value for axis in cache.type.tensor_type.shape.dim]:
-        case [_, heads, 0, size] if heads and (size := size or head_size):
+        case [_, heads, 0, declared] if heads and (size := declared or head_size):
             return 1, heads, past, size
     raise UnsupportedError(f"{cache.name} must be [batch, heads, any length, head size], with the last known")
 

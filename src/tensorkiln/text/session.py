@@ -122,7 +122,7 @@ class Session:
         if isinstance(prompt, str):
             is_chat = self._settings.chat_template is not None if chat is None else chat
             return [{"role": "user", "content": prompt}] if is_chat and prompt else []
-        return [*prompt] if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping) else []  # type: ignore[list-item]
+        return [*prompt] if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping) else []
 
     def _conversation_tokens(self, messages: list[Message]) -> list[int]:
         if self._settings.chat_template is None:

@@ -26,7 +26,7 @@ _EXAMPLE_TOKENS, _EXAMPLE_PAST, _EXAMPLE_SOURCE = 3, 5, 7
 _TYPICAL_SOURCE = 64
 
 
-class _StoredLayer(DynamicLayer):
+class _StoredLayer(DynamicLayer):  # type: ignore[misc]
     """Appends in the type of the stored cache. It keeps all positions, since the mask applies any sliding window."""
 
     def __init__(self, key: torch.Tensor, value: torch.Tensor) -> None:
@@ -143,8 +143,10 @@ def trace(model: Any, context: int, has_half_cache: bool, extractor: Any = None)
     """The decoder, and any encoder. With a feature `extractor`, that takes a window of samples, and else token ids."""
     dtype = torch.float16 if has_half_cache else torch.float32
     with calling_torch(UnsupportedError, f"PyTorch cannot trace {type(model).__name__}"), torch.no_grad():
-        encoder, encoded, source_length = None, [], Dim.STATIC
+        encoded: Layers = []
+        encoder, source_length = None, Dim.STATIC
         if model.config.is_encoder_decoder:
+            features: torch.nn.Module
             if extractor is None:
                 features, source = torch.nn.Identity(), torch.zeros(1, _EXAMPLE_SOURCE, dtype=torch.int64)
                 source_length = Dim("source", min=1, max=context)
