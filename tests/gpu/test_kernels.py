@@ -40,7 +40,7 @@ def builder_for(name, seed, device):
 
 DRAWS = (
     "dense other_dtypes batched direct one_and_three_axes grouped depthwise pooling "
-    "reduction search rows attention movement"
+    "reduction search rows attention windowed_attention movement"
 )
 
 

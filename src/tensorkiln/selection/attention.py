@@ -46,7 +46,7 @@ def attentions(target: Target, epilogue: Epilogue, op: Attention, *operands: Ten
     if isinstance(op, RoundableAttention):
         products = _ScaledProducts(instruction := dot_product_for(target, I16), bool(op.window.ends))
         in_words: AttentionStages = op.stages(*operands, score=products.score, mix=products.mix)
-        yield ScaledAttention(*common, instruction=instruction, in_float=blocked, **vars(in_words), **products.stages)
+        yield ScaledAttention(*common, instruction=instruction, in_float=blocked, **vars(in_words) | products.stages)
 
 
 def _is_shared_matrix(mask: Tensor, heads: Shape) -> bool:
