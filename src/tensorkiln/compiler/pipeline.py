@@ -80,8 +80,8 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
         progress.artifact("imported.txt", lambda: format_graph(graph))
     with progress.phase("optimise"):
         near_misses, log = [], RewriteLog(options.rewrite_budget)
-        weights = options.weights or ("int8" if options.precision == "int8" else None)
-        for each in (*graph_passes(options.techniques, weights), *backend.precision_passes(options)):
+        passes = graph_passes(options.techniques, options.weights, options.precision)
+        for each in (*passes, *backend.precision_passes(options)):
             with progress.piece("pass", each.name) as facts:
                 near_misses += each.run(graph, log)
                 facts["nodes"] = graph.node_count

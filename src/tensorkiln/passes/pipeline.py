@@ -37,7 +37,7 @@ class Pass:
             return [miss for each in graph.family() for miss in rewrite(each, self.rules, self.revisit, log)]
 
 
-def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iterator[Pass]:
+def graph_passes(techniques: Set[Technique], weights: str | None = None, precision: str = "float32") -> Iterator[Pass]:
     yield Pass("simplify", (affine.drop_unit_factor, quantized.decode_all_but_weights))
     if Technique.FUSED_ATTENTION in techniques:
         # Before layout, which would put transposes between a scale and its scores.
@@ -64,6 +64,6 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None) -> Iter
     if Technique.SIBLING_LAYERS in techniques:
         yield Pass("siblings", (siblings.merge_sibling_layers,))
     yield Pass("tied_weights", (tied.gather_from_tied_weights,))
-    if weights in _WEIGHT_BITS:
-        yield Pass("weights", weight_rules(_WEIGHT_BITS[weights]))
+    if bits := _WEIGHT_BITS.get(weights or precision):
+        yield Pass("weights", weight_rules(bits, has_byte_activations=precision == "int8"))
     yield Pass("reductions", (reductions.reduce_in_two_steps,))

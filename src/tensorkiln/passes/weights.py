@@ -16,14 +16,17 @@ from tensorkiln.ops.primitives.reindex import move_axis
 _FEWEST_ELEMENTS = 1 << 14
 _BLOCK = {4: 32, 8: 128}
 """With its float32 scale, a weight then takes 5 bits or 8.25."""
+_FINE_BLOCK = 32
+"""For `weights="int8"` under `precision="int8"`: smaller errors in the weights make up for those in the activations."""
 _STRETCHES = (1.0, 0.95, 0.9, 1.05, 1.11)
 """The steps that are tried for a block of int4, over the one that just holds its largest weight."""
 _COLUMNS_AT_ONCE = 128
 
 
-def weight_rules(bits: int) -> tuple[Rule, ...]:
+def weight_rules(bits: int, has_byte_activations: bool) -> tuple[Rule, ...]:
     """An embedding table keeps 8 bits, as does a layer that shares it, since its errors reach every logit directly."""
     made: dict[Value, Value] = {}
+    blocks = {8: _FINE_BLOCK} if has_byte_activations and bits == 8 else _BLOCK
 
     def quantized(matrix: Value, bits: int, transposed: bool = False) -> Value | None:
         data = matrix.data
@@ -33,8 +36,8 @@ def weight_rules(bits: int) -> tuple[Rule, ...]:
             return None
         data = data.T if transposed else data
         if transposed or matrix not in made or not made[matrix].is_live:
-            operands = map(matrix.graph.constant, quantize_blocks(data, bits))
-            result = matrix.graph.add(Unpack(bits, len(data), _BLOCK[bits]), *operands)
+            operands = map(matrix.graph.constant, quantize_blocks(data, bits, blocks[bits]))
+            result = matrix.graph.add(Unpack(bits, len(data), blocks[bits]), *operands)
             return result if transposed else made.setdefault(matrix, result)
         return made[matrix]
 
@@ -53,9 +56,9 @@ def weight_rules(bits: int) -> tuple[Rule, ...]:
     return (quantize_weights,)
 
 
-def quantize_blocks(matrix: Array, bits: int) -> tuple[Array, Array]:
+def quantize_blocks(matrix: Array, bits: int, block: int) -> tuple[Array, Array]:
     """The words and the scales. A scale's sign gives a block's largest weight the one extra negative level."""
-    (depth, outputs), block, half = matrix.shape, _BLOCK[bits], 1 << bits - 1
+    (depth, outputs), half = matrix.shape, 1 << bits - 1
     blocks = -(-depth // block)
     words = np.empty((-(-depth * bits // 32), outputs), np.int32)
     scales = np.empty((blocks, outputs), np.float32)

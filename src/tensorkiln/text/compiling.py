@@ -1,5 +1,6 @@
 """From any source to the compiled parts of a language model."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -93,4 +94,6 @@ def _read_tokenizer(tokenizer: object, is_as_saved: bool = False) -> tuple[bytes
         for name, token in config.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
-    return (tokenizer / TOKENIZER_FILE).read_bytes(), {"chat_template": template, "special_tokens": special_tokens}
+    # As transformers saves it, more than half of the file is indentation.
+    definition = json.dumps(read_json(tokenizer / TOKENIZER_FILE), ensure_ascii=False, separators=(",", ":"))
+    return definition.encode(), {"chat_template": template, "special_tokens": special_tokens}

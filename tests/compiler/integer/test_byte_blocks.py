@@ -89,7 +89,7 @@ def test_float_weights_are_packed_and_their_layers_share_one_rounding():
     model = parse(text, v=normal(256, 128, seed=1), w=normal(256, 128, seed=2))
     compilation, feed = compile_model(model, Options(precision="int8")), {"x": normal(5, 256)}
     assert sum(isinstance(value.op, ByteRows) for value in compilation.optimized.graph.order()) == 1
-    assert compilation.planned.plan.weights.size < 1.1 * 2 * 256 * 128
+    assert compilation.planned.plan.weights.size < 9.1 / 8 * 2 * 256 * 128
     result, exact = tk.Model(compilation.bundle).run(feed)["y"], load(model)(feed)["y"]
     assert np.linalg.norm(result - exact) <= 0.02 * np.linalg.norm(exact)
 

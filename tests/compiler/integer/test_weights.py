@@ -25,8 +25,9 @@ DECODER = parse(
 
 
 def rounded(matrix, bits):
-    words, scales = quantize_blocks(matrix, bits)
-    return unpacked(words, bits, len(matrix)) * np.repeat(scales, {4: 32, 8: 128}[bits], 0)[: len(matrix)]
+    block = {4: 32, 8: 128}[bits]
+    words, scales = quantize_blocks(matrix, bits, block)
+    return unpacked(words, bits, len(matrix)) * np.repeat(scales, block, 0)[: len(matrix)]
 
 
 @pytest.mark.parametrize(("bits", "error"), [(4, 0.09), (8, 0.007)])
