@@ -26,7 +26,7 @@ from tensorkiln.schedules.family import KernelFamily, Specialization
 from tensorkiln.schedules.vectors import unrolled_vectors
 
 _TILES_CONSIDERED = 3
-_ONE_ROW_VECTORS = 8
+_ONE_ROW_VECTORS, _ONE_ROW_COLUMNS = 8, 64
 _ONE_ROW_TASK_BYTES = 16 << 10
 _UNPACKING_CYCLES = 2
 """For a vector of weights: two shifts, a conversion and a product."""
@@ -250,8 +250,8 @@ class Contraction(KernelFamily[Blocking]):
     def specialization(self, config: Blocking) -> Specialization | None:
         """A decoder's prefill has many rows. Each later token has one: a GEMV, which only waits for the weights.
 
-        A tile that is one row by several panels has four times as many of their cache lines on the way at once.
-        Panels of int8 or int4 are too short for that, and are read a quarter faster as one stream.
+        A tile that is one row by several narrow panels has four of their cache lines on the way at once. Wider panels
+        are read a tenth faster as one stream, and those of int8 or int4, which are short, a quarter faster.
         """
         *_, rows, columns, depth = self._extents
         # Packed weights take so little time to fetch that idle rows would show at any size.
@@ -264,7 +264,10 @@ class Contraction(KernelFamily[Blocking]):
         if not (is_plain and is_large) or isinstance(rows, int) or config.tile.rows == 1 or at_most(2, rows):
             return None
         staging = Staging.TASK if copies_a_row else Staging.IN_PLACE
-        together, in_turn = max(_ONE_ROW_VECTORS // config.tile.vectors, 1), 1
+        together, in_turn = (
+            max(min(_ONE_ROW_VECTORS // config.tile.vectors, _ONE_ROW_COLUMNS // config.tile.columns), 1),
+            1,
+        )
         if self.packed and self._has_scales:
             panel_bytes = sized(self.packed[0].shape[-2]) * config.tile.columns * self.packed[0].dtype.bytes
             together, in_turn = 1, blocks(_ONE_ROW_TASK_BYTES, panel_bytes)
