@@ -85,7 +85,7 @@ def _fitted(units: Array, half: int) -> tuple[Array, Array]:
         steps.append(along / np.maximum(length, 1))
         explained.append(steps[-1] * along)
     best = np.argmax(explained, 0)
-    return _levels(units, np.float32(_STRETCHES)[best], half), np.choose(best, steps)
+    return _levels(units, np.array(_STRETCHES, np.float32)[best], half), np.choose(best, steps)
 
 
 def _levels(units: Array, steps: Array | float, half: int) -> Array:

@@ -127,7 +127,11 @@ def _has_other_state(model: Any) -> UnsupportedError:
 
 
 def _export(module: Any, inputs: tuple[Any, ...], shapes: tuple[Any, ...]) -> ExportedProgram:
-    with mock.patch("torch.fx.config.do_not_emit_stack_traces", True):
+    # With symbolic sizes, PyTorch's cache of fake tensors makes tracing a quarter slower.
+    with (
+        mock.patch("torch.fx.config.do_not_emit_stack_traces", True),
+        mock.patch("torch._dynamo.config.fake_tensor_cache_enabled", False),
+    ):
         program = torch.export.export(
             module, inputs, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
         )
