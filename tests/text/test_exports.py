@@ -46,13 +46,17 @@ _WEIGHTS = {
 }
 
 
-def test_an_export_is_given_its_mask_its_positions_and_its_empty_caches(tmp_path):
-    model, random = onnx.parser.parse_model(_DECODER), np.random.default_rng(0)
+def export(tmp_path, source=_DECODER):
+    model, random = onnx.parser.parse_model(source), np.random.default_rng(0)
     for name, shape in _WEIGHTS.items():
         model.graph.initializer.append(numpy_helper.from_array(random.normal(0, 0.3, shape).astype(np.float32), name))
     onnx.save(model, tmp_path / "net.onnx", save_as_external_data=True, location="net.onnx.data")
     config = {"context_length": 400, "decoder": {"filename": "net.onnx", "head_size": 16}}
     (tmp_path / "genai_config.json").write_text(json.dumps({"model": config}))
+
+
+def test_an_export_is_given_its_mask_its_positions_and_its_empty_caches(tmp_path):
+    export(tmp_path)
 
     def reference(tokens):
         ids, empty = tokens.numpy(), np.zeros((1, 1, 0, 16), np.float32)
@@ -70,3 +74,23 @@ def test_an_export_without_a_cache_is_refused(tmp_path):
     onnx.save(model, tmp_path / "model.onnx")
     with pytest.raises(tk.ModelError, match="is not a decoder with a cache"):
         text.compile(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("int64[b, s] input_ids", "int64[b, 1] input_ids", "takes one token at a time"),
+        ("x = Add(words, places)", "m = Softmax<axis = 1>(words) x = Add(m, places)", "has no causal mask"),
+    ],
+)
+def test_an_export_that_cannot_read_a_prompt_is_refused(tmp_path, old, new, message):
+    export(tmp_path, _DECODER.replace(old, new))
+    with pytest.raises(tk.UnsupportedError, match=message):
+        text.compile(tmp_path, threads=1)
+
+
+def test_the_context_ends_where_the_rotary_frequencies_change(tmp_path):
+    export(tmp_path)
+    config = {"original_max_position_embeddings": 64, "rope_scaling": {"type": "longrope"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert text.compile(tmp_path, threads=1).context == 64

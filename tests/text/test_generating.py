@@ -12,6 +12,7 @@ import transformers
 import tensorkiln as tk
 from tensorkiln import text
 from tensorkiln.cli import main
+from tensorkiln.text.chat import render
 from tensorkiln.text.decoder import Decoder
 from tensorkiln.text.sampling import Sampling
 from tensorkiln.text.tokenizer import Tokenizer
@@ -192,3 +193,19 @@ def test_the_c_example_generates_the_same_tokens(saved, lm, tmp_path):
     session, tokens = lm.session(), [*map(int, printed.split())]
     assert len(tokens) == 6
     assert [session.feed(fed).argmax() for fed in (prompt, *([token] for token in tokens[:-1]))] == tokens
+
+
+def test_a_template_is_told_that_there_are_no_tools():
+    assert render("{{ tools is none }} {{ documents is none }}", [], {}) == "True True"
+
+
+def test_an_answer_that_was_never_started_stays_out_of_the_conversation(lm):
+    session, other = lm.session(), lm.session()
+    abandoned = session.generate("a", max_tokens=2)
+    for each in (session, other):
+        "".join(each.generate("b", max_tokens=2))
+    with pytest.raises(tk.RunError):
+        next(abandoned)
+    for each in (session, other):
+        "".join(each.generate("c", max_tokens=2))
+    assert session.tokens == other.tokens

@@ -14,6 +14,7 @@ from tensorkiln.compiler.options import Effect, Options, PublicOptions
 from tensorkiln.core.errors import InputError
 from tensorkiln.text.language_model import DECIDED_OPTIONS, LanguageModel, load
 from tensorkiln.text.parts import files_to_keep, is_saved_model
+from tensorkiln.text.sampling import Sampling
 from tensorkiln.text.session import Usage
 
 _INTERRUPTED = 130
@@ -48,8 +49,11 @@ def command(
         prompt = sys.stdin.read()
     if prompt == "":
         raise InputError("the prompt is empty")
+    # These refuse a wrong setting or folder before the compile.
+    shares = {"temperature": temperature, "top_p": top_p, "repetition_penalty": repetition_penalty}
+    Sampling(top_k=top_k or 0, **{name: value for name, value in shares.items() if value is not None})
     if folder:
-        files_to_keep(folder)  # It refuses a wrong folder before the compile.
+        files_to_keep(folder)
     model = _open(source, settings, tokenizer, context, threads)
     if folder:
         model.save(folder)

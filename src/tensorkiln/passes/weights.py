@@ -38,7 +38,9 @@ def weight_rules(bits: int, has_byte_activations: bool) -> tuple[Rule, ...]:
         if transposed or matrix not in made or not made[matrix].is_live:
             operands = map(matrix.graph.constant, quantize_blocks(data, bits, blocks[bits]))
             result = matrix.graph.add(Unpack(bits, len(data), blocks[bits]), *operands)
-            return result if transposed else made.setdefault(matrix, result)
+            if transposed:
+                return result
+            made[matrix] = result
         return made[matrix]
 
     def quantize_weights(value: Value) -> Value | None:

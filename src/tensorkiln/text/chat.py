@@ -19,7 +19,8 @@ def render(template: str, messages: Sequence[Message], special_tokens: Mapping[s
             raise InputError(f"each message must be a dict with a role and a content, got {message!r}")
     jinja = require("jinja2", "a chat template")
     try:
-        return str(_compiled(template).render(messages=messages, add_generation_prompt=True, **special_tokens))
+        variables = {"add_generation_prompt": True, "tools": None, "documents": None, **special_tokens}
+        return str(_compiled(template).render(variables, messages=messages))
     except (jinja.TemplateError, TypeError) as error:
         raise InputError(f"the model's chat template failed: {gist(error)}") from error
 

@@ -62,6 +62,9 @@ def compile_parts(
     decoder = Decoder(compiled(imported.decoder, DECODER), threads)
     if len(decoder.manifest.caches) != len(decoder.outputs) - 1:
         raise UnsupportedError("the decoder does not only append to its caches, which generating needs")
+    # An export that was traced on one token may have left out the causal mask, and nothing in the file says so.
+    if located and located.onnx_file and options.target == "host" and decoder.looks_ahead():
+        raise UnsupportedError(f"{located.onnx_file} has no causal mask beside its cache; compile its checkpoint")
     encoder = JustCompiled(compiled(imported.encoder, ENCODER), threads) if imported.encoder else None
     return Parts(replace(imported.settings, has_tokenizer=bool(definition), **chat), decoder, encoder, definition)
 

@@ -20,6 +20,7 @@ TOKENS, PAST, SOURCE = "tokens", "past", "source"
 CHUNK = 256
 """The most tokens in one run. That bounds the workspace and the wait for Ctrl-C, and still amortises the weights."""
 _LEAST_ROOM = 256
+_ROUNDING_SHARE = 0.05
 
 
 class Decoder(JustCompiled):
@@ -50,6 +51,18 @@ class Decoder(JustCompiled):
             self._idle.append(context)
         return logits
 
+    def looks_ahead(self) -> bool:
+        """Whether what the first token leaves in the caches depends on the second, by more than rounding could."""
+
+        def first_entries(second: int) -> Array:
+            cache = KeyValueCache(self, {})
+            cache.reserve(0, 2, 2)
+            self.step(cache, 0, [self.vocabulary // 4, second])
+            return cache.entries(0)
+
+        one, other = first_entries(self.vocabulary // 3), first_entries(self.vocabulary // 2)
+        return bool(np.linalg.norm(one - other) > _ROUNDING_SHARE * np.linalg.norm(one))
+
 
 class KeyValueCache:
     """One sequence's buffers, with their addresses and sizes as the C API takes them."""
@@ -66,6 +79,11 @@ class KeyValueCache:
                 if SOURCE in tensor.shape:
                     self.dimensions[SOURCE] = array.shape[tensor.shape.index(SOURCE)]
         self._room = 0
+
+    def entries(self, position: int) -> Array:
+        """The keys and values of all layers at one position, as one vector."""
+        layers = [self._buffers[cache.number].take(position, cache.axis) for cache in self._manifest.caches]
+        return np.concatenate(layers, axis=None, dtype=np.float32)
 
     def reserve(self, filled: int, needed: int, most: int) -> None:
         """If the room is short, moves the `filled` positions to buffers of twice what is `needed`."""

@@ -26,6 +26,9 @@ def import_export(file: Path, folder: Path, context: int | None, passes: Sequenc
     config, genai = read_json(folder / "config.json"), read_json(folder / GENAI_CONFIG)
     described = genai.get("model", {})
     limit = described.get("context_length") or config.get("max_position_embeddings") or config.get("n_positions")
+    rotary = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if rotary.get("rope_type", rotary.get("type")) == "longrope":  # Its frequencies change past this length.
+        limit = (config | rotary).get("original_max_position_embeddings", limit)
     context = chosen_context(context, limit)
     generation = config | read_json(folder / "generation_config.json") | described | genai.get("search", {})
 
@@ -35,6 +38,8 @@ def import_export(file: Path, folder: Path, context: int | None, passes: Sequenc
         raise ModelError(f"{file} is not a decoder with a cache: it needs {_IDS}, {_PAST}*, {_LOGITS} and {_PRESENT}*")
     if others := inputs.keys() - {_IDS, _MASK, _POSITIONS, _BRANCH, *state}:
         raise UnsupportedError(f"{file} takes {min(others)}, which generating cannot supply; compile its checkpoint")
+    if [axis.dim_value for axis in inputs[_IDS].type.tensor_type.shape.dim][1:] == [1]:
+        raise UnsupportedError(f"{file} takes one token at a time, so it cannot read a prompt; compile its checkpoint")
     tokens, past = decoder_dimensions(context)
     head_size = described.get("decoder", {}).get("head_size")
     options = {

@@ -50,6 +50,8 @@ class Parts:
     def save(self, path: str | os.PathLike[str]) -> None:
         folder = Path(os.path.realpath(path))
         kept = files_to_keep(path)
+        if self.tokenizer_definition is not None and TOKENIZER_FILE in kept:
+            raise BundleError(f"cannot save the language model to {path}: that would replace your {TOKENIZER_FILE}")
         try:
             with replacing_folder(folder, kept) as staging:
                 (staging / SETTINGS_FILE).write_bytes(self.settings.to_json())

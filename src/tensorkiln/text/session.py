@@ -155,6 +155,7 @@ class Session:
 
     def _answer(self, messages: list[Message], tokens: list[int], turn: _Turn) -> Iterator[str]:
         """An answer that is cut short joins the conversation as far as it got."""
+        self._require_latest(turn)
         answer = {"role": "assistant", "content": ""}
         self._messages += [*messages, answer]
         for piece in self._parts.tokenizer.stream(self._continue(tokens, turn)):
@@ -168,6 +169,7 @@ class Session:
                 return
             start, tokens = time.perf_counter(), list(settings.start_tokens)
             with self._lock:
+                self._require_latest(turn)
                 sequence = self._encode(source)
                 if languages:
                     if language is None:

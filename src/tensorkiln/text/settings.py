@@ -11,6 +11,7 @@ from tensorkiln.text.sampling import Sampling
 FILE = "text.json"
 FORMAT = "tensorkiln language model"
 VERSION = 1
+_TRANSFORMERS_TOP_K = 50
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Settings:
         stops = given.get("eos_token_id", [])
         sampling = Sampling(
             temperature=given.get("temperature", 1.0) if given.get("do_sample") else 0.0,
-            top_k=given.get("top_k", 0),
+            top_k=given.get("top_k", _TRANSFORMERS_TOP_K if given.get("do_sample") else 0),
             top_p=given.get("top_p", 1.0),
             repetition_penalty=given.get("repetition_penalty", 1.0),
         )
