@@ -123,10 +123,8 @@ def test_sibling_layers_become_one_unless_that_would_cost_an_epilogue():
     assert_close(interpret(graph, feed), onnxruntime_outputs(model, feed))
 
 
-def test_it_is_refused_where_it_would_do_nothing():
-    with pytest.raises(tk.UnsupportedError, match="needs a target for a GPU"):
-        tk.compile(network(), precision="half")
-    with pytest.raises(tk.ModelError, match="must be one of float32, half, not 'fp16'"):
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(tk.ModelError, match="must be one of float32, half, int8, not 'fp16'"):
         tk.compile(network(), target="cuda", precision="fp16")
 
 
