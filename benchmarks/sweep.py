@@ -1,7 +1,7 @@
 """Every ONNX operator that tensorkiln imports, beside ONNX Runtime: `python benchmarks/sweep.py [PATTERN...]`.
 
 Each case runs at a realistic size and at ten times that, compiled for fixed sizes and for symbolic ones. The measure is
-the least CPU time on one thread, with the two taking turns. A line gives our time over ONNX Runtime's in each of the
+CPU time on one thread, with the two taking turns. A line gives our time over ONNX Runtime's in each of the
 four settings. The cases that are slower, grow too fast or disagree are listed again at the end.
 """
 
@@ -45,15 +45,16 @@ class Timing:
         return self.ours / self.theirs
 
 
-def least_times(runs: list[Callable[[], object]], seconds: float) -> list[float]:
-    least, rounds, end = [math.inf] * len(runs), 0, time.thread_time() + seconds
-    while rounds < 2 or time.thread_time() < end:
-        rounds += 1
-        for place, run in [each for each in enumerate(runs) for _ in range(2)]:  # The first call warms the caches.
-            start = time.thread_time()
-            run()
-            least[place] = min(least[place], time.thread_time() - start)
-    return least
+def cpu_times(runs: list[Callable[[], object]], seconds: float) -> list[float]:
+    """The lower quartile of each. The least would not do: on a virtual machine the clock sometimes stands still."""
+    samples, end = [[] for _ in runs], time.thread_time() + seconds
+    while len(samples[0]) < 4 or time.thread_time() < end:
+        for run, own in zip(runs, samples, strict=True):
+            for _ in range(2):  # The first call warms the caches.
+                start = time.thread_time()
+                run()
+                own.append(time.thread_time() - start)
+    return [float(np.quantile(own, 0.25)) for own in samples]
 
 
 def peer_of(model: onnx.ModelProto) -> ort.InferenceSession | None:
@@ -76,11 +77,11 @@ def agree(ours: np.ndarray, theirs: np.ndarray | list[dict[int, float]]) -> bool
 def measure(case: Case, compiled: tk.Model, peer: ort.InferenceSession | None, feed: dict[str, np.ndarray]) -> Timing:
     ours = partial(compiled.run, feed)
     if peer is None:
-        return Timing(*least_times([ours], SECONDS), math.nan, True)
+        return Timing(*cpu_times([ours], SECONDS), math.nan, True)
     theirs = partial(peer.run, None, feed)
     agrees = case.is_random or all(map(agree, ours().values(), theirs()))
-    timing = Timing(*least_times([ours, theirs], SECONDS), agrees)
-    return Timing(*least_times([ours, theirs], 10 * SECONDS), agrees) if timing.ratio > MOST_RATIO else timing
+    timing = Timing(*cpu_times([ours, theirs], SECONDS), agrees)
+    return Timing(*cpu_times([ours, theirs], 10 * SECONDS), agrees) if timing.ratio > MOST_RATIO else timing
 
 
 def sweep(case: Case, is_symbolic: bool) -> list[Timing]:
