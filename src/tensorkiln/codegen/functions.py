@@ -49,7 +49,7 @@ class FunctionPrinter:
     def __init__(self, scopes: Scopes) -> None:
         self._scopes = scopes
         self._values = ValuePrinter(self._scopes)
-        self._cursors: ChainMap[Buffer, str] = ChainMap()
+        self._cursors: ChainMap[tuple[Buffer, int], str] = ChainMap()
         self._unrolled: set[Symbol] = set()
 
     def function(self, function: Function) -> list[str]:
@@ -99,15 +99,16 @@ class FunctionPrinter:
                 self._let(variable, clamped(self._values.scalar(value), size(variable.high)), variable.name)
             case Allocate():
                 self._allocate(statement)
-            case StartPrefetch(buffer, offset):
-                self._cursors[buffer] = cursor = self._scopes.fresh("ahead")
+            case StartPrefetch(buffer, offset, number):
+                self._cursors[buffer, number] = cursor = self._scopes.fresh("ahead")
                 start = size(offset * buffer.dtype.bytes)
                 line(f"uintptr_t {cursor} = (uintptr_t){self._values.buffer(buffer)} + ({start});")
-            case Prefetch(buffer, stride_bytes):
+            case Prefetch(buffer, stride_bytes, number):
+                cursor = self._cursors[buffer, number]
                 for ahead in range(0, max(stride_bytes, 1), _CACHE_LINE_BYTES):
-                    address = f"({self._cursors[buffer]} + {ahead})" if ahead else self._cursors[buffer]
+                    address = f"({cursor} + {ahead})" if ahead else cursor
                     line(f"__builtin_prefetch((const void *){address}, 0, 2);")
-                line(f"{self._cursors[buffer]} += {stride_bytes};")
+                line(f"{cursor} += {stride_bytes};")
 
     def _loop(self, loop: For) -> None:
         name, extent = self._scopes.fresh(loop.variable.name), self._scopes.size(loop.extent)

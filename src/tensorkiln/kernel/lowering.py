@@ -235,7 +235,7 @@ class _FunctionBuilder:
     def _prepare_iteration(self, point: _Point, loop: Loop, block: list[Statement]) -> _Point:
         """Add the prefetches and producers that an iteration starts with."""
         producers = self._placement.computed_at(loop)
-        rules = [rule for rule in self._schedule.prefetches if rule.after is loop]
+        rules = [rule for rule in self._schedule.prefetches if rule.after is loop and rule.start is None]
         regions: Mapping[Tensor, Region] = {}
         if wanted := {*producers, *(rule.tensor for rule in rules)}:
             regions = self._placement.regions(
@@ -246,9 +246,13 @@ class _FunctionBuilder:
         for rule in rules:
             stored, last = point.storage[rule.tensor], [span.stop - 1 for span in regions[rule.tensor]]
             block.append(StartPrefetch(stored.buffer, stored.offset(last) + 1 + rule.lead))
-        block += [
-            Prefetch(point.storage[r.tensor].buffer, r.stride_bytes) for r in point.prefetches if r.during is loop
-        ]
+        for rule in (rule for rule in self._schedule.prefetches if rule.after is loop):
+            if rule.start is not None:
+                start = Substitution({axis: span.start for axis, span in self._spans(point).items()})(rule.start)
+                block.append(StartPrefetch(point.storage[rule.tensor].buffer, start, rule.cursor))
+                point = replace(point, prefetches=(*point.prefetches, rule))
+        for rule in (rule for rule in point.prefetches if rule.during is loop):
+            block.append(Prefetch(point.storage[rule.tensor].buffer, rule.stride_bytes, rule.cursor))
         for stage in filter(regions.__contains__, producers):
             point = self._allocate(point, stage, regions[stage], block)
             block += self._produce(point, stage, regions[stage])

@@ -133,8 +133,7 @@ class Placement:
         """What each of a stage's axes runs over to compute a region, the reduced ones included."""
         kept = dict(zip(stage.axes, region, strict=True))
         spans = kept | {axis: Span.whole(extent_of(axis)) for axis in stage.reduced}
-        if stage in self._schedule.bounds:
-            (start, stop), axis = self._schedule.bounds[stage], stage.reduced[0]
+        for axis, (start, stop) in self._schedule.bounds.get(stage, {}).items():
             starts, stops = map(SpanFinder(kept, variables), (start, stop))
             if starts and stops:
                 is_steady = symbols_of(stop - start).isdisjoint(stage.axes)

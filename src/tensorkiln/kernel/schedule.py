@@ -80,6 +80,9 @@ class PrefetchRule:
     during: Loop
     stride_bytes: int
     lead: int = 0
+    start: Size | None = None
+    cursor: int = 0
+    """Tells apart the rules for one tensor."""
 
 
 class Schedule:
@@ -103,7 +106,7 @@ class Schedule:
         self.partitioned: set[Stage] = set()
         self.out_of_order: set[Stage] = set()
         """The reductions whose accumulators may not get their terms in the order of the reduced axes."""
-        self.bounds: dict[Stage, tuple[Size, Size]] = {}
+        self.bounds: dict[Stage, dict[Symbol, tuple[Size, Size]]] = {}
         self.programs: dict[Stage, ProgramMaker] = {}
         self.inside_programs: set[Stage] = set()
         self._axis_loops = {
@@ -217,15 +220,15 @@ class Schedule:
         _refuse_for_update(loop.stage, "rounded up")
         loop.is_rounded_up = True
 
-    def bound(self, stage: Stage, start: Size, stop: Size) -> None:
-        """Run a reduction's first reduced axis only from `start` to `stop`, which are formulas in its kept axes.
+    def bound(self, stage: Stage, start: Size, stop: Size, axis: int = 0) -> None:
+        """Run one of a reduction's reduced axes only from `start` to `stop`, which are formulas in its kept axes.
 
         The caller vouches that the other terms change nothing. Elements that are computed together visit all the terms
         that any of them needs, and producers compute no more than those.
         """
         if not stage.reduced:
             raise ScheduleError(f"bound needs a reduction, and {stage.name} is not one")
-        self.bounds[stage] = start, stop
+        self.bounds.setdefault(stage, {})[stage.reduced[axis]] = start, stop
 
     def compute_root(self, stage: Stage) -> None:
         """Compute and store all of a stage in a step of its own."""
@@ -269,6 +272,14 @@ class Schedule:
         if any(rule.tensor is tensor and rule.after is after for rule in self.prefetches):
             raise ScheduleError(f"{tensor.name} is already prefetched after {after.name}")
         self.prefetches.append(PrefetchRule(tensor, after, during, stride_bytes, lead))
+
+    def prefetch_from(self, tensor: Tensor, start: Size, after: Loop, during: Loop, stride_bytes: int) -> None:
+        """Fetch a tensor from an offset, which is a formula in the axes of the stage that `after` is a loop of.
+
+        The tensor may be the output, and the offset may lie outside it.
+        """
+        cursor = 1 + sum(rule.tensor is tensor for rule in self.prefetches)
+        self.prefetches.append(PrefetchRule(tensor, after, during, stride_bytes, start=start, cursor=cursor))
 
     def specialize(self, loop: Loop) -> None:
         """Give the loop's body a second copy without guards, for the iterations in which all of them hold."""

@@ -120,18 +120,20 @@ class Allocate:
 
 @dataclass(frozen=True)
 class StartPrefetch:
-    """Points the buffer's prefetch cursor at an offset, which may be past its end."""
+    """Points one of the buffer's prefetch cursors at an offset, which may lie outside it."""
 
     buffer: Buffer
     offset: Size
+    cursor: int = 0
 
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Fetches the cache lines of one stride from the buffer's cursor, then moves the cursor on."""
+    """Fetches the cache lines of one stride from one of the buffer's cursors, then moves that on."""
 
     buffer: Buffer
     stride_bytes: int
+    cursor: int = 0
 
 
 @dataclass(frozen=True)

@@ -52,8 +52,8 @@ class _Scope:
 
     symbols: frozenset[Symbol]
     buffers: frozenset[Buffer]
-    cursors: frozenset[Buffer] = frozenset()
-    """The buffers that have a prefetch cursor."""
+    cursors: frozenset[tuple[Buffer, int]] = frozenset()
+    """Those of the prefetches, by buffer and number."""
     scratch: tuple[tuple[Buffer, range], ...] = ()
     """The bytes that each buffer in the scratch has, at the typical sizes."""
     extremes: tuple[tuple[Symbol, Size, Size], ...] = ()
@@ -122,12 +122,12 @@ class _Verifier:
                 return scope.defining(variable, value.symbols)
             case Allocate():
                 return self._allocate(statement, scope)
-            case StartPrefetch(buffer, offset):
+            case StartPrefetch(buffer, offset, cursor):
                 _check_sizes(scope, offset)
                 self._use(buffer, scope)
-                return replace(scope, cursors=scope.cursors | {buffer})
-            case Prefetch(buffer):
-                assert buffer in scope.cursors, f"{buffer.name} is prefetched, and has no cursor"
+                return replace(scope, cursors=scope.cursors | {(buffer, cursor)})
+            case Prefetch(buffer, _, cursor):
+                assert (buffer, cursor) in scope.cursors, f"{buffer.name} is prefetched, and has no cursor"
             case Barrier():
                 assert self._function.threads, "a barrier is in a function for a CPU"
                 assert not scope.is_divergent, "a barrier is where only some threads may reach it"
