@@ -17,4 +17,5 @@ def pytest_configure():
     for number, usual in {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}.items():
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, usual)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM})
+    if hasattr(signal, "pthread_sigmask"):  # Windows has no masks.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM})

@@ -138,7 +138,7 @@ def test_a_decoder_is_profiled_with_its_packed_weights_and_its_cache(tensorkiln,
 
 @pytest.mark.parametrize("waited", [0, 1000])
 def test_each_report_says_if_the_machine_was_busy(tensorkiln, layers, made_up_ceilings, monkeypatch, waited):
-    monkeypatch.setattr("tensorkiln.tools.profile.measure.seconds_queued", iter([0, waited]).__next__)
+    monkeypatch.setattr("tensorkiln.tools.profile.measure.system.seconds_queued", iter([0, waited]).__next__)
     _, out, err = tensorkiln(f"profile {layers} {QUICKLY} --html page.html --json")
     reports = (out, err, Path("page.html").read_text(encoding="utf-8"))
     assert {"waited for a CPU" in report for report in reports} == {waited > 0}

@@ -37,7 +37,7 @@ def test_a_loaded_model_saves_the_same_bundle_even_after_its_folder_is_gone(fold
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_bundle_rebuilt_in_place_runs_the_new_code(folder, monkeypatch, can_exchange):
     if not can_exchange:
-        monkeypatch.setattr(atomic, "_RENAME_EXCHANGE", -1)
+        monkeypatch.setattr(atomic.system, "exchange", lambda a, b: False)
     old = tk.load(folder)
     plans.build(plans.layers(weights=(4, 3, 2, 1), flips=2)).save(folder)
     assert_right(tk.load(folder), rows_of(3), weights=(4, 3, 2, 1), flips=2)

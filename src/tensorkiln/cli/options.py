@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +19,7 @@ from tensorkiln.core.target import find_target
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.model import MOST_THREADS
 from tensorkiln.support.machine import this_platform
+from tensorkiln.support.system import system
 
 
 def _checked_source(source: str) -> str:
@@ -132,7 +132,7 @@ def parse_via(text: str | None, target: str) -> list[str] | None:
             raise _misuse("--target", f"this is {this_platform()}, so running {platform} code needs --via")
         return None
     try:
-        words = shlex.split(text)
+        words = system.split_command(text)
     except ValueError as error:
         raise _misuse("--via", f"cannot split {text!r} into words: {error}") from error
     if not words:

@@ -24,7 +24,7 @@ from tensorkiln.runtime.javascript import javascript_files
 from tensorkiln.runtime.manifest import Cache, ConditionalInput, Manifest, Tensor
 from tensorkiln.runtime.sources import c_source, example_source
 from tensorkiln.runtime.weights_file import FINGERPRINT_BYTES, build_weights_file, content_id
-from tensorkiln.support.library import load_library
+from tensorkiln.support.system import system
 from tensorkiln.toolchain.build import Compilers, Source, build_library
 from tensorkiln.toolchain.cache import key_of
 from tensorkiln.toolchain.cmake import print_project
@@ -66,7 +66,8 @@ def load_kernels(source: str, target: Target, files: Sequence[Path] = ()) -> cty
     exported = replace(hidden, flags=(*hidden.flags, "-fvisibility=default"))
     link = shared_library("libkernels.so", target, None)
     with Compilers(jobs=2) as compilers:
-        return load_library(build_library([exported], link, target, read_outside(files, target), compilers)[0])
+        library, *_ = build_library([exported], link, target, read_outside(files, target), compilers)
+    return system.load_library(library)
 
 
 def _fingerprint(tiers: Sequence[Tier], prelude: str) -> bytes:

@@ -6,7 +6,6 @@ import mmap
 import os
 import tempfile
 import weakref
-from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tensorkiln.core.dtypes import Array
+from tensorkiln.support.system import system
 
 _LARGE_BYTES = 1 << 18
 """A smaller array is not worth a system call."""
@@ -45,8 +45,7 @@ def release(array: Array) -> None:
         base = np.frombuffer(owner, np.uint8).ctypes.data
         start, end = (address - base for address in byte_bounds(array))
         start -= start % mmap.PAGESIZE
-        with suppress(OSError):
-            owner.madvise(mmap.MADV_DONTNEED, start, end - start)
+        system.drop_pages(owner, start, end - start)
 
 
 def have_same_bits(a: Array, b: Array) -> bool:

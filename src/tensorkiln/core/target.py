@@ -23,7 +23,7 @@ _TRIPLES = {
     "x86_64-windows": "x86_64-pc-windows-gnu",
     "wasm32": "wasm32-unknown-unknown",
 }
-HOST_PLATFORMS = ("x86_64-linux", "aarch64-linux", "aarch64-macos")
+HOST_PLATFORMS = ("x86_64-linux", "aarch64-linux", "aarch64-macos", "x86_64-windows")
 """Where Python can load a library."""
 
 

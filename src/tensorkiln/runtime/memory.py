@@ -1,13 +1,12 @@
 """Large blocks of memory: on huge pages, and reused once their arrays are gone."""
 
-import mmap
 import weakref
 from collections import deque
-from contextlib import suppress
 
 import numpy as np
 
 from tensorkiln.core.dtypes import Array
+from tensorkiln.support.system import system
 
 _HUGE_PAGE = 2 << 20
 
@@ -18,14 +17,13 @@ def allocate_pages(size: int) -> Array:
     # Room to start on a huge page, and for the last one to be whole.
     padded = (-(-size // _HUGE_PAGE) + 1) * _HUGE_PAGE if huge else max(size, 1)
     try:
-        mapping = mmap.mmap(-1, padded, flags=mmap.MAP_PRIVATE)
+        mapping = system.map_pages(padded)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size} bytes") from None
     block = np.frombuffer(mapping, np.uint8)
     if not huge:
         return block[:size]
-    with suppress(OSError, AttributeError):  # a kernel built without huge pages, or not Linux
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+    system.prefer_huge_pages(mapping)
     start = -block.ctypes.data % _HUGE_PAGE
     return block[start : start + size]
 

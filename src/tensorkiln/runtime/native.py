@@ -15,8 +15,8 @@ from tensorkiln.runtime.description import Description, LibraryMemory, mismatch
 from tensorkiln.runtime.manifest import Manifest, Shape
 from tensorkiln.runtime.memory import allocate_pages, with_room_to_grow
 from tensorkiln.runtime.program_cache import program_folder
-from tensorkiln.support.library import load_library, unload_library
 from tensorkiln.support.machine import this_platform
+from tensorkiln.support.system import system
 
 _UNSUPPORTED_CPU, _NO_DRIVER, _NO_DEVICE = 6, 11, 12
 _MESSAGE_BYTES = 4096
@@ -177,13 +177,13 @@ class OpenModel:
         _check_runnable(bundle.manifest)
         self._bundle = bundle  # the C model reads its weights in place
         try:
-            self._library = load_library(bundle.library)
+            self._library = system.load_library(bundle.library)
         except OSError as error:
             raise BundleError(f"cannot load {bundle.manifest.files['library']}: {error}") from error
         try:
             self._api = _Api(self._library, bundle.manifest)
         except BundleError:
-            unload_library(self._library)
+            system.unload_library(self._library)
             raise
         self._pool, self._model = c_void_p(), c_void_p()
         self._contexts: list[c_void_p] = []
@@ -247,7 +247,7 @@ class OpenModel:
             self._api.context_destroy(context)
         self._api.model_close(self._model)
         self._api.pool_destroy(self._pool)
-        unload_library(self._library)
+        system.unload_library(self._library)
         self._blocks.clear()
 
     def _block(self, size: int) -> tuple[int, int]:

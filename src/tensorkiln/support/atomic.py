@@ -4,7 +4,6 @@ The new one is staged beside the old. Its writer holds a lock on a file there, w
 killed. So the next writer in that folder can tell what was abandoned, and removes it.
 """
 
-import ctypes
 import hashlib
 import os
 import re
@@ -16,11 +15,8 @@ from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import IO, TypeVar
 
-from tensorkiln.support.locks import lock, try_lock
-
-_AT_FDCWD = -100
-_RENAME_EXCHANGE = 2
-"""Also the value of RENAME_SWAP on macOS."""
+from tensorkiln.support.locks import lock
+from tensorkiln.support.system import system
 
 _PREFIX = ".tensorkiln-"
 _STAGING_FILE = re.compile(rf"{re.escape(_PREFIX)}[0-9a-f]{{16}}")
@@ -57,7 +53,7 @@ def replacing_file(path: Path, *, sync: bool = True, only_writer: bool = False) 
             os.fsync(file.fileno())
         with suppress(OSError):  # It is new, or the file system has no permissions.
             shutil.copymode(path, staging)
-        staging.replace(path)
+        system.rename(staging, path)
 
 
 @contextmanager
@@ -76,7 +72,7 @@ def replacing_folder(folder: Path, kept: Iterable[str] = ()) -> Iterator[Path]:
                 shutil.copymode(folder, staging)
                 _exchange(staging, folder)
             else:
-                staging.rename(folder)
+                system.rename(staging, folder)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
@@ -105,7 +101,7 @@ def open_together(
 def _hold(folder: Path, stack: ExitStack) -> int | None:
     """A descriptor, if it exists. While that is open, no later folder can get the same inode number."""
     try:
-        descriptor = os.open(folder, getattr(os, "O_PATH", os.O_RDONLY))
+        descriptor = system.hold_folder(folder)
     except FileNotFoundError:
         return None
     stack.callback(os.close, descriptor)
@@ -134,7 +130,7 @@ def _staging_file(folder: Path, token: str | None = None) -> Iterator[tuple[Path
         staging = folder / f"{_PREFIX}{token or os.urandom(8).hex()}"
         try:
             staging.unlink(missing_ok=True)
-            with staging.open("xb") as file:
+            with open(staging, "xb", opener=system.open_movable) as file:
                 with suppress(OSError):  # Some network file systems have no locks. Nothing is removed from those.
                     lock(file.fileno())
                 if _is_at(staging, file.fileno()):  # Until it was locked, it looked abandoned.
@@ -151,25 +147,23 @@ def _remove_abandoned(folder: Path) -> None:
         names = os.listdir(folder)
     for staging in (folder / name for name in names if _STAGING_FILE.fullmatch(name)):
         new, old = staging.with_suffix(_NEW), staging.with_suffix(_OLD)
-        with suppress(OSError), staging.open("r+b") as file:
+        with suppress(OSError), open(staging, "r+b", opener=system.open_movable) as file:
             # With both folders there, the writer died inside `_exchange`, and the old one is the only copy.
-            if try_lock(file.fileno()) and not (new.exists() and old.exists()):
+            if system.lock(file.fileno(), wait=False) and not (new.exists() and old.exists()):
                 shutil.rmtree(new, ignore_errors=True)
                 shutil.rmtree(old, ignore_errors=True)
                 staging.unlink()
 
 
 def _exchange(new: Path, old: Path) -> None:
-    renameat2, renamex = (getattr(ctypes.CDLL(None), name, None) for name in ("renameat2", "renamex_np"))
-    if renamex and renamex(bytes(new), bytes(old), _RENAME_EXCHANGE) == 0:
-        return
-    if renameat2 and renameat2(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE) == 0:
+    if system.exchange(new, old):
         return
     # Not every file system can exchange. Then the folder is absent for a moment, but never partial.
-    aside = old.rename(new.with_suffix(_OLD))
+    aside = new.with_suffix(_OLD)
+    system.rename(old, aside)
     try:
-        new.rename(old)
+        system.rename(new, old)
     except BaseException:
-        aside.rename(old)
+        system.rename(aside, old)
         raise
-    aside.rename(new)
+    system.rename(aside, new)

@@ -5,30 +5,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-
-def try_lock(descriptor: int) -> bool:
-    """Hold an open file until it is closed, unless another holds it."""
-    import fcntl  # Not every system that can compile has it.
-
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+from tensorkiln.support.system import system
 
 
 def lock(descriptor: int, before_waiting: Callable[[], None] = lambda: None) -> None:
     """Hold an open file until it is closed. If another holds it, `before_waiting` is called, and may raise."""
-    import fcntl
-
-    if not try_lock(descriptor):
+    if not system.lock(descriptor, wait=False):
         before_waiting()
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        system.lock(descriptor, wait=True)
 
 
 @contextmanager
 def locked_folder(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = system.open_folder_lock(folder)
     try:
         lock(descriptor)
         yield

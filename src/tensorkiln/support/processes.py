@@ -8,8 +8,9 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import IO
+
+from tensorkiln.support.system import system
 
 EXIT_SECONDS = 1.0
 """How long a child that has closed its connection may take to end by itself, and so give its own status."""
@@ -26,14 +27,13 @@ class Child:
         descriptors = (theirs.fileno(), lifeline.fileno())
         imports = f"from {__name__} import serve; from {main.__module__} import {main.__name__} as main"
         with theirs, lifeline:
-            self.process = subprocess.Popen(
+            self.process = system.start_group(
                 [sys.executable, "-P", "-c", f"{imports}; serve(main, *{descriptors})"],
-                pass_fds=descriptors,
+                descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=log or subprocess.DEVNULL,
                 stderr=log,
                 env=env,
-                process_group=0,  # Ctrl-C is for the parent, and a C compiler that the child starts ends with it
             )
 
     def stop(self, grace: float = 0.0) -> int:
@@ -41,7 +41,7 @@ class Child:
         try:
             wait_for(self.process, grace)
         finally:
-            kill_group(self.process.pid)
+            system.kill_group(self.process.pid)
             self.connection.close()
             self._lifeline.close()
             self.process.wait()
@@ -52,12 +52,13 @@ def serve(main: Callable[[Connection], None], connection: int, lifeline: int) ->
     """The child's side."""
 
     def end_with_parent() -> None:
-        os.read(lifeline, 1)  # Nothing is ever sent, so this returns when the other end is closed.
-        kill_group(os.getpid())
+        with suppress(EOFError, OSError):  # Nothing is ever sent, so this lasts until the other end is closed.
+            system.inherited_connection(lifeline, writable=False).recv_bytes()
+        system.kill_group(os.getpid())
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):
-        main(Connection(connection))
+        main(system.inherited_connection(connection, writable=True))
 
 
 def wait_for(process: subprocess.Popen[bytes], seconds: float) -> int | None:
@@ -67,16 +68,5 @@ def wait_for(process: subprocess.Popen[bytes], seconds: float) -> int | None:
     return process.returncode
 
 
-def kill_group(leader: int) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(leader, signal.SIGKILL)
-
-
 def describe_exit(status: int) -> str:
     return f"died ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
-
-
-def peak_memory() -> int:
-    """The most bytes that this process has had resident. getrusage would count the parent's, as of the fork."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM:"))

@@ -19,9 +19,11 @@ from tensorkiln.toolchain.outside import Outside
 from tensorkiln.toolchain.process import Files
 
 _COMMON_FLAGS = ("-ffreestanding", "-fno-stack-protector", "-fvisibility=hidden")
+_UNWIND_TABLES = "-fasynchronous-unwind-tables"
+"""Freestanding code has none by default. Windows requires them, and debuggers and profilers read them everywhere."""
 _ARCHITECTURE_FLAGS = {
-    "x86_64": ("-fPIC",),
-    "aarch64": ("-fPIC", "-mno-outline-atomics"),  # Those would call into the compiler's own library.
+    "x86_64": ("-fPIC", _UNWIND_TABLES),
+    "aarch64": ("-fPIC", _UNWIND_TABLES, "-mno-outline-atomics"),  # Those would call into the compiler's own library.
     "wasm32": ("-mbulk-memory", "-mnontrapping-fptoint", "-mno-reference-types"),
 }
 RESULT_FLAGS = ("-fno-math-errno", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing")

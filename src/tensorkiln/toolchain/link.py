@@ -39,8 +39,10 @@ def shared_library(file: str, target: Target, exports: Sequence[str] | None) -> 
         return _elf(file, target, exports)
     if target.system == "macos":
         return _mach_o(file)
+    if target.system == "windows":
+        return _dll(file, exports)
     assert exports
-    return _dll(file, exports) if target.system == "windows" else _wasm(file, exports)
+    return _wasm(file, exports)
 
 
 def archive(file: str, target: Target) -> Link:
@@ -65,12 +67,13 @@ def _mach_o(file: str) -> Link:
     return Link(("build-lib", *flags, "-install_name", f"@rpath/{file}", f"-femit-bin={file}"), (file,))
 
 
-def _dll(file: str, exports: Sequence[str]) -> Link:
+def _dll(file: str, exports: Sequence[str] | None) -> Link:
     imports = f"{file.removesuffix('.dll')}.lib"
     # The two names are for one function, which touches each page of a large stack frame in turn.
     flags = ("/dll", "/noentry", "/nodefaultlib", "/Brepro", "/machine:x64", "/alternatename:___chkstk_ms=__chkstk")
-    script = "\n".join(["EXPORTS", *exports, ""])
-    return Link(("lld-link", *flags, "/def:script", f"/out:{file}", f"/implib:{imports}"), (file, imports), script)
+    script = "\n".join(["EXPORTS", *(exports or ()), ""])
+    exporting = ("/def:script",) if exports else ("/lldmingw", "/export-all-symbols")
+    return Link(("lld-link", *flags, *exporting, f"/out:{file}", f"/implib:{imports}"), (file, imports), script)
 
 
 def _wasm(file: str, exports: Sequence[str]) -> Link:

@@ -6,13 +6,14 @@ from functools import cache
 from pathlib import Path
 
 from tensorkiln.core.errors import ToolchainError
+from tensorkiln.support.system import system
 from tensorkiln.toolchain.process import Files, in_new_folder, output_of
 
 
 @cache
 def _find() -> Path | None:
     spec = importlib.util.find_spec("ziglang")
-    binary = Path(spec.origin).with_name("zig") if spec and spec.origin else None
+    binary = Path(spec.origin).with_name(f"zig{system.program_suffix}") if spec and spec.origin else None
     return binary if binary and binary.is_file() else None
 
 
@@ -63,4 +64,6 @@ def _clang() -> list[str]:
 def _run(arguments: Sequence[str], stdin: bytes = b"", folder: str | None = None) -> bytes:
     # With no other environment, variables such as CPATH cannot change the result behind the cache's back.
     settings = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), f"{folder}/cache") if folder else {}
-    return output_of(arguments[0], [str(_binary()), *arguments], settings, stdin, folder)
+    return output_of(
+        arguments[0], [str(_binary()), *arguments], {**system.least_environment(), **settings}, stdin, folder
+    )

@@ -11,7 +11,7 @@ from tensorkiln.codegen.tiers import Tier, combine
 from tensorkiln.compiler.bundling import load_kernels
 from tensorkiln.core.target import AVX2, AVX512, AVX512VNNI, I8MM, best_target, find_target, find_tiers, host
 from tensorkiln.runtime.sources import c_source
-from tensorkiln.support.machine import linux_cpu
+from tensorkiln.support.system.linux import linux_cpu
 
 HASWELL = "sse2 avx avx2 fma f16c"
 SKYLAKE = f"{HASWELL} avx512f avx512dq avx512cd avx512bw avx512vl"

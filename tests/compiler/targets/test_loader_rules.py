@@ -59,6 +59,7 @@ def test_linux_asks_for_nothing_newer_than_glibc_2_17(target, tmp_path):
     assert imports["pthread_cond_wait"] == ("3.2" if target == "x86_64-linux" else "17")
     needed = re.findall(r"NEEDED.*\[(.*)\]", tool("llvm-readelf -d libnet.so", tmp_path))
     assert needed == ["libc.so.6", "libpthread.so.0"]
+    assert tool("llvm-dwarfdump --eh-frame libnet.so", tmp_path).count(" FDE ") >= len(API)
     assert names(tool("llvm-nm -D --defined-only libnet.so", tmp_path)) == API
 
 
@@ -71,7 +72,7 @@ def test_macos(tmp_path):
     assert {"_pthread_create", "_sysctlbyname"} <= imported <= offered
     commands = tool("llvm-objdump --macho --private-headers libnet.dylib", tmp_path)
     assert re.findall(r"_DYLIB\n.*\n +name (\S+)", commands) == ["@rpath/libnet.dylib", "/usr/lib/libSystem.B.dylib"]
-    assert "minos 11.0" in commands and "LC_CODE_SIGNATURE" in commands
+    assert "minos 11.0" in commands and "LC_CODE_SIGNATURE" in commands and "__unwind_info" in commands
     assert_leaves_x18_alone("libnet.dylib", tmp_path)
 
 
@@ -87,6 +88,7 @@ def test_windows(tmp_path):
         assert set(re.findall(r"Symbol: (\w+)", library)) <= set(re.findall(r"\w+", offered))
     headers = tool("llvm-readobj --file-headers libnet.dll", tmp_path)
     assert all(flag in headers for flag in ("IMAGE_FILE_DLL", "DYNAMIC_BASE", "NX_COMPAT"))
+    assert tool("llvm-readobj --unwind libnet.dll", tmp_path).count("RuntimeFunction") >= 10
 
 
 def test_webassembly_imports_nothing(tmp_path):

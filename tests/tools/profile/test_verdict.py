@@ -70,8 +70,10 @@ def test_private_caches_add_up_and_shared_ones_do_not(tmp_path, monkeypatch):
             (folder := tmp_path / f"cpu{cpu}/cache/index{number}").mkdir(parents=True)
             for name, content in zip(("level", "type", "size", "shared_cpu_list"), cache, strict=True):
                 (folder / name).write_text(f"{content}\n")
-    assert cache_capacities(3, tmp_path) == {"L1": 96 << 10, "L2": 1 << 20}
-    assert list(cache_capacities(3, tmp_path / "absent")) == ["L1", "L2"]
+    monkeypatch.setattr("tensorkiln.support.system.linux._CPUS", tmp_path)
+    assert cache_capacities(3) == {"L1": 96 << 10, "L2": 1 << 20}
+    monkeypatch.setattr("tensorkiln.support.system.linux._CPUS", tmp_path / "absent")
+    assert list(cache_capacities(3)) == ["L1", "L2"]
 
 
 def test_a_disturbed_probe_makes_no_cache_slower_than_what_lies_behind_it():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import BundleError, RunError
-from tensorkiln.support.processes import peak_memory
+from tensorkiln.support.system import system
 from tensorkiln.support.timing import latency, repeat, timed
 from tensorkiln.tools.bench.engines import Engine
 from tensorkiln.tools.worker import Worker
@@ -37,7 +37,7 @@ def _failing_in_one_line() -> Iterator[None]:
 
 
 class LoadedEngine:
-    peak_memory = staticmethod(peak_memory)
+    peak_memory = staticmethod(system.peak_memory)
 
     @_failing_in_one_line()
     def __init__(self, engine: Engine, path: Path, threads: int, inputs: dict[str, Array]) -> None:

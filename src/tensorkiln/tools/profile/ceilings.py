@@ -15,9 +15,7 @@ from tensorkiln.compiler.bundling import load_kernels
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import host
 from tensorkiln.runtime.memory import allocate_pages
-from tensorkiln.support.cpus import allowed_cpus, pin_this_thread
-from tensorkiln.support.library import unload_library
-from tensorkiln.support.machine import data_caches
+from tensorkiln.support.system import system
 from tensorkiln.support.timing import repeat
 
 _OPERATIONS = range(3)
@@ -69,11 +67,11 @@ class _Probe:
             self._repeats = int(self._repeats * _TURN_SECONDS / seconds)
 
     def _run(self, pool: ThreadPoolExecutor) -> tuple[int, float]:
-        together, cpus = Barrier(len(self._loops)), allowed_cpus()
+        together, cpus = Barrier(len(self._loops)), system.allowed_cpus()
 
         def timed(loop: Callable[[int], int], cpu: int) -> tuple[float, int, float]:
             # Threads that wake each other tend to be put on one CPU, and a turn is over before they are moved apart.
-            pin_this_thread(cpu)
+            system.pin_this_thread(cpu)
             together.wait()
             return time.perf_counter(), loop(self._repeats), time.perf_counter()
 
@@ -110,7 +108,7 @@ def measure_ceilings(threads: int, progress: Progress, seconds: float = 2.0) -> 
                     probe.take_turn(pool)
 
         repeat(take_turns, seconds, fewest=_FEWEST_ROUNDS, warm_up=False)
-    unload_library(library)
+    system.unload_library(library)
     rates = [[max(probe.best_rate for probe in patterns) for patterns in probes] for probes in memory]
     return Ceilings(arithmetic.best_rate, as_levels(capacities, rates))
 
@@ -121,11 +119,11 @@ def as_levels(capacities: Mapping[str, int], rates: Sequence[Sequence[float]]) -
     return tuple(Level(name, capacity, *map(max, zip(*rates[n:], strict=True))) for n, (name, capacity) in levels)
 
 
-def cache_capacities(threads: int, cpus_folder: Path = Path("/sys/devices/system/cpu")) -> dict[str, int]:
+def cache_capacities(threads: int) -> dict[str, int]:
     """The bytes that so many threads have at each level, if they spread over its separate caches."""
     caches: dict[str, dict[str, int]] = {}
-    for cpu in allowed_cpus():
-        for level, size, sharers in data_caches(cpus_folder / f"cpu{cpu}/cache"):
+    for cpu in system.allowed_cpus():
+        for level, size, sharers in system.data_caches(cpu):
             caches.setdefault(f"L{level}", {})[sharers] = size
     found = {name: sum(sorted(sizes.values(), reverse=True)[:threads]) for name, sizes in sorted(caches.items())}
     return found or {"L1": host().l1_bytes * threads, "L2": host().l2_bytes * threads}

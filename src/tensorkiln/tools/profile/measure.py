@@ -13,7 +13,7 @@ from tensorkiln.fusion.group import Group
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.plan.planner import Planned
 from tensorkiln.runtime.manifest import Tensor
-from tensorkiln.support.cpus import seconds_queued
+from tensorkiln.support.system import system
 from tensorkiln.support.timing import repeat
 from tensorkiln.tools.kernels import kernel_names
 from tensorkiln.tools.profile.ceilings import Ceilings
@@ -97,9 +97,9 @@ def profile(
 ) -> Profile:
     """`compilation` must have been built with `timed`."""
     with progress.phase("measure the model"), TimedModel(compilation, feed, threads) as model:
-        start, queued = time.perf_counter(), seconds_queued()
+        start, queued = time.perf_counter(), system.seconds_queued()
         timelines = repeat(model.run, seconds)
-        starved_share = (seconds_queued() - queued) / threads / (time.perf_counter() - start)
+        starved_share = (system.seconds_queued() - queued) / threads / (time.perf_counter() - start)
     return replace(analyse(compilation, feed, model.dimensions, timelines, ceilings), starved_share=starved_share)
 
 

@@ -7,7 +7,6 @@ writes a dot twice a second, so that a run may take any time and silence still m
 """
 
 import os
-import select
 import shlex
 import struct
 import subprocess
@@ -19,7 +18,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from tensorkiln.core.errors import RunError
-from tensorkiln.support.processes import describe_exit, kill_group, wait_for
+from tensorkiln.support.processes import describe_exit, wait_for
+from tensorkiln.support.system import system
 
 PATIENCE_SECONDS = 60.0
 _GRACE_SECONDS = 5.0
@@ -51,9 +51,10 @@ class Link:
             path.chmod(0o755)
             self._errors = stack.enter_context(tempfile.TemporaryFile())
             try:
-                # In a session of its own, all that it starts can be ended, and a prompt fails instead of waiting.
                 pipe = subprocess.PIPE
-                process = subprocess.Popen([*command, path], 0, None, pipe, pipe, self._errors, start_new_session=True)
+                process = system.start_group(
+                    [*command, str(path)], bufsize=0, stdin=pipe, stdout=pipe, stderr=self._errors
+                )
             except OSError as error:
                 raise UnreachableError(f"cannot start the --via command {command[0]!r}: {error.strerror}") from error
             self._process = stack.enter_context(process)
@@ -64,7 +65,6 @@ class Link:
             process.stdin.fileno(),
             process.stdout.fileno(),
         )
-        os.set_blocking(self._to, False)
         with self._closing_on_failure():
             self._expect_greeting()
 
@@ -103,7 +103,7 @@ class Link:
                 wait_for(self._process, grace)
             finally:
                 if self._process.returncode is None:
-                    kill_group(self._process.pid)
+                    system.kill_group(self._process.pid)
 
     @contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
@@ -126,30 +126,33 @@ class Link:
     def _send(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            self._await(self._to, select.POLLOUT)
             try:
-                with suppress(BlockingIOError):
-                    rest = rest[os.write(self._to, rest[:_CHUNK_BYTES]) :]
+                rest = rest[system.write_pipe(self._to, rest[:_CHUNK_BYTES], PATIENCE_SECONDS) :]
+            except TimeoutError:
+                self._report_silence()
             except BrokenPipeError:
                 self._report_end()
 
     def _receive(self, size: int) -> bytearray:
         data = bytearray()
         while len(data) < size:
-            self._await(self._from, select.POLLIN)
-            if not (chunk := os.read(self._from, min(size - len(data), _CHUNK_BYTES))):
+            try:
+                chunk = system.read_pipe(self._from, min(size - len(data), _CHUNK_BYTES), PATIENCE_SECONDS)
+            except TimeoutError:
+                self._report_silence()
+            if not chunk:
                 self._report_end()
             data += chunk
         return data
 
-    def _await(self, descriptor: int, event: int) -> None:
-        if not _is_ready(descriptor, event, PATIENCE_SECONDS):
-            failure = "has not responded for" if self._has_started else "did not start the runner within"
-            self._fail(f"{failure} {PATIENCE_SECONDS:g} s")
+    def _report_silence(self) -> NoReturn:
+        failure = "has not responded for" if self._has_started else "did not start the runner within"
+        self._fail(f"{failure} {PATIENCE_SECONDS:g} s")
 
     def _refuse_stray(self, start: bytes) -> NoReturn:
-        more = os.read(self._from, 200) if _is_ready(self._from, select.POLLIN, 0.2) else b""
-        text = (start + more).partition(_GREETING)[0].decode(errors="replace").strip()
+        with suppress(TimeoutError):
+            start += system.read_pipe(self._from, 200, 0.2)
+        text = start.partition(_GREETING)[0].decode(errors="replace").strip()
         self._fail(f"wrote {text!r} to stdout, which only the runner may use; send that to stderr")
 
     def _report_end(self) -> NoReturn:
@@ -158,14 +161,8 @@ class Link:
         self._fail(f"{end} {'while the runner was in use' if self._has_started else 'before the runner started'}")
 
     def _fail(self, what: str) -> NoReturn:
-        size = os.fstat(self._errors.fileno()).st_size
-        tail = os.pread(self._errors.fileno(), 2000, max(size - 2000, 0)).decode(errors="replace")
+        self._errors.seek(max(os.fstat(self._errors.fileno()).st_size - 2000, 0))
+        tail = self._errors.read(2000).decode(errors="replace")
         lines = ["  " + "".join(filter(str.isprintable, line)) for line in tail.splitlines() if line.strip()]
         kind = LinkError if self._has_started else UnreachableError
         raise kind("\n".join([f"the --via command `{self._name}` {what}", *lines[-_LINES_QUOTED:]]))
-
-
-def _is_ready(descriptor: int, event: int, seconds: float) -> bool:
-    poll = select.poll()
-    poll.register(descriptor, event)
-    return bool(poll.poll(seconds * 1000))
