@@ -129,6 +129,7 @@ _PIXEL_KEYS = [field.name for field in fields(Pixels)]
 _READERS: Mapping[Form, Reader] = {
     Form.SWITCH: _flag,
     Form.COUNT: lambda value, folder: _expect(int, value),
+    Form.TEXT: _text,
     Form.PATH: _path,
     Form.NAMES: _list_of(_text),
     Form.PAIRS: _pairs,

@@ -29,6 +29,7 @@ _SPELLINGS = {
     Form.COUNT: _Spelling(int, "N"),
     Form.CHOICE: _Spelling(None, read=str),
     Form.IDENTIFIER: _Spelling(str, "NAME", lambda text: text or None),
+    Form.TEXT: _Spelling(str, "NAME"),
     Form.TARGET: _Spelling(str, "TARGET", options.checked_target),
     Form.PATH: _Spelling(Path, "FILE", files=lambda path: [path]),
     Form.NAMES: _Spelling(list[str], "VALUE", hint=" Repeatable."),

@@ -32,6 +32,7 @@ class Form(Enum):
     COUNT = auto()
     CHOICE = auto()
     IDENTIFIER = auto()
+    TEXT = auto()
     TARGET = auto()
     PATH = auto()
     NAMES = auto()
@@ -83,6 +84,9 @@ class PublicOptions:
     )
     outputs: Sequence[str] | None = option(
         None, Form.NAMES, Effect.GRAPH, "The values to give instead of the model's outputs.", flag="--keep"
+    )
+    signature: str | None = option(
+        None, Form.TEXT, Effect.GRAPH, "Which function of a TFLite model or a SavedModel. Default: the main one."
     )
     state: Mapping[str, str] | Literal["auto"] | None = option(
         None,

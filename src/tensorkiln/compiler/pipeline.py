@@ -74,6 +74,7 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
             options.passes,
             options.pixels,
             options.strict_math,
+            options.signature,
         )
         with verifying_after("import", graph):
             state = declare_state(graph, options.state)

@@ -11,9 +11,10 @@ import numpy as np
 
 from tensorkiln.core.dim import LARGEST_DIMENSION, Dim
 from tensorkiln.core.dtypes import Array, DType
-from tensorkiln.core.errors import ModelError
+from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Size, Symbol, symbol
 from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.graph.leaves import Input
 from tensorkiln.graph.types import TensorType
 
 SizeOption: TypeAlias = int | np.integer[Any] | str | Dim | None
@@ -44,9 +45,27 @@ def chosen_outputs(outputs: object, known: Container[str], declared: Iterable[st
     return list(dict.fromkeys(names))
 
 
+def not_known(name: str, value: Value) -> UnsupportedError:
+    """The refusal of an operand that is only known at run time, with the option that would fix it."""
+    behind, stack = {value}, [value]
+    while stack:
+        found = set(stack.pop().operands) - behind
+        behind |= found
+        stack += found
+    ports = sorted(source.op.port for source in behind if isinstance(source.op, Input))
+    cause = (
+        f"depends on the input {quoted(ports)}; fix that with constants="
+        if ports
+        else "depends on symbolic dimensions; fix them with shapes= or constants="
+    )
+    return UnsupportedError(f"{name!r} must be known at compile time, but {cause}")
+
+
 class InputOptions:
     strict_math = False
     """For the graph that the frontend makes."""
+    signature: str | None = None
+    """Which of the model's functions has these inputs, if not its main one."""
 
     def __init__(
         self, shapes: Mapping[str, Sequence[SizeOption]] | None, constants: Mapping[str, object] | None

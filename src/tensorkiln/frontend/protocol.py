@@ -45,6 +45,8 @@ class Frontend(ABC):
     """The packages of the other engines that run the format: references for `verify`, and peers for `bench`."""
     onnx_converter: ClassVar[str] = "an exporter"
     """What a message recommends where a tool reads only ONNX."""
+    has_signatures: ClassVar[bool] = False
+    """Whether a model may have several functions, of which `signature=` picks one."""
     reader_bytes: ClassVar[int] = 0
     """The memory that the format's library takes once it is imported, where a parallel build must allow for it."""
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self, TypeAlias
 
+from tensorkiln.core.errors import ModelError
 from tensorkiln.core.pixels import Pixels
 from tensorkiln.frontend.custom import CustomOperators, GraphSource, checked_operators
 from tensorkiln.frontend.inputs import InputOptions, SizeOption
@@ -16,6 +17,7 @@ from tensorkiln.frontend.onnx.hooks import ModelPass
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.pixels import PixelOptions
 from tensorkiln.frontend.protocol import Frontend
+from tensorkiln.frontend.tflite.frontend import TfliteFrontend
 from tensorkiln.frontend.torch.frontend import TorchFrontend
 from tensorkiln.graph.graph import Graph
 
@@ -47,7 +49,7 @@ class _GraphFrontend(Frontend):
         return [self.name]
 
 
-FRONTENDS: tuple[type[Frontend], ...] = (_GraphFrontend, TorchFrontend, OnnxFrontend)
+FRONTENDS: tuple[type[Frontend], ...] = (_GraphFrontend, TfliteFrontend, TorchFrontend, OnnxFrontend)
 """The first that recognises a source reads it. ONNX is last, as it takes whatever is left."""
 
 
@@ -64,11 +66,16 @@ def import_model(
     passes: Sequence[ModelPass] = (),
     pixels: Pixels | None = None,
     strict_math: bool = False,
+    signature: str | None = None,
 ) -> Graph:
     """The source is left unchanged."""
     options = InputOptions(shapes, constants) if pixels is None else PixelOptions(shapes, constants, pixels)
-    options.strict_math = strict_math
+    options.strict_math, options.signature = strict_math, signature
     custom, frontend = checked_operators(operators), frontend_for(source)
+    if signature is not None and not frontend.has_signatures:
+        raise ModelError(
+            f"only TFLite models and SavedModels have signatures, and this model's format is {frontend.format}"
+        )
     frontend.run_passes(passes)
     graph = frontend.to_graph(options, outputs, custom)
     options.finish(graph)

@@ -98,6 +98,8 @@ class Graph:
         """The parent's values that this graph uses, each with the input that stands for it."""
         self.other_dimensions: list[Symbol] = []
         """Sizes that the caller gives although no input has them."""
+        self.variables: dict[str, str] = {}
+        """The state pairs that the source model declares itself, from input to output."""
         self.requirements: dict[Size, str] = {}
         """Margins that valid dimensions keep from being negative, each with what to say if it is."""
         self.origins: tuple[str, ...] = parent.origins if parent else ()

@@ -38,7 +38,7 @@ class Pass:
 
 
 def graph_passes(techniques: Set[Technique], weights: str | None = None, precision: str = "float32") -> Iterator[Pass]:
-    yield Pass("simplify", (affine.drop_unit_factor, quantized.decode_all_but_weights))
+    yield Pass("simplify", (affine.drop_unit_factor, quantized.decode_all_but_weights, quantized.move_unsigned_bytes))
     if Technique.FUSED_ATTENTION in techniques:
         # Before layout, which would put transposes between a scale and its scores.
         yield Pass("attention", (recognize.recognize_attention,))
@@ -48,7 +48,7 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None, precisi
     # After layout, so that a norm over channels is along the last axis; before folding takes a GELU's factors apart.
     yield Pass("recognize", (recognize.recognize_activation, recognize.recognize_norm))
     yield Pass("pointwise", (affine.pointwise_conv_to_matmul,))
-    on_bytes = (quantized.use_integer_layer,) if Technique.INTEGER_LAYERS in techniques else ()
+    on_bytes = (quantized.use_integer_layer, quantized.merge_offsets) if Technique.INTEGER_LAYERS in techniques else ()
     yield Pass("integer", (*on_bytes, quantized.pool_before_decoding, quantized.cancel_requantization))
     # What is left has float inputs. Its weights are decoded now, so that the scales below can fold into them.
     yield Pass("packed", (quantized.keep_weights_packed,))

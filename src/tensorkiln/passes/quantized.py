@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorkiln.core.dtypes import F32, I32, U8, Array
 from tensorkiln.core.indexing import static_shape
+from tensorkiln.core.traversal import postorder
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined
 from tensorkiln.graph.types import Dimensions
@@ -18,12 +19,21 @@ from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.integer import LARGEST_SMALL_PAIR, IntegerConv, IntegerMatMul, packed, pair_sums
 from tensorkiln.ops.primitives.matmul import MatMul
-from tensorkiln.ops.primitives.movement import Pad
+from tensorkiln.ops.primitives.movement import Concat, Pad
 from tensorkiln.ops.primitives.packed import Unpack
-from tensorkiln.ops.primitives.quantization import CENTER, DEQUANTIZE, QUANTIZE, Decoding
+from tensorkiln.ops.primitives.quantization import (
+    CENTER,
+    DEQUANTIZE,
+    QUANTIZE,
+    TO_SIGNED,
+    TO_UNSIGNED,
+    Decoding,
+    unsigned,
+)
 from tensorkiln.ops.primitives.reduce import reduce
 from tensorkiln.ops.primitives.reindex import Reindex, apply_map
-from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
+from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool, pool
+from tensorkiln.passes.patterns import with_constant
 
 _EXACT_IN_FLOAT = 1 << 24
 _SHORTEST_BLOCK = 16
@@ -98,7 +108,7 @@ def use_integer_layer(layer: Value) -> Value | Declined | None:
     if not (weights := _weights_of(layer)):
         return None
     source, views = _behind_views(layer.operands[0])
-    if not isinstance(source.op, Decoding):
+    if source.op not in (CENTER, DEQUANTIZE):
         return None
     (x, zero, *scale), graph = source.operands, layer.graph
     if x.dtype != U8 or any(each.rank for each in (zero, *scale)):
@@ -126,11 +136,14 @@ def _depthwise(layer: Value, x: Value, zero: Value, weights: Weights, zeros: Arr
 def _contraction(layer: Value, x: Value, zero: Value, weights: Weights, zeros: Array) -> Value | Declined:
     graph, centered = x.graph, weights.integers.astype(np.int16) - weights.zeros
     fits = centered.min() >= -128 and centered.max() <= 127
-    if not fits and isinstance(layer.op, Conv):
-        return Declined("the filters do not fit int8 once their zero point is taken off")
+    if not fits and isinstance(layer.op, Conv) and len(centered) > 1:
+        return Declined("the grouped filters do not fit int8 once their zero point is taken off")
     depth = tuple(range(isinstance(layer.op, Conv), centered.ndim - 1))
-    largest_sum = 255 * int(max(np.maximum(side, 0).sum(depth, np.int64).max() for side in (centered, -centered)))
-    if weights.scales is not None and largest_sum > I32.limits[1]:
+
+    def largest_sum(integers: Array) -> int:
+        return 255 * int(max(np.maximum(side, 0).sum(depth, np.int64).max() for side in (integers, -integers)))
+
+    if weights.scales is not None and largest_sum(centered) > I32.limits[1]:
         return Declined("its sums could overflow int32")
     middle = 128 * (weights.integers.dtype == np.uint8)
     signed = centered if fits else weights.integers.astype(np.int16) - middle
@@ -138,7 +151,7 @@ def _contraction(layer: Value, x: Value, zero: Value, weights: Weights, zeros: A
     operands = x, graph.constant(packed(signed, 8)), totals
     are_small = bool(pair_sums(signed).max(initial=0) <= LARGEST_SMALL_PAIR)
     if isinstance(layer.op, Conv):
-        op = IntegerConv(layer.op.window, largest_sum.bit_length() + 1, has_small_pairs=are_small)
+        op = IntegerConv(layer.op.window, largest_sum(signed).bit_length() + 1, has_small_pairs=are_small)
         sums = graph.add(op, *operands, zero)
     else:
         sums = graph.add(IntegerMatMul(has_small_pairs=are_small), *operands)
@@ -147,6 +160,8 @@ def _contraction(layer: Value, x: Value, zero: Value, weights: Weights, zeros: A
     if fits:
         return sums
     rows = reduce(Reducer.SUM, CENTER(x, zero), [x.rank - 1])
+    if isinstance(layer.op, Conv):
+        rows = pool(Reducer.SUM, rows, layer.op.window)
     return ew.subtract(sums, ew.multiply(rows, graph.constant(zeros.astype(np.int32) - middle)))
 
 
@@ -210,3 +225,29 @@ def cancel_requantization(value: Value) -> Value | None:
     for view in views:
         x = apply_map(x, view)
     return x
+
+
+def merge_offsets(value: Value) -> Value | None:
+    """An integer bias joins the offset that the input's zero point gave the sums."""
+    inner, bias = with_constant(value, ew.add) or (value, None)
+    sums, offset = with_constant(inner, ew.subtract) or (value, None)
+    if bias is None or offset is None or not isinstance(sums.op, IntegerConv | IntegerMatMul):
+        return None
+    return ew.add(sums, value.graph.constant(bias - offset))
+
+
+def move_unsigned_bytes(value: Value) -> Value | None:
+    """Bytes that were computed as uint8 stay so while they are rearranged or pooled, and need no conversion."""
+    source = value.operands[0]
+    if value.op is not TO_UNSIGNED or not _was_unsigned(source):
+        return None
+    if source.op is TO_SIGNED:
+        return source.operands[0]
+    return value.graph.add(source.op, *map(unsigned, source.operands))
+
+
+def _was_unsigned(value: Value) -> bool:
+    def only_picks(x: Value) -> bool:
+        return isinstance(x.op, Reindex | Pad | Concat) or (isinstance(x.op, Pool) and x.op.reducer is Reducer.MAX)
+
+    return any(x.op is TO_SIGNED for x in postorder([value], lambda x: x.operands if only_picks(x) else ()))

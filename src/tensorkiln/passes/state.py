@@ -34,7 +34,7 @@ class _Side(NamedTuple):
 
 def declare_state(graph: Graph, pairs: Mapping[str, str] | str | None) -> list[StatePair]:
     """Makes the pairs that grow do so in place. Any other cache is copied."""
-    names = _checked(graph, pairs)
+    names = {**graph.variables, **_checked(graph, pairs)}
     # Buffers that are filled to one length share one room, so its typical size must serve them all.
     longest = max((typical(size) for name in names.values() for size in graph.outputs[name].shape), default=0)
     declared = [StatePair(old, new, _grow_in_place(graph, old, new, 2 * longest)) for old, new in names.items()]

@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln.core.dtypes import Array, DType
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Shape, Size
-from tensorkiln.frontend.inputs import quoted
+from tensorkiln.frontend.inputs import not_known, quoted
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.registry import (
     FloatArray,
@@ -27,7 +27,6 @@ from tensorkiln.frontend.onnx.registry import (
 )
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_dtype
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.graph.leaves import Input
 from tensorkiln.ops.analysis.measured import measured_sizes
 from tensorkiln.ops.composites.optionals import unwrapped
 from tensorkiln.ops.composites.sequence_flow import Carried
@@ -163,19 +162,3 @@ def _read_operand(parameter: Parameter, given: Carried) -> object:
 
 
 _OPERAND_KINDS = _also_optional({kind: kind for kind in (bool, int, float, Size, Ints, Floats, Shape)})
-
-
-def not_known(name: str, value: Value) -> UnsupportedError:
-    """The refusal of an operand that is only known at run time, with the option that would fix it."""
-    behind, stack = {value}, [value]
-    while stack:
-        found = set(stack.pop().operands) - behind
-        behind |= found
-        stack += found
-    ports = sorted(source.op.port for source in behind if isinstance(source.op, Input))
-    cause = (
-        f"depends on the input {quoted(ports)}; fix that with constants="
-        if ports
-        else "depends on symbolic dimensions; fix them with shapes= or constants="
-    )
-    return UnsupportedError(f"{name!r} must be known at compile time, but {cause}")

@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import DamagedModelError
-from tensorkiln.core.mapped import map_file
 from tensorkiln.frontend import hub
+from tensorkiln.frontend.files import map_source
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.wire import OWN_BYTES, parse_model
 
@@ -33,29 +33,17 @@ def read_model(source: object) -> tuple[pb.ModelProto, DataFiles]:
     if isinstance(source, pb.ModelProto):
         if not source.HasField("graph"):
             raise DamagedModelError("the ModelProto has no graph")
-        return source, lambda location: _map_file(_nowhere(location))
+        return source, lambda location: map_source(_nowhere(location))
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(np.frombuffer(bytes(source), np.uint8), "the data", _nowhere)
     if isinstance(source, str) and source.startswith(hub.PREFIX):
-        return _parse(_map_file(hub.fetch(source)), source, partial(_fetch_beside, source))
+        return _parse(map_source(hub.fetch(source)), source, partial(_fetch_beside, source))
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
-        return _parse(_map_file(path), str(path), partial(_find_beside, path))
+        return _parse(map_source(path), str(path), partial(_find_beside, path))
     raise DamagedModelError(
         f"a model is a path, bytes or an onnx.ModelProto, or a program from torch.export, not {type(source).__name__}"
     )
-
-
-def _map_file(path: Path) -> Array:
-    try:
-        # An empty file cannot be mapped, nor can a pipe, which also has no size.
-        mappable = path.stat().st_size > 0
-        content = map_file(path) if mappable else np.frombuffer(path.read_bytes(), np.uint8)
-    except (OSError, ValueError) as error:
-        raise DamagedModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    if _starts_with(content, b"version https://git-lfs"):
-        raise DamagedModelError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
-    return content
 
 
 def _starts_with(content: Array, start: bytes) -> bool:
@@ -74,7 +62,7 @@ def _parse(content: Array, label: str, find: Callable[[str], Path]) -> tuple[pb.
         raise DamagedModelError(f"{label} is not an ONNX model, or is truncated or damaged") from None
     if not model.HasField("graph"):
         raise DamagedModelError(f"{label} holds no graph: it is not an ONNX model, or is truncated")
-    return model, cache(lambda location: content if location == OWN_BYTES else _map_file(find(location)))
+    return model, cache(lambda location: content if location == OWN_BYTES else map_source(find(location)))
 
 
 def _nowhere(location: str) -> Path:

@@ -111,7 +111,10 @@ def clamped_slice(x: Value, axis: int, start: Size, stop: Size, step: int = 1) -
 
 
 def pad_or_crop(
-    x: Value, padding: Sequence[tuple[Size, Size]], mode: PadMode = "constant", fill: Value | float = 0
+    x: Value,
+    padding: Sequence[tuple[Size, Size]],
+    mode: PadMode | Literal["symmetric"] = "constant",
+    fill: Value | float = 0,
 ) -> Value:
     """Negative amounts crop. What is cropped is not reflected or repeated."""
     shape = [before + size + after for size, (before, after) in zip(x.shape, padding, strict=True)]
@@ -135,6 +138,9 @@ def pad_or_crop(
             return minimum(maximum(at, 0), size - 1)
         if mode == "wrap":
             return at % size
+        if mode == "symmetric":
+            at = at if at_most(maximum(*amounts), size) else at % (2 * size)
+            return minimum(maximum(at, -1 - at), 2 * size - 1 - at)
         period = maximum(2 * size - 2, 1)
         if not at_most(maximum(*amounts), size - 1):
             at %= period

@@ -67,19 +67,25 @@ CENTER = Decoding("center", lambda x, z: x.astype(np.int32) - z, lambda x, z: x.
 DEQUANTIZE = Decoding(
     "dequantize", lambda x, zero, scale: CENTER.meaning(x, zero).astype(np.float32) * scale, _dequantize, result=F32
 )
-_TO_UNSIGNED = Mixed("to_unsigned", lambda x: x.view(np.uint8) ^ 128, lambda x: x.bitcast(U8) ^ 128, result=U8)
-_TO_SIGNED = Mixed("to_signed", lambda x: np.asarray(x ^ 128).view(np.int8), lambda x: (x ^ 128).bitcast(I8), result=I8)
+TO_UNSIGNED = Mixed("to_unsigned", lambda x: x.view(np.uint8) ^ 128, lambda x: x.bitcast(U8) ^ 128, result=U8)
+TO_SIGNED = Mixed("to_signed", lambda x: np.asarray(x ^ 128).view(np.int8), lambda x: (x ^ 128).bitcast(I8), result=I8)
 
 
-def _unsigned(x: Value) -> Value:
-    return x if x.dtype == U8 else x.operands[0] if x.op is _TO_SIGNED else _TO_UNSIGNED(x)
+def unsigned(x: Value) -> Value:
+    """Bytes as uint8. An int8 becomes 128 more."""
+    return x if x.dtype == U8 else x.operands[0] if x.op is TO_SIGNED else TO_UNSIGNED(x)
+
+
+def signed(x: Value) -> Value:
+    """The int8 that is 128 less than a uint8."""
+    return TO_SIGNED(x)
 
 
 def quantize(x: Value, scale: Value, zero: Value | None, dtype: DType, clips_floats: bool = True) -> Value:
     if dtype not in (U8, I8) or x.dtype != F32:
         return saturate(divide(x, scale), zero, dtype, clips_floats)
-    unsigned = QUANTIZE(x, _unsigned(zero or x.graph.constant(0, dtype)), scale)
-    return unsigned if dtype == U8 else _TO_SIGNED(unsigned)
+    levels = QUANTIZE(x, unsigned(zero or x.graph.constant(0, dtype)), scale)
+    return levels if dtype == U8 else signed(levels)
 
 
 def _decoded(x: Value, zero: Value | None, *scale: Value) -> Value:
@@ -88,7 +94,7 @@ def _decoded(x: Value, zero: Value | None, *scale: Value) -> Value:
     is_bytes = x.dtype in (U8, I8) and zero.dtype == x.dtype and all(each.dtype == F32 for each in scale)
     if not is_bytes or (x.data is not None and x.rank < 2):
         return _spelled_out(x, zero, *scale)
-    operands = (x, zero) if x.data is not None else (_unsigned(x), _unsigned(zero))
+    operands = (x, zero) if x.data is not None else (unsigned(x), unsigned(zero))
     return (DEQUANTIZE if scale else CENTER)(*operands, *scale)
 
 

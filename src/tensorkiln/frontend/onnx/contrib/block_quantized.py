@@ -8,7 +8,7 @@ import numpy as np
 from tensorkiln.core.dtypes import I64, U8, Array
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.indexing import static_shape
-from tensorkiln.frontend.onnx.arguments import not_known
+from tensorkiln.frontend.inputs import not_known
 from tensorkiln.frontend.onnx.contrib.fused import plus
 from tensorkiln.frontend.onnx.contrib.quantized import Zero
 from tensorkiln.frontend.onnx.registry import contrib

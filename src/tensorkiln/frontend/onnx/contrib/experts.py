@@ -9,7 +9,7 @@ import numpy as np
 from tensorkiln.core.dtypes import F32, U8, Array
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Size, product
-from tensorkiln.frontend.onnx.arguments import not_known
+from tensorkiln.frontend.inputs import not_known
 from tensorkiln.frontend.onnx.contrib.block_quantized import unpacked_bits, unpacked_rows
 from tensorkiln.frontend.onnx.registry import contrib, with_attributes_of
 from tensorkiln.graph.graph import Value

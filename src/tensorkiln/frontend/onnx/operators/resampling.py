@@ -9,7 +9,7 @@ from tensorkiln.core.dtypes import F32
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.symbolic import Shape
-from tensorkiln.frontend.onnx.arguments import not_known
+from tensorkiln.frontend.inputs import not_known
 from tensorkiln.frontend.onnx.registry import Floats, Ints, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.analysis.measured import scalars_of

@@ -1,0 +1,1 @@
+"""TensorFlow Lite models to a graph."""

@@ -1,0 +1,1 @@
+"""Operators on quantised tensors that round as TensorFlow Lite's reference kernels do, mostly in fixed point."""

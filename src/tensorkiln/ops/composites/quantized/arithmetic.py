@@ -1,0 +1,79 @@
+"""Sums, products and means of quantised tensors."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tensorkiln.core.dtypes import F32, I8, I16, I32, I64
+from tensorkiln.core.symbolic import product as product_of_sizes
+from tensorkiln.graph.graph import Value
+from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.ops.composites.activations import clip
+from tensorkiln.ops.composites.quantized import fixed_point
+from tensorkiln.ops.composites.quantized.fixed_point import Multiplier, rescale, shift_left
+from tensorkiln.ops.composites.quantized.tensors import Encoding, Quantized
+from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.reduce import reduce
+
+
+def _on_one_scale(x: Quantized, scale: float, fraction_bits: int) -> Value:
+    by = Multiplier.of(float(x.scale) / scale)
+    return rescale(x.steps(), replace(by, left=by.left + fraction_bits), x.encoding.reach)
+
+
+def add(a: Quantized, b: Quantized, out: Encoding, combine: ew.Elementwise = ew.add) -> Value:
+    """Both go to twice the larger scale, with as many fractional bits as int32 has room for. It may also subtract."""
+    common, bits = 2 * float(max(a.scale, b.scale)), 15 if out.dtype == I16 else 20
+    total = combine(_on_one_scale(a, common, bits), _on_one_scale(b, common, bits))
+    largest = max(a.encoding.reach, b.encoding.reach) << bits
+    return out.rescaled(total, Multiplier.of(common / (float(out.scale) * 2**bits)), largest)
+
+
+def add_by_shifts(a: Quantized, b: Quantized, out: Encoding, combine: ew.Elementwise) -> Value:
+    """`add`, where the scales are powers of two and the result's is the largest."""
+    shifts = (round(np.log2(out.scale / x.scale)) for x in (a, b))
+    return out.from_steps(combine(*map(fixed_point.rounding_shift, (a.steps(), b.steps()), shifts)))
+
+
+def squared_difference(a: Quantized, b: Quantized, out: Encoding) -> Value:
+    common, bits = 2 * float(max(a.scale, b.scale)), 0 if out.dtype == I16 else 7
+    difference = ew.subtract(_on_one_scale(a, common, bits), _on_one_scale(b, common, bits))
+    by = Multiplier.of(common * common / (float(out.scale) * 4**bits))
+    return out.rescaled(ew.multiply(difference, difference), by, fixed_point.ALMOST_ONE)
+
+
+def multiply(a: Quantized, b: Quantized, out: Encoding) -> Value:
+    by = Multiplier.of(a.scale * b.scale / out.scale)
+    return out.rescaled(ew.multiply(a.steps(), b.steps()), by, a.encoding.reach * b.encoding.reach)
+
+
+def comparable(a: Quantized, b: Quantized) -> tuple[Value, Value]:
+    """Integers in the order of the real numbers, as far as 8 fractional bits tell them apart."""
+    return _on_one_scale(a, 1, 8), _on_one_scale(b, 1, 8)
+
+
+def total(x: Quantized, axes: Sequence[int], out: Encoding, is_mean: bool) -> Value:
+    """A mean divides the multiplier by the count, after it has shifted in as many bits as that takes out."""
+    sums, by = reduce(Reducer.SUM, x.steps(), axes), Multiplier.of(float(x.scale) / float(out.scale))
+    graph = sums.graph
+    count = graph.sizes(product_of_sizes(x.levels.shape[axis] for axis in axes) if is_mean else 1, I32)
+    shift = clip(ew.subtract(fixed_point.bit_length(count), 1), 0, 31 + int(by.exponent))
+    significand = ew.divide(shift_left(graph.constant(by.significand, I64), shift), ew.cast(ew.maximum(count, 1), I64))
+    return out.from_steps(fixed_point.rescale_by_values(sums, significand, ew.subtract(int(by.exponent), shift)))
+
+
+def unit_length(x: Quantized, out: Encoding) -> Value:
+    """Along the last axis. A step of the result is 1/128."""
+    steps = x.steps()
+    significand, exponent = fixed_point.inverse_root(reduce(Reducer.SUM, ew.multiply(steps, steps), [steps.rank - 1]))
+    scaled = fixed_point.rescale_by_values(steps, significand, ew.add(exponent, 7))
+    return out.saturated(scaled if out.dtype == I8 else ew.add(scaled, 128))
+
+
+def rescaled_in_float(x: Quantized, out: Encoding) -> Value:
+    """How a concatenation brings its parts to one scale."""
+    if x.encoding.matches(out):
+        return x.levels
+    ratio = float(x.scale * (1 / out.scale))
+    return out.rounded(ew.add(ew.multiply(ew.cast(x.levels, F32), ratio), -x.encoding.zero * ratio))
