@@ -15,11 +15,13 @@ from tensorkiln.core.errors import (
     ToolchainError,
     UnsupportedError,
 )
+from tensorkiln.runtime.batcher import Batcher
 from tensorkiln.runtime.model import Model, load
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batcher",
     "BundleError",
     "Dim",
     "InputError",

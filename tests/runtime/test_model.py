@@ -1,6 +1,8 @@
 import copy
 import itertools
+import multiprocessing
 import pickle
+import re
 import subprocess
 import sys
 
@@ -12,6 +14,8 @@ from runtime import plans
 from runtime.plans import assert_right, layers_reference, rows_of
 from tensorkiln.core.target import PLATFORMS, can_run, host
 from tensorkiln.plan.sizes import Opcode, SizeProgram
+from tensorkiln.runtime.arguments import as_input
+from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.support.machine import this_cpu
 
 
@@ -175,6 +179,46 @@ def test_a_copy_does_not_outlive_what_the_original_closes(model, duplicate):
         other(rows_of(3))
 
 
-def test_pickling_says_what_to_do_instead(model):
-    with pytest.raises(TypeError, match="save it, and load"):
+def test_a_pickled_model_outlives_the_original_and_runs_in_a_worker(model):
+    pickled, x = pickle.dumps(model), rows_of(3)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        np.testing.assert_equal(pool.apply(model.run, [{"x": x}]), layers_reference(x))
+    model.close()
+    with pickle.loads(pickled) as twin:
+        assert twin.threads == model.threads
+        assert_right(twin, x)
+    with pytest.raises(tk.RunError, match="closed"):
         pickle.dumps(model)
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("disguise", [np.ndarray.tolist, lambda x: tuple(x.astype(float)), OnlyDLPack])
+def test_lists_and_dlpack_tensors_are_accepted(model, disguise):
+    x = rows_of(5)[::2]
+    np.testing.assert_equal(model.run({"x": disguise(x)}), layers_reference(x))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "numbers"), [("i8", [0.5]), ("u1", [256]), ("?", [2]), ("f", ["1"]), ("i8", [2**70])]
+)
+def test_a_list_is_refused_if_its_numbers_would_change(dtype, numbers):
+    with pytest.raises(tk.InputError, match="got a list: it holds"):
+        as_input(Tensor("x", np.dtype(dtype), (1,)), numbers)
+
+
+def test_a_mistaken_call_names_the_right_one(model):
+    x, right_call = rows_of(1), re.escape("model.run({'x': ...})")
+    for mistake in (
+        lambda: model.run(None, {"x": x}),
+        lambda: model.run(x),
+        lambda: model({"x": x}),
+        lambda: model(x=x),
+    ):
+        with pytest.raises(tk.InputError, match=right_call):
+            mistake()
+    with pytest.raises(AttributeError, match=r"use \.inputs.*tensorkiln\.ort"):
+        model.get_inputs()

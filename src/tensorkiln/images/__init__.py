@@ -1,4 +1,4 @@
-"""Folders of pictures through a model, and a batcher for servers. The names in `__all__` are public."""
+"""Folders of pictures through a model. The names in `__all__` are public."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.pixels import Pixels
 from tensorkiln.core.progress import Progress
-from tensorkiln.images.batcher import Batcher
 from tensorkiln.images.settings import MAX_PIXELS, Report, Settings, require_pillow
+from tensorkiln.runtime.batcher import Batcher
 
 if TYPE_CHECKING:
     from tensorkiln.frontend.source import Source
@@ -53,7 +53,7 @@ def process(
     """
     settings = Settings(format, quality, top_k, labels, tile, max_pixels, threads)
     require_pillow()
-    # Imported late, so that a server with a `Batcher` needs only NumPy.
+    # Imported late, so that a server that takes its `Batcher` from here needs only NumPy.
     from tensorkiln.compiler.options import Options
     from tensorkiln.images.job import run_job
 

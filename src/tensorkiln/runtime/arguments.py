@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
 from tensorkiln.core.dim import Dim
-from tensorkiln.core.dtypes import Array
+from tensorkiln.core.dtypes import Array, DType
 from tensorkiln.core.errors import InputError
 from tensorkiln.runtime.manifest import Manifest, Shape, Tensor, describe
 
@@ -15,10 +16,17 @@ def list_tensors(tensors: Iterable[Tensor]) -> str:
     return ", ".join(f"{tensor.name!r}: {tensor}" for tensor in tensors) or "nothing"
 
 
+def example_feed(names: Iterable[str]) -> str:
+    return "{" + ", ".join(f"{name!r}: ..." for name in names) + "}"
+
+
 def in_order(tensors: Mapping[str, Tensor], feed: Mapping[str, object]) -> list[object]:
     """The values of `feed`, which must have exactly the tensors' names."""
     if type(feed) is not dict and not isinstance(feed, Mapping):
-        raise InputError(f"expected a dict of arrays by name, got {type(feed).__name__}")
+        raise InputError(
+            f"expected a dict of arrays by name, got {type(feed).__name__}; "
+            f"call model.run({example_feed(tensors)}), or give arrays in order to model(...)"
+        )
     if feed.keys() == tensors.keys():
         return [*map(feed.__getitem__, tensors)]
     problems = [f"unknown input {name!r}" for name in feed if name not in tensors]
@@ -28,10 +36,7 @@ def in_order(tensors: Mapping[str, Tensor], feed: Mapping[str, object]) -> list[
 
 def as_input(tensor: Tensor, value: object, as_it_is: bool = False) -> Array:
     """`value` as C can read it: dense, aligned and in native byte order. It is copied only if it is not."""
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"input {tensor.name!r} must be {tensor}, got a {type(value).__name__}: {error}") from error
+    array = value if type(value) is np.ndarray else as_array(tensor, value)
     if array.dtype == tensor.dtype:
         flags = array.flags
         if as_it_is or (flags.c_contiguous and flags.aligned):
@@ -39,6 +44,31 @@ def as_input(tensor: Tensor, value: object, as_it_is: bool = False) -> Array:
     elif array.dtype.name != tensor.dtype.name:
         raise InputError(f"input {tensor.name!r} must be {tensor}, got {describe(array.dtype, array.shape)}")
     return np.array(array, tensor.dtype, order="C")
+
+
+def as_array(tensor: Tensor, value: object) -> Array:
+    """Python's own numbers have no element type, so they take the tensor's. Anything else keeps the one it has."""
+    try:
+        if type(value) in (list, tuple, range, bool, int, float):
+            return _numbers_as(tensor.dtype, np.asarray(value))
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        return np.asarray(value)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise InputError(f"input {tensor.name!r} must be {tensor}, got a {type(value).__name__}: {error}") from error
+
+
+def _numbers_as(dtype: np.dtype[Any], numbers: Array) -> Array:
+    """Floats are rounded, and nothing else may change."""
+    if numbers.dtype == dtype:
+        return numbers
+    if numbers.dtype.kind not in "biuf":
+        raise ValueError("it holds something other than numbers of up to 64 bits")
+    with np.errstate(all="ignore"):
+        converted = numbers.astype(dtype)
+    if not DType(dtype.name).is_float and not np.array_equal(converted, numbers):
+        raise ValueError(f"it holds numbers that do not fit {dtype.name}")
+    return converted
 
 
 def as_inputs(tensors: Sequence[Tensor], feed: Mapping[str, object]) -> list[Array]:

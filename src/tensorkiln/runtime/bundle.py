@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from io import BufferedReader
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -79,6 +79,11 @@ class Bundle:
         except BundleError as error:
             raise BundleError(f"cannot save the bundle to {path}: {error}") from error
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The manifest goes as text, which has the format's version."""
+        manifest = json.dumps(self.manifest.to_json()).encode()
+        return _unpickled, (manifest, self.library, self.weights, self.header, self.example, dict(self.extras))
+
     def _contents(self) -> dict[str, bytes | memoryview]:
         files = self.manifest.files
         contents: dict[str, bytes | memoryview | None] = {
@@ -90,6 +95,13 @@ class Bundle:
             MANIFEST_FILE: json.dumps(self.manifest.to_json(), indent=2).encode() + b"\n",
         }
         return {file: content for file, content in contents.items() if content is not None}
+
+
+def _unpickled(manifest: bytes, library: bytes, weights: Array, *other_files: Any) -> Bundle:
+    """Users' pickles name this function."""
+    aligned = allocate_pages(weights.size)
+    aligned[:] = weights
+    return Bundle(Manifest.parse(manifest), library, aligned, *other_files)
 
 
 def _optional_files(manifest: Manifest) -> tuple[str, ...]:

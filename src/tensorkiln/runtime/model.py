@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from numpy.typing import ArrayLike
 
@@ -13,7 +13,7 @@ from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError, RunError
 from tensorkiln.runtime import arguments, cuda_arrays
 from tensorkiln.runtime.bundle import Bundle
-from tensorkiln.runtime.manifest import Tensor
+from tensorkiln.runtime.manifest import Shape, Tensor
 from tensorkiln.runtime.native import NativeContext, NotRunnableError, OpenModel
 from tensorkiln.runtime.runner import Runner
 from tensorkiln.support.cpus import usable_cpus
@@ -21,6 +21,12 @@ from tensorkiln.support.cpus import usable_cpus
 MOST_THREADS = 4096
 _MOST_THREADS_A_CPU = 4
 """More would only take turns, at a cost that grows with their number."""
+_LIKE_ONNX_RUNTIME = "For ONNX Runtime's calls, use tensorkiln.ort.InferenceSession"
+_INSTEAD = {"get_inputs": "inputs", "get_outputs": "outputs", "io_binding": "run(inputs, out=...)"}
+
+
+class _CallError(InputError, TypeError):
+    """Python itself gives a TypeError for such a call."""
 
 
 class Model:
@@ -33,6 +39,7 @@ class Model:
         self.inputs: tuple[Tensor, ...] = bundle.manifest.inputs
         self.outputs: tuple[Tensor, ...] = bundle.manifest.outputs
         self.threads: int = usable_cpus() if threads is None else int(threads)
+        self._given_threads = threads
         self._inputs_by_name = {tensor.name: tensor for tensor in self.inputs}
         self._output_names = [tensor.name for tensor in self.outputs]
         self._open: _Resources | _Elsewhere | None = self._acquire(bundle)
@@ -41,16 +48,22 @@ class Model:
         self._release = weakref.finalize(self, self._open.close)
         self._release.atexit = False  # a daemon thread may still be running
 
-    def run(self, inputs: Mapping[str, ArrayLike], *, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
+    def run(
+        self, inputs: Mapping[str, ArrayLike], *_mistaken: NoReturn, out: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
         """The outputs by name. Those named in `out` are written into the given arrays; the others are new.
 
         A model for CUDA also takes arrays that are on the GPU, if all the inputs and all the outputs are.
         """
+        if _mistaken:
+            raise self._miscalled("run takes one dict, and gives a dict of all the outputs", _LIKE_ONNX_RUNTIME)
         outputs = self._call(arguments.in_order(self._inputs_by_name, inputs), out)
         return dict(zip(self._output_names, outputs))  # noqa: B905 (the keyword would cost 0.3 us)
 
-    def __call__(self, *inputs: ArrayLike) -> Array | tuple[Array, ...]:
+    def __call__(self, *inputs: ArrayLike, **_mistaken: NoReturn) -> Array | tuple[Array, ...]:
         """Run on inputs given in order. Returns the only output, or a tuple of them."""
+        if _mistaken or (inputs and isinstance(inputs[0], dict)):
+            raise self._miscalled("a model is called with arrays in order, and not by name")
         if len(inputs) != len(self.inputs):
             raise InputError(f"got {len(inputs)} inputs; the model takes {arguments.list_tensors(self.inputs)}")
         outputs = self._call(inputs, None)
@@ -79,11 +92,22 @@ class Model:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(f"cannot pickle the model {self.name}: save it, and load the bundle in the other process")
+    def __reduce__(self) -> tuple[Any, ...]:
+        """With no count of threads given, the process that unpickles it counts its own CPUs."""
+        return type(self), (self._resources().bundle, self._given_threads)
+
+    if not TYPE_CHECKING:  # It would make every attribute seem to exist.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = f"; use .{_INSTEAD[name]}. {_LIKE_ONNX_RUNTIME}" if name in _INSTEAD else ""
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}", name=name, obj=self)
 
     def __repr__(self) -> str:
         return f"<Model {self.name} ({arguments.list_tensors(self.inputs)}) -> {arguments.list_tensors(self.outputs)}>"
+
+    def _miscalled(self, rule: str, *more: str) -> InputError:
+        right_call = f"model.run({arguments.example_feed(self._inputs_by_name)})"
+        return _CallError(". ".join([f"{rule}; call {right_call}", *more]))
 
     def _acquire(self, bundle: Bundle) -> "_Resources | _Elsewhere":
         return _Resources(bundle, min(self.threads, _MOST_THREADS_A_CPU * usable_cpus()))
@@ -102,9 +126,20 @@ class Model:
         except MemoryError as error:
             raise RunError(f"not enough memory to run {self.name} at these sizes: {error}") from error
         finally:
-            self._calls.pop()
-            if self._open is None:
-                self.close()
+            self._end_call()
+
+    def _output_shapes(self, input_shapes: list[Shape]) -> list[Shape]:
+        """Without a run, so a size that depends on the data is only a capacity."""
+        self._calls.append(None)
+        try:
+            return self._resources().output_shapes(input_shapes)
+        finally:
+            self._end_call()
+
+    def _end_call(self) -> None:
+        self._calls.pop()
+        if self._open is None:
+            self.close()
 
 
 class JustCompiled(Model):
@@ -123,6 +158,9 @@ class _Elsewhere:
     reason: str
 
     def run(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
+        raise RunError(self.reason)
+
+    def output_shapes(self, input_shapes: list[Shape]) -> list[Shape]:
         raise RunError(self.reason)
 
     def new_context(self) -> NativeContext:
@@ -150,17 +188,28 @@ class _Resources:
     def new_context(self) -> NativeContext:
         return self.native.new_context()
 
-    def run(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
+    def output_shapes(self, input_shapes: list[Shape]) -> list[Shape]:
+        context = self._take_context()
         try:
-            context = self._idle.pop()
-        except IndexError:
-            context = self.native.new_context()
+            context.prepare(input_shapes, context.remembered_dimensions(input_shapes))
+            return context.output_shapes
+        finally:
+            self._idle.append(context)
+
+    def run(self, values: Sequence[object], out: Mapping[str, Array] | None) -> list[Array]:
+        context = self._take_context()
         try:
             if self._is_for_cuda and (call := cuda_arrays.as_call(values, out)):
                 return self._device_runner.run(context, call)
             return self._runner.run(context, [*map(arguments.as_input, self._inputs, values, self._is_cache)], out)
         finally:
             self._idle.append(context)
+
+    def _take_context(self) -> NativeContext:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self.native.new_context()
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None, share_weights: bool = False) -> Model:

@@ -7,7 +7,7 @@ import pytest
 
 import tensorkiln as tk
 from models import f32, i64, parse
-from tensorkiln.images import Batcher
+from tensorkiln import Batcher, images
 
 NEVER = 3600
 
@@ -21,15 +21,18 @@ class Watched:
     """Notes each batch, and can hold it up."""
 
     def __init__(self, model):
-        self.model, self.inputs, self.outputs = model, model.inputs, model.outputs
+        self.model = model
         self.shapes, self.started, self.may_finish = [], threading.Event(), threading.Event()
         self.may_finish.set()
 
-    def __call__(self, x):
+    def __getattr__(self, name):
+        return getattr(self.model, name)
+
+    def __call__(self, x, *others):
         self.shapes.append(x.shape)
         self.started.set()
         self.may_finish.wait()
-        return self.model(x)
+        return self.model(x, *others)
 
 
 @pytest.fixture(scope="module")
@@ -95,3 +98,62 @@ def test_a_fixed_batch_is_filled_up():
     with Batcher(lookup(3), max_delay=NEVER) as batcher:
         futures = [batcher.submit(i64([n])) for n in range(4)]
     np.testing.assert_array_equal([future.result() for future in futures], [[0], [10], [20], [30]])
+
+
+def test_the_batcher_of_pictures_is_the_same_class():
+    assert images.Batcher is Batcher
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    text = """(int64[batch, n] ids, float[batch, n] mask)
+        => (float[batch, n] each, float[batch] total, float[batch, ?] odd) {
+        each = Gather(table, ids)
+        masked = Mul(each, mask)
+        total = ReduceSum<keepdims = 0>(masked, one)
+        odd = Slice(each, one, end, one, two)
+    }"""
+    return tk.compile(parse(text, table=f32(range(1, 99)), one=i64([1]), two=i64([2]), end=i64([2**62])), threads=1)
+
+
+def test_texts_of_all_lengths_share_batches_and_get_what_they_would_alone(encoder):
+    texts = [{"ids": list(range(length)), "mask": [1] * length} for length in range(32)]
+    model = Watched(encoder)
+    with Batcher(model, pad="n", max_delay=NEVER) as batcher, ThreadPoolExecutor(32) as clients:
+        results = [*clients.map(batcher.run, texts)]
+    assert [size for size, _ in model.shapes] == [8] * 4
+    for text, result in zip(texts, results, strict=True):
+        alone = encoder.run({name: [numbers] for name, numbers in text.items()})
+        assert list(result) == list(alone)
+        for name in alone:
+            np.testing.assert_array_equal(result[name], alone[name][0], strict=True)
+
+
+def test_the_oldest_request_goes_with_those_nearest_in_length(model):
+    model.may_finish.clear()
+    with Batcher(model, max_size=2, max_delay=0, pad=["n"]) as batcher:
+        batcher.submit([0])
+        model.started.wait()
+        for length in (2, 50, 3, 60):
+            batcher.submit([0] * length)
+        model.may_finish.set()
+    assert model.shapes == [(1, 1), (2, 3), (2, 60)]
+
+
+def test_the_padding_is_chosen_by_input(encoder):
+    with Batcher(encoder, max_size=2, max_delay=NEVER, pad="n", fill={"ids": 9, "mask": 0.5}) as batcher:
+        short, _ = batcher.submit([0], [1]), batcher.submit([0, 0], [1, 1])
+        assert short.result(60)[1] == 1 + 10 * 0.5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pad": "batch"}, "cannot pad along 'batch'"),
+        ({"pad": "n", "fill": {"tokens": 0}}, "fill names 'tokens'"),
+        ({"pad": "n", "fill": {"ids": 0.5}}, "do not fit int64"),
+    ],
+)
+def test_wrong_padding_is_refused(encoder, options, message):
+    with pytest.raises(tk.InputError, match=message):
+        Batcher(encoder, **options)

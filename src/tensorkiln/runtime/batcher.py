@@ -6,9 +6,9 @@ import itertools
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,13 +18,16 @@ from tensorkiln.core.errors import InputError, RunError
 from tensorkiln.runtime import arguments
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.runtime.model import Model
+from tensorkiln.runtime.padding import Kind, Padding
 
-Result: TypeAlias = Array | tuple[Array, ...]
+Result: TypeAlias = Array | tuple[Array, ...] | dict[str, Array]
 
 
 class _Request(NamedTuple):
     inputs: list[Array]
-    shapes: list[tuple[int, ...]]
+    kind: Kind
+    elements: int
+    is_by_name: bool
     deadline: float
     future: Future[Result]
 
@@ -33,13 +36,25 @@ class Batcher:
     """Runs the requests of many threads through one model, whose first axis is the batch in every input and output.
 
     Args:
-        max_size: A batch runs as soon as this many requests of equal shapes wait. If the model's batch is fixed, it is
-            the limit, and a short batch is filled up.
+        max_size: A batch runs as soon as this many requests that fit together wait. If the model's batch is fixed, it
+            is the limit, and a short batch is filled up.
         max_delay: Or else once the oldest has waited for this many seconds.
         capacity: How many requests may wait. Beyond that, `submit` blocks.
+        pad: The dimensions in which the requests of a batch may differ. Shorter ones are padded at the end, and their
+            results cut back. The model must ignore the padding, as it does where an attention mask is zero.
+        fill: What to pad with, by input name. The default is zero.
     """
 
-    def __init__(self, model: Model, *, max_size: int = 8, max_delay: float = 0.005, capacity: int = 64) -> None:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        max_size: int = 8,
+        max_delay: float = 0.005,
+        capacity: int = 64,
+        pad: str | Iterable[str] = (),
+        fill: Mapping[str, float] | None = None,
+    ) -> None:
         if not all(isinstance(n, int | np.integer) and n >= 1 for n in (max_size, capacity)):
             raise InputError(f"max_size and capacity must be ints from 1, not {max_size!r} and {capacity!r}")
         if not (isinstance(max_delay, int | float) and 0 <= max_delay <= threading.TIMEOUT_MAX):
@@ -54,36 +69,44 @@ class Batcher:
         self._fixed_size = batch if isinstance(batch, int) else 0
         self._max_size = min(max_size, capacity, self._fixed_size or max_size)
         self._items = [Tensor(tensor.name, tensor.dtype, tensor.shape[1:]) for tensor in model.inputs]
+        self._padding = Padding(model, pad, fill or {})
         self._waiting: list[_Request] = []
         self._is_closed, self._changed = False, threading.Condition()
         self._thread = threading.Thread(target=self._serve, name="tensorkiln-batcher", daemon=True)
         self._thread.start()
 
-    def submit(self, *inputs: ArrayLike, timeout: float | None = None) -> Future[Result]:
-        """Queue a copy of one request: the model's inputs in order, without the batch axis.
+    def submit(self, *inputs: ArrayLike | Mapping[str, ArrayLike], timeout: float | None = None) -> Future[Result]:
+        """Queue a copy of one request, without the batch axis: the model's inputs in order, or one dict of them.
 
         Raises `queue.Full` if there is no room within `timeout` seconds, and `InputError` if the inputs do not fit.
         """
-        if len(inputs) != len(self._items):
-            raise InputError(f"got {len(inputs)} inputs; a request has {arguments.list_tensors(self._items)}")
-        arrays = [arguments.as_input(item, value) for item, value in zip(self._items, inputs, strict=True)]
+        feed = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Mapping) else None
+        values = inputs if feed is None else arguments.in_order({item.name: item for item in self._items}, feed)
+        if len(values) != len(self._items):
+            raise InputError(f"got {len(values)} inputs; a request has {arguments.list_tensors(self._items)}")
+        arrays = [arguments.as_input(item, value).copy() for item, value in zip(self._items, values, strict=True)]
         shapes = [array.shape for array in arrays]
         arguments.bind_dimensions((), self._items, shapes)
+        kind, elements = self._padding.kind_of(shapes), sum(array.size for array in arrays)
         future: Future[Result] = Future()
         with self._changed:
             if not self._changed.wait_for(lambda: self._is_closed or len(self._waiting) < self._capacity, timeout):
                 raise queue.Full(f"{self._capacity} requests are waiting")
             if self._is_closed:
                 raise RunError("the batcher is closed")
-            self._waiting.append(
-                _Request([x.copy() for x in arrays], shapes, time.monotonic() + self._max_delay, future)
-            )
+            deadline = time.monotonic() + self._max_delay
+            self._waiting.append(_Request(arrays, kind, elements, feed is not None, deadline, future))
             self._changed.notify_all()
         return future
 
-    def __call__(self, *inputs: ArrayLike) -> Result:
-        """Submit a request and wait for its only output, or a tuple of them."""
+    def __call__(self, *inputs: ArrayLike | Mapping[str, ArrayLike]) -> Result:
+        """Submit a request and wait for its only output, or a tuple of them. A dict of inputs gives one of outputs."""
         return self.submit(*inputs).result()
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """As `Model.run` is called."""
+        arguments.in_order({item.name: item for item in self._items}, inputs)
+        return cast("dict[str, Array]", self(inputs))
 
     def close(self) -> None:
         """Finish the requests that wait, and refuse new ones. The model stays open."""
@@ -118,13 +141,15 @@ class Batcher:
 
     def _ready(self) -> list[_Request]:
         """The requests that go with the oldest if its time is up, or else any full batch."""
-        groups: dict[tuple[tuple[int, ...], ...], list[_Request]] = {}
+        groups: dict[Kind, list[_Request]] = {}
         for request in self._waiting:
-            groups.setdefault(tuple(request.shapes), []).append(request)
+            groups.setdefault(request.kind, []).append(request)
         is_urgent = self._is_closed or len(self._waiting) >= self._capacity
         for group in groups.values():
             if is_urgent or len(group) >= self._max_size or group[0].deadline <= time.monotonic():
-                return group[: self._max_size]
+                # Those nearest in size need the least padding.
+                oldest = group[0].elements
+                return sorted(group, key=lambda request: abs(request.elements - oldest))[: self._max_size]
         return []
 
     def _answer(self, batch: Sequence[_Request]) -> None:
@@ -142,8 +167,14 @@ class Batcher:
 
     def _run(self, batch: Sequence[_Request]) -> list[Result]:
         filled = [*batch, *itertools.repeat(batch[0], self._fixed_size - len(batch))]
-        outputs = self._model(*map(np.stack, zip(*(request.inputs for request in filled), strict=True)))
+        given = self._model(*self._padding.stack([request.inputs for request in filled]))
+        outputs = given if isinstance(given, tuple) else (given,)
+        return [self._result(request, [x[place] for x in outputs]) for place, request in enumerate(batch)]
+
+    def _result(self, request: _Request, rows: Sequence[Array]) -> Result:
+        parts = self._padding.result_parts(self._fixed_size or 1, [x.shape for x in request.inputs])
         # Copies, so that a result that is kept does not keep its whole batch.
-        if isinstance(outputs, tuple):
-            return [tuple(np.array(output[place]) for output in outputs) for place in range(len(batch))]
-        return [np.array(outputs[place]) for place in range(len(batch))]
+        arrays = [np.array(row[part]) for row, part in zip(rows, parts, strict=True)]
+        if request.is_by_name:
+            return {tensor.name: array for tensor, array in zip(self._model.outputs, arrays, strict=True)}
+        return arrays[0] if len(arrays) == 1 else tuple(arrays)
