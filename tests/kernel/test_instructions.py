@@ -16,12 +16,21 @@ from tensorkiln.fusion.fusing import fuse
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.types import TensorType
 from tensorkiln.kernel.algorithm import Tensor, compute
-from tensorkiln.kernel.instructions import DOT_PRODUCTS, FLOAT16_MULTIPLY_ADD, MATRIX_MULTIPLY_ADD, Dot, RowPair
+from tensorkiln.kernel.instructions import (
+    DOT_PRODUCTS,
+    FLOAT16_MULTIPLY_ADD,
+    MATRIX_MULTIPLY_ADD,
+    RUN_DOT_PRODUCT,
+    Dot,
+    RowPair,
+    WordRun,
+)
 from tensorkiln.ops.primitives.custom import Custom
 from tensorkiln.ops.primitives.integer import LARGEST_SMALL_PAIR
 
 ROWS, COLUMNS = 48, 64
 EMULATED = {"neon": "cortex-a53", "dotprod": "cortex-a76", "i8mm": "max", "simd128": None}
+EMULATED |= {"neonv7": "cortex-a8", "scalar": "rv64", "dsp": None, "helium": None}
 
 
 def elements(random, dtype, lines, *shape):
@@ -38,8 +47,9 @@ def elements(random, dtype, lines, *shape):
 
 def operands_and_result(instruction):
     random, is_float = np.random.default_rng(0), instruction.accumulator == F16
-    left = elements(random, instruction.left, ROWS, instruction.rows, instruction.depth)
-    right = elements(random, instruction.right, COLUMNS, instruction.depth)
+    depth = instruction.depth * instruction.words
+    left = elements(random, instruction.left, ROWS, instruction.rows, depth)
+    right = elements(random, instruction.right, COLUMNS, depth)
     total = random.permutation(elements(random, F16 if is_float else I32, ROWS, COLUMNS, instruction.rows))
     if instruction.keeps_pairs:
         right >>= 4
@@ -54,7 +64,8 @@ def operands_and_result(instruction):
         result = (total.view(np.int16) + pairs).astype(np.int16).view(np.int32)
     lane = instruction.accumulator.storage.numpy
     arrays = {"total": total, "left": left, "right": right}
-    return {name: array.view(lane)[..., 0] for name, array in arrays.items()}, result
+    words = {name: array.view(lane).reshape(len(array), -1) for name, array in arrays.items()}
+    return words, result
 
 
 def bundle_of(instruction, feed, target):
@@ -70,8 +81,11 @@ def bundle_of(instruction, feed, target):
 
     def stage(formula):
         def element(row, column):
+            if instruction.words > 1:
+                runs = (tuple(x[at, n] for n in range(instruction.words)) for x, at in ((left, row), (right, column)))
+                return formula(total[row, column], *(WordRun(I32, run) for run in runs))
             word = left[row, 0] if instruction.rows == 1 else RowPair(left.dtype, (left[row, 0], left[row, 1]))
-            return formula(total[row, column], word, right[column])
+            return formula(total[row, column], word, right[column, 0])
 
         return compute("result", total.shape, element)
 
@@ -80,8 +94,9 @@ def bundle_of(instruction, feed, target):
     optimized = Optimized(graph, fuse(graph, bands=False)[0], [], [])
     compilation = compile_optimized(optimized, "net", Options(target=target.name), Progress())
     spelled, meant = (each.kernel.routines[0].source for each in compilation.planned.step_groups)
-    longest_text = max((text for text, *_ in Formatter().parse(instruction.spelling)), key=len)
-    assert longest_text in spelled and longest_text not in meant
+    if instruction.spelling:
+        longest_text = max((text for text, *_ in Formatter().parse(instruction.spelling)), key=len)
+        assert longest_text in spelled and longest_text not in meant
     return compilation.bundle
 
 
@@ -89,7 +104,7 @@ def bundle_of(instruction, feed, target):
     "instruction",
     [
         pytest.param(each, id=each.name, marks=[pytest.mark.slow] * (each.needs not in host().features))
-        for each in (*DOT_PRODUCTS, MATRIX_MULTIPLY_ADD, FLOAT16_MULTIPLY_ADD)
+        for each in (*DOT_PRODUCTS, MATRIX_MULTIPLY_ADD, RUN_DOT_PRODUCT, FLOAT16_MULTIPLY_ADD)
     ],
 )
 def test_an_instruction_does_what_it_means(tmp_path, instruction):

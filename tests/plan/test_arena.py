@@ -26,10 +26,10 @@ def random_allocations(generator, count):
     ]
 
 
-def placed(allocations, m, n):
+def placed(allocations, m, n, thorough=False):
     """The byte range of each allocation, and the arena's size, as prepare computes them."""
     slots, dimensions = Slots([M, N]), Dimensions({M: m, N: n})
-    offsets, total = slots.offsets(arrange(allocations))
+    offsets, total = slots.offsets(arrange(allocations, thorough))
     values = slots.program.evaluate([m, n])
     starts = {each: values[offsets[each]] for each in allocations}
     return {each: range(start, start + dimensions.size(each.bytes)) for each, start in starts.items()}, values[total]
@@ -58,6 +58,15 @@ def test_the_arena_is_near_the_largest_live_set():
     ratios = sorted(placed(each, typical(M), typical(N))[1] / largest_live_set(each) for each in networks)
     assert ratios[50] < 1.01
     assert ratios[-1] < 1.15
+
+
+def test_a_thorough_search_finds_what_the_usual_orders_miss():
+    generator, missed = random.Random(0), 0
+    for _ in range(30):
+        chain = [Allocation(generator.randint(1, 9) * ALIGNMENT, step, step + 1) for step in range(12)]
+        assert placed(chain, 1, 1, thorough=True)[1] == largest_live_set(chain)
+        missed += placed(chain, 1, 1)[1] > largest_live_set(chain)
+    assert missed >= 5
 
 
 def test_nothing_needs_no_arena():

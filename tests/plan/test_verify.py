@@ -99,13 +99,13 @@ def test_an_arena_that_holds_only_at_small_sizes_is_found(monkeypatch):
 
 
 def test_buffers_that_are_live_together_must_not_overlap(monkeypatch):
-    monkeypatch.setattr(planner, "arrange", lambda allocations: dict.fromkeys(arrange(allocations), ()))
+    monkeypatch.setattr(planner, "arrange", lambda allocations, **_: dict.fromkeys(arrange(allocations), ()))
     with pytest.raises(AssertionError, match="the result of step 1 overlaps that of step 0"):
         plan_of(CHAIN)
 
 
 def test_what_a_loop_reads_from_outside_must_last_through_all_its_passes(monkeypatch):
-    def arrange_as_if_there_were_one_pass(allocations):
+    def arrange_as_if_there_were_one_pass(allocations, **_):
         (outer,) = (each for each in allocations if each.first_step == 1)
         outer.last_step = 4  # The step that reads it.
         return arrange(allocations)

@@ -1,6 +1,7 @@
 """`tensorkiln compile`."""
 
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from json import dumps
 from pathlib import Path
@@ -15,6 +16,7 @@ from tensorkiln.cli.display import format_bytes, format_seconds, print_json, pri
 from tensorkiln.cli.timings import print_timings
 from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.runtime.bundle import Bundle
+from tensorkiln.runtime.manifest import Footprint
 from tensorkiln.tools.dump import Dump
 from tensorkiln.tools.profile.compile_time import Timings
 
@@ -58,6 +60,20 @@ def command(
         print_timings(recorded)
 
 
+def print_footprint(needs: Footprint) -> None:
+    def show(memory: str, parts: Mapping[str, int | None], rest: str) -> None:
+        known = {part: size for part, size in parts.items() if size}
+        listed = ", ".join(f"{part} {size:,}" for part, size in known.items())
+        print(f"{memory}: {sum(known.values()):,} bytes ({listed}){rest * (None in parts.values())}.")
+
+    show("Flash", {"weights": needs.weights, "code": needs.code}, ", and the code that your compiler makes")
+    if needs.arena is None or needs.tensors is None:
+        print("RAM: it depends on the dimensions. Fix them or give each a max with --shape, for a constant arena.")
+        return
+    parts = {"arena": needs.arena, "other tensors": needs.tensors, "handles": needs.handles, "stack": needs.stack}
+    show("RAM", parts, ", and the stack")
+
+
 def print_summary(bundle: Bundle) -> None:
     manifest = bundle.manifest
     rows = [
@@ -70,6 +86,8 @@ def print_summary(bundle: Bundle) -> None:
     if "weights" in manifest.files:
         rows.append(("  weights", manifest.files["weights"], format_bytes(bundle.weights.size)))
     print_table(rows, text_columns=3)
+    if manifest.footprint:
+        print_footprint(manifest.footprint)
     if manifest.target == "host":
         print(f"It is built for this CPU only ({manifest.instruction_set}). For others, choose a --target.")
     elif manifest.device:

@@ -36,8 +36,8 @@ class CFunction:
     text: str
 
 
-def c_function(function: Function, family: str) -> CFunction:
-    body = "".join(f"  {line}\n" for line in FunctionPrinter(Scopes()).function(function))
+def c_function(function: Function, family: str, printer: FunctionPrinter | None = None) -> CFunction:
+    body = "".join(f"  {line}\n" for line in (printer or FunctionPrinter(Scopes())).function(function))
     symbol = f"tk_{family}_{hashlib.sha256(body.encode()).hexdigest()[:12]}"
     head = f"void {symbol}(void *const *buffers, const int64_t *sizes, int64_t task, void *scratch)"
     return CFunction(symbol, f"{head} {{\n{body}}}\n")
@@ -54,9 +54,12 @@ class FunctionPrinter:
 
     def function(self, function: Function) -> list[str]:
         self._start(function)
-        self._scopes.bind(function.task, "task")
+        self._bind_task(function.task)
         self._block(function.body)
         return self._scopes.lines
+
+    def _bind_task(self, task: Symbol) -> None:
+        self._scopes.bind(task, "task")
 
     def _start(self, function: Function) -> None:
         for number, buffer in enumerate(function.buffers):

@@ -1,13 +1,13 @@
 """A model's public C header."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorkiln.codegen.text import c_comment_text
 from tensorkiln.plan.plan import Plan, Port
 
 
-def print_header(plan: Plan, name: str, api: str, marks: Sequence[str] = ()) -> str:
-    """The declarations `api`, under a summary of what the model takes and gives. Each mark becomes a macro."""
+def print_header(plan: Plan, name: str, api: str, constants: Mapping[str, int]) -> str:
+    """The declarations `api`, under a summary of what the model takes and gives. Each constant becomes a macro."""
     dimensions = [f"{d.name}: from {d.low} to {d.high}, typically {d.typical}" for d in plan.dimensions]
     summary = [
         *_section("Dimensions", dimensions),
@@ -24,7 +24,7 @@ def print_header(plan: Plan, name: str, api: str, marks: Sequence[str] = ()) -> 
         f"#define {name}_DIMENSION_COUNT {len(plan.dimensions)}",
         f"#define {name}_INPUT_COUNT {len(plan.inputs)}",
         f"#define {name}_OUTPUT_COUNT {len(plan.outputs)}",
-        *(f"#define {name}_{mark} 1" for mark in marks),
+        *(f"#define {name}_{end} {value}" for end, value in constants.items()),
         "",
         api,
         "#endif",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from tensorkiln.core.symbolic import (
     at_most,
     format_terms,
     lowest,
+    terms_of,
 )
 
 
@@ -102,3 +104,17 @@ class Scopes:
             right = f"tk_max({right}, 1)"  # A hoisted division may run although its loop is empty.
         kind = "quotient" if isinstance(atom, Quotient) else "remainder"
         return f"tk_{'' if at_most(0, atom.left) else 'floor_'}{kind}({left}, {right})"
+
+
+class NarrowScopes(Scopes):
+    """For a GPU or a 32-bit CPU, where 64 bits take several instructions: an index has 32 where its bounds allow."""
+
+    def type_of(self, size: Size) -> str:
+        terms = terms_of(size).items()
+        reach = sum(abs(factor) * math.prod(max(-a.lowest, a.highest, 1) for a in atoms) for atoms, factor in terms)
+        return "int32_t" if reach < 2**31 - 1024 else "int64_t"  # A thread loop steps a little past its end.
+
+    def size(self, size: Size) -> str:
+        if self.type_of(size) == "int32_t" or isinstance(size, Atom):
+            return super().size(size)
+        return format_terms(size, lambda atom: f"(int64_t){self._atom(atom)}")

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from tensorkiln.codegen.text import c_string
 from tensorkiln.codegen.tiers import Tier
+from tensorkiln.core.dtypes import Array
 from tensorkiln.core.target import Target
 from tensorkiln.plan.plan import Action, Call, Dimension, Location, Plan, Port, State
 from tensorkiln.plan.weights import ALIGNMENT
@@ -16,6 +17,14 @@ def print_tables(tiers: Sequence[Tier], name: str, layout: bytes) -> str:
     declarations = "".join(f"tk_kernel {symbol};\n" for symbol in kernels)
     plans = [f"&(const tk_plan){print_plan(tier.plan, tier.target, layout)}" for tier in reversed(tiers)]
     return f"{declarations}\nconst tk_plan *const {name}_compiled_plans[] = {_block([*plans, 'NULL'])};\n"
+
+
+def print_weights(file: Array, name: str) -> str:
+    """The weights file as an array in strict C. It is of long words, since a compiler's time goes by the element."""
+    words = [f"{word:#x}" for word in file.view("<u8").tolist()]
+    rows = (", ".join(words[start : start + 5]) for start in range(0, len(words), 5))
+    definition = f"_Alignas({ALIGNMENT}) const uint64_t {name}_embedded_weights[] = {_block(list(rows))};"
+    return f"#include <stdint.h>\n\n{definition}\n"
 
 
 def print_plan(plan: Plan, target: Target, layout: bytes) -> str:

@@ -3,14 +3,20 @@
 import string
 from pathlib import Path
 
+from tensorkiln.core.target import Target
+
 _PLAIN = frozenset(string.ascii_letters + string.digits + " !#$%&'()+,-./:;<=>@[]^_`{|}~")
 """Without the quote and the backslash, the `?` of trigraphs, and the `*` that could open or close a comment."""
+_LONGEST_LITERAL = 4095
+"""C11 promises no more."""
 
 
 def c_string(text: str) -> str:
-    """A string literal in UTF-8."""
+    """A string in UTF-8."""
     # Octal escapes end after three digits; hexadecimal ones would swallow the next character.
     encoded = text.encode(errors="backslashreplace")
+    if len(encoded) > _LONGEST_LITERAL:
+        return "(const char[]){" + "".join(f"'\\{byte:o}', " for byte in encoded) + "0}"
     return '"' + "".join(chr(byte) if chr(byte) in _PLAIN else f"\\{byte:03o}" for byte in encoded) + '"'
 
 
@@ -26,6 +32,11 @@ def device_prelude(device: str) -> str:
     return "".join((Path(__file__).parent / f"gpu/prelude_{name}.h").read_text() for name in names)
 
 
-def prelude() -> str:
-    """What goes above the kernels in each C file."""
-    return (Path(__file__).parent / "cpu/prelude.h").read_text()
+def prelude(target: Target | None = None) -> str:
+    """What goes above the kernels in each C file, by default for a 64-bit CPU with vectors."""
+    names = ["prelude"]
+    if target and target.is_scalar:
+        names = ["scalar", "indices", *["cortex_m"] * ("dsp" in target.features)]
+    elif target and target.architecture == "armv7":
+        names.append("indices")
+    return "".join((Path(__file__).parent / f"cpu/{name}.h").read_text() for name in names)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln.codegen.header import print_header
+from tensorkiln.codegen.tables import print_weights
 from tensorkiln.codegen.tiers import Tier
 from tensorkiln.compiler.backends import backend_for
 from tensorkiln.compiler.backends.backend import Backend
@@ -19,15 +20,17 @@ from tensorkiln.compiler.translation_units import TranslationUnits
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.target import Target
 from tensorkiln.plan.plan import Port
+from tensorkiln.plan.static_memory import StaticMemory
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.javascript import javascript_files
-from tensorkiln.runtime.manifest import Cache, ConditionalInput, Manifest, Tensor
-from tensorkiln.runtime.sources import c_source, example_source
+from tensorkiln.runtime.manifest import Cache, ConditionalInput, Footprint, Manifest, Tensor
+from tensorkiln.runtime.sources import c_source, example_source, module_map
 from tensorkiln.runtime.weights_file import FINGERPRINT_BYTES, build_weights_file, content_id
 from tensorkiln.support.system import system
 from tensorkiln.toolchain.build import Compilers, Source, build_library
 from tensorkiln.toolchain.cache import key_of
 from tensorkiln.toolchain.cmake import print_project
+from tensorkiln.toolchain.footprint import ObjectSizes, object_sizes
 from tensorkiln.toolchain.link import archive, shared_library
 from tensorkiln.toolchain.outside import read_outside
 
@@ -35,13 +38,16 @@ from tensorkiln.toolchain.outside import read_outside
 def assemble(tiers: Sequence[Tier], units: TranslationUnits) -> Bundle:
     """`tiers` start with the lowest."""
     options, name, progress = units.options, units.name, units.compilers.progress
-    backend, layout = backend_for(tiers[0].target), _fingerprint(tiers, units.prelude)
+    lowest = tiers[0].target
+    backend, layout = backend_for(lowest), _fingerprint(tiers, units.prelude)
     kernels, runtime, tables = backend.library_code(tiers, units, layout)
     plan, manifest = tiers[0].plan, _manifest(tiers, name, options)
     others = {f"{name}_runtime.c": units.runtime(runtime), f"{name}_plan.c": Source.data(tables)}
     with ThreadPoolExecutor(1) as background:
         packing = background.submit(build_weights_file, plan.weights.size, plan.weights.write_into, layout)
-        if options.embed_weights:
+        if lowest.is_bare_metal and options.emit == "source":
+            others[f"{name}_weights.c"] = Source.data(print_weights(packing.result(), name))
+        elif options.embed_weights:
             content = {f"{name}.weights": packing.result().data}
             others[f"{name}_weights.c"] = Source.data(c_source("weights.c", name), content)
         if options.emit == "source":
@@ -51,11 +57,17 @@ def assemble(tiers: Sequence[Tier], units: TranslationUnits) -> Bundle:
         with progress.phase("pack weights"):
             weights = packing.result()
 
-    extras |= javascript_files(manifest)
+    extras |= javascript_files(manifest) | module_map(manifest)
     digest = hashlib.sha256(library).hexdigest()
     manifest = replace(manifest, library_sha256=digest, weights_id=str(content_id(weights)), extra_files=tuple(extras))
     marks = ["EMBEDS_WEIGHTS"] * options.embed_weights + ["FREESTANDING"] * options.freestanding
-    header = print_header(plan, name, c_source(backend.api_file, name), [*marks, *backend.header_marks])
+    constants = dict.fromkeys([*marks, *backend.header_marks], 1)
+    if lowest.is_bare_metal:
+        memory = StaticMemory.of(plan)
+        constants |= memory.constants
+        objects = object_sizes(library) if options.emit == "static" else []
+        manifest = replace(manifest, footprint=_footprint(memory, weights.size, objects, len(kernels[lowest])))
+    header = print_header(plan, name, c_source(backend.api_file, name), constants)
     weights = weights if "weights" in manifest.files else np.empty(0, np.uint8)
     return Bundle(manifest, library, weights, header.encode(), example_source(manifest), extras)
 
@@ -75,6 +87,17 @@ def _fingerprint(tiers: Sequence[Tier], prelude: str) -> bytes:
     texts = (text for tier in tiers for text in sorted(tier.functions.values()))
     calls = (repr((tier.plan.setup, tier.plan.steps)) for tier in tiers)
     return bytes.fromhex(key_of(prelude, *texts, *calls))[:FINGERPRINT_BYTES]
+
+
+def _footprint(memory: StaticMemory, weights: int, objects: Sequence[ObjectSizes], kernel_files: int) -> Footprint:
+    """The kernels' objects come first. No kernel calls another, and no function of the runtime calls itself."""
+    code = stack = None
+    if objects:
+        code = sum(each.constant_bytes for each in objects) - weights
+        stack = max((frame for each in objects[:kernel_files] for frame in each.frames), default=0)
+        stack += sum(frame for each in objects[kernel_files:] for frame in each.frames)
+    handles = memory.model_bytes + memory.context_bytes + sum(each.variable_bytes for each in objects)
+    return Footprint(weights, code, stack, handles, memory.arena_bytes, memory.outside_bytes)
 
 
 _Kernels = Mapping[Target, Mapping[str, Source]]
@@ -111,7 +134,7 @@ def _project(kernels: _Kernels, others: Mapping[str, Source], units: Translation
         archives,
         libraries=["-pthread"] * (lowest.system == "linux" and not options.freestanding)
         + ["m", *backend.cmake_libraries],
-        embedded=f"{name}.weights" if options.embed_weights else None,
+        embedded=f"{name}.weights" if options.embed_weights and not lowest.is_bare_metal else None,
     )
     ours = {file: source.text.encode() for files in (*kernels.values(), others) for file, source in files.items()}
     return project.encode(), ours | added

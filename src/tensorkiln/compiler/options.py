@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -170,6 +170,15 @@ class Options(PublicOptions):
         # A timeline is read by one tier's steps. And on ARM, only an operating system can say what the CPU has.
         has_one = self.timed or (self.freestanding and lead.architecture == "aarch64")
         return (lead,) if has_one else find_tiers(self.target)
+
+    def in_possible_form(self) -> Options:
+        """Where nothing loads a shared library, that default gives way. Bare metal has no files or heap either."""
+        lead, emit = find_target(self.target), self.emit
+        if emit == "shared" and (lead.is_bare_metal or lead.system == "ios"):
+            emit = "static" if lead.triple else "source"
+        if lead.is_bare_metal:
+            return replace(self, emit=emit, embed_weights=True, freestanding=True)
+        return replace(self, emit=emit)
 
     @property
     def techniques(self) -> frozenset[Technique]:

@@ -75,6 +75,7 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
             options.pixels,
             options.strict_math,
             options.signature,
+            takes_one_sample=backend.target.is_bare_metal,
         )
         with verifying_after("import", graph):
             state = declare_state(graph, options.state)
@@ -133,7 +134,7 @@ def compile_optimized(
     with Compilers(usable_cpus(), progress) as compilers:
         backend = backend_for(lead)
         units = TranslationUnits(
-            backend.prelude, replace(options, name=name), compilers, outside_files(optimized.groups)
+            backend.prelude, replace(options.in_possible_form(), name=name), compilers, outside_files(optimized.groups)
         )
         backend.start(units, {})
         with progress.phase("schedule"):
@@ -142,7 +143,9 @@ def compile_optimized(
         with progress.phase("plan"):
             weights, in_place = WeightPool(), Technique.IN_PLACE in options.techniques
             planned = {
-                target: make_plan(optimized.graph, groups, in_place, optimized.state, weights, setup)
+                target: make_plan(
+                    optimized.graph, groups, in_place, optimized.state, weights, setup, lead.is_bare_metal
+                )
                 for target, groups in compiled.items()
             }
             progress.artifact("plan.txt", lambda: format_plan(planned[lead]))

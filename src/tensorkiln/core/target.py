@@ -20,11 +20,27 @@ _TRIPLES = {
     # All four parts: with three, LLVM does not see Android, and uses the reserved register x18.
     "aarch64-android": "aarch64-unknown-linux-android24",
     "aarch64-macos": "arm64-apple-macos11",
+    "aarch64-ios": "arm64-apple-ios14",
+    "x86_64-android": "x86_64-unknown-linux-android24",
     "x86_64-windows": "x86_64-pc-windows-gnu",
+    "armv7-linux": "armv7a-unknown-linux-gnueabihf",
+    "armv7-android": "armv7a-unknown-linux-androideabi24",
+    "riscv64-linux": "riscv64-unknown-linux-gnu",
     "wasm32": "wasm32-unknown-unknown",
+    "portable": "",
+    "cortex-m4": "thumbv7em-unknown-none-eabihf",
+    "cortex-m55": "thumbv8.1m.main-unknown-none-eabihf",
 }
+BARE_METAL = ("portable", "cortex-m4", "cortex-m55")
+"""These assume no operating system, and little memory. Each is an architecture of its own."""
 HOST_PLATFORMS = ("x86_64-linux", "aarch64-linux", "aarch64-macos", "x86_64-windows")
 """Where Python can load a library."""
+
+
+def split_platform(platform: str) -> tuple[str, str]:
+    """Its architecture and its operating system, which is empty for WebAssembly and for bare metal."""
+    architecture, _, system = platform.partition("-")
+    return (platform, "") if platform in BARE_METAL else (architecture, system)
 
 
 @dataclass(frozen=True)
@@ -88,15 +104,23 @@ class Target:
 
     @property
     def architecture(self) -> str:
-        return self.platform.partition("-")[0]
+        return split_platform(self.platform)[0]
 
     @property
     def system(self) -> str:
-        """Empty for WebAssembly."""
-        return self.platform.partition("-")[2]
+        return split_platform(self.platform)[1]
+
+    @property
+    def is_bare_metal(self) -> bool:
+        return self.platform in BARE_METAL
+
+    @property
+    def is_scalar(self) -> bool:
+        """Its kernels have no vectors, and `vector_bytes` is the size of a float."""
+        return "scalar" in self.lineage
 
     def lanes(self, dtype: DType) -> int:
-        return self.vector_bytes // dtype.bytes
+        return 1 if self.is_scalar else self.vector_bytes // dtype.bytes
 
     def extends(self, other: "Target") -> bool:
         """Whether this is the other tier, with at most some products of bytes or of float16 added."""
@@ -138,8 +162,34 @@ DOTPROD = _above(NEON, "dotprod", "-march=armv8.2-a+fp16+dotprod")
 I8MM = _above(DOTPROD, "i8mm", "-march=armv8.2-a+fp16+dotprod+i8mm")
 # The engine assigns the registers. On x86, V8 keeps one of the sixteen for itself.
 SIMD128 = replace(_base("wasm32", "simd128", "-msimd128", registers=15, has_fma=False), loads_first=True)
+# Android's 32-bit ABI promises NEON, but not the fused multiply-add that came with VFPv4.
+NEONV7 = replace(
+    _base("armv7-linux", "neonv7", "-march=armv7-a -mfpu=neon", registers=16, has_fma=False),
+    fma_units=0.5,
+    loads_per_cycle=1,
+    l2_bytes=256 << 10,
+)
+PORTABLE = replace(
+    _base("portable", "scalar", "", registers=16, has_fma=False),
+    vector_bytes=4,
+    fma_units=1,
+    fma_latency=1,
+    loads_per_cycle=1,
+)
+DSP = replace(_above(PORTABLE, "dsp", "-mcpu=cortex-m4 -mfloat-abi=hard"), has_fma=True)
+HELIUM = _above(DSP, "helium", "-mcpu=cortex-m55 -mfloat-abi=hard")
+RV64GC = replace(PORTABLE, flags=("-march=rv64gc",), registers=32, has_fma=True, fma_latency=5)
 
-_TIERS = {"x86_64": (SSE2, AVX2, AVXVNNI, AVX512, AVX512VNNI), "aarch64": (NEON, DOTPROD, I8MM), "wasm32": (SIMD128,)}
+_TIERS = {
+    "x86_64": (SSE2, AVX2, AVXVNNI, AVX512, AVX512VNNI),
+    "aarch64": (NEON, DOTPROD, I8MM),
+    "armv7": (NEONV7,),
+    "riscv64": (RV64GC,),
+    "wasm32": (SIMD128,),
+    "portable": (PORTABLE,),
+    "cortex-m4": (DSP,),
+    "cortex-m55": (HELIUM,),
+}
 _CPU_FLAGS = {
     "avx2": "avx2 fma f16c",
     "avxvnni": "avx_vnni",
@@ -152,7 +202,7 @@ _CPU_FLAGS = {
 
 PLATFORMS = {
     platform: tuple(
-        replace(tier, name=f"{platform}:{tier.tier}", platform=platform) for tier in _TIERS[platform.partition("-")[0]]
+        replace(tier, name=f"{platform}:{tier.tier}", platform=platform) for tier in _TIERS[split_platform(platform)[0]]
     )
     for platform in _TRIPLES
 }

@@ -40,7 +40,10 @@ class DotProduct:
     left: DType
     right: DType
     spelling: str
-    """A C statement that adds to the vector `{total}`, from `{right}` and the vector `{left}` or scalar `{word}`."""
+    """A C statement that adds to the vector `{total}`, from `{right}` and the vector `{left}` or scalar `{word}`.
+
+    On a target without vectors, all are scalars. With no spelling, its meaning is printed.
+    """
     slots: float = 1
     """How long it keeps the multipliers busy, in fused multiply-adds."""
     temporaries: int = 0
@@ -57,6 +60,8 @@ class DotProduct:
     """If it takes `{word}` from any lane of a register: how many one load brings."""
     rows: int = 1
     """With two, its left operand is a `RowPair`, and each half of a lane of the accumulator is one row's."""
+    words: int = 1
+    """With more, each operand is a `WordRun` of that many, and all their products go to one sum."""
 
     @property
     def depth(self) -> int:
@@ -72,6 +77,10 @@ class DotProduct:
     def meaning(self, total: Expr, left: Expr, right: Expr) -> Expr:
         if self.accumulator == F16:
             return narrowed(fma(widened(left), widened(right), widened(total)))
+        if isinstance(left, WordRun):
+            for pair in zip(left.children, right.children, strict=True):
+                total = self._plus_products(total, *pair)
+            return total
         if not isinstance(left, RowPair):
             return self._plus_products(total, left, right)
         sums = (self._plus_products(part(total, n, I32), row, right) for n, row in enumerate(left.operands))
@@ -162,6 +171,11 @@ class Word(Application):
 @dataclass(frozen=True, eq=False)
 class RowPair(Word):
     """Two rows' words, which fill a register. It is only ever the left operand of a `Dot`, and has the type of one."""
+
+
+@dataclass(frozen=True, eq=False)
+class WordRun(Word):
+    """Consecutive words along the depth, which fill a register. Like a `RowPair`, it has the type of one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -257,6 +271,30 @@ DOT_PRODUCTS = (
         slots=1.5,
         temporaries=1,
     ),
+    DotProduct(
+        "vmlal.s16",
+        "neonv7",
+        I16,
+        I16,
+        '__asm__("vmlal.s16 %q0, %P1, %P3[0]\\n vmlal.s16 %q0, %P2, %P3[1]" : "+&w"({total}) : '
+        '"w"(__builtin_convertvector({right}, i16x4)), '
+        '"w"(__builtin_convertvector({right} >> 16, i16x4)), "x"(TK_SPLAT(i32x2, {word})));',
+        temporaries=2,
+    ),
+    # Of Cortex-M's 14 general registers, the pointers and the widened operands leave room for a tile of 2 x 2.
+    DotProduct(
+        "smlad of bytes",
+        "dsp",
+        U8,
+        I8,
+        "{total} = __smlad(__uxtb16({word}), __sxtb16({right}), "
+        "__smlad(__uxtb16(TK_ODD_BYTES({word})), __sxtb16(TK_ODD_BYTES({right})), {total}));",
+        slots=2,
+        temporaries=9,
+    ),
+    DotProduct("smlad", "dsp", I16, I16, "{total} = __smlad({word}, {right}, {total});", temporaries=7),
+    DotProduct("bytes in C", "scalar", U8, I8, "", slots=4, temporaries=9),
+    DotProduct("halves in C", "scalar", I16, I16, "", slots=2, temporaries=7),
     # The other way round, for activations that are signed.
     DotProduct("vpdpbusd, swapped", "avx512vnni", I8, U8, _x86("vpdpbusd", "v", "right", "left")),
     DotProduct("vex vpdpbusd, swapped", "avxvnni", I8, U8, _x86("%{{vex%}} vpdpbusd", "x", "right", "left")),
@@ -289,6 +327,18 @@ MATRIX_MULTIPLY_ADD = DotProduct(
     temporaries=2,
     accumulator=I64,
     rows=2,
+)
+
+# It takes two cycles for its four words. Only the even registers can hold its sums.
+RUN_DOT_PRODUCT = DotProduct(
+    "vmladava.s8",
+    "helium",
+    I8,
+    I8,
+    '__asm__("vmladava.s8 %0, %q1, %q2" : "+Te"({total}) : "w"({word}), "w"({right}));',
+    slots=0.5,
+    temporaries=9,
+    words=4,
 )
 
 FLOAT16_MULTIPLY_ADD = DotProduct(

@@ -11,12 +11,16 @@ import heapq
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from random import Random
 
 from tensorkiln.core.symbolic import Size, round_up, typical
 from tensorkiln.plan.weights import ALIGNMENT
 
 _MOST_PAIRS = 200_000
 """Of buffers that are live together. Searching for a tight arrangement takes time for each pair."""
+_THOROUGH_WORK = 300_000
+"""Buffers and pairs, over all the arrangements that a thorough search tries. That takes about a second."""
 
 
 @dataclass(eq=False)
@@ -30,17 +34,22 @@ class Allocation:
         return round_up(self.bytes, ALIGNMENT)
 
 
-def arrange(allocations: Sequence[Allocation]) -> dict[Allocation, list[Allocation]]:
-    """Each allocation, from the lowest up, with those that it rests on. It lies above what they rest on too."""
+def arrange(allocations: Sequence[Allocation], thorough: bool = False) -> dict[Allocation, list[Allocation]]:
+    """Each allocation, from the lowest up, with those that it rests on. It lies above what they rest on too.
+
+    A `thorough` search goes on until no arrangement could be smaller, or it has had its time.
+    """
     sizes = {allocation: max(-(-typical(allocation.bytes) // ALIGNMENT) * ALIGNMENT, 1) for allocation in allocations}
     ends = sorted(allocation.last_step for allocation in allocations)
     starts = sorted(allocation.first_step for allocation in allocations)
     pairs = sum(earlier - bisect_left(ends, start) for earlier, start in enumerate(starts))
-    offsets = _search(sizes) if pairs <= _MOST_PAIRS else _sweep(sizes)
+    offsets = (
+        _search(sizes, _THOROUGH_WORK // (pairs + len(sizes) + 1) * thorough) if pairs <= _MOST_PAIRS else _sweep(sizes)
+    )
     return _stack(sorted(allocations, key=offsets.__getitem__))
 
 
-def _search(sizes: Mapping[Allocation, int]) -> dict[Allocation, int]:
+def _search(sizes: Mapping[Allocation, int], retries: int) -> dict[Allocation, int]:
     allocations = list(sizes)
     neighbours = _live_together(allocations)
 
@@ -64,7 +73,29 @@ def _search(sizes: Mapping[Allocation, int]) -> dict[Allocation, int]:
         sorted(allocations, key=lambda a: -sizes[a] * (a.last_step - a.first_step + 1)),
         sorted(allocations, key=lambda a: (a.first_step - a.last_step, -sizes[a])),
     )
-    return min(map(place_in, orders), key=lambda placed: max((placed[a] + sizes[a] for a in placed), default=0))
+
+    def height(placed: Mapping[Allocation, int]) -> int:
+        return max((placed[a] + sizes[a] for a in placed), default=0)
+
+    best = min(map(place_in, orders), key=height)
+    least, random = _most_live(sizes) if retries else 0, Random(0)
+    for _ in range(retries):
+        if height(best) == least:
+            break
+        # Something near the top gets another turn. Accepting an equal height lets it cross a plateau.
+        order = list(best)
+        nearby = [max(order, key=lambda a: best[a] + sizes[a])]
+        for _ in range(random.randrange(4)):
+            nearby = neighbours[random.choice(nearby)] or nearby
+        order.insert(random.randrange(len(order)), order.pop(order.index(random.choice(nearby))))
+        best = min(place_in(order), best, key=height)
+    return best
+
+
+def _most_live(sizes: Mapping[Allocation, int]) -> int:
+    """The bytes that are in use at the fullest step."""
+    changes = sorted(x for a, size in sizes.items() for x in ((a.first_step, size), (a.last_step + 1, -size)))
+    return max(accumulate(change for _, change in changes), default=0)
 
 
 def _sweep(sizes: Mapping[Allocation, int]) -> dict[Allocation, int]:

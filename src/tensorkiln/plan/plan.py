@@ -150,3 +150,5 @@ class Plan:
     states: tuple[State, ...] = ()
     conditional_inputs: tuple[tuple[int, int, bool], ...] = ()
     """Each input that only one side of a branch reads, the input that decides, and its value for that side."""
+    port_offsets: tuple[tuple[Location, int], ...] = ()
+    """The inputs and outputs that the arena has room for, each with the offset where a caller may put it."""

@@ -56,19 +56,22 @@ def make_plan(
     pairs: Sequence[StatePair] = (),
     weights: WeightPool | None = None,
     widenings: Sequence[Group] = (),
+    least_memory: bool = False,
 ) -> Planned:
     """Plans that are given the same `weights` store each one once, if they read it in the same layout.
 
     With the `widening_groups`, which `groups` must hold compiled, large float32 weights are stored as float16.
+    For the `least_memory`, nothing is derived from the weights, and the arena has room for the inputs and outputs.
     """
     capacities = Capacities(graph)
     symbols = (*graph.dimensions, *capacities.dimensions, *capacities.unknowns)
     if len({symbol.name for symbol in symbols}) < len(symbols):
         raise ModelError(f"rename the model's dimensions, which clash with these: {symbols[len(graph.dimensions) :]}")
     slots = Slots(symbols)
-    sequence = Sequencer(groups, capacities, slots, in_place, weights or WeightPool(), widenings)
+    sequence = Sequencer(groups, capacities, slots, in_place, weights or WeightPool(), widenings, not least_memory)
     sequence.add_model(graph, {pair.output for pair in pairs if not pair.growth})
-    offsets, arena_bytes = slots.offsets(arrange(sequence.allocations))
+    ports = _port_allocations(graph, pairs, sequence) if least_memory and not symbols else {}
+    offsets, arena_bytes = slots.offsets(arrange([*sequence.allocations, *ports.values()], thorough=least_memory))
 
     def locate(place: Place | None) -> Location:
         return Location(Space.ARENA, offsets[place]) if isinstance(place, Allocation) else place or NOWHERE
@@ -116,11 +119,26 @@ def make_plan(
         unknown_count=len(capacities.unknowns),
         states=tuple(map(state, pairs)),
         conditional_inputs=tuple(_conditional_inputs(graph)),
+        port_offsets=tuple((place, slots.program.instructions[offsets[room]].a) for place, room in ports.items()),
     )
     planned = Planned(plan, sequence.setup, sequence.steps, sequence.actions, offsets, symbols, slots.formulas)
     if is_verifying():
         verify(planned)
     return planned
+
+
+def _port_allocations(graph: Graph, pairs: Sequence[StatePair], sequence: Sequencer) -> dict[Location, Allocation]:
+    """An input is live until its last use, and an output from its first. A state must outlast the run."""
+    end, allocations = len(sequence.steps), {}
+    for number, (name, value) in enumerate(graph.inputs.items()):
+        if all(name != pair.input for pair in pairs):
+            _, last = sequence.uses.get(place := Location(Space.INPUT, number), (0, 0))
+            allocations[place] = Allocation(value.type.bytes, 0, last)
+    for number, (name, value) in enumerate(graph.outputs.items()):
+        if all(name != pair.output for pair in pairs):
+            first, _ = sequence.uses.get(place := Location(Space.OUTPUT, number), (0, 0))
+            allocations[place] = Allocation(value.type.bytes, first, end)
+    return allocations
 
 
 def _conditional_inputs(graph: Graph) -> Iterator[tuple[int, int, bool]]:

@@ -53,14 +53,18 @@ class Sequencer:
         in_place: bool,
         weights: WeightPool,
         widenings: Sequence[Group],
+        derives: bool = True,
     ) -> None:
+        """Unless it `derives`, what is made from the weights alone is made afresh in each run, in the arena."""
         self.weights = weights
         self.allocations: list[Allocation] = []
         self.setup: list[Step] = []
         self.steps: list[Step] = []
         self.actions: list[PendingAction] = []
         self.derived_bytes = 0
-        self._capacities, self._slots, self._in_place = capacities, slots, in_place
+        self.uses: dict[Location, tuple[int, int]] = {}
+        """The first and the last step at which each buffer outside the arena is needed."""
+        self._capacities, self._slots, self._in_place, self._derives = capacities, slots, in_place, derives
         self._groups = {compiled.group.output: compiled for compiled in groups}
         self._last_reader = {value: compiled for compiled in groups for value in compiled.group.inputs}
         self._places: dict[Value, Place] = {}
@@ -123,7 +127,7 @@ class Sequencer:
             self._reserve(routine.scratch_bytes)
             step = Step(routine, tuple(places[operand] for operand in (*routine.reads, routine.writes)), compiled)
             self._touch(step.places)
-            (self.setup if routine.runs_once else self.steps).append(step)
+            (self.setup if routine.runs_once and self._derives else self.steps).append(step)
 
     def _add_branch(self, node: Value, op: Branch) -> list[Place]:
         condition, *inputs = map(self._stored, node.operands)
@@ -217,6 +221,8 @@ class Sequencer:
         for place in places:
             if isinstance(place, Allocation):
                 place.last_step = len(self.steps)
+            elif place:
+                self.uses[place] = self.uses.get(place, (len(self.steps),))[0], len(self.steps)
 
     def _stored(self, value: Value) -> Place:
         return self._place_of(value, Operand(value.type.bytes, layout=Layout.row_major(value.rank)))
@@ -249,7 +255,7 @@ class Sequencer:
         return Location(Space.DERIVED, start)
 
     def _destination(self, compiled: CompiledGroup, routine: Routine) -> Place:
-        if routine.runs_once:
+        if routine.runs_once and self._derives:
             return self._derive(routine.writes.bytes)
         if routine.writes is not compiled.kernel.routines[-1].writes:
             self._reserve(routine.writes.bytes)

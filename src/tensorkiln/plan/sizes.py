@@ -1,7 +1,7 @@
 """The size program: the arithmetic that prepare does to turn dimensions into shapes and offsets."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -70,6 +70,21 @@ class SizeProgram:
             else:
                 values.append(a if opcode == Opcode.CONSTANT else dimensions[a])
         return values
+
+    def upper_bounds(self, dimensions: Sequence[tuple[int, int]]) -> list[int]:
+        """For each slot, a value that it cannot pass while the dimensions are in these ranges. Unknowns may be any."""
+        ranges: list[tuple[int, int]] = []
+        for opcode, a, b in self.instructions:
+            if opcode == Opcode.CONSTANT:
+                ranges.append((a, a))
+            elif opcode == Opcode.DIMENSION:
+                ranges.append(dimensions[a] if a < len(dimensions) else (-(2**63), 2**63))
+            elif opcode == Opcode.MOD:
+                ranges.append((0, max(ranges[b][1], 1) - 1))
+            else:  # Each of the others is monotonic in either operand.
+                corners = [_MEANINGS[opcode](x, y) for x in ranges[a] for y in ranges[b]]
+                ranges.append((min(corners), max(corners)))
+        return [high for _, high in ranges]
 
     def _emit(self, instruction: Instruction) -> Slot:
         if instruction not in self._slots:

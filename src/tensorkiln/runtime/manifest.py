@@ -74,6 +74,21 @@ class ConditionalInput:
     read_if: bool
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that a model takes on bare metal, in bytes."""
+
+    weights: int
+    code: int | None
+    """With its tables. This and the stack are unknown where the user's compiler makes the code."""
+    stack: int | None
+    handles: int
+    arena: int | None
+    """This and the next are unknown where the dimensions have no useful bounds."""
+    tensors: int | None
+    """The inputs, outputs and states that are not in the arena."""
+
+
 _ITEM_READERS: dict[str, Callable[[Any], Any]] = {
     "dimensions": lambda d: Dim(d["name"], min=d["min"], max=d["max"], typical=d["typical"]),
     **dict.fromkeys(("inputs", "outputs"), Tensor.from_json),
@@ -107,6 +122,7 @@ class Manifest:
     extra_files: tuple[str, ...] = ()
     """Those that go with the library, such as its import library or its sources."""
     conditional_inputs: tuple[ConditionalInput, ...] = ()
+    footprint: Footprint | None = None
 
     @property
     def device(self) -> str:
@@ -129,15 +145,17 @@ class Manifest:
         return {FILE, *self.files.values(), *self.extra_files}
 
     def to_json(self) -> dict[str, Any]:
+        present = {name: value for name, value in vars(self).items() if value is not None}
         return {
             "format": FORMAT,
             "version": VERSION,
-            **{name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()},
+            **{name: list(value) if isinstance(value, tuple) else value for name, value in present.items()},
             "dimensions": [asdict(dimension) for dimension in self.dimensions],
             "inputs": [tensor.to_json() for tensor in self.inputs],
             "outputs": [tensor.to_json() for tensor in self.outputs],
             "caches": [asdict(cache) for cache in self.caches],
             "conditional_inputs": [asdict(each) for each in self.conditional_inputs],
+            **({"footprint": asdict(self.footprint)} if self.footprint else {}),
             "files": self.files,
         }
 
@@ -156,6 +174,7 @@ class Manifest:
             if not all(map(_FILE_PATTERN.fullmatch, fields["extra_files"])):
                 raise ValueError("not a file in the bundle")
             fields.setdefault("conditional_inputs", [])  # Older bundles have no such key.
+            fields["footprint"] = Footprint(**fields["footprint"]) if "footprint" in fields else None
             fields |= {name: tuple(map(read, fields[name])) for name, read in _ITEM_READERS.items()}
             return cls(**{name: fields[name] for name in cls.__dataclass_fields__})
         except (ValueError, KeyError, TypeError, ModelError) as error:

@@ -3,13 +3,24 @@
 import re
 from pathlib import Path
 
+from tensorkiln.core.target import BARE_METAL, split_platform
 from tensorkiln.runtime.manifest import Manifest
 
 _FOLDER = Path(__file__).parent / "c"
 _LOCAL_INCLUDE = re.compile(r'^#include "(?!NAME)(.+)"\n', re.MULTILINE)
 _PLACEHOLDER = re.compile(r"(?<![A-Z]_)NAME")
 """But not the end of a driver's own name, such as CL_DEVICE_NAME."""
-_COMPILERS = {"linux": "gcc", "android": "aarch64-linux-android24-clang", "macos": "cc", "windows": "gcc", "": "emcc"}
+_COMPILERS = {
+    "aarch64-android": "aarch64-linux-android24-clang",
+    "armv7-android": "armv7a-linux-androideabi24-clang",
+    "x86_64-android": "x86_64-linux-android24-clang",
+    "aarch64-macos": "cc",
+    "aarch64-ios": "xcrun -sdk iphoneos cc -arch arm64",
+    "wasm32": "emcc",
+    "cortex-m4": "arm-none-eabi-gcc -mcpu=cortex-m4 -mfloat-abi=hard --specs=rdimon.specs",
+    "cortex-m55": "arm-none-eabi-gcc -mcpu=cortex-m55 -mfloat-abi=hard --specs=rdimon.specs",
+}
+"""Where it is not gcc."""
 _SHARED_LINKS = {
     "linux": "libNAME.so -Wl,-rpath,'$ORIGIN'",
     "android": "libNAME.so -Wl,-rpath,'$ORIGIN'",
@@ -40,12 +51,23 @@ def example_source(manifest: Manifest) -> bytes | None:
     return f"{before}{_how_to_build(manifest)}{after}".replace("NAME", manifest.name).encode()
 
 
+def module_map(manifest: Manifest) -> dict[str, bytes]:
+    """For iOS: the file by which Swift imports the header, under its name."""
+    if manifest.platform != "aarch64-ios":
+        return {}
+    lines = [f"module {manifest.name} {{", f'    header "{manifest.files["header"]}"', "    export *", "}", ""]
+    return {"module.modulemap": "\n".join(lines).encode()}
+
+
 def _how_to_build(manifest: Manifest) -> str:
-    system = manifest.platform.partition("-")[2]
+    compiler, (_, system) = _COMPILERS.get(manifest.platform, "gcc"), split_platform(manifest.platform)
+    if manifest.platform == "portable":
+        return "cc -std=c11 -O2 *.c -lm -o example"
     if manifest.emit == "source":
         build = "../NAME-build"  # A bundle that holds a folder cannot be saved over.
         return f"cmake -B {build} && cmake --build {build} -t NAME_example && cp {build}/NAME_example example"
     if manifest.emit == "static":
         libraries = " -pthread -lm" + " -ldl" * bool(manifest.device) if system == "linux" else ""
-        return f"{_COMPILERS[system]} example.c libNAME.a{libraries} -o example"
-    return f"{_COMPILERS[system]} example.c {_SHARED_LINKS[system]} -o example"
+        libraries += " -lm" * (manifest.platform in BARE_METAL)
+        return f"{compiler} example.c libNAME.a{libraries} -o example"
+    return f"{compiler} example.c {_SHARED_LINKS[system]} -o example"

@@ -85,6 +85,10 @@ class KernelFamily(ABC, Generic[Config]):
         """The time of its arithmetic in float32 operations, over the operations that its operator nominally has."""
         return 1.0
 
+    def staged_bytes(self, config: Config) -> int:
+        """The memory that it takes for copies of its operands at typical sizes, where that depends on the config."""
+        return 0
+
     def describe(self, config: Config) -> str:
         settings = vars(config) if is_dataclass(config) else {"scale": config}
         return " ".join([self.name, *(f"{name}={value}".replace(" ", "") for name, value in settings.items())])

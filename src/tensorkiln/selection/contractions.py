@@ -17,6 +17,7 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Stage, Tensor, alias, axes_of, compute
 from tensorkiln.kernel.instructions import (
     MATRIX_MULTIPLY_ADD,
+    RUN_DOT_PRODUCT,
     DotProduct,
     Instruction,
     dot_product_for,
@@ -36,6 +37,7 @@ from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.cpu.contraction import Contraction, Halo, constants_behind
 from tensorkiln.schedules.cpu.row_pairs import in_row_pairs
 from tensorkiln.schedules.cpu.winograd import Winograd
+from tensorkiln.schedules.cpu.word_runs import in_word_runs
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.byte_blocks import ByteProducts
 from tensorkiln.selection.float16 import float16_factors
@@ -89,6 +91,8 @@ def contractions(operands: Operands, target: Target, may_transform: bool) -> Ite
                 # The rows are copied, so they may as well run through the whole image.
                 *_, family = _of_words(target, epilogue, MATRIX_MULTIPLY_ADD, op, x, weights, *others)
                 yield in_row_pairs(family, weights, direct[-1])
+            if RUN_DOT_PRODUCT.needs in target.features and weights.shape[-2] % RUN_DOT_PRODUCT.words == 0:
+                yield from map(in_word_runs, _of_words(target, epilogue, RUN_DOT_PRODUCT, op, x, weights, *others))
             if isinstance(op, IntegerConv) and may_transform and 0 not in x.shape:
                 yield from _exact_winograd_convolutions(target, epilogue, op, x, weights, others[1])
 

@@ -5,13 +5,14 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 from typing import Self
 
 from tensorkiln.core.errors import ToolchainError
 from tensorkiln.core.progress import Progress
-from tensorkiln.core.target import Target
+from tensorkiln.core.target import DSP, HELIUM, Target
 from tensorkiln.toolchain import cc, libc, zig
 from tensorkiln.toolchain.cache import Cache, key_of
 from tensorkiln.toolchain.link import Link
@@ -21,9 +22,17 @@ from tensorkiln.toolchain.process import Files
 _COMMON_FLAGS = ("-ffreestanding", "-fno-stack-protector", "-fvisibility=hidden")
 _UNWIND_TABLES = "-fasynchronous-unwind-tables"
 """Freestanding code has none by default. Windows requires them, and debuggers and profilers read them everywhere."""
+_PLAIN_MEMCPY = ("-meabi", "gnu")
+"""In place of `__aeabi_memcpy` and its kin, which not every C library has."""
+_FOR_FIRMWARE = ("-ffunction-sections", "-fdata-sections", "-fstack-size-section", *_PLAIN_MEMCPY)
+"""The user's linker can then drop what is never called, and footprint.py finds the frames' sizes."""
 _ARCHITECTURE_FLAGS = {
     "x86_64": ("-fPIC", _UNWIND_TABLES),
     "aarch64": ("-fPIC", _UNWIND_TABLES, "-mno-outline-atomics"),  # Those would call into the compiler's own library.
+    "armv7": ("-fPIC", "-march=armv7-a", "-mfpu=vfpv3-d16", *_PLAIN_MEMCPY),
+    "riscv64": ("-fPIC", _UNWIND_TABLES),
+    "cortex-m4": (*DSP.flags, *_FOR_FIRMWARE),
+    "cortex-m55": (*HELIUM.flags, *_FOR_FIRMWARE),
     "wasm32": ("-mbulk-memory", "-mnontrapping-fptoint", "-mno-reference-types"),
 }
 RESULT_FLAGS = ("-fno-math-errno", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing")
@@ -68,6 +77,13 @@ class Source:
         return cls(text, ("-O2", "-fhosted", "-undef", "-w", *target.flags))
 
 
+def arithmetic_helpers(target: Target) -> list[Source]:
+    """What the compiler calls for the instructions that a CPU lacks. An archive leaves it to the user's toolchain."""
+    if target.architecture != "armv7":
+        return []
+    return [replace(Source.baseline(Path(__file__).with_name("eabi.c").read_text()), name="eabi.c")]
+
+
 class Compilers(AbstractContextManager["Compilers"]):
     """Compiles sources in the background, each once and in the order that they come, with up to `jobs` processes."""
 
@@ -105,6 +121,7 @@ def build_library(
     """The link's results. The user's files are built for `target`, so that must be the library's lowest tier."""
     progress, store = compilers.progress, Cache.default()
     sources = [*sources, *(Source.outside(text, target) for text in outside.sources)]
+    sources += arithmetic_helpers(target) if link.needs_libc else []
 
     @cache
     def build() -> list[bytes]:

@@ -17,9 +17,9 @@ def print_project(
     """`kernels` and `others` are files to build, `libraries` are linker flags, and `embedded` is a file to embed."""
     library, folder = f"{name}_library", "${CMAKE_CURRENT_SOURCE_DIR}"
     files = [*others, *(file for tier in kernels.values() for file in tier)]
-    architecture = next(iter(kernels)).architecture
+    lowest = next(iter(kernels))
     lines = [
-        f"# The model {name}, for {architecture}. Add this folder to a project, and link {library}.",
+        f"# The model {name}, for {lowest.architecture}. Add this folder to a project, and link {library}.",
         "cmake_minimum_required(VERSION 3.16)",
         f"project({name}_model C)",
         "",
@@ -27,8 +27,25 @@ def print_project(
         f'target_include_directories({library} PUBLIC "{folder}")',
         f"set_target_properties({library} PROPERTIES",
         f'    OUTPUT_NAME "{name}" C_STANDARD 11 C_EXTENSIONS ON',
-        "    C_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)",
+        f"    C_VISIBILITY_PRESET hidden{' POSITION_INDEPENDENT_CODE ON' * (not lowest.is_bare_metal)})",
         f"target_link_libraries({library} PRIVATE{_each_on_a_line([*(_in_folder(a) for a in archives), *libraries])})",
+        *(_options(library, kernels) if lowest.triple else []),  # Portable C needs none.
+    ]
+    if embedded:
+        lines += [
+            f"set_source_files_properties({name}_weights.c PROPERTIES OBJECT_DEPENDS {_in_folder(embedded)}",
+            f'    COMPILE_DEFINITIONS "TK_WEIGHTS_FILE=\\"{folder}/{embedded}\\"")',
+        ]
+    lines += [
+        "",
+        f"add_executable({name}_example EXCLUDE_FROM_ALL example.c)",
+        f"target_link_libraries({name}_example PRIVATE {library})",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _options(library: str, kernels: Mapping[Target, Sequence[str]]) -> list[str]:
+    return [
         "",
         "# Results depend on these flags. Never add -ffast-math.",
         f"target_compile_options({library} PRIVATE -O2 {' '.join(RESULT_FLAGS)})",
@@ -49,17 +66,6 @@ def print_project(
             if tier
         ),
     ]
-    if embedded:
-        lines += [
-            f"set_source_files_properties({name}_weights.c PROPERTIES OBJECT_DEPENDS {_in_folder(embedded)}",
-            f'    COMPILE_DEFINITIONS "TK_WEIGHTS_FILE=\\"{folder}/{embedded}\\"")',
-        ]
-    lines += [
-        "",
-        f"add_executable({name}_example EXCLUDE_FROM_ALL example.c)",
-        f"target_link_libraries({name}_example PRIVATE {library})",
-    ]
-    return "\n".join(lines) + "\n"
 
 
 def _in_folder(file: str) -> str:

@@ -12,6 +12,9 @@ Version = tuple[int, ...]
 
 OLDEST = (2, 17)
 """That of manylinux2014, and the first for AArch64."""
+_FIRST_RELEASES = {"riscv64": (2, 27)}
+"""Of the architectures that came after that."""
+_LISTED_TRIPLES = {"armv7": "arm-linux-gnueabihf"}
 
 _LAST, _LIBRARY_NUMBER = 0x80, 0x1F
 
@@ -27,7 +30,7 @@ class Export(NamedTuple):
 def release_for(target: Target) -> Version:
     """The oldest one that a library for this target must load on."""
     if target.name != "host":
-        return OLDEST
+        return _FIRST_RELEASES.get(target.architecture, OLDEST)
     try:
         _, release = (os.confstr("CS_GNU_LIBC_VERSION") or "").split()
         return tuple(int(part) for part in release.split(".")[:2])
@@ -38,7 +41,8 @@ def release_for(target: Target) -> Version:
 @cache
 def exports(architecture: str, release: Version) -> list[Export]:
     """Each symbol once, in its newest version up to that release."""
-    known = (export for export in _read_list(f"{architecture}-linux-gnu") if export.version[:2] <= release)
+    triple = _LISTED_TRIPLES.get(architecture, f"{architecture}-linux-gnu")
+    known = (export for export in _read_list(triple) if export.version[:2] <= release)
     return list({each.name: each for each in sorted(known, key=lambda e: (e.version, e.library == "c"))}.values())
 
 

@@ -47,7 +47,7 @@ def shared_library(file: str, target: Target, exports: Sequence[str] | None) -> 
 
 def archive(file: str, target: Target) -> Link:
     """`L` takes in the members of other archives, and `D` leaves out times and owners."""
-    kind = "darwin" if target.system == "macos" else "gnu"
+    kind = "darwin" if target.system in ("macos", "ios") else "gnu"
     return Link(("ar", f"--format={kind}", "qcsLD", file), (file,), needs_libc=False)
 
 

@@ -5,17 +5,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorkiln.core.errors import ToolchainError
-from tensorkiln.core.target import Target
+from tensorkiln.core.target import Target, find_target
 from tensorkiln.toolchain import cc, glibc, zig
 
 _HEADERS = {
     "x86_64-linux": "x86-linux-gnu generic-glibc x86-linux-any any-linux-any",
     "aarch64-linux": "aarch64-linux-gnu generic-glibc aarch64-linux-any any-linux-any",
+    "armv7-linux": "arm-linux-gnu generic-glibc arm-linux-any any-linux-any",
+    "riscv64-linux": "riscv-linux-gnu generic-glibc riscv-linux-any any-linux-any",
     # The toolchain has none of bionic's. For the standard functions that libc.py offers, musl's say the same.
     "aarch64-android": "aarch64-linux-musl generic-musl",
+    "armv7-android": "arm-linux-musl generic-musl",
+    "x86_64-android": "x86_64-linux-musl generic-musl",
     "aarch64-macos": "any-darwin-any",
+    "aarch64-ios": "any-darwin-any",
     "x86_64-windows": "any-windows-any",
     "wasm32": "wasm-wasi-musl generic-musl",
+    "cortex-m4": "arm-linux-musl generic-musl",
+    "cortex-m55": "arm-linux-musl generic-musl",
 }
 _UNIVERSAL_CRT = ("-D__MSVCRT_VERSION__=0xE00", "-D__CRT__NO_INLINE")
 
@@ -41,6 +48,8 @@ def read_outside(files: Sequence[Path], target: Target, portable: bool = False) 
 
 
 def _preprocess(file: Path, target: Target, portable: bool) -> str:
+    if not target.triple:  # Any machine's headers will do to paste in the user's own.
+        target = find_target("cortex-m4")
     flags = ["-O2", *target.flags]
     if not portable and (own := cc.own_compiler(target)):
         return own.preprocess(file, flags)

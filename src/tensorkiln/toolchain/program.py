@@ -4,25 +4,31 @@ from collections.abc import Mapping, Sequence
 
 from tensorkiln.core.target import Target
 from tensorkiln.toolchain import libc, zig
-from tensorkiln.toolchain.build import Source, compile_source
+from tensorkiln.toolchain.build import Source, arithmetic_helpers, compile_source
 from tensorkiln.toolchain.cache import Cache, key_of
 
 _LOADERS = {
     "x86_64-linux": "/lib64/ld-linux-x86-64.so.2",
     "aarch64-linux": "/lib/ld-linux-aarch64.so.1",
+    "armv7-linux": "/lib/ld-linux-armhf.so.3",
+    "riscv64-linux": "/lib/ld-linux-riscv64-lp64d.so.1",
     "aarch64-android": "/system/bin/linker64",
+    "armv7-android": "/system/bin/linker",
+    "x86_64-android": "/system/bin/linker64",
 }
 PROGRAM_PLATFORMS = (*_LOADERS, "aarch64-macos")
 
 
 def build_program(source: Source, target: Target, bionic: Mapping[str, Sequence[str]]) -> bytes:
     """Except on macOS, the source defines `_start`. `bionic` has what it needs of Android's libraries, by file."""
-    key = key_of(zig.identity(), target.triple, libc.identity(target), repr((source, bionic, _arguments(target))))
-    return Cache.default().get_or_make(key, _build, source, target, bionic)
+    sources = [source, *arithmetic_helpers(target)]
+    key = key_of(zig.identity(), target.triple, libc.identity(target), repr((sources, bionic, _arguments(target))))
+    return Cache.default().get_or_make(key, _build, sources, target, bionic)
 
 
-def _build(source: Source, target: Target, bionic: Mapping[str, Sequence[str]]) -> bytes:
-    files = {"main.o": compile_source(source, target), **libc.program_stubs(target, bionic)}
+def _build(sources: Sequence[Source], target: Target, bionic: Mapping[str, Sequence[str]]) -> bytes:
+    files = {f"{n}.o": compile_source(source, target) for n, source in enumerate(sources)}
+    files |= libc.program_stubs(target, bionic)
     return zig.run([*_arguments(target), *files], files, ["made"])[0]
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -13,14 +14,22 @@ from compiler.networks import feed_of, network
 from models import normal, onnxruntime_outputs, parse
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import build
-from tensorkiln.core.target import NEON
+from tensorkiln.core.target import BARE_METAL, find_target
 from tensorkiln.runtime.arguments import bind_dimensions
 from tensorkiln.toolchain import zig
-from tensorkiln.toolchain.build import Source, compile_source
+from tensorkiln.toolchain.build import Source, arithmetic_helpers, compile_source
 from tensorkiln.toolchain.outside import read_outside
 
 HERE = Path(__file__).parent
 ARM_ROOT = Path("/usr/aarch64-linux-gnu")
+CROSS = {
+    "aarch64": (ARM_ROOT, "ld-linux-aarch64.so.1", "qemu-aarch64"),
+    "armv7": (Path("/usr/arm-linux-gnueabihf"), "ld-linux-armhf.so.3", "qemu-arm"),
+    "riscv64": (Path("/usr/riscv64-linux-gnu"), "ld-linux-riscv64-lp64d.so.1", "qemu-riscv64"),
+}
+"""Where Debian keeps each architecture's glibc, its loader, and its emulator."""
+BOARDS = {"cortex-m4": "mps2-an386", "cortex-m55": "mps3-an547"}
+STRICT_GCC = "gcc -std=c11 -pedantic-errors -Wall -Wextra"
 FEED = feed_of(batch=2, height=13, width=19, tokens=11)
 
 
@@ -51,39 +60,70 @@ def layer(seed=0):
     return parse(text, w=normal(32, 16, 3, 3, seed=seed) / 12), {"x": normal(1, 16, 12, 12)}
 
 
-def link_for_arm(source, library, folder):
-    """Builds the program `harness` with the pinned compiler, against Debian's glibc for ARM."""
-    if not (ARM_ROOT / "lib/crt1.o").exists():
-        pytest.skip("needs libc6-dev-arm64-cross")
-    [text] = read_outside([folder / source], NEON).sources
-    files = {"main.o": compile_source(Source.outside(text, NEON), NEON)}
-    system = [str(ARM_ROOT / "lib" / file) for file in ("crt1.o", "crti.o", "libc.so.6", "crtn.o")]
-    loader = ["-dynamic-linker", "/lib/ld-linux-aarch64.so.1", "--allow-shlib-undefined"]
-    arguments = ["ld.lld", *loader, "main.o", str(folder / library), *system, "-o", "made"]
+def link_for(platform, source, library, folder):
+    """Builds the program `harness` with the pinned compiler, against Debian's glibc for that architecture."""
+    target = find_target(f"{find_target(platform).architecture}-linux")
+    root, loader, _ = CROSS[target.architecture]
+    if not (root / "lib/crt1.o").exists():
+        pytest.skip(f"needs Debian's libc6-dev cross package, in {root}")
+    [text] = read_outside([folder / source], target).sources
+    sources = [Source.outside(text, target), *arithmetic_helpers(target)]
+    files = {f"{n}.o": compile_source(each, target) for n, each in enumerate(sources)}
+    system = [str(root / "lib" / file) for file in ("crt1.o", "crti.o", "libc.so.6", "crtn.o")]
+    flags = ["-dynamic-linker", f"/lib/{loader}", "--allow-shlib-undefined"]
+    arguments = ["ld.lld", *flags, *files, str(folder / library), *system, "-o", "made"]
     (folder / "harness").write_bytes(zig.run(arguments, files, ["made"])[0])
     (folder / "harness").chmod(0o755)
 
 
-def on_arm(cpu):
-    needs("qemu-aarch64")
-    return f"qemu-aarch64 -cpu {cpu} -L {ARM_ROOT} -E LD_LIBRARY_PATH=. ./harness"
+def emulated(platform, cpu):
+    root, _, qemu = CROSS[find_target(platform).architecture]
+    needs(qemu)
+    return f"{qemu} -cpu {cpu} -L {root} -E LD_LIBRARY_PATH=. ./harness"
+
+
+def on_board(platform, folder, ram="512K"):
+    """A command that runs firmware.c and the model with no operating system."""
+    needs("qemu-system-arm")
+    target = find_target(platform)
+    included = {file: (HERE / file).read_bytes() for file in ("static_harness.c", "firmware.ld")}
+    included |= {file: (folder / file).read_bytes() for file in ("net.h", "offsets.h")}
+    sources = [replace(Source.baseline((HERE / "firmware.c").read_text()), files=included)]
+    sources += arithmetic_helpers(find_target("armv7-linux"))  # In place of the user's libgcc.
+    objects = {f"{n}.o": compile_source(source, target) for n, source in enumerate(sources)}
+    flags = [f"--defsym=ram_size={ram}", "-T", "firmware.ld", "--gc-sections", "-o", "made"]
+    firmware = zig.run(["ld.lld", *flags, *objects, str(folder / "libnet.a")], objects | included, ["made"])[0]
+    (folder / "firmware.elf").write_bytes(firmware)
+    return f"qemu-system-arm -M {BOARDS[platform]} -display none -serial none -semihosting -kernel firmware.elf 2>&1"
 
 
 def launcher(manifest, folder, cpu):
-    """A command that runs the harness. `cpu` is one of qemu's, or None for no emulator."""
-    if manifest.platform == "wasm32":
+    """A command that runs the harness. `cpu` is qemu's, if any. `portable` takes a compiler, and a board its RAM."""
+    platform = manifest.platform
+    if platform == "wasm32":
         needs("node")
         return f"node '{HERE}/harness.mjs'"
+    if platform in BARE_METAL:
+        ports = [
+            f"{kind}_{n}" for kind in ("INPUT", "OUTPUT") for n in range(len(getattr(manifest, f"{kind}s".lower())))
+        ]
+        names, header = [f"net_{port}_OFFSET" for port in ports], (folder / "net.h").read_text()
+        (folder / "offsets.h").write_text(", ".join(name if name in header else "-1" for name in names) + "\n")
+    if platform == "portable":
+        tool(f"{cpu} -I. '{HERE}/hosted_main.c' net_*.c -lm -o harness", folder)
+        return "./harness"
+    if platform in BOARDS:
+        return on_board(platform, folder, *filter(None, [cpu]))
     shutil.copy(HERE / "harness.c", folder)
-    if manifest.platform == "x86_64-linux":
+    if platform == "x86_64-linux":
         tool("gcc harness.c libnet.so -Wl,-rpath,. -o harness", folder)
         needs(*["qemu-x86_64"] * bool(cpu))
         return f"qemu-x86_64 -cpu {cpu} ./harness" if cpu else "./harness"
-    if manifest.platform == "aarch64-android" and not (folder / "libc.so").is_symlink():
+    if platform == "aarch64-android" and not (folder / "libc.so").is_symlink():
         # No loader of Android's is packaged, so glibc stands in for its C library.
         (folder / "libc.so").symlink_to(ARM_ROOT / "lib/libc.so.6")
-    link_for_arm("harness.c", manifest.files["library"], folder)
-    return on_arm(cpu)
+    link_for(platform, "harness.c", manifest.files["library"], folder)
+    return emulated(platform, cpu)
 
 
 def assert_agrees(bundle, model, feed, folder, cpu=None):
@@ -102,6 +142,9 @@ def run_elsewhere(bundle, feed, expected, folder, cpu):
     for number, array in enumerate(arrays):
         array.tofile(folder / f"in{number}")
     sizes = bind_dimensions(manifest.dimensions, manifest.inputs, [array.shape for array in arrays]).values()
+    if manifest.platform in BARE_METAL:  # It has no command line.
+        np.array([*sizes], np.int64).tofile(folder / "dimensions")
+        sizes = ()
     tier = shell(" ".join([launcher(manifest, folder, cpu), *map(str, sizes)]), folder).strip()
     results = {
         tensor.name: np.fromfile(folder / f"out{number}", tensor.dtype).reshape(wanted.shape)

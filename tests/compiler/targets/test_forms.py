@@ -8,7 +8,7 @@ import pytest
 
 import tensorkiln as tk
 from compiler.differential import assert_close
-from compiler.targets.runners import layer, link_for_arm, needs, on_arm, shell, tool
+from compiler.targets.runners import emulated, layer, link_for, needs, shell, tool
 from models import onnxruntime_outputs, parse
 from runtime import plans
 from tensorkiln import lang
@@ -61,8 +61,8 @@ def test_a_freestanding_archive_needs_only_memcpy_and_memset(target, tmp_path):
     linkers_own = {"__stack_pointer", "__indirect_function_table", "_GLOBAL_OFFSET_TABLE_"}
     assert {name for name in undefined if not name.startswith("net_")} - linkers_own <= {"memcpy", "memset"}
     if target == "aarch64-linux":
-        link_for_arm("example.c", "libnet.a", tmp_path)
-        assert_shows_the_result(shell(f"{on_arm('cortex-a53')} x", tmp_path))
+        link_for(target, "example.c", "libnet.a", tmp_path)
+        assert_shows_the_result(shell(f"{emulated(target, 'cortex-a53')} x", tmp_path))
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from compiler.networks import network
 from compiler.targets.runners import layer, network_for, tool
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import build
@@ -21,8 +22,9 @@ def names(listing):
     return {line.split()[-1] for line in listing.splitlines()}
 
 
-def test_android(tmp_path):
-    network_for("aarch64-android").save(tmp_path)
+@pytest.mark.parametrize("architecture", ["aarch64", "armv7", "x86_64"])
+def test_android(architecture, tmp_path):
+    network_for(f"{architecture}-android").save(tmp_path)
     segments, dynamic, sections = (tool(f"llvm-readelf -W {part} libnet.so", tmp_path) for part in ("-l", "-d", "-S"))
     loads = re.findall(r"LOAD +(0x\w+) (0x\w+) \S+ \S+ \S+ (...) (0x\w+)", segments)
     assert len(loads) >= 2
@@ -32,17 +34,19 @@ def test_android(tmp_path):
     assert re.search(r"GNU_STACK.* RW ", segments) and not re.search(r"^ *TLS ", segments, re.MULTILINE)
 
     tags = set(re.findall(r"0x\w+ \((\w+)\)", dynamic))
-    assert {"SONAME", "HASH", "GNU_HASH", "RELA"} <= tags
-    assert not tags & {"VERNEED", "VERSYM", "VERDEF", "RPATH", "RUNPATH", "REL", "RELR", "ANDROID_RELA"}
+    assert {"SONAME", "HASH", "GNU_HASH"} <= tags
+    assert tags & {"REL", "RELA"} == {"REL" if architecture == "armv7" else "RELA"}
+    assert not tags & {"VERNEED", "VERSYM", "VERDEF", "RPATH", "RUNPATH", "RELR", "ANDROID_REL", "ANDROID_RELA"}
     assert "TEXTREL" not in dynamic and "soname: [libnet.so]" in dynamic
     assert re.findall(r"NEEDED.*\[(.*)\]", dynamic) == ["libc.so"]
     assert ".dynamic" in sections and ".dynstr" in sections
-    relocations = set(re.findall(r"R_AARCH64_(\w+)", tool("llvm-readelf -r libnet.so", tmp_path)))
-    assert relocations <= {"RELATIVE", "JUMP_SLOT", "GLOB_DAT", "ABS64"}
+    relocations = set(re.findall(r"R_(?:AARCH64|ARM|X86_64)_(\w+)", tool("llvm-readelf -r libnet.so", tmp_path)))
+    assert relocations and relocations <= {"RELATIVE", "JUMP_SLOT", "GLOB_DAT", "ABS64"}
 
     assert names(tool("llvm-nm -D --defined-only libnet.so", tmp_path)) == API
     assert not any(name.startswith("_") for name in names(tool("llvm-nm -D -u libnet.so", tmp_path)))
-    assert_leaves_x18_alone("libnet.so", tmp_path)
+    if architecture == "aarch64":
+        assert_leaves_x18_alone("libnet.so", tmp_path)
 
 
 def assert_leaves_x18_alone(library, folder):
@@ -51,12 +55,15 @@ def assert_leaves_x18_alone(library, folder):
     assert not re.search(r"\b[xw]18\b", code)
 
 
-@pytest.mark.parametrize("target", ["x86_64-linux", "aarch64-linux"])
-def test_linux_asks_for_nothing_newer_than_glibc_2_17(target, tmp_path):
+@pytest.mark.parametrize(
+    ("target", "newest", "conditions"),
+    [("x86_64-linux", 17, "3.2"), ("aarch64-linux", 17, "17"), ("armv7-linux", 17, "4"), ("riscv64-linux", 27, "27")],
+)
+def test_linux_asks_for_no_newer_glibc_than_the_manual_says(target, newest, conditions, tmp_path):
     network_for(target).save(tmp_path)
     imports = dict(name.partition("@GLIBC_2.")[::2] for name in names(tool("llvm-nm -D -u libnet.so", tmp_path)))
-    assert all(version and int(version.split(".")[0]) <= 17 for version in imports.values())
-    assert imports["pthread_cond_wait"] == ("3.2" if target == "x86_64-linux" else "17")
+    assert all(version and int(version.split(".")[0]) <= newest for version in imports.values())
+    assert imports["pthread_cond_wait"] == conditions
     needed = re.findall(r"NEEDED.*\[(.*)\]", tool("llvm-readelf -d libnet.so", tmp_path))
     assert needed == ["libc.so.6", "libpthread.so.0"]
     assert tool("llvm-dwarfdump --eh-frame libnet.so", tmp_path).count(" FDE ") >= len(API)
@@ -74,6 +81,23 @@ def test_macos(tmp_path):
     assert re.findall(r"_DYLIB\n.*\n +name (\S+)", commands) == ["@rpath/libnet.dylib", "/usr/lib/libSystem.B.dylib"]
     assert "minos 11.0" in commands and "LC_CODE_SIGNATURE" in commands and "__unwind_info" in commands
     assert_leaves_x18_alone("libnet.dylib", tmp_path)
+
+
+def test_ios(tmp_path):
+    build(network(), Options(name="net", target="aarch64-ios:neon")).save(tmp_path)
+    commands = tool("llvm-objdump --macho --private-headers libnet.a", tmp_path)
+    assert set(re.findall(r"platform (\w+)", commands)) == {"ios"} and "minos 14.0" in commands
+    # The toolchain lists only macOS's libSystem, which has the same functions as far as they are used here.
+    offered = set(re.findall(r"\w+", zig.resource("libc/darwin/libSystem.tbd").read_text()))
+    symbols = re.findall(r" ([TU]) (_\w+)", tool("llvm-nm libnet.a", tmp_path))
+    assert {name[1:] for kind, name in symbols if kind == "T"} >= API
+    assert {name for kind, name in symbols if not name.startswith("_net_")} <= offered
+    assert_leaves_x18_alone("libnet.a", tmp_path)
+
+    target = find_target("aarch64-ios")
+    modules = ["-fmodules", "-fmodules-cache-path=modules", "-Werror", f"-I{tmp_path}", f"--target={target.triple}"]
+    text = "#pragma clang module import net\nint count(void) { return net_describe()->input_count; }"
+    assert zig.compile_c(text, ["-ffreestanding", *modules], {"unused": b""})
 
 
 def test_windows(tmp_path):
@@ -104,6 +128,8 @@ def test_webassembly_imports_nothing(tmp_path):
     [
         ("x86_64-linux", "posix.h"),
         ("aarch64-linux", "posix.h"),
+        ("armv7-linux", "posix.h"),
+        ("riscv64-linux", "posix.h"),
         ("aarch64-macos", "posix.h"),
         ("x86_64-windows", "windows.h"),
     ],

@@ -8,6 +8,7 @@ import pytest
 import tensorkiln as tk
 from compiler.differential import assert_close
 from compiler.networks import network
+from compiler.targets.mobile_networks import mobilenet_v2
 from compiler.targets.runners import FEED, assert_agrees, launcher, layer, needs, network_for, shell
 from models import normal, onnxruntime_outputs, parse
 from runtime import plans
@@ -74,6 +75,9 @@ def test_one_x86_library_suits_each_cpu(cpu, tier, tmp_path):
         ("aarch64-linux", "max", "neon"),
         ("aarch64-android", "cortex-a76", "neon"),
         ("wasm32", None, "simd128"),
+        pytest.param("armv7-linux", "cortex-a8", "neonv7", marks=pytest.mark.slow),
+        pytest.param("riscv64-linux", "rv64", "scalar", marks=pytest.mark.slow),
+        pytest.param("cortex-m4", None, "dsp", marks=pytest.mark.slow),
     ],
 )
 def test_the_network_elsewhere(target, cpu, tier, tmp_path):
@@ -82,10 +86,22 @@ def test_the_network_elsewhere(target, cpu, tier, tmp_path):
 
 @pytest.mark.parametrize(
     ("target", "cpu"),
-    [("aarch64-linux", "cortex-a53"), ("aarch64-linux", "cortex-a76"), ("aarch64-linux", "max"), ("wasm32", None)],
+    [
+        *(("aarch64-linux", cpu) for cpu in ("cortex-a53", "cortex-a76", "max")),
+        ("armv7-linux", "cortex-a8"),
+        ("riscv64-linux", "rv64"),
+        ("wasm32", None),
+    ],
 )
 def test_odds_and_ends_elsewhere(target, cpu, tmp_path):
     assert_agrees(odds_and_ends_for(target), *odds_and_ends(), tmp_path, cpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "cpu"), [("armv7-linux", "cortex-a8"), ("riscv64-linux", "rv64")])
+def test_mobilenet_v2_elsewhere(target, cpu, tmp_path):
+    model, feed = mobilenet_v2(96)
+    assert_agrees(build(model, Options(name="net", target=target)), model, feed, tmp_path, cpu)
 
 
 @only_on_x86

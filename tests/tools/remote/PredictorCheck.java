@@ -19,6 +19,7 @@ public class PredictorCheck {
         refused(() -> model.run(inputs, new ByteBuffer[0]));
         refused(() -> model.prepare(1));
         refused(() -> model.prepare(-1, 8, 8, 1));
+        model.prepare();
         model.prepare(Arrays.copyOfRange(numbers, 2, numbers.length));
         for (int i = 0; i < 2; i++) {
             byte[] content = Files.readAllBytes(Path.of("in" + i));

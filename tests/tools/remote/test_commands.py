@@ -15,6 +15,7 @@ from tensorkiln.tools.remote.machine import Facts
 from tensorkiln.tools.remote.runner import runner_for
 
 WRAPPERS = Path(__file__).parents[3] / "examples/via"
+CROSS_ROOTS = [Path("/usr", name) for name in ("arm-linux-gnueabihf", "arm-linux-gnueabi", "riscv64-linux-gnu")]
 A53 = f"qemu-aarch64 -L {ARM_ROOT} -cpu cortex-a53"
 
 
@@ -44,6 +45,23 @@ def test_the_ssh_wrapper_with_a_mock_of_ssh(tensorkiln, script, monkeypatch):
     monkeypatch.setenv("PATH", f"{mock.parent}:{os.environ['PATH']}")
     assert_runs(tensorkiln, "host", f'{WRAPPERS}/ssh.sh -i "my key" board.invalid')
     assert Path("heard").read_text() == "-i|my key|board.invalid\n" * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "via"),
+    [
+        ("armv7-linux", "qemu-arm -L /usr/arm-linux-gnueabihf -cpu cortex-a8"),
+        ("riscv64-linux", "qemu-riscv64 -L /usr/riscv64-linux-gnu"),
+        *((f"{cpu}-android", f"{WRAPPERS}/qemu-android.sh {cpu}") for cpu in ("aarch64", "armv7", "x86_64")),
+    ],
+    ids=lambda text: text.split()[-1],
+)
+def test_a_bundle_for_a_phone_or_a_board_runs_in_qemu(tensorkiln, target, via):
+    needs("qemu-arm")
+    if target.startswith(("armv7", "riscv64")) and not all(root.exists() for root in CROSS_ROOTS):
+        pytest.skip("needs the cross packages of glibc that .ci/run installs")
+    assert_runs(tensorkiln, target, via)
 
 
 def test_the_adb_wrapper_with_a_mock_of_adb(tensorkiln, script, monkeypatch):

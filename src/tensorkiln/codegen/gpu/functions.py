@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import math
 
 from tensorkiln.codegen.functions import CFunction, FunctionPrinter
 from tensorkiln.codegen.gpu.values import DeviceValuePrinter
-from tensorkiln.codegen.scopes import Scopes
-from tensorkiln.core.symbolic import Atom, Size, format_terms, terms_of
+from tensorkiln.codegen.scopes import NarrowScopes
 from tensorkiln.kernel.statements import Allocate, Barrier, For, Function, Intrinsic, LoopKind, Statement, Store
 
 
@@ -25,26 +23,12 @@ def device_function(function: Function, family: str) -> CFunction:
     return CFunction(symbol, f"TK_KERNEL({function.threads}) {symbol}{text}")
 
 
-class _NarrowScopes(Scopes):
-    """A GPU takes several instructions for each on 64 bits, so an index has 32 wherever its bounds allow."""
-
-    def type_of(self, size: Size) -> str:
-        terms = terms_of(size).items()
-        reach = sum(abs(factor) * math.prod(max(-a.lowest, a.highest, 1) for a in atoms) for atoms, factor in terms)
-        return "int32_t" if reach < 2**31 - 1024 else "int64_t"  # A thread loop steps a little past its end.
-
-    def size(self, size: Size) -> str:
-        if self.type_of(size) == "int32_t" or isinstance(size, Atom):
-            return super().size(size)
-        return format_terms(size, lambda atom: f"(int64_t){self._atom(atom)}")
-
-
 class _DevicePrinter(FunctionPrinter):
     UNROLL = "#pragma unroll"
     _values: DeviceValuePrinter
 
     def __init__(self, function: Function) -> None:
-        super().__init__(_NarrowScopes())
+        super().__init__(NarrowScopes())
         self._threads, self._values = function.threads, DeviceValuePrinter(self._scopes)
 
     def _start(self, function: Function) -> None:

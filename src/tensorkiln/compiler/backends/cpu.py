@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 class CpuBackend(Backend):
     techniques = frozenset(Technique) - GPU_ONLY
     api_file = "api.h"
+    runtime_file = "library.c"
 
     def precision_passes(self, options: Options) -> Sequence[Pass]:
         if options.precision == "int8":
@@ -58,19 +59,21 @@ class CpuBackend(Backend):
         return automatic_family(operands, self.target)
 
     def print_function(self, function: Function, family: str) -> CFunction:
+        from tensorkiln.codegen.cpu.scalar import printer_for
         from tensorkiln.codegen.functions import c_function
 
-        return c_function(function, family)
+        return c_function(function, family, printer_for(self.target))
 
     @property
     def prelude(self) -> str:
-        return prelude()
+        return prelude(self.target)
 
     def start(self, units: TranslationUnits, functions: Mapping[str, str]) -> None:
-        units.start_runtime("library.c")
+        units.start_runtime(self.runtime_file)
         units.add(self.target, qualified(functions, units.name, self.target))
 
     def library_code(self, tiers: Sequence[Tier], units: TranslationUnits, layout: bytes) -> LibraryCode:
         tiers, name = combine(tiers, units.name), units.name
         tables = c_source("plan.h", name) + print_tables(tiers, name, layout)
-        return LibraryCode({tier.target: units.finish(tier) for tier in tiers}, c_source("library.c", name), tables)
+        kernels = {tier.target: units.finish(tier) for tier in tiers}
+        return LibraryCode(kernels, c_source(self.runtime_file, name), tables)

@@ -1,14 +1,14 @@
-/* What the calling thread does in a run: start straight runs of kernels, and between them branch, loop and measure. */
+/* What the calling thread does in a run: start straight runs of kernels, and between them branch, loop and measure.
+ * job.h or serial_job.h comes before this file. */
 #pragma once
 #include "context.h"
-#include "job.h"
 
 /* Often enough for a person at a keyboard, and seldom enough to cost nothing. */
 #define TK_POLL_NANOSECONDS 20000000
 
 static int64_t tk_read_number(const void *address) {
     int64_t number;
-    __builtin_memcpy(&number, address, sizeof number);
+    tk_memcpy(&number, address, sizeof number);
     return number;
 }
 
@@ -85,12 +85,12 @@ static tensorkiln_status tk_perform(NAME_context *context, const tk_memory *memo
             break;
         case TK_JUMP_UNLESS: next = *source ? next : action->a; break;
         case TK_COPY:
-            if (values[action->a] > 0) __builtin_memcpy(destination, source, (size_t)values[action->a]);
+            if (values[action->a] > 0) tk_memcpy(destination, source, (size_t)values[action->a]);
             break;
         case TK_APPEND: {
             int64_t count = tk_read_number(tk_address(memory, values, action->counter)), size = values[action->a];
             if (count >= values[action->b]) status = tk_ask_for_capacity(context, action->capacity, count + 1);
-            else if (size > 0) __builtin_memcpy(destination + count * size, source, (size_t)size);
+            else if (size > 0) tk_memcpy(destination + count * size, source, (size_t)size);
         }
         }
         if (status != TENSORKILN_OK) return status;

@@ -16,10 +16,13 @@ static void tk_release(void *memory) { free(memory); }
 #include "heap.h"
 #endif
 
+static bool tk_map_file(const char *path, tk_mapping *mapping) { return (void)path, (void)mapping, false; }
+static void tk_unmap_file(tk_mapping file) { (void)file; }
+
+#ifndef TK_BARE_METAL
 static void *tk_allocate(size_t size);
 
 static tk_mapping tk_map_pages(size_t size) { return (tk_mapping){tk_allocate(size), size}; }
 static void tk_unmap_pages(tk_mapping pages) { tk_release(pages.address); }
-static bool tk_map_file(const char *path, tk_mapping *mapping) { return (void)path, (void)mapping, false; }
-static void tk_unmap_file(tk_mapping file) { (void)file; }
 static void tk_yield(void) {}
+#endif

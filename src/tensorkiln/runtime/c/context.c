@@ -99,7 +99,7 @@ static const char *tk_bind_dimensions(NAME_context *context, const int64_t *dime
         if (dimensions[i] < dimension->min || dimensions[i] > dimension->max) return plan->range_messages[i];
         context->dimensions[i] = context->needed[i] = dimensions[i];
     }
-    __builtin_memset(context->dimensions + plan->description.dimension_count, 0, plan->unknown_count * sizeof(int64_t));
+    tk_memset(context->dimensions + plan->description.dimension_count, 0, plan->unknown_count * sizeof(int64_t));
     context->sizes_are_current = tk_evaluate_sizes(plan, context->dimensions, context->values);
     if (!context->sizes_are_current) return tk_too_large;
     for (int32_t i = 0; i < plan->requirement_count; i++)

@@ -23,22 +23,32 @@ static tensorkiln_status tk_report(NAME_context *context, tensorkiln_status stat
     return status;
 }
 
-/* False on overflow. */
+/* Both are false on overflow. On 32 bits, the builtin for a product calls into the compiler's own library. */
+#if defined(__GNUC__) && SIZE_MAX > UINT32_MAX
+
+static bool tk_add(int64_t a, int64_t b, int64_t *sum) { return !__builtin_add_overflow(a, b, sum); }
+static bool tk_multiply(int64_t a, int64_t b, int64_t *product) { return !__builtin_mul_overflow(a, b, product); }
+
+#else
+
+static bool tk_add(int64_t a, int64_t b, int64_t *sum) {
+    *sum = (int64_t)((uint64_t)a + (uint64_t)b);
+    return (*sum < a) == (b < 0);
+}
+
 static bool tk_multiply(int64_t a, int64_t b, int64_t *product) {
-#ifdef __wasm__ /* There the builtin calls into the compiler's own library. */
     uint64_t x = a < 0 ? -(uint64_t)a : (uint64_t)a, y = b < 0 ? -(uint64_t)b : (uint64_t)b;
     *product = (int64_t)((uint64_t)a * (uint64_t)b);
     return x == 0 || y <= INT64_MAX / x;
-#else
-    return !__builtin_mul_overflow(a, b, product);
-#endif
 }
+
+#endif
 
 /* False on overflow. */
 static bool tk_apply(tk_opcode opcode, int64_t a, int64_t b, int64_t *result) {
     int64_t divisor = b < 1 ? 1 : b;
     switch (opcode) {
-    case TK_ADD: return !__builtin_add_overflow(a, b, result);
+    case TK_ADD: return tk_add(a, b, result);
     case TK_MUL: return tk_multiply(a, b, result);
     case TK_DIV: *result = a / divisor - (a % divisor < 0); return true;
     case TK_MOD: *result = a % divisor + (a % divisor < 0 ? divisor : 0); return true;

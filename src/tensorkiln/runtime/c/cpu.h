@@ -85,6 +85,48 @@ static tk_float_mode tk_swap_float_mode(tk_float_mode mode) {
 /* `yield` does nothing on most cores, whereas this does stall. */
 #define TK_PAUSE "isb"
 
+#elif defined(__arm__)
+
+#ifdef TK_FREESTANDING
+static tk_features tk_cpu_features(void) { return TK_NEONV7; }
+#else
+static tk_features tk_cpu_features(void) {
+    const unsigned long neon = 1ul << 12;
+    return getauxval(AT_HWCAP) & neon ? TK_NEONV7 : 0;
+}
+#endif
+
+/* It governs scalars alone. NEON always rounds to nearest, and takes subnormals for zero. */
+typedef uint32_t tk_float_mode;
+#define TK_IEEE_MODE 0
+
+static tk_float_mode tk_swap_float_mode(tk_float_mode mode) {
+    tk_float_mode previous;
+    __asm__ volatile("vmrs %0, fpscr" : "=r"(previous));
+    __asm__ volatile("vmsr fpscr, %0" : : "r"(mode) : "memory");
+    return previous;
+}
+
+#define TK_PAUSE "isb"
+
+#elif defined(__riscv)
+
+/* Linux's ABI already asks for all of RV64GC. */
+static tk_features tk_cpu_features(void) { return TK_SCALAR; }
+
+/* Only the rounding can be chosen. */
+typedef uint64_t tk_float_mode;
+#define TK_IEEE_MODE 0
+
+static tk_float_mode tk_swap_float_mode(tk_float_mode mode) {
+    tk_float_mode previous;
+    __asm__ volatile("fsrm %0, %1" : "=r"(previous) : "r"(mode) : "memory");
+    return previous;
+}
+
+/* `pause`, which older assemblers do not know. A core that lacks it sees a fence that orders nothing. */
+#define TK_PAUSE ".4byte 0x0100000F"
+
 #elif defined(__wasm__)
 
 /* An engine without SIMD refuses the whole module. */
@@ -98,7 +140,7 @@ static tk_float_mode tk_swap_float_mode(tk_float_mode mode) { return mode; }
 #define TK_PAUSE ""
 
 #else
-#error "this processor is not x86-64, AArch64 or WebAssembly"
+#error "this processor is not x86-64, ARM, RISC-V or WebAssembly: compile with --target portable"
 #endif
 
 /* A pause takes 20 to 50 ns. After some 15 us of them, the awaited thread may well be waiting for this CPU. */

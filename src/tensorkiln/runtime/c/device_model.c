@@ -1,6 +1,7 @@
 /* Opening a model on a GPU: load the kernels, upload the weights, and compute the derived block there. */
 #include "launch.h"
 #include "open.c"
+#include "setup.h"
 
 static void tk_derive(tk_calls *calls, NAME_model *model, tk_stream stream) {
     const tk_plan *plan = model->plan;

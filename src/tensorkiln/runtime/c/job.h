@@ -4,8 +4,8 @@
  * rows stay on the same core from layer to layer, and then from the back of the others' shares. It moves on when the
  * step's tasks are finished, whoever did them: any one worker can do the whole job, and a late one skips ahead. */
 #pragma once
+#include "addresses.h"
 #include "cpu.h"
-#include "model.h"
 
 /* Tasks are claimed in pieces. This many for each worker balance the load to 0.4% and bound the cost of claiming. */
 #define TK_PIECES_PER_SHARE 256
@@ -63,8 +63,6 @@ static tk_job *tk_job_place(void *memory, const tk_program *program, const tenso
     return job;
 }
 
-static int64_t tk_divide_up(int64_t a, int64_t b) { return a / b + (a % b > 0); }
-
 /* Reads the steps' sizes from the job's values. */
 static void tk_job_resize(tk_job *job) {
     const tk_program *program = job->program;
@@ -79,6 +77,8 @@ static void tk_job_resize(tk_job *job) {
                                   tasks, tasks_per_piece, tk_divide_up(tasks, tasks_per_piece)};
     }
 }
+
+static int32_t tk_job_threads(const tk_job *job) { return job->pool.threads; }
 
 /* How many threads these steps have work for. */
 static int32_t tk_useful_workers(const tk_job *job, int32_t first, int32_t stop) {
@@ -99,16 +99,6 @@ static void tk_job_cancel(tk_job *job, bool cancelled) {
 }
 
 static bool tk_job_is_cancelled(tk_job *job) { return atomic_load_explicit(&job->cancelled, memory_order_relaxed); }
-
-static void *tk_address(const tk_memory *memory, const int64_t *values, tk_location location) {
-    switch (location.space) {
-    case TK_INPUT: return (void *)memory->inputs[location.index];
-    case TK_OUTPUT: return memory->outputs[location.index];
-    case TK_ARENA: return memory->arena + values[location.index];
-    case TK_WEIGHTS: return (void *)(memory->weights + location.index);
-    default: return (void *)(memory->derived + location.index);
-    }
-}
 
 /* The number of a piece that is now the caller's to do, counted within the share, or -1 if none is left. */
 static int64_t tk_claim(tk_share *share, uint64_t tag, int64_t pieces, bool from_front) {

@@ -1,6 +1,7 @@
 /* Opening a model on a CPU: compute the derived block. */
 #include "job.h"
 #include "open.c"
+#include "setup.h"
 
 #define TK_HUGE_PAGE ((size_t)2 << 20)
 
@@ -8,7 +9,7 @@
 static void tk_place_derived(NAME_model *model, void *callers_block) {
     size_t size = model->plan->description.derived_size;
     if (callers_block) {
-        model->derived = __builtin_memset(callers_block, 0, size);
+        model->derived = tk_memset(callers_block, 0, size);
         return;
     }
     size_t slack = size >= TK_HUGE_PAGE ? TK_HUGE_PAGE : 0;

@@ -1,10 +1,11 @@
 /* Opening a model on any device: choose a tier for the CPU, and check the weights. */
 #pragma once
-#include "cpu.h"
 #include "model.h"
 
 #define TK_WEIGHTS_VERSION 1
 
+/* From setup.h, or bare_metal.c. */
+static bool tk_can_run(const tk_plan *plan);
 /* The part that is model.c on a CPU, and device_model.c on a GPU. A model that fails to start is stopped too. */
 static tensorkiln_status tk_model_start(NAME_model *model, const tensorkiln_open_options *options);
 /* The model is at the start of the caller's block, whose rest is zeros. */
@@ -20,17 +21,11 @@ typedef struct {
 
 _Static_assert(sizeof(tk_weights_header) == TENSORKILN_ALIGNMENT, "the header must keep the payload aligned");
 
-#ifdef TK_EMBEDS_WEIGHTS
+#if defined(TK_BARE_METAL)
+extern const uint64_t NAME_embedded_weights[];
+#elif defined(TK_EMBEDS_WEIGHTS)
 extern const unsigned char NAME_embedded_weights[];
 #endif
-
-static bool tk_can_run(const tk_plan *plan) {
-    /* Asking the processor takes tens of microseconds in a virtual machine. Threads that race store the same. */
-    static _Atomic tk_features known;
-    tk_features features = atomic_load_explicit(&known, memory_order_relaxed);
-    if (!features) atomic_store_explicit(&known, features = tk_cpu_features(), memory_order_relaxed);
-    return (plan->needs & ~features) == 0;
-}
 
 /* That of the best tier that this CPU has, or else of the lowest. */
 static const tk_plan *tk_best_plan(void) {
@@ -64,11 +59,6 @@ static tensorkiln_status tk_admit(NAME_model *model, const void *weights, size_t
         return TENSORKILN_WRONG_WEIGHTS;
     *model = (NAME_model){.plan = plan, .weights = (const char *)(header + 1)};
     return TENSORKILN_OK;
-}
-
-/* The set-up reads no others. */
-static void tk_read_constant_slots(const tk_plan *plan, int64_t *values) {
-    for (tk_slot slot = 0; slot < plan->slot_count; slot++) values[slot] = plan->instructions[slot].a;
 }
 
 static tensorkiln_status tk_hand_out(tensorkiln_status status, NAME_model *opened, NAME_model **model) {

@@ -3,7 +3,7 @@
 #pragma once
 #include "system.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if (defined(__aarch64__) || defined(__arm__)) && defined(__linux__)
 #include "cores.h"
 
 /* The number in one of a core's files, or 0. */

@@ -57,7 +57,9 @@ typedef struct {
 typedef uint32_t tk_features;
 enum { TK_SSE2 = 1, TK_AVX2 = 2, TK_AVXVNNI = 4, TK_AVX512 = 8, TK_AVX512VNNI = 16 };
 enum { TK_NEON = 1, TK_DOTPROD = 2, TK_I8MM = 4 };
+enum { TK_NEONV7 = 1 };
 enum { TK_SIMD128 = 1 };
+enum { TK_SCALAR = 1, TK_DSP = 2, TK_HELIUM = 4 };
 
 typedef struct {
     tensorkiln_description description;

@@ -2,9 +2,11 @@
  *
  * The caller of parallel_for offers index i to worker i and takes index 0. It then withdraws the offers that are
  * still open, so it never waits for a thread that has not started. */
-#include "cpu.h"
+#include "plan.h"
+#include "system.h"
 
 #ifdef TK_HAS_THREADS
+#include "cpu.h"
 #include "placement.h"
 
 /* Long enough to span the gap between back-to-back runs; waking a sleeper takes about 50 us.

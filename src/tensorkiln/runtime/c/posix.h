@@ -17,15 +17,15 @@
 #include <sys/auxv.h>
 #endif
 
-#else /* The pinned compiler is given no C library headers, so these 64-bit systems are spelled out. */
+#else /* The pinned compiler is given no C library headers, so these systems are spelled out. */
 
 enum { O_RDONLY = 0, SEEK_END = 2, PROT_READ = 1, PROT_WRITE = 2, MAP_PRIVATE = 2 };
 #define MAP_FAILED ((void *)-1)
 
 typedef unsigned long pthread_t;
 /* At least as large as any C library makes them. */
-typedef struct { long opaque[8]; } pthread_mutex_t;
-typedef struct { long opaque[8]; } pthread_cond_t;
+typedef struct { int64_t opaque[8]; } pthread_mutex_t;
+typedef struct { int64_t opaque[8]; } pthread_cond_t;
 struct timespec { long tv_sec, tv_nsec; };
 
 #ifdef __APPLE__

@@ -22,13 +22,13 @@ static bool tk_align_size(int64_t size, size_t *aligned) {
 static bool tk_lay_out_workspace(NAME_context *context) {
     const tk_plan *plan = context->plan;
     /* Tasks that depend on an unknown size cannot be counted yet. */
-    int32_t workers = plan->unknown_count ? context->job->pool.threads
-                                          : tk_useful_workers(context->job, 0, plan->steps.call_count);
-    size_t all_scratch;
-    return tk_align_size(context->values[plan->arena_size], &context->arena_size) &&
-           tk_align_size(context->values[plan->scratch_size], &context->scratch_size) &&
-           !__builtin_mul_overflow(context->scratch_size, workers, &all_scratch) &&
-           !__builtin_add_overflow(context->arena_size, all_scratch, &context->workspace_size);
+    size_t workers = (size_t)(plan->unknown_count ? tk_job_threads(context->job)
+                                                  : tk_useful_workers(context->job, 0, plan->steps.call_count));
+    if (!tk_align_size(context->values[plan->arena_size], &context->arena_size) ||
+        !tk_align_size(context->values[plan->scratch_size], &context->scratch_size))
+        return false;
+    context->workspace_size = context->arena_size + workers * context->scratch_size;
+    return context->scratch_size <= (SIZE_MAX - context->arena_size) / workers;
 }
 
 static tensorkiln_status tk_runner_prepare(NAME_context *context) {

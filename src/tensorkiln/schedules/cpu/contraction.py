@@ -188,6 +188,16 @@ class Contraction(KernelFamily[Blocking]):
             cycles += self._staging_cycles(config, left * row_blocks, column_blocks)
         return as_tasks(cycles, row_blocks * column_blocks)
 
+    def staged_bytes(self, config: Blocking) -> int:
+        batch, height, rows, _, depth = self._extents
+        positions = {
+            Staging.IN_PLACE: 0,
+            Staging.TASK: self.halo.positions(config.band, min(config.row_tiles * config.tile.rows, sized(rows))),
+            Staging.STEP: batch * self.halo.positions(height, sized(rows)),
+        }
+        panel = depth * config.tile.columns * self._unpacks_panels(config)
+        return (positions[config.staging] * self._left_length + panel) * self.left.dtype.bytes
+
     def _staging_cycles(self, config: Blocking, bytes_in_blocks: int, column_blocks: int) -> float:
         if config.staging == Staging.TASK:
             return 2 * bytes_in_blocks * column_blocks / costs.L2_BYTES_PER_CYCLE

@@ -115,6 +115,12 @@ class DepthwiseWindow(KernelFamily[Patch]):
         each_task += (block_width < width) * self.halo.height(config.band) * costs.PART_ROW_CYCLES / 3
         return as_tasks(rows * vectors * row + scattered_writes + tasks * each_task, tasks)
 
+    def staged_bytes(self, config: Patch) -> int:
+        *_, width, channels = map(sized, self.totals.shape)
+        positions = self.halo.positions(config.band, min(config.tiles * config.pixels, width))
+        channels = min(config.vectors * self.lanes(self.totals.dtype), channels)
+        return 0 if self.source_is_view else positions * channels * self.source.dtype.bytes
+
     def _fill_cycles(self, config: Patch, width: int, vectors: int) -> float:
         """For one task's patch of the source."""
         is_part = vectors * self.lanes(self.totals.dtype) < sized(self.totals.shape[-1])

@@ -91,7 +91,9 @@ def tiles(
     # Sums in float16 are flushed so often that all their levels stay in registers, and the last takes two.
     holds_all_levels = isinstance(instruction, DotProduct) and instruction.accumulator == F16
     each_sum = 4 if holds_all_levels else levels
-    for vectors in range(1, min(blocks(sized(columns), lanes), 8) + 1):
+    # A scalar CPU's pointers share the registers, and a wide single row would spill them.
+    widest = min(spare // 2, 8) if target.is_scalar else 8
+    for vectors in range(1, min(blocks(sized(columns), lanes), widest) + 1):
         # With a single row, each column vector is used once and needs no register.
         rows_hold_registers = bool(by_lane or target.loads_first)
         fitting = (spare + rows_hold_registers - vectors) // (each_sum * vectors + rows_hold_registers)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import RunError
-from tensorkiln.core.target import PLATFORMS, Target
+from tensorkiln.core.target import PLATFORMS, Target, split_platform
 from tensorkiln.runtime.description import LibraryMemory
 from tensorkiln.tools.remote.link import Link, Operation
 from tensorkiln.tools.remote.runner import runner_for
@@ -35,8 +35,9 @@ class Facts:
             return int(next(iter(every(key)), "0").split()[0])
 
         cores = dict.fromkeys(map(" ".join, zip(every("CPU implementer"), every("CPU part"), strict=False)))
-        is_arm = platform.startswith("aarch64")
-        name = f"aarch64 {' + '.join(cores)}" if cores and is_arm else " ".join(every("brand")[0].split())
+        architecture, _ = split_platform(platform)
+        is_arm = architecture in ("aarch64", "armv7")
+        name = f"{architecture} {' + '.join(cores)}" if cores and is_arm else " ".join(every("brand")[0].split())
         # runtime/c/plan.h gives the tiers their bits in this order.
         tiers = (target.tier for bit, target in enumerate(PLATFORMS[platform]) if number("tiers") >> bit & 1)
         return cls(name, max(number("cpus"), 1), frozenset(tiers), number("VmHWM") << 10)
@@ -85,7 +86,7 @@ class RemoteLibrary(LibraryMemory):
         self._link, self._prefix = machine.link, prefix
         self._handle = self._link.ask(Operation.LOAD, payload=code)[0]
         self._blocks: dict[str, Block] = {}
-        self.pointer = np.dtype("<u4" if machine.platform == "wasm32" else "<u8")
+        self.pointer = np.dtype("<u4" if split_platform(machine.platform)[0] in ("wasm32", "armv7") else "<u8")
 
     def block(self, purpose: str, size: int) -> Block:
         """Memory that stays for that purpose. Asking for more than it has replaces it."""

@@ -13,7 +13,12 @@ void *dlsym(void *library, const char *name);
 int dlclose(void *library);
 char *dlerror(void);
 
-enum { STDIN, STDOUT, RTLD_NOW = 2, MOST_CALLS = 1 << 16, HEARTBEAT_MICROSECONDS = 500000 };
+#if defined(__ANDROID__) && !defined(__LP64__)
+enum { RTLD_NOW = 1 }; /* There, 2 means RTLD_GLOBAL. This is RTLD_LAZY, which bionic takes to mean the same. */
+#else
+enum { RTLD_NOW = 2 };
+#endif
+enum { STDIN, STDOUT, MOST_CALLS = 1 << 16, HEARTBEAT_MICROSECONDS = 500000 };
 enum { DESCRIBE, LOAD, UNLOAD, ALLOCATE, RELEASE, WRITE, READ, READ_TEXT, CALL };
 
 typedef struct {
@@ -21,7 +26,7 @@ typedef struct {
 } request;
 
 /* The API's arguments and results are integers and pointers, which these processors all pass in the same registers. */
-typedef uint64_t function(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);
+typedef uintptr_t function(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t);
 
 static tk_monitor output;
 static char buffer[1 << 18];
@@ -88,6 +93,10 @@ static size_t describe_system(char *text) {
 #ifdef __x86_64__
     tk_cpuid_leaf brand[] = {tk_cpuid(0x80000002, 0), tk_cpuid(0x80000003, 0), tk_cpuid(0x80000004, 0)};
     return snprintf(text, 256, "cpus: %d\nbrand: %.48s\n", cpus, (char *)brand);
+#elif defined(__arm__)
+    return snprintf(text, 256, "cpus: %d\nbrand: armv7\n", cpus);
+#elif defined(__riscv)
+    return snprintf(text, 256, "cpus: %d\nbrand: riscv64\n", cpus);
 #else
     const unsigned long may_read_identity = 1ul << 11;
     uint64_t identity = 0;
@@ -119,13 +128,13 @@ static void load(const char *program, size_t size) {
     if (file >= 0) close(file);
     void *library = is_written ? dlopen(path, RTLD_NOW) : NULL;
     if (file >= 0) unlink(path);
-    library ? succeed((uint64_t)library) : fail(is_written ? dlerror() : "the runner cannot write to its own folder");
+    library ? succeed((uintptr_t)library) : fail(is_written ? dlerror() : "the runner cannot write to its own folder");
 }
 
 static void call(const request *asked) {
     static int64_t times[MOST_CALLS];
     receive(buffer, asked->payload_size);
-    function *called = (function *)dlsym((void *)asked->library, buffer);
+    function *called = (function *)dlsym((void *)(uintptr_t)asked->library, buffer);
     if (!called) return fail(dlerror());
     const uint64_t *a = asked->arguments;
     int64_t now = tk_now(), deadline = now + asked->nanoseconds;
@@ -147,13 +156,13 @@ int main(int count, char **arguments) {
     tk_start(&heart, beat, NULL);
     for (request asked;;) {
         receive(&asked, sizeof asked);
-        char *address = (char *)asked.arguments[0];
+        char *address = (char *)(uintptr_t)asked.arguments[0];
         size_t size = asked.arguments[1];
         switch (asked.operation) {
         case DESCRIBE: describe(); break;
         case LOAD: load(arguments[0], asked.payload_size); break;
-        case UNLOAD: succeed(dlclose((void *)asked.library)); break;
-        case ALLOCATE: succeed((uint64_t)tk_map_pages(size).address); break;
+        case UNLOAD: succeed(dlclose((void *)(uintptr_t)asked.library)); break;
+        case ALLOCATE: succeed((uintptr_t)tk_map_pages(size).address); break;
         case RELEASE: succeed(munmap(address, size)); break;
         case WRITE: receive(address, asked.payload_size), succeed(0); break;
         case READ: reply('=', 0, address, size); break;
@@ -169,6 +178,10 @@ int main(int count, char **arguments) {
 __asm__(".text\n.globl _start\n_start:\n"
 #ifdef __x86_64__
         "xor %ebp, %ebp\nmov (%rsp), %edi\nlea 8(%rsp), %rsi\nand $-16, %rsp\ncall main\n"
+#elif defined(__arm__)
+        "mov fp, #0\nldr r0, [sp]\nadd r1, sp, #4\nbic sp, sp, #7\nbl main\n"
+#elif defined(__riscv)
+        "ld a0, 0(sp)\naddi a1, sp, 8\nandi sp, sp, -16\ncall main\n"
 #else
         "mov x29, #0\nldr w0, [sp]\nadd x1, sp, #8\nbl main\n"
 #endif

@@ -71,12 +71,14 @@ METHOD(void, nativeClose)(JNIEnv *env, jclass owner, jlong handle) { release(ses
 
 METHOD(void, nativePrepare)(JNIEnv *env, jclass owner, jlong handle, jlongArray dimensions) {
     session *self = session_of(handle);
-    if ((*env)->GetArrayLength(env, dimensions) != predictor_DIMENSION_COUNT) {
-        raise_error(env, BAD_ARGUMENT, "give one size for each dimension that predictor.h lists");
+    jsize count = (*env)->GetArrayLength(env, dimensions);
+    if (count != 0 && count != predictor_DIMENSION_COUNT) {
+        raise_error(env, BAD_ARGUMENT, "give one size for each dimension that predictor.h lists, or none");
         return;
     }
     int64_t sizes[predictor_DIMENSION_COUNT + 1];
-    (*env)->GetLongArrayRegion(env, dimensions, 0, predictor_DIMENSION_COUNT, (jlong *)sizes);
+    for (int i = 0; i < predictor_DIMENSION_COUNT; i++) sizes[i] = predictor_describe()->dimensions[i]->typical;
+    (*env)->GetLongArrayRegion(env, dimensions, 0, count, (jlong *)sizes);
     size_t needed;
     if (predictor_context_prepare(self->context, sizes, &needed) != TENSORKILN_OK) {
         raise_error(env, BAD_ARGUMENT, predictor_context_message(self->context));

@@ -27,7 +27,7 @@ public final class Predictor implements AutoCloseable {
         return ByteBuffer.allocateDirect(bytes).order(ByteOrder.nativeOrder());
     }
 
-    /** Sets the sizes for the runs that follow. Call it once even if there are no dimensions. */
+    /** Sets the sizes for the runs that follow. With none, each dimension, if there are any, gets its typical size. */
     public synchronized void prepare(long... dimensions) {
         nativePrepare(openHandle(), Objects.requireNonNull(dimensions));
     }
