@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.core.dtypes import F32, I32, I64
+from tensorkiln.core.dtypes import F32, I32, I64, U8
 from tensorkiln.core.symbolic import Shape, ceil_div, index, maximum, minimum, symbol
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Scatter, Stage, Tensor, axes_of, compute, define, greater
 from tensorkiln.kernel.expr import Index, case, constant, guard, lookup, select
@@ -88,6 +88,63 @@ def edges(m, n):
         return np.roll(near, -1, 1) + near
 
     return Example(out, (x,), expected)
+
+
+def clamped(x, i, j, *rest):
+    return x[*(minimum(maximum(at, 0), size - 1) for at, size in zip((i, j), x.shape, strict=False)), *rest]
+
+
+def at_edges(x, rows, columns):
+    return x[np.clip(rows, 0, len(x) - 1)][:, np.clip(columns, 0, x.shape[1] - 1)]
+
+
+def clamped_chain(m, n):
+    """Stencils behind boundary conditions, with the first stage read both at once and through the others."""
+    x = Tensor("x", F32, (m, n))
+    first = doubled(x)
+    second = compute("second", (m, n), lambda i, j: clamped(first, i - 2, j + 1) + clamped(first, i + 1, j - 1))
+    third = compute("third", (m, n), lambda i, j: clamped(second, i + 1, j) - clamped(second, i + 3, j - 3))
+    out = compute("out", (m, n), lambda i, j: clamped(third, i - 1, j + 2) + third[i, j] + first[i, j])
+
+    def expected(x):
+        i, j = map(np.arange, x.shape)
+        second = at_edges(2 * x, i - 2, j + 1) + at_edges(2 * x, i + 1, j - 1)
+        third = at_edges(second, i + 1, j) - at_edges(second, i + 3, j - 3)
+        return at_edges(third, i - 1, j + 2) + third + 2 * x
+
+    return Example(out, (x,), expected)
+
+
+def pyramid(m, n):
+    x, half = Tensor("x", F32, (m, n)), (ceil_div(m, 2), ceil_div(n, 2))
+    source = doubled(x)
+    small = compute("small", half, lambda i, j: clamped(source, 2 * i - 1, 2 * j + 1) + source[2 * i, 2 * j])
+
+    def element(i, j):
+        return small[i // 2, j // 2] - clamped(small, i // 2 - 1 + 2 * (i % 2), j // 2 - 1 + 2 * (j % 2))
+
+    def expected(x):
+        i, j = map(np.arange, x.shape)
+        small = at_edges(2 * x, i[::2] - 1, j[::2] + 1) + 2 * x[::2, ::2]
+        return at_edges(small, i // 2, j // 2) - at_edges(small, i // 2 - 1 + 2 * (i % 2), j // 2 - 1 + 2 * (j % 2))
+
+    return Example(compute("out", (m, n), element), (x,), expected)
+
+
+def pixels(m, n):
+    """Interleaved bytes, read backwards, with a wrap-around and a choice by the parity of the column."""
+    x = Tensor("x", U8, (m, n, 3))
+    turned = compute("turned", x.shape, lambda i, j, c: x[i, n - 1 - j, 2 - c] + x[i, (j + 2) % maximum(n, 1), 1])
+
+    def element(i, j, c):
+        return select(Index(j % 2) > 0, clamped(turned, i + 1, j - 1, c), turned[i, j, 0])
+
+    def expected(x):
+        i, j = map(np.arange, x.shape[:2])
+        turned = x[:, ::-1, ::-1] + np.roll(x, -2, 1)[..., 1:2]
+        return np.where(j[:, None] % 2, at_edges(turned, i + 1, j - 1), turned[..., :1])
+
+    return Example(compute("out", x.shape, element), (x,), expected)
 
 
 def reshaping(m, n):
@@ -222,5 +279,5 @@ def transposing(m, n):
 ALGORITHMS = [
     *(matmul, stencils, pooling, upsampling, edges, reshaping, concatenation),
     *(lookups, cases, row_statistics, counting, diagonal, strided_sums, scattering, transposing),
-    *(peaks, last_peaks),
+    *(peaks, last_peaks, clamped_chain, pyramid, pixels),
 ]

@@ -72,7 +72,9 @@ class RandomSchedule:
             return
         if self._hosts and self._chance(0.65):
             hosts = self._hosts if self._chance(0.3) else [h for h in self._hosts if self._holds_readers(h, stage)]
-            self._move("compute_at", stage, self._random.choice(hosts or self._hosts))
+            self._move("compute_at", stage, host := self._random.choice(hosts or self._hosts))
+            if host.kind != LoopKind.PARALLEL and stage in self.schedule.placements and self._chance(0.5):
+                self._move("store_at", stage, None)
         elif self._chance(0.25):
             self._move("compute_root", stage)
 
@@ -94,7 +96,7 @@ class RandomSchedule:
         if self._chance(0.4):
             self._move("partition", stage)
         for loop in schedule.loops(stage):
-            if self._chance(0.02 if stage in schedule.partitioned else 0.3):
+            if self._chance(0.02 if stage in schedule.partitioned or stage in schedule.windows else 0.3):
                 self._move("round_up", loop)
         for _ in range(self._random.randint(0, 4)):
             loops = schedule.loops(stage)
@@ -107,7 +109,7 @@ class RandomSchedule:
                 self._move("reorder", loops[place], loops[place - 1])
         if self._chance(0.6):
             loop = choose(schedule.loops(stage)[-3:])
-            _, lane = self._move("vectorize", loop, choose([2, 4, 8, 8, 16]), choose(list(Tail)))
+            _, lane = self._move("vectorize", loop, choose([2, 4, 8, 8, 16]), choose([*Tail, Tail.SHIFT]))
             self._move("reorder", *(other for other in schedule.loops(stage) if other is not lane), lane)
         loops = schedule.loops(stage)
         if schedule.placements[stage] is None:
@@ -117,7 +119,7 @@ class RandomSchedule:
             self._copies *= longest(loop)
             self._move(choose(["unroll", "rfactor"] if loop.is_reduction else ["unroll"]), loop)
         if self._chance(0.3):
-            self._move("specialize", choose(loops))
+            self._move("specialize", choose(loops), self._chance(0.5))
         self._hosts += [loop for loop in loops if loop.kind != LoopKind.VECTOR]
 
     def _store(self, tensor):

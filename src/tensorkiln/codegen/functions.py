@@ -6,6 +6,7 @@ import hashlib
 from collections import ChainMap
 from dataclasses import dataclass
 
+from tensorkiln.codegen.cpu.shuffles import interleaving_runs
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.codegen.values import Lanes, ValuePrinter, clamped
 from tensorkiln.core.symbolic import Symbol, symbols_of
@@ -24,6 +25,7 @@ from tensorkiln.kernel.statements import (
     StartPrefetch,
     Statement,
     Store,
+    statements_in,
 )
 
 _CACHE_LINE_BYTES = 64
@@ -78,10 +80,18 @@ class FunctionPrinter:
     def _block(self, block: Block) -> None:
         self._values.forget()
         self._cursors = self._cursors.new_child()
-        for statement in block:
-            self._statement(statement)
+        self._statements(block)
         self._cursors = self._cursors.parents
         self._values.forget()
+
+    def _statements(self, block: Block) -> None:
+        for first, *others in interleaving_runs(block):
+            if others:
+                assert isinstance(first, For)
+                stores = [each for each in statements_in((first, *others)) if isinstance(each, Store)]
+                self._values.store_interleaved(stores, Lanes(first.variable, first.width, first.width, True))
+            else:
+                self._statement(first)
 
     def _statement(self, statement: Statement) -> None:
         size, line = self._scopes.size, self._scopes.line

@@ -72,8 +72,8 @@ def _read_only_where_written(function: Function) -> list[Buffer]:
     *read, written = function.buffers
     stores = [statement for statement in statements_in(function.body) if isinstance(statement, Store)]
     loads = [(load, store) for store in stores for load in loads_in(store.value)]
-    if any(load.buffer is written for load, _ in loads):
-        return []  # An element that is accumulated in memory is written more than once.
+    if any(load.buffer is written or (store.buffer is written and store.may_repeat) for load, store in loads):
+        return []  # An element is written more than once, as when it is accumulated in memory.
     elsewhere = {load.buffer for load, store in loads if (store.buffer, store.offset) != (written, load.offset)}
     elsewhere |= read_buffers(tuple(each for each in statements_in(function.body) if isinstance(each, Intrinsic)))
     return [buffer for buffer in read if buffer not in elsewhere and buffer.dtype.bytes == written.dtype.bytes]

@@ -1,24 +1,25 @@
 """Value expressions as C, in scalars or in GNU vector types.
 
-A vector of booleans is a vector of int32 masks. Whatever has no vector form, such as most strided
-loads, is computed lane by lane.
+A vector of booleans is a vector of int32 masks. Whatever has no vector form, such as a load with a long
+stride, is computed lane by lane.
 """
 
 from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from tensorkiln.codegen.cpu.shared_loads import SharedLoads
+from tensorkiln.codegen.cpu.shuffles import MOST_VECTORS, covering_loads, lane_pattern, shuffled
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.core.dtypes import BOOL, F32, I32, I64, DType
 from tensorkiln.core.indexing import coarse_margin, stride_along
-from tensorkiln.core.symbolic import Size, Substitution, Symbol, symbols_of
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, highest, lowest, symbols_of
 from tensorkiln.kernel.expr import (
     COMPARISONS,
     Case,
@@ -136,11 +137,24 @@ class ValuePrinter:
         if any(isinstance(node, Load) and node.buffer is store.buffer for node in walk(*self._known)):
             self.forget()
 
+    def store_interleaved(self, stores: Sequence[Store], lanes: Lanes) -> None:
+        """Strided stores to neighbouring elements, which between them leave no gap."""
+        self._use(lanes)
+        buffer, count, values = stores[0].buffer, len(stores), [self._as_stored(store.value) for store in stores]
+        for start in range(0, count * lanes.width, lanes.width):
+            picks = [(place % count, place // count) for place in range(start, start + lanes.width)]
+            address = "&" + self._element(buffer, lanes.first(stores[0].offset) + start)
+            self._scopes.line(
+                f"TK_STORE({self._memory_type(buffer.dtype)}, {address}, {shuffled(values, lanes.width, picks)});"
+            )
+        self.forget()
+
+    def _as_stored(self, value: Expr) -> str:
+        kind, vector = self._memory_type(value.dtype), self._vector(value)
+        return self._define(kind, f"__builtin_convertvector({vector} & 1, {kind})") if value.dtype == BOOL else vector
+
     def _store_vector(self, store: Store, lanes: Lanes) -> None:
-        dtype, value = store.buffer.dtype, self._vector(store.value)
-        kind = self._memory_type(dtype)
-        if dtype == BOOL:
-            value = self._define(kind, f"__builtin_convertvector({value} & 1, {kind})")
+        kind, value = self._memory_type(store.buffer.dtype), self._as_stored(store.value)
         if stride_along(store.offset, lanes.variable) != 1:
             with self._each_lane() as lane:
                 self._scopes.line(f"{self._element(store.buffer, store.offset)} = {value}[{lane}];")
@@ -200,10 +214,8 @@ class ValuePrinter:
                 return self._gather(node, lambda lane: _integer_division(node.dtype, f"{a}[{lane}]", f"{b}[{lane}]"))
             case Index() if not self._varies(node):
                 return self._define(I64.c_name, self._scopes.size(node.size))
-            case Index() if self._lanes and isinstance(slope := stride_along(node.size, self._lanes.variable), int):
-                kind, first = self._type(node), self._scopes.size(self._lanes.first(node.size))
-                ramp = ", ".join(str(slope * lane) for lane in range(self._lanes.width))
-                return self._define(kind, f"({kind}){{{ramp}}} + TK_SPLAT({kind}, {first})")
+            case Index() if ramp := self._ramp(node, I64):
+                return ramp
             case Dot():
                 return self._dot(node)
             case DotAddition():
@@ -219,8 +231,8 @@ class ValuePrinter:
                 return self._define(self._type(node), shared or self._element(node.buffer, node.offset))
             case Load() if self._lanes and stride_along(node.offset, self._lanes.variable) == 1:
                 return self._load_vector(node, self._lanes)
-            case Load() if pairs := self._pairs_around(node):
-                return self._load_alternate(node, *pairs)
+            case Load() if self._lanes and (vector := self._load_shuffled(node, self._lanes)):
+                return vector
             case Guard() if (margin := self._uniform_margin(node.margin)) is not None:
                 return self._choose(node, [f"if ({self._scopes.size(margin)} >= 0)", "else"])
             case Case() if not (self._lanes and self._lanes.variable in symbols_of(node.position)):
@@ -230,6 +242,8 @@ class ValuePrinter:
                 )
             case Lookup() if not self._varies(node.value):
                 return self._look_up(node)
+            case Lookup():
+                return self._look_up_lanes(node)
         return self._gather(node, lambda _: self._value(node))
 
     def _dot(self, dot: Dot) -> str:
@@ -288,25 +302,35 @@ class ValuePrinter:
             text = f"TK_LOAD({kind}, {address})"
         else:
             text = f"TK_LOAD_{lanes.part}({kind}, {address}, {self._scopes.size(lanes.count)})"
+        return self._as_loaded(load, text)
+
+    def _as_loaded(self, load: Load, text: str) -> str:
         if load.dtype == BOOL:
             text = f"__builtin_convertvector({text} != 0, {self._vector_type(BOOL)})"
         return self._define(self._type(load), text)
 
-    def _pairs_around(self, load: Load) -> tuple[Size, int] | None:
-        """If the lanes take one of each pair in two vectors of a kernel's own: where those start, and which one."""
-        lanes, buffer = self._lanes, load.buffer
-        if not lanes or lanes.count != lanes.width or stride_along(load.offset, lanes.variable) != 2:
+    def _load_shuffled(self, load: Load, lanes: Lanes) -> str | None:
+        """If the lanes lie in a fixed pattern within a few vectors."""
+        pattern = lane_pattern(load.offset, lanes.variable, lanes.width) if lanes.count == lanes.width else None
+        if not pattern or not 0 < max(pattern) - min(pattern) < MOST_VECTORS * lanes.width:
             return None
-        first = lanes.first(load.offset)
-        is_own = buffer.is_padded and not buffer.is_constant and buffer.size % 2 == 0 and load.dtype == F32
-        return (first - first % 2, side) if is_own and isinstance(side := first % 2, int) else None
+        first, stride = lanes.first(load.offset), stride_along(load.offset, lanes.variable)
+        starts, width = covering_loads(pattern, lanes.width)
+        is_own = lanes.fit_padding(load.buffer) and not load.buffer.is_constant
+        if is_own and stride == pattern[1] > 1 and isinstance(phase := first % stride, int):
+            starts = [start - phase for start in range(0, stride * width, width)]  # The other phases share these.
+        kind = f"{self._memory_type(load.dtype).partition('x')[0]}x{width}"
+        vectors = [f"TK_LOAD({kind}, &{self._element(load.buffer, first + start)})" for start in starts]
+        picks = [next((n, at - start) for n, start in enumerate(starts) if at < start + width) for at in pattern]
+        return self._as_loaded(load, shuffled(vectors, width, picks))
 
-    def _load_alternate(self, load: Load, start: Size, side: int) -> str:
+    def _ramp(self, node: Index, dtype: DType) -> str | None:
+        """A position as a vector, if its lanes keep fixed distances."""
         assert self._lanes
-        kind, width = self._type(load), self._lanes.width
-        vectors = (f"TK_LOAD({kind}, &{self._element(load.buffer, start + n)})" for n in (0, width))
-        picked = map(str, range(side, 2 * width, 2))
-        return self._define(kind, f"__builtin_shufflevector({', '.join((*vectors, *picked))})")
+        if not (pattern := lane_pattern(node.size, self._lanes.variable, self._lanes.width)):
+            return None
+        kind, first = self._vector_type(dtype), self._scopes.size(self._lanes.first(node.size))
+        return self._define(kind, f"({kind}){{{', '.join(map(str, pattern))}}} + TK_SPLAT({kind}, {first})")
 
     def _uniform_margin(self, margin: Size) -> Size | None:
         """A margin of the same sign that is equal in all lanes, if there is one."""
@@ -336,6 +360,18 @@ class ValuePrinter:
             self._scopes.bind(node.position, position)
             self._scopes.line(f"{result} = {self._value(node.body)};")
         return result
+
+    def _look_up_lanes(self, node: Lookup) -> str:
+        """The positions are computed as vectors, and only the loads go lane by lane."""
+        lookups = [each for each in walk(node) if isinstance(each, Lookup) and self._varies(each.value)]
+        inner = {each.position for each in walk(node) if isinstance(each, Lookup)}
+        vectors = {each.value: self._value(each.value) for each in lookups if inner.isdisjoint(each.value.symbols)}
+
+        def element(lane: str) -> str:
+            self._known.update({value: f"{vector}[{lane}]" for value, vector in vectors.items()})
+            return self._value(node)
+
+        return self._gather(node, element)
 
     @contextmanager
     def _each_lane(self) -> Iterator[str]:
@@ -399,6 +435,9 @@ class ValuePrinter:
                 return f"TK_SQRT({a})"
             case Opcode.SELECT:
                 return f"TK_SELECT({mask}, __builtin_convertvector({a}, {mask}), {b}, {c})"
+            case Opcode.CAST if isinstance(at := node.operands[0], Index) and _fits_int32(at.size):
+                # Below AVX-512, no instruction converts a vector of int64.
+                return f"__builtin_convertvector({self._ramp(at, I32) or a}, {kind})"
             case Opcode.CAST:
                 return f"__builtin_convertvector({a}{' & 1' * (source == BOOL)}, {kind})"
             case Opcode.BITCAST:
@@ -408,6 +447,10 @@ class ValuePrinter:
                 a, b = f"-{a}", f"-{b}"  # True is -1 in a mask, and must compare as 1.
             return f"__builtin_convertvector({a} {_INFIX[node.opcode]} {b}, {kind})"
         return f"{a} {_INFIX[node.opcode]} {b}"
+
+
+def _fits_int32(size: Size) -> bool:
+    return I32.limits[0] <= lowest(size) and highest(size) <= I32.limits[1]
 
 
 def _is_positive(divisor: Expr) -> bool:

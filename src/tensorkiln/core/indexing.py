@@ -65,6 +65,19 @@ def stride_along(size: Size, moving: Symbol) -> Size | None:
     return None if line is None or moving in symbols_of(line[0]) | symbols_of(line[1]) else line[0]
 
 
+def with_remainders(size: Size) -> Size:
+    """Undoes `recombine` where a symbol stands beside its own quotient, whose ranges must not be taken apart.
+
+    `2 * x - 3 * (x // 2)` becomes `x // 2 + 2 * (x % 2)`.
+    """
+    for atom in (atom for monomial in terms_of(size) for atom in monomial):
+        if isinstance(atom, Quotient) and isinstance(atom.right, int):
+            shift = terms_of(atom.left).get((), 0)
+            if isinstance(whole := atom.left - shift, Symbol) and (line := linear_in(size, whole)) and line[0] != 0:
+                return line[0] * (atom.right * atom + atom.left % atom.right - shift) + line[1]
+    return size
+
+
 def is_aligned_run(offset: Size, lane: Symbol, length: int, stride: int = 1) -> bool:
     """Whether the lanes take consecutive places of `stride` elements, from a multiple of `length` places."""
     return stride_along(offset, lane) == stride and (offset - stride * lane) % (stride * length) == 0

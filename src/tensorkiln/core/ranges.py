@@ -56,6 +56,8 @@ def range_of(size: Size, ranges: Mapping[Symbol, Range]) -> Range:
 def _product(a: Range, b: Range) -> Range:
     if at_most(0, a[0]) and at_most(0, b[0]):
         return a[0] * b[0], a[1] * b[1]
+    if isinstance(factor := a[0], int) and a[1] == factor < 0:
+        return factor * b[1], factor * b[0]  # An empty range stays empty, as it does with a positive factor.
     corners = [x * y for x in a for y in b]
     return reduce(minimum, corners), reduce(maximum, corners)
 

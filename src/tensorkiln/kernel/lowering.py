@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tensorkiln.core.indexing import flatten, unflatten
+from tensorkiln.core.indexing import flatten, stride_along, unflatten
 from tensorkiln.core.symbolic import (
     Size,
     Substitution,
@@ -32,13 +32,15 @@ from tensorkiln.kernel.accumulators import PartialAccumulators
 from tensorkiln.kernel.algorithm import Stage, Tensor
 from tensorkiln.kernel.block_program import Formulas
 from tensorkiln.kernel.expr import Case, Expr, Load, Read, substitute, transform, walk
+from tensorkiln.kernel.interior import in_whole_vectors
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.long_sums import Blocks, Carry, Sweep, by_length
 from tensorkiln.kernel.nest import Nest
 from tensorkiln.kernel.partition import boxes
 from tensorkiln.kernel.placement import Placement, update_region
 from tensorkiln.kernel.products_first import products_first
-from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, ScheduleError, Split
+from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, ScheduleError, Split, Tail
+from tensorkiln.kernel.sliding import Slide
 from tensorkiln.kernel.spans import Region, Span
 from tensorkiln.kernel.specialize import specialized
 from tensorkiln.kernel.statements import (
@@ -145,6 +147,8 @@ class _Point:
     """Those that an update has still to make."""
     long_sum: _LongSum | None = None
     """The one whose reduction loops this is in."""
+    slide: Slide | None = None
+    """The loop just entered, if this copy of its body follows an iteration of the same copy."""
 
 
 @dataclass(frozen=True)
@@ -195,15 +199,16 @@ class _FunctionBuilder:
     def _inside(self, point: _Point, entered: Sequence[Loop], rest: Sequence[Loop]) -> Block:
         """The body of the loops just entered: peeled copies, then producers, then the remaining loops."""
         if split := next(filter(None, map(point.nest.pending_peel, rest)), None):
-            return self._peel(point, split, lambda peeled: self._inside(peeled, entered, rest))
+            return self._peel(replace(point, slide=None), split, lambda peeled: self._inside(peeled, entered, rest))
         if point.decisions and self._can_decide(point):
             return self._decide(point, lambda decided: self._inside(decided, entered, rest))
         block: list[Statement] = []
         for loop in () if point.is_initializing else entered:
             point = self._prepare_iteration(point, loop, block)
         block += self._loops(point, rest)
-        if not point.is_initializing and self._schedule.specialized.intersection(entered):
-            return specialized(tuple(block), self._variables)
+        chosen = [self._schedule.specialized[loop] for loop in entered if loop in self._schedule.specialized]
+        if chosen and not point.is_initializing:
+            return specialized(tuple(block), self._variables, clamps=any(chosen))
         return tuple(block)
 
     def _peel(self, point: _Point, split: Split, build: Callable[[_Point], Block]) -> Block:
@@ -253,9 +258,24 @@ class _FunctionBuilder:
                 point = replace(point, prefetches=(*point.prefetches, rule))
         for rule in (rule for rule in point.prefetches if rule.during is loop):
             block.append(Prefetch(point.storage[rule.tensor].buffer, rule.stride_bytes, rule.cursor))
-        for stage in filter(regions.__contains__, producers):
-            point = self._allocate(point, stage, regions[stage], block)
-            block += self._produce(point, stage, regions[stage])
+        return self._produce_all(point, loop, {stage: regions[stage] for stage in producers if stage in regions}, block)
+
+    def _produce_all(
+        self, point: _Point, loop: Loop, regions: Mapping[Stage, Region], block: list[Statement]
+    ) -> _Point:
+        slide, point = point.slide, replace(point, slide=None)
+        parts: dict[Stage, tuple[tuple[Let, ...], Region]] = {}
+        # Windows come first in the scratch, where no other stage's temporaries reach them.
+        for stage in filter(self._schedule.windows.__contains__, regions):
+            if slide and slide.loop is loop and (axis := slide.axis(stage, regions[stage])) is not None:
+                point = self._allocate(point, stage, regions[stage], slide.allocations, axis)
+                parts[stage] = slide.new_part(self._names[stage], stage, regions[stage], axis)
+                self._variables.update(let.variable for let in parts[stage][0])
+        for stage, region in regions.items():
+            if stage not in parts:
+                point = self._allocate(point, stage, region, block)
+            lets, part = parts.get(stage, ((), region))
+            block += (*lets, *self._produce(point, stage, part))
         return point
 
     def _produce(self, point: _Point, stage: Stage, region: Region) -> Block:
@@ -276,9 +296,14 @@ class _FunctionBuilder:
         loops = self._schedule.axis_loops(point.stage)
         return dict(zip(point.stage.axes + point.stage.reduced, map(point.nest.axis_span, loops), strict=True))
 
-    def _allocate(self, point: _Point, stage: Stage, region: Region, block: list[Statement]) -> _Point:
-        lanes = max((loop.lanes for loop in self._schedule.loops(stage) if not loop.is_reduction), default=1)
-        stored = Storage.local(stage, self._names[stage], _layout(self._schedule, stage), region, lanes)
+    def _allocate(
+        self, point: _Point, stage: Stage, region: Region, block: list[Statement], folded: int | None = None
+    ) -> _Point:
+        layout, loops = _layout(self._schedule, stage), self._schedule.loops(stage)
+        lanes = max((loop.lanes for loop in loops if not loop.is_reduction), default=1)
+        if stage.axes and _is_shifted(loops[-1]) and loops[-1].axis is not stage.axes[layout.order[-1]]:
+            lanes = 1  # Vectors along a row of pixels need no room after each pixel's channels.
+        stored = Storage.local(stage, self._names[stage], layout, region, lanes, folded)
         size = stored.buffer.size * stage.dtype.bytes
         on_stack = isinstance(size, int) and size <= STACK_BYTES
         block.append(Allocate(stored.buffer, None if on_stack else point.scratch_used))
@@ -311,8 +336,12 @@ class _FunctionBuilder:
             if at.long_sum and is_divisible and (blocks := Blocks.of(variable, _terms(at.nest, rest))):
                 self._variables |= {blocks.block, blocks.step}
                 return at.long_sum.carry.loops(blocks, iteration(at, blocks.position), at.long_sum.sweep(at, rest))
-            return self._for(loop, variable, extent, at.nest.most(loop), iteration(at, variable))
+            slide = Slide(loop, variable)
+            body = iteration(replace(at, slide=slide), variable)
+            return _scoped((*slide.allocations, *self._for(loop, variable, extent, at.nest.most(loop), body)))
 
+        if (vectors := self._in_whole_vectors(point, loops)) is not None:
+            return vectors
         split = loop.origin
         if isinstance(split, Split) and loop is split.outer and point.nest.wants_peel(split):
             whole = point.nest.extent(split.parent)
@@ -320,6 +349,25 @@ class _FunctionBuilder:
             full, tail = (replace(point, nest=point.nest.peeling(split, n)) for n in (split.factor, rest_extent))
             return (*repeat(full, count), *when([rest_extent - 1], _scoped(iteration(tail, count))))
         return repeat(point, point.nest.extent(loop))
+
+    def _in_whole_vectors(self, point: _Point, loops: Sequence[Loop]) -> Block | None:
+        """The loops from that over a stage's vectors inwards, if they can have a shifted tail."""
+        stage, split, lane = point.stage, loops[0].origin, loops[-1]
+        is_plain = point.write is None and not stage.reducer and lane.lanes > 1
+        if not (is_plain and isinstance(split, Split) and lane is split.inner and _is_shifted(lane)):
+            return None
+        if [loop.kind for loop in loops[:-1]] != [LoopKind.SERIAL, *[LoopKind.UNROLLED] * (len(loops) - 2)]:
+            return None
+        is_busy = any(self._placement.computed_at(loop) for loop in loops)
+        if is_busy or any(rule.during in loops or rule.after in loops for rule in self._schedule.prefetches):
+            return None
+        if (extent := point.nest.extent(split.parent)) in (0, 1):
+            return None
+        variable = self._variable(split.parent, extent)
+        point = replace(point, nest=point.nest.peeling(split, extent).entering(split.outer, 0).entering(lane, variable))
+        position = self._spans(point)[lane.axis].start if isinstance(lane.axis, Symbol) else variable
+        origin = position - variable if stride_along(position, variable) == 1 else 0
+        return in_whole_vectors(variable, origin, lane.lanes, self._inside(point, (), loops[1:-1]))
 
     def _decides_a_case(self, loop: Loop) -> bool:
         """Other loops stay symbolic until the C compiler unrolls them. These are expanded here, so that cases fold."""
@@ -461,6 +509,10 @@ class _FunctionBuilder:
         return vector.kind == LoopKind.VECTOR and loop.origin is stage.axes[stored.padded_axis]
 
 
+def _is_shifted(lane: Loop) -> bool:
+    return lane.kind == LoopKind.VECTOR and isinstance(lane.origin, Split) and lane.origin.tail == Tail.SHIFT
+
+
 def _width(nest: Nest, loop: Loop) -> int:
     """How many accumulators a loop needs, if each iteration has its own."""
     return max(loop.lanes, highest(nest.most(loop)))
@@ -473,4 +525,4 @@ def _terms(nest: Nest, loops: Sequence[Loop]) -> Size:
 
 def _scoped(block: Block) -> Block:
     """Keep a block's declarations from clashing with those of its copies."""
-    return (If((), block),) if any(isinstance(s, Allocate | StartPrefetch | Fetch) for s in block) else block
+    return (If((), block),) if any(isinstance(s, Allocate | StartPrefetch | Fetch | Let) for s in block) else block

@@ -119,7 +119,7 @@ class Nest:
         return origin if self.value(origin.outer) is not None and self.wants_peel(origin) else None
 
     def wants_peel(self, split: Split) -> bool:
-        if split.tail != Tail.PEEL or split in self.peeled:
+        if split.tail == Tail.SHORTEN or split in self.peeled:
             return False
         whole = self.extent(split.parent)
         return whole % split.factor != 0 and not at_most(whole, split.factor)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping, Set
 
-from tensorkiln.core.symbolic import Size, Symbol, at_most, maximum, minimum, symbols_of
+from tensorkiln.core.symbolic import Symbol, maximum, minimum, symbols_of
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of, reads
-from tensorkiln.kernel.expr import Case, Expr, Guard, Lookup, Read, substitute, transform, walk
+from tensorkiln.kernel.expr import Expr, Read, substitute, transform
+from tensorkiln.kernel.footprints import Footprints
 from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, ScheduleError
 from tensorkiln.kernel.spans import Region, Span, SpanFinder
 from tensorkiln.kernel.statements import LoopKind
@@ -39,7 +39,7 @@ class Placement:
         self._owners = [stage for stage in self.bodies if not isinstance(stage, Update)]
         for stage in self.bodies if is_complete else ():
             self._check(stage, readers[owner_of(stage)])
-        for rule in schedule.prefetches:
+        for rule in schedule.prefetches if is_complete else ():
             self._check_prefetch(rule)
 
     def expand(self, formula: Expr) -> Expr:
@@ -82,52 +82,24 @@ class Placement:
     ) -> dict[Tensor, Region]:
         """What one iteration of a loop reads of each wanted tensor, and of the stages inside it that lead there.
 
-        `limits` are the regions found at the enclosing loops. Producers were sized by those, so an
-        estimate that is too large must not reach beyond them.
+        `limits` are the regions found at the enclosing loops.
         """
         inside = [stage for stage in self._owners if self.is_inside(stage, loop)]
         first = min((self._schedule.tensors.index(tensor) for tensor in wanted), default=0)
         tracked = {stage for stage in inside if self._schedule.tensors.index(stage) > first} | wanted
-        regions: dict[Tensor, Region] = {}
-        loose = defaultdict[Tensor, set[int]](set)  # The axes on which a region may reach outside its tensor.
-        rough: set[Tensor] = set()  # Those whose region may be larger than what is read.
-
-        def require(reader: Stage, formula: Expr, moving: Mapping[Symbol, Span]) -> None:
-            looked_up = {n.position: Span.whole(extent_of(n.position)) for n in walk(formula) if isinstance(n, Lookup)}
-            find = SpanFinder({**moving, **looked_up}, variables)
-            guarded = set(_guarded_reads(reader, formula))
-            # An update has axes of its own, any of which may follow a clipped one.
-            clipped = set(moving) if loose[reader] and reader.updates else {reader.axes[n] for n in loose[reader]}
-            for read in reads(formula):
-                if (tensor := read.tensor) not in tracked or tensor is reader:
-                    continue
-                found = [find(at) for at in read.indices]
-                if tensor in regions:
-                    found = [new and new.joined(old) for new, old in zip(found, regions[tensor], strict=True)]
-                regions[tensor] = tuple(s or Span.whole(size) for s, size in zip(found, tensor.shape, strict=True))
-                for axis, (at, size) in enumerate(zip(read.indices, tensor.shape, strict=True)):
-                    may_stray = (read in guarded or loose[reader]) and not _stays_inside(at, size)
-                    if may_stray or not find.is_tight(at) or not clipped.isdisjoint(symbols_of(at)):
-                        loose[tensor].add(axis)
-                if not all(map(find.is_tight, read.indices)) or reader in rough or None in found:
-                    rough.add(tensor)
-
-        require(loop.stage, body, spans)
+        footprints = Footprints(tracked, variables)
+        footprints.add(loop.stage, body, spans)
         for stage in reversed(inside):
-            if stage in regions:
-                if stage in rough and stage in limits:
-                    regions[stage] = tuple(map(Span.within, regions[stage], limits[stage]))
-                else:
-                    axes = enumerate(zip(regions[stage], stage.shape, strict=True))
-                    regions[stage] = tuple(s.clipped(0, size) if n in loose[stage] else s for n, (s, size) in axes)
+            if stage in footprints.regions:
+                region = footprints.settle(stage, limits.get(stage))
                 for update in stage.updates:
-                    regions[stage] = _widened_for(update, regions[stage])
+                    footprints.regions[stage] = region = _widened_for(update, region)
                 for update in stage.updates:
-                    moving = dict(zip(update.axes, update_region(update, regions[stage]), strict=True))
+                    moving = dict(zip(update.axes, update_region(update, region), strict=True))
                     for formula in update.formulas:
-                        require(stage, self.expand(formula), moving)
-                require(stage, self.bodies[stage], self.axis_spans(stage, regions[stage], variables))
-        return regions
+                        footprints.add(stage, self.expand(formula), moving)
+                footprints.add(stage, self.bodies[stage], self.axis_spans(stage, region, variables))
+        return footprints.regions
 
     def axis_spans(self, stage: Stage, region: Region, variables: Set[Symbol]) -> dict[Symbol, Span]:
         """What each of a stage's axes runs over to compute a region, the reduced ones included."""
@@ -144,7 +116,10 @@ class Placement:
         return spans
 
     def _check(self, stage: Stage, readers: list[Stage]) -> None:
-        if (loop := self._schedule.placements[stage]) is None:
+        loop = self._schedule.placements[stage]
+        if stage in self._schedule.windows:
+            self._check_window(stage, loop, self._schedule.windows[stage])
+        if loop is None:
             return
         if loop.stage not in self._schedule.placements:
             raise ScheduleError(f"{stage.name} is computed in a loop of {loop.stage.name}, which is inlined")
@@ -155,6 +130,15 @@ class Placement:
         for reader in readers:
             if reader is not loop.stage and not self.is_inside(reader, loop):
                 raise ScheduleError(f"{stage.name} is computed in {loop.name}, but {reader.name} reads it outside that")
+
+    def _check_window(self, stage: Stage, computed: Loop | None, stored: Loop | None) -> None:
+        if computed is None or stored is computed or (stored and not self._runs_in(computed, stored)):
+            place = stored.name if stored else "the root"
+            raise ScheduleError(f"{stage.name} is stored at {place}, so it must be computed at a loop inside that")
+        if computed.kind in (LoopKind.PARALLEL, LoopKind.THREAD):
+            raise ScheduleError(f"{stage.name} cannot slide along {computed.name}, whose iterations run in parallel")
+        if any(loop.is_rounded_up for loop in self._schedule.axis_loops(stage)):
+            raise ScheduleError(f"{stage.name} slides, so rounding it up would overwrite what it keeps")
 
     def _check_prefetch(self, rule: PrefetchRule) -> None:
         tensor, places = rule.tensor, self._schedule.placements
@@ -184,15 +168,3 @@ def _confinable_axes(update: Update) -> list[Symbol | None]:
         axis if axis is not None and axes.count(axis) == 1 and extent_of(axis) == size else None
         for axis, size in zip(axes, update.owner.shape, strict=True)
     ]
-
-
-def _guarded_reads(stage: Stage, formula: Expr) -> Iterator[Read]:
-    """Those that are not made for every element."""
-    if stage.scatter and stage.scatter.margins:
-        return reads(formula)
-    sides = [side for node in walk(formula) if isinstance(node, Guard | Case) for side in node.children]
-    return (node for node in walk(*sides) if isinstance(node, Read))
-
-
-def _stays_inside(at: Size, size: Size) -> bool:
-    return at_most(0, at) and at_most(at, size - 1)

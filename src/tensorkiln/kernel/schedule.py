@@ -34,6 +34,11 @@ class Tail(Enum):
     """The inner loop runs fewer times in the last block. One copy of the code."""
     PEEL = "peel"
     """The last block gets its own copy of the code, so that the others have a constant extent."""
+    SHIFT = "shift"
+    """For vectors: the last is shifted inwards, and boundary conditions are left to scalar code at the edges.
+
+    It needs a plain stage with nothing but unrolled loops inside the vectors' own, and means `PEEL` in any other.
+    """
 
 
 @dataclass(eq=False)
@@ -89,7 +94,7 @@ class Schedule:
     """The choices for one algorithm.
 
     Left alone, a reduction or a stage with updates is computed whole beforehand, and all else is inlined.
-    An update has loops of its own, which keep their order.
+    An update has loops of its own, which keep their order unless they run over separate slices.
     """
 
     def __init__(self, output: Stage) -> None:
@@ -100,9 +105,11 @@ class Schedule:
             s: None for s in self.stages if s.reducer or s.updates or isinstance(s, Update) or s is output
         }
         """The stages that are stored, each with the loop that it is computed in; None is the root."""
+        self.windows: dict[Stage, Loop | None] = {}
+        """The stages that slide, each with the loop that it is stored in; None is the root."""
         self.layouts: dict[Tensor, Layout] = {}
         self.prefetches: list[PrefetchRule] = []
-        self.specialized: set[Loop] = set()
+        self.specialized: dict[Loop, bool] = {}
         self.partitioned: set[Stage] = set()
         self.out_of_order: set[Stage] = set()
         """The reductions whose accumulators may not get their terms in the order of the reduced axes."""
@@ -151,18 +158,20 @@ class Schedule:
         if not loops:
             return
         stage, places = loops[0].stage, sorted(self._find(loop)[1] for loop in loops)
-        _refuse_for_update(stage, "reordered")
-        nest = self._nests[stage]
+        nest = list(self._nests[stage])
         reducing = [loop for loop in nest if loop.is_reduction]
         for loop, place in zip(loops, places, strict=True):
             nest[place] = loop
+        if isinstance(stage, Update):
+            _check_order(stage, self._nests[stage], nest)
+        self._nests[stage] = nest
         if reducing != [loop for loop in nest if loop.is_reduction]:
             self.out_of_order.add(stage)
 
     def parallel(self, *loops: Loop) -> None:
         """Make each iteration a task. These must end up as the outermost loops of a root stage."""
         for loop in loops:
-            if isinstance(loop.stage, Update) and loop.axis not in loop.stage.task_axes:
+            if isinstance(loop.stage, Update) and loop.axis not in (*loop.stage.task_axes, *loop.stage.free_axes):
                 raise ScheduleError(f"{loop.name} is ordered, or inside an ordered axis or a condition")
             if loop.is_reduction:
                 raise ScheduleError(f"{loop.name} is a reduction, so its iterations cannot run in parallel")
@@ -246,6 +255,14 @@ class Schedule:
             raise ScheduleError(f"{stage.name} cannot be computed inside {loop.stage.name}, which does not use it")
         self.placements |= dict.fromkeys((stage, *stage.updates), loop)
 
+    def store_at(self, stage: Stage, loop: Loop | None) -> None:
+        """Keep a stage from one iteration to the next of the serial loop that computes it, which is inside this one.
+
+        Each iteration then computes only the part that is new, into storage that is folded to the size of its window.
+        """
+        _refuse_for_update(stage, "placed apart from its stage")
+        self.windows[stage] = loop
+
     def compute_by(self, stage: Stage, program: ProgramMaker, inside: Collection[Stage]) -> None:
         """On a GPU: a block program computes a root stage in place of its loops, and holds those `inside` itself."""
         self.placements |= dict.fromkeys((stage, *inside))
@@ -281,11 +298,14 @@ class Schedule:
         cursor = 1 + sum(rule.tensor is tensor for rule in self.prefetches)
         self.prefetches.append(PrefetchRule(tensor, after, during, stride_bytes, start=start, cursor=cursor))
 
-    def specialize(self, loop: Loop) -> None:
-        """Give the loop's body a second copy without guards, for the iterations in which all of them hold."""
+    def specialize(self, loop: Loop, clamps: bool = False) -> None:
+        """Give the loop's body a second copy without guards, for the iterations in which all of them hold.
+
+        With `clamps`, an index that is clamped, reflected or wrapped between the lanes of a vector counts as one.
+        """
         self._find(loop)
         _refuse_for_update(loop.stage, "specialized")
-        self.specialized.add(loop)
+        self.specialized[loop] = clamps
 
     def partition(self, stage: Stage) -> None:
         """Compute a stage such as a pad or a concatenation box by box, each with the side of the guards it takes."""
@@ -311,6 +331,12 @@ Scheduler: TypeAlias = Callable[[Schedule, Mapping[str, Stage], Target], set[Sta
 
 def _is_ordered(stage: Stage, axis: Symbol) -> bool:
     return axis not in stage.independent if isinstance(stage, Update) else axis in stage.reduced
+
+
+def _check_order(update: Update, before: list[Loop], after: list[Loop]) -> None:
+    fixed = [[loop.name for loop in nest if loop.axis not in update.free_axes] for nest in (before, after)]
+    if fixed[0] != fixed[1]:
+        raise ScheduleError(f"{update.name} is an update, so {', '.join(fixed[0])} cannot be reordered")
 
 
 def _refuse_for_update(stage: Stage, move: str) -> None:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tensorkiln.core.indexing import with_remainders
 from tensorkiln.core.symbolic import (
     Atom,
     Binary,
+    Maximum,
+    Minimum,
+    Polynomial,
     Quotient,
     Remainder,
     Size,
@@ -22,6 +27,8 @@ from tensorkiln.core.symbolic import (
     symbols_of,
     terms_of,
 )
+
+_FURTHEST_APART = 32
 
 
 @dataclass(frozen=True)
@@ -53,24 +60,74 @@ class Span:
         most = self.most if start is None or stop is None else minimum(self.most, maximum(stop - start, 0))
         return Span(first, extent, extent if isinstance(extent, int) else most)
 
+    def clamped(self, size: Size) -> Span:
+        """Where these positions land when each is clamped to an axis of this size."""
+        first = _flat(Maximum, _flat(Minimum, self.start, size - 1), 0)
+        stop = _flat(Minimum, _flat(Maximum, self.stop, 1), size)
+        return Span(first, stop - first, maximum(self.most, 1))
+
     def within(self, other: Span) -> Span:
         """The part that lies in both, which may be empty."""
         first = maximum(self.start, other.start)
         return Span(first, maximum(minimum(self.stop, other.stop) - first, 0), minimum(self.most, other.most))
 
     def joined(self, other: Span) -> Span | None:
-        """A span that covers both, if they keep a fixed distance."""
+        """A span that covers both, if they keep close together."""
         distance = other.start - self.start
         if not isinstance(distance, int):
-            return None
+            is_affine = all(isinstance(atom, Symbol) for monomial in terms_of(distance) for atom in monomial)
+            return None if is_affine else self._hull(other)
         if distance < 0:
             return other.joined(self)
         return Span(
             self.start, maximum(self.extent, distance + other.extent), maximum(self.most, distance + other.most)
         )
 
+    def _hull(self, other: Span) -> Span | None:
+        """Where the distance varies, as behind a clamp or a quotient: the simpler span, widened by constants."""
+        if not (isinstance(self.most, int) and isinstance(other.most, int)):
+            return None
+        simple, rest = sorted((self, other), key=lambda span: _complexity(span.start))
+        before, after = _ceiling(simple.start - rest.start), _ceiling(rest.stop - simple.stop)
+        if before is None or after is None:
+            return None
+        return Span(simple.start - before, simple.extent + before + after, simple.most + before + after)
+
 
 Region: TypeAlias = tuple[Span, ...]
+
+
+def _complexity(size: Size) -> tuple[int, int]:
+    return (size.depth, sum(map(len, size.terms))) if isinstance(size, Polynomial) else (0, 0)
+
+
+def _ceiling(size: Size) -> int | None:
+    """The least number from zero up that is proved to bound a size, if that is small."""
+    if not at_most(size, _FURTHEST_APART):
+        return None
+    return bisect_left(range(_FURTHEST_APART), True, key=lambda bound: at_most(size, bound))
+
+
+def unclamped(position: Size, size: Size) -> Size:
+    """The index without a clamp to the ends of its axis. Reads of a stencil then keep a fixed distance again."""
+    if isinstance(position, Minimum | Maximum):
+        end = size - 1 if isinstance(position, Minimum) else 0
+        if end in (position.left, position.right):
+            return unclamped(position.right if position.left == end else position.left, size)
+    return position
+
+
+def _flat(kind: type[Minimum | Maximum], value: Size, limit: Size) -> Size:
+    """The minimum or maximum, less any limit inside the value that this one makes needless.
+
+    Along a chain of stencils, `min(min(y + 1, n) + 1, n)` is then `min(y + 2, n)`, and does not grow.
+    """
+    shift = terms_of(value).get((), 0)
+    if isinstance(inner := value - shift, kind):
+        for needless, kept in ((inner.left, inner.right), (inner.right, inner.left)):
+            if kind.apply(needless + shift, limit) == limit:
+                return kind.apply(kept + shift, limit)
+    return kind.apply(value, limit)
 
 
 class SpanFinder:
@@ -104,7 +161,7 @@ class SpanFinder:
         if not self._moves(position):
             return Span.point(position)
         total = Span.point(0)
-        for monomial, factor in terms_of(position).items():
+        for monomial, factor in terms_of(with_remainders(position)).items():
             moving = [atom for atom in monomial if self._moves(atom)]
             slope = factor * product(atom for atom in monomial if atom not in moving)
             if not moving:

@@ -85,6 +85,8 @@ class Store:
     value: Expr
     may_overrun: bool = False
     """In a short vector loop, the unused lanes fall on padding, so they need no mask."""
+    may_repeat: bool = False
+    """It may run twice for one element, so it must not overwrite what it reads."""
 
     def by_plane(self) -> list[Store]:
         pairs = zip(self.buffer.places(self.offset), parts_of(self.value), strict=True)

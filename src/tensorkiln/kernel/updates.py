@@ -51,6 +51,11 @@ class Update(Stage):
         return self.axes[: min([*ordered, *conditional, len(self.axes)])]
 
     @property
+    def free_axes(self) -> list[Symbol]:
+        """The independent ones that slice the stage, whose loops may therefore go anywhere in the nest."""
+        return [axis for axis in self.slicing_axes if axis in self.independent]
+
+    @property
     def slicing_axes(self) -> list[Symbol | None]:
         """For each axis of the owner, the one of these whose every position reads and writes only its own slice."""
         touched = [self.target, *(read.indices for read in reads(*self.formulas) if read.tensor is self.owner)]

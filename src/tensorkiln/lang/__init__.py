@@ -24,9 +24,11 @@ from tensorkiln.lang.functions import (
     tanh,
 )
 from tensorkiln.lang.operators import Operator, operator
+from tensorkiln.lang.reductions import argmax, argmin, max, min, reduce, sum
 from tensorkiln.lang.schedule import Schedule, StageSchedule
-from tensorkiln.lang.stages import extend, max, min, stage, sum
+from tensorkiln.lang.stages import extend, stage
 from tensorkiln.lang.tensor import Tensor
+from tensorkiln.lang.updates import update
 
 __all__ = [
     "BoundOperator",
@@ -38,6 +40,8 @@ __all__ = [
     "ScheduleError",
     "StageSchedule",
     "Tensor",
+    "argmax",
+    "argmin",
     "atan2",
     "cos",
     "erf",
@@ -51,6 +55,7 @@ __all__ = [
     "min",
     "minimum",
     "operator",
+    "reduce",
     "round",
     "select",
     "sigmoid",
@@ -59,4 +64,5 @@ __all__ = [
     "stage",
     "sum",
     "tanh",
+    "update",
 ]

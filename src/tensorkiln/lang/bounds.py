@@ -6,16 +6,17 @@ renumbered from zero. What cannot be proved of the other axes becomes a requirem
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tensorkiln.core.ranges import Range, range_of
-from tensorkiln.core.symbolic import Size, Symbol, index, maximum, minimum
+from tensorkiln.core.symbolic import Size, Symbol, at_most, index, maximum, minimum
 from tensorkiln.core.traversal import postorder
 from tensorkiln.kernel.algorithm import Reduction, Stage, Tensor, axes_of, define, reads
 from tensorkiln.kernel.expr import Expr, Lookup, Read, guard, substitute, transform, walk
-from tensorkiln.lang.sources import Argument, Boundary, Extension, Fit, Formula, Outside, Source
+from tensorkiln.kernel.updates import add_update
+from tensorkiln.lang.sources import Argument, Assignment, Boundary, Extension, Fit, Formula, Outside, Source, read_at
 from tensorkiln.lang.tracing import Trace
 
 
@@ -51,7 +52,7 @@ def _whole(source: Source) -> list[Range]:
 def _sources_of(source: Source) -> list[Source]:
     match source:
         case Formula():
-            found: Sequence[object] = [read.tensor for read in reads(source.body)]
+            found: Sequence[object] = [read.tensor for read in reads(*source.formulas) if read.tensor is not source]
         case Extension():
             found = [source.source]
         case Outside():
@@ -66,8 +67,9 @@ def _ranges_read(reader: Source, domain: Sequence[Range]) -> Iterator[tuple[Sour
         yield from ((source, _whole(source)) for source in _sources_of(reader))
         return
     ranges = dict(zip(reader.axes, domain, strict=True)) | {axis: (0, size - 1) for axis, size in reader.reduced}
-    ranges |= {node.position: (0, node.position.high) for node in walk(reader.body) if isinstance(node, Lookup)}
-    for read in reads(reader.body):
+    ranges |= {axis: (0, size - 1) for update in reader.updates for axis, size in update.indices}
+    ranges |= {node.position: (0, node.position.high) for node in walk(*reader.formulas) if isinstance(node, Lookup)}
+    for read in reads(*reader.formulas):
         assert isinstance(read.tensor, Source)
         yield read.tensor, [range_of(at, ranges) for at in read.indices]
 
@@ -98,6 +100,8 @@ class _Builder:
         shape = [span if span == extent.size else maximum(span, 0) for span, extent in spans]
         if isinstance(source, Formula):
             self._stages[source] = self._formula(source, name, shape)
+            for update in source.updates:
+                self._update(self._stages[source], update)
             return
         axes = axes_of(shape)
         if isinstance(source, Extension):
@@ -123,32 +127,55 @@ class _Builder:
     def _read(self, source: Source, indices: Sequence[Size]) -> Expr:
         return self._stages[source][[at - low for at, (low, _) in zip(indices, self._domains[source], strict=True)]]
 
-    def _formula(self, formula: Formula, name: str, shape: Sequence[Size]) -> Stage:
+    def _resolved(self, formula: Expr, positions: Mapping[Symbol, Size]) -> Expr:
         def resolve(node: Expr) -> Expr:
             is_source = isinstance(node, Read) and isinstance(node.tensor, Source)
             return self._read(node.tensor, node.indices) if is_source else node  # type: ignore[attr-defined]
 
-        given, taken = Trace.current().variables, set[str]()
-        sizes = dict(zip(formula.axes, shape, strict=True)) | dict(formula.reduced)
-        axes: dict[Symbol, Symbol] = {old: index(_unused(given[old], taken), size) for old, size in sizes.items()}
+        return transform(substitute(formula, positions), resolve)
+
+    def _formula(self, formula: Formula, name: str, shape: Sequence[Size]) -> Stage:
+        axes = _bounded(dict(zip(formula.axes, shape, strict=True)) | dict(formula.reduced))
         lows = {old: low for old, (low, _) in zip(formula.axes, self._domains[formula], strict=True)}
-        body = transform(substitute(formula.body, {old: new + lows.get(old, 0) for old, new in axes.items()}), resolve)
+        body = self._resolved(formula.body, {old: new + lows.get(old, 0) for old, new in axes.items()})
         kept, reduced = [axes[old] for old in formula.axes], tuple(axes[old] for old, _ in formula.reduced)
         return define(name, kept, Reduction(formula.reducer, reduced, body) if formula.reducer else body)
 
+    def _update(self, stage: Stage, update: Assignment) -> None:
+        """An index is independent if each of its values reads and writes only its own slice of the stage."""
+        axes = _bounded(dict(update.indices))
+        element, value = (self._resolved(formula, axes) for formula in (update.element, update.value))
+        place = read_at(element)
+
+        def given(present: Expr) -> Expr:
+            def is_element(node: Expr) -> bool:
+                return isinstance(node, Read | Lookup) and read_at(node) == place
+
+            return transform(value, lambda node: present if is_element(node) else node)
+
+        add_update(stage, list(axes.values()), place[1], given)
+        stage.updates[-1].independent = frozenset(filter(None, stage.updates[-1].slicing_axes))
+
     def _extended(self, extension: Extension, position: Sequence[Size]) -> Expr:
-        """The interior has a read of its own, so that code without the guards is a plain load."""
-        source, outside = extension.source, extension.fill
+        source = extension.source
         along = list(zip(position, source.known_shape, strict=True))
-        if extension.boundary != "constant":
-            for _, size in along:
-                Trace.current().require(size - 1, f"{source.name} is empty, so it has no {extension.boundary} boundary")
-            outside = self._read(source, [_folded(extension.boundary, at, size) for at, size in along])
-        margins = [margin for at, size in along for margin in (at, size - 1 - at)]
-        return guard(margins, self._read(source, position), outside)
+        if extension.boundary == "constant":
+            margins = [margin for at, size in along for margin in (at, size - 1 - at)]
+            return guard(margins, self._read(source, position), extension.fill)
+        for _, size in along:
+            Trace.current().require(size - 1, f"{source.name} is empty, so it has no {extension.boundary} boundary")
+        return self._read(source, [_folded(extension.boundary, at, size) for at, size in along])
+
+
+def _bounded(sizes: Mapping[Symbol, Size]) -> dict[Symbol, Symbol]:
+    """For each of a formula's indices, one with its range and the name that the user gave it."""
+    given, taken = Trace.current().variables, set[str]()
+    return {old: index(_unused(given[old], taken), size) for old, size in sizes.items()}
 
 
 def _folded(boundary: Boundary, at: Size, size: Size) -> Size:
+    if at_most(0, at) and at_most(at, size - 1):
+        return at
     if boundary == "edge":
         return minimum(maximum(at, 0), size - 1)
     if boundary == "wrap":

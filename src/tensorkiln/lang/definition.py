@@ -96,7 +96,8 @@ class Written(Definition):
                 raise ModelError(f"{self.name} must return a stage, or a tuple of them")
             stages = iter(infer_bounds([source for source in sources if source]))
         results = [next(stages) if source else None for source in sources]
-        names = {tensor.name for tensor in ir.tensors_behind(*filter(None, results))}
+        tensors = ir.tensors_behind(*filter(None, results))
+        names = {each.name for tensor in tensors for each in (tensor, *getattr(tensor, "updates", ()))}
         return Algorithm(parameters, results, trace, partial(self._schedule, names) if self.schedules else None)
 
     def _schedule(

@@ -202,6 +202,16 @@ def values(*operands: object, at_least_float: bool = False) -> list[ir.Expr]:
     return [node.cast(dtype) if isinstance(node, ir.Expr) else ir.constant(dtype, node) for node in nodes]
 
 
+def same_type(operand: object, dtype: DType, what: str) -> ir.Expr:
+    """The operand in this type, if promotion takes it there. An index fits any integer type, as a number does."""
+    node = node_of(operand)
+    if isinstance(node, Polynomial) and dtype.is_integer:
+        return ir.Index(node).cast(dtype)
+    if (value := values(Expr(ir.constant(dtype, 0)), operand)[1]).dtype != dtype:
+        raise ModelError(f"{what} must be {dtype.value}, not {value.dtype.value}; convert it with astype")
+    return value
+
+
 def floats(*operands: object) -> list[ir.Expr]:
     return values(*operands, at_least_float=True)
 

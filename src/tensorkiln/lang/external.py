@@ -57,7 +57,9 @@ def external(
 
 def _argument(given: Tensor | Operand, function: str) -> Source | Size | float:
     if isinstance(given, Tensor):
-        return source_of(given, function)
+        source = source_of(given, function)
+        source.is_read = True
+        return source
     node = number_of(given)
     if isinstance(node, int | float):
         return node + 0  # A bool becomes an int.

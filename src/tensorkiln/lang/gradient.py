@@ -14,7 +14,17 @@ from typing import NamedTuple
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.indexing import stride_along
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, index, maximum, minimum, symbols_of, typical
-from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, axes_of, define, extent_of, tensors_behind
+from tensorkiln.kernel.algorithm import (
+    Reducer,
+    Reduction,
+    Stage,
+    Tensor,
+    TupleReducer,
+    axes_of,
+    define,
+    extent_of,
+    tensors_behind,
+)
 from tensorkiln.kernel.expr import (
     Expr,
     Guard,
@@ -32,6 +42,8 @@ from tensorkiln.kernel.expr import (
 from tensorkiln.kernel.updates import add_update
 from tensorkiln.lang.bounds import OutsideResult
 from tensorkiln.lang.calls import Call
+from tensorkiln.lang.sources import read_at
+from tensorkiln.ops.primitives.reduce import Peak
 
 
 class _Share(NamedTuple):
@@ -49,7 +61,11 @@ def derive(seeds: Sequence[tuple[Stage, Tensor]], wanted: Tensor) -> Stage:
     for tensor in order:
         if isinstance(tensor, OutsideResult):
             raise UnsupportedError(f"the C function {tensor.name} has no derivative; give one with with_backward")
-        if isinstance(tensor, Stage) and tensor.dtype.is_float and not depends.isdisjoint(tensor.sources):
+        if not isinstance(tensor, Stage) or depends.isdisjoint(tensor.sources) or isinstance(tensor.reducer, Peak):
+            continue
+        if isinstance(tensor.reducer, TupleReducer) and any(x.dtype.is_float for x in tensor.reducer.identities):
+            raise UnsupportedError(f"{tensor.name} has no derivative; give one with with_backward")
+        if tensor.dtype.is_float:
             depends.add(tensor)
     shares: dict[Tensor, list[_Share]] = {tensor: [] for tensor in (*order, wanted)}
     for output, seed in seeds:
@@ -57,10 +73,10 @@ def derive(seeds: Sequence[tuple[Stage, Tensor]], wanted: Tensor) -> Stage:
     for stage in reversed(order):
         if isinstance(stage, Stage) and stage in depends and shares[stage]:
             if stage.updates:
-                raise UnsupportedError("a gradient that scatters cannot be differentiated again")
+                raise UnsupportedError(f"{stage.name} has updates, so no derivative; give one with with_backward")
             upstream = _of_term(stage, _summed(stage, shares[stage]))
             for site in _sites(stage.body):
-                source, target = _read_at(site)
+                source, target = read_at(site)
                 if source in depends and (slope := _slope(stage.body, site)) is not None:
                     amount = _times(upstream, slope).cast(source.dtype)
                     shares[source].append(_Share(stage.axes + stage.reduced, target, amount))
@@ -81,14 +97,6 @@ def _sites(body: Expr) -> list[Expr]:
     """The reads, each with the lookups around it."""
     nodes = walk(body, enter=lambda node: not isinstance(node, Lookup))
     return [node for node in nodes if isinstance(node, Read | Lookup)]
-
-
-def _read_at(site: Expr) -> tuple[Tensor, list[Size | Expr]]:
-    from_data: dict[Size, Expr] = {}
-    while isinstance(site, Lookup):
-        from_data[site.position], site = site.value, site.body
-    assert isinstance(site, Read)
-    return site.tensor, [from_data.get(at, at) for at in site.indices]
 
 
 def _times(a: Expr, b: Expr) -> Expr:

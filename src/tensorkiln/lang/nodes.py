@@ -18,6 +18,7 @@ from tensorkiln.lang.tracing import Trace
 from tensorkiln.ops.primitives.custom import Custom, External, Pointwise, no_meaning
 from tensorkiln.ops.primitives.reindex import reindex
 from tensorkiln.schedules.access import Access
+from tensorkiln.schedules.sites import reads_each_once
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def add_nodes(graph: Graph, name: str, algorithm: Algorithm, operands: Sequence[
 def _pointwise(name: str, result: Stage, arguments: Mapping[Tensor, Value]) -> Value | None:
     """The result as an elementwise operator on views, if it is plain arithmetic on one element of each argument."""
     if any(isinstance(each, Stage) and (each.reducer or each.updates) for each in tensors_behind(result)):
+        return None
+    if not reads_each_once(result):
         return None
     access = Access(result)
     is_arithmetic = all(isinstance(node, Operation | Constant | Read) for node in access.nodes)

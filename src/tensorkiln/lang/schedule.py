@@ -8,11 +8,13 @@ from typing import Concatenate, Literal, ParamSpec, Self, TypeAlias
 
 from tensorkiln.core.target import Target
 from tensorkiln.kernel import schedule as ir
-from tensorkiln.kernel.algorithm import Stage
+from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
+from tensorkiln.kernel.expr import Read
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, ScheduleError, Split, Tail
 from tensorkiln.kernel.statements import LoopKind
 
+_LONGEST_STRIDE = 4096
 _P = ParamSpec("_P")
 _Move: TypeAlias = "Callable[Concatenate[StageSchedule, _P], StageSchedule]"
 
@@ -84,7 +86,8 @@ class StageSchedule:
         parent, nest = self._loop(loop), self._s.loops(self._stage)
         if any(other.kind == LoopKind.VECTOR for other in nest):
             raise ScheduleError(f"{self._name} already has a vector loop")
-        vectors, lane = self._s.vectorize(parent, self._owner.lanes if lanes is None else _whole_number(lanes))
+        lanes = self._owner.lanes if lanes is None else _whole_number(lanes)
+        vectors, lane = self._s.vectorize(parent, lanes, Tail.PEEL if self._owner._is_for_gpu else Tail.SHIFT)
         self._name_loops({vectors: loop, lane: f"{loop}.lane"})
         self._s.reorder(*(other for other in self._s.loops(self._stage) if other is not lane), lane)
         _peel_above(parent)
@@ -108,20 +111,84 @@ class StageSchedule:
         return self
 
     @_move
-    def reorder_storage(self, *axes: str) -> Self:
-        """Store the stage with its axes in this order, outermost first."""
+    def store_at(self, reader: StageSchedule, loop: str) -> Self:
+        """Keep the stage across the iterations of the loop that computes it, so that each adds only what is new."""
+        if not isinstance(reader, StageSchedule):
+            raise ScheduleError(f"store_at takes a stage such as s['name'] and one of its loops, but got {reader!r}")
+        if reader._name in self._owner._stages and self._stage is not self._s.output:
+            self._owner._stored_at[self._stage] = reader, loop
+        return self
+
+    @_move
+    def store_root(self) -> Self:
+        """As `store_at`, outside all loops."""
+        if self._stage is not self._s.output:
+            self._owner._stored_at[self._stage] = None
+        return self
+
+    @_move
+    def rfactor(self, loop: str) -> Self:
+        """Unroll a reduction's loop with a partial total for each iteration, so that none waits for another."""
+        self._s.rfactor(found := self._loop(loop))
+        _peel_above(found)
+        return self
+
+    @_move
+    def specialize(self, loop: str) -> Self:
+        """Give the loop's body a second copy with no boundary conditions, for the iterations that need none."""
+        self._owner._deferred.append(lambda: self._s.specialize(self._loop(loop), clamps=True))
+        return self
+
+    @_move
+    def prefetch(self, tensor: StageSchedule, at: str, after: str, stride: int = 64) -> Self:
+        """In each iteration of `at`, fetch `stride` more bytes of what follows the part that one of `after` reads.
+
+        `after` is a loop around `at`, in this stage or in one that reads it.
+        """
+        if not isinstance(tensor, StageSchedule) or not isinstance(stride, int) or not 0 < stride <= _LONGEST_STRIDE:
+            raise ScheduleError(f"prefetch takes a stage such as s['name'], and a stride of 1 to {_LONGEST_STRIDE}")
+
+        def move() -> None:
+            source: Tensor = tensor._stage
+            while isinstance(source, Stage) and source not in self._s.placements and isinstance(source.body, Read):
+                source = source.body.tensor
+            readers = (stage for stage in self._s.stages if self._stage in tensors_behind(stage))
+            outer = next((loop for stage in readers for loop in self._s.loops(stage) if loop.name == after), None)
+            self._s.prefetch(source, outer or self._named(after), self._named(at), stride)
+
+        if tensor._name in self._owner._stages:
+            self._owner._deferred.append(move)
+        return self
+
+    @_move
+    def reorder_storage(self, *axes: str, panels: tuple[str, int] | None = None) -> Self:
+        """Store the stage with its axes in this order, outermost first.
+
+        `panels` cuts an axis into panels of a width. Their number keeps its place, and the rest goes innermost.
+        """
         names = [axis.name for axis in self._stage.axes]
         if sorted(axes) != sorted(names):
             raise ScheduleError(f"reorder_storage takes each axis of {self._name} once; they are {', '.join(names)}")
-        self._s.store_as(self._stage, Layout(tuple(map(names.index, axes))))
+        match panels:
+            case None:
+                layout = Layout(tuple(map(names.index, axes)))
+            case (str(axis), int(width)) if axis in names:
+                layout = Layout(tuple(map(names.index, axes)), names.index(axis), width)
+            case _:
+                raise ScheduleError(f"panels takes one of {', '.join(names)} and a width, not {panels!r}")
+        self._s.store_as(self._stage, layout)
         self._owner._changed.add(self._stage)
         return self
 
     def _loop(self, name: str) -> Loop:
+        """One that the schedule changes, so that the stage's loops are then the user's."""
+        self._owner._changed.add(self._stage)
+        return self._named(name)
+
+    def _named(self, name: str) -> Loop:
         loops = {loop.name: loop for loop in self._s.loops(self._stage) if loop.kind != LoopKind.VECTOR}
         if name not in loops:
             raise ScheduleError(f"{self._name} has no loop {name!r}; its loops are {', '.join(loops) or 'none'}")
-        self._owner._changed.add(self._stage)
         return loops[name]
 
     def _name_loops(self, names: Mapping[Loop, str]) -> None:
@@ -141,8 +208,11 @@ class Schedule:
         """How many elements of the result fill a vector register."""
         self.registers: int = target.registers
         self._schedule, self._stages, self._names = schedule, stages, names | stages.keys()
+        self._is_for_gpu = bool(target.device)
         self._changed, self._placed = set[Stage](), set[Stage]()
         self._computed_at: dict[Stage, tuple[StageSchedule, str]] = {}
+        self._stored_at: dict[Stage, tuple[StageSchedule, str] | None] = {}
+        self._deferred: list[Callable[[], None]] = []
 
     def __getitem__(self, name: str) -> StageSchedule:
         if name not in self._names:
@@ -153,6 +223,14 @@ class Schedule:
         """Returns the stages that the schedule spoke of. Placing comes last, so the order of the moves is free."""
         for stage, (reader, loop) in self._computed_at.items():
             self._schedule.compute_at(stage, reader._loop(loop))
+        for stage, place in self._stored_at.items():
+            if stage not in self._computed_at:
+                raise ScheduleError(f"{stage.name} is given a place to be stored, so it needs compute_at too")
+            stored = place and place[0]._loop(place[1])
+            if stored is not self._schedule.placements[stage]:
+                self._schedule.store_at(stage, stored)
+        for move in self._deferred:
+            move()
         for stage in self._schedule.stages:
             if stage in self._changed and stage not in self._schedule.placements:
                 raise ScheduleError(f"{stage.name} is inlined, so it has no loops; use compute_root or compute_at")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.symbolic import Shape, Size, Symbol
-from tensorkiln.kernel.algorithm import Reducer, Tensor
-from tensorkiln.kernel.expr import Expr
+from tensorkiln.kernel.algorithm import Monoid, Tensor, reads
+from tensorkiln.kernel.expr import Expr, Lookup, Read
 
 Boundary: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
 
@@ -36,6 +36,8 @@ class Source(Tensor):
     """Its `shape` serves only to count the axes."""
 
     extents: tuple[Extent, ...]
+    is_read: bool = False
+    """By another source, so it can have no more updates."""
 
     @property
     def known_shape(self) -> Shape:
@@ -49,12 +51,26 @@ class Argument(Source):
     tensor: Tensor
 
 
+class Assignment(NamedTuple):
+    """An update: at each value of the indices, which come with their sizes, `element` is given `value`."""
+
+    indices: tuple[tuple[Symbol, Size], ...]
+    element: Expr
+    """As it would be read."""
+    value: Expr
+
+
 @dataclass(eq=False, kw_only=True)
 class Formula(Source):
     axes: tuple[Symbol, ...]
     body: Expr
-    reducer: Reducer | None = None
+    reducer: Monoid | None = None
     reduced: tuple[tuple[Symbol, Size], ...] = ()
+    updates: list[Assignment] = field(default_factory=list)
+
+    @property
+    def formulas(self) -> list[Expr]:
+        return [self.body, *(part for update in self.updates for part in (update.element, update.value))]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -71,6 +87,21 @@ class Outside(Source):
     function: str
     arguments: tuple[Source | Size | float, ...]
     files: tuple[Path, ...]
+
+
+def mark_as_read(formula: Expr, but: Source | None = None) -> None:
+    for read in reads(formula):
+        if isinstance(read.tensor, Source) and read.tensor is not but:
+            read.tensor.is_read = True
+
+
+def read_at(site: Expr) -> tuple[Tensor, list[Size | Expr]]:
+    """The tensor and the indices of a read with its lookups around it. An index from data is its value."""
+    from_data: dict[Size, Expr] = {}
+    while isinstance(site, Lookup):
+        from_data[site.position], site = site.value, site.body
+    assert isinstance(site, Read)
+    return site.tensor, [from_data.get(at, at) for at in site.indices]
 
 
 def exactly(shape: Shape) -> tuple[Extent, ...]:

@@ -1,4 +1,4 @@
-"""Stages, reductions and boundary conditions."""
+"""Stages and boundary conditions."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias, get_args, overload
 
+from numpy.typing import DTypeLike
+
 from tensorkiln.core.errors import ModelError
-from tensorkiln.core.symbolic import Shape, Symbol, symbols_of
+from tensorkiln.core.symbolic import Shape, Size, Symbol, symbols_of
 from tensorkiln.kernel import expr as ir
-from tensorkiln.kernel.algorithm import Reducer, reads
-from tensorkiln.lang.expr import Expr, Operand, numbers, size_of, values
+from tensorkiln.kernel.algorithm import reads
+from tensorkiln.lang.expr import Expr, Operand, native_type, size_of, values
 from tensorkiln.lang.extents import infer_extents
-from tensorkiln.lang.sources import Boundary, Extension, Extent, Fit, Formula, exactly
+from tensorkiln.lang.sources import Boundary, Extension, Extent, Fit, Formula, exactly, mark_as_read
 from tensorkiln.lang.tensor import Tensor, source_of
 from tensorkiln.lang.tracing import Trace
 
@@ -22,44 +24,38 @@ Element: TypeAlias = Callable[..., Operand]
 
 
 @overload
-def stage(formula: Element, *, shape: Sizes | None = None, name: str | None = None) -> Tensor: ...
-@overload
-def stage(*, shape: Sizes | None = None, name: str | None = None) -> Callable[[Element], Tensor]: ...
 def stage(
-    formula: Element | None = None, *, shape: Sizes | None = None, name: str | None = None
+    formula: Element, *, shape: Sizes | None = None, name: str | None = None, dtype: DTypeLike | None = None
+) -> Tensor: ...
+@overload
+def stage(
+    *, shape: Sizes | None = None, name: str | None = None, dtype: DTypeLike | None = None
+) -> Callable[[Element], Tensor]: ...
+def stage(
+    formula: Element | None = None,
+    *,
+    shape: Sizes | None = None,
+    name: str | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Tensor | Callable[[Element], Tensor]:
     """The tensor whose element at each index is `formula(*index)`. Schedules know it by the function's name."""
     if formula is None:
-        return partial(stage, shape=shape, name=name)
+        return partial(stage, shape=shape, name=name, dtype=dtype)
     own_name = getattr(formula, "__name__", "")
     name = name or (own_name if own_name.isidentifier() else "stage")
     sizes = None if shape is None else checked_shape(shape, name)
-    axes = _variables(formula, sizes, name)
+    axes = variables_of(formula, sizes, name)
     (body,) = values(formula(*map(Expr, axes)))
-    if strays := [given for axis, given in Trace.current().variables.items() if axis in body.symbols - set(axes)]:
-        raise ModelError(f"{name} uses the index {strays[0]} of another formula")
-    _name_reductions(body, name)
+    body = body if dtype is None else body.cast(native_type(dtype))
+    check_indices(body, axes, name)
+    name_reductions(body, name)
+    mark_as_read(body)
     if sizes is None:
         inferred = infer_extents(body, axes, {}).values()
         extents = tuple(Extent(size, fit if fit == Fit.OPEN else Fit.EXACT) for size, fit in inferred)
     else:
         extents = exactly(sizes)
     return Tensor(Formula(name, body.dtype, axes, extents=extents, axes=axes, body=body))
-
-
-def sum(term: Element, shape: Sizes | None = None) -> Expr:
-    """The sum of `term(*index)` over all indices, in the term's type. Booleans are counted."""
-    return _reduction(Reducer.SUM, term, shape)
-
-
-def max(term: Element, shape: Sizes | None = None) -> Expr:
-    """The largest `term(*index)`, which is NaN if any is."""
-    return _reduction(Reducer.MAX, term, shape)
-
-
-def min(term: Element, shape: Sizes | None = None) -> Expr:
-    """The smallest `term(*index)`, which is NaN if any is."""
-    return _reduction(Reducer.MIN, term, shape)
 
 
 def extend(tensor: Tensor, mode: Boundary = "constant", value: float = 0) -> Tensor:
@@ -71,7 +67,7 @@ def extend(tensor: Tensor, mode: Boundary = "constant", value: float = 0) -> Ten
     if not isinstance(value, int | float) or not isinstance(fill, ir.Constant):
         raise ModelError(f"{source.name} holds {source.dtype.value}, so it cannot be extended with {value!r}")
     extents = tuple(Extent(size, Fit.OPEN) for size in source.known_shape)
-    name = f"{source.name}.extended"
+    name, source.is_read = f"{source.name}.extended", True
     return Tensor(Extension(name, source.dtype, source.shape, extents=extents, source=source, boundary=mode, fill=fill))
 
 
@@ -89,7 +85,7 @@ def checked_shape(shape: Sizes, name: str) -> Shape:
     return tuple(sizes)
 
 
-def _variables(formula: Element, sizes: Shape | None, name: str) -> tuple[Symbol, ...]:
+def variables_of(formula: Callable[..., object], sizes: Shape | None, name: str) -> tuple[Symbol, ...]:
     """One for each parameter that has no default. `*i` stands for `i0`, `i1` and so on, as many as the shape has."""
     if not callable(formula):
         raise ModelError(f"{name} needs a function of its indices, such as lambda i: x[i], but got {formula!r}")
@@ -107,28 +103,21 @@ def _variables(formula: Element, sizes: Shape | None, name: str) -> tuple[Symbol
     return tuple(map(Trace.current().variable, names))
 
 
-def _reduction(reducer: Reducer, term: Element, shape: Sizes | None) -> Expr:
-    """It becomes a formula of its own, whose axes are the outer indices that the term uses."""
-    trace, name = Trace.current(), reducer.value
-    given = None if shape is None else checked_shape(shape, f"a {name}")
-    inner = _variables(term, given, f"a {name}")
-    (body,) = (numbers if reducer == Reducer.SUM else values)(term(*map(Expr, inner)))
-    extents = infer_extents(body, inner, {}) if given is None else dict(zip(inner, exactly(given), strict=True))
-    sizes = {axis: size for axis, (size, _) in extents.items() if size is not None}
-    if unknown := [trace.variables[axis] for axis in inner if axis not in sizes]:
-        raise ModelError(f"no read tells the range of {unknown[0]} in a {name}; give it a shape, as in {name}(f, (3,))")
-    if not inner:
-        return Expr(body)
-    axes = tuple(axis for axis in trace.variables if axis in body.symbols and axis not in inner)
-    outer = tuple(infer_extents(body, axes, sizes).values())
-    reduced = tuple(sizes.items())
-    return Expr(
-        Formula(name, body.dtype, axes, extents=outer, axes=axes, body=body, reducer=reducer, reduced=reduced)[axes]
-    )
+def sizes_of(body: ir.Expr, axes: Sequence[Symbol], given: Shape | None, name: str) -> dict[Symbol, Size]:
+    """How far each index of a reduction or an update runs."""
+    extents = infer_extents(body, axes, {}) if given is None else dict(zip(axes, exactly(given), strict=True))
+    if unknown := [Trace.current().variables[axis] for axis in axes if extents[axis].size is None]:
+        raise ModelError(f"no read tells the range of {unknown[0]} in {name}; give it a shape, as in shape=(3,)")
+    return {axis: size for axis, (size, _) in extents.items() if size is not None}
 
 
-def _name_reductions(body: ir.Expr, owner: str) -> None:
+def check_indices(body: ir.Expr, axes: Sequence[Symbol], name: str) -> None:
+    if strays := [given for axis, given in Trace.current().variables.items() if axis in body.symbols - set(axes)]:
+        raise ModelError(f"{name} uses the index {strays[0]} of another formula")
+
+
+def name_reductions(body: ir.Expr, owner: str) -> None:
     for read in reads(body):
-        if isinstance(total := read.tensor, Formula) and total.reducer and total.name == total.reducer.value:
+        if isinstance(total := read.tensor, Formula) and total.reducer and "." not in total.name:
             total.name = f"{owner}.{total.name}"
-            _name_reductions(total.body, total.name)
+            name_reductions(total.body, total.name)

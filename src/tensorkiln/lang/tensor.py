@@ -9,13 +9,13 @@ import numpy as np
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.symbolic import Shape
 from tensorkiln.kernel import expr as ir
-from tensorkiln.lang.expr import Expr, Operand, shown, size_of, values
-from tensorkiln.lang.sources import Fit, Source
+from tensorkiln.lang.expr import Expr, Operand, same_type, shown, size_of, values
+from tensorkiln.lang.sources import Fit, Formula, Source
 from tensorkiln.lang.tracing import Trace
 
 
 class Tensor:
-    """An operator's input, or a stage. Indexing it gives an element."""
+    """An operator's input, or a stage. Indexing it gives an element, and an update may assign one."""
 
     __iter__ = None  # Otherwise Python would iterate by indexing, without end.
 
@@ -39,6 +39,14 @@ class Tensor:
         if len(at) != self.ndim:
             raise ModelError(f"{self._source.name} has {self.ndim} axes, and is read with {len(at)} indices")
         return Expr(self._read(at, ()))
+
+    def __setitem__(self, indices: Operand | tuple[Operand, ...], value: Operand) -> None:
+        source, assignments = self._source, Trace.current().assignments
+        if not isinstance(source, Formula):
+            raise ModelError(f"{source.name} is not a stage, so it cannot be assigned; copy it with lang.stage")
+        if assignments is None:
+            raise ModelError(f"an element of {source.name} can only be assigned inside a lang.update")
+        assignments.append((values(self[indices])[0], same_type(value, source.dtype, f"what {source.name} is given")))
 
     def _read(self, indices: tuple[Operand, ...], done: Shape) -> ir.Expr:
         source, axis = self._source, len(done)

@@ -11,6 +11,7 @@ from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.symbolic import Size, Symbol, at_most, symbol
+from tensorkiln.kernel.expr import Expr
 
 _CURRENT: ContextVar[Trace] = ContextVar("trace")
 
@@ -33,6 +34,8 @@ class Trace:
     """Margins that must not be negative, each with what to say if it is."""
     equalities: list[tuple[Size, Size]] = field(default_factory=list)
     lookups: int = 0
+    assignments: list[tuple[Expr, Expr]] | None = None
+    """While an update's function runs: each element that it has assigned, with the value."""
 
     @staticmethod
     def current() -> Trace:
@@ -47,6 +50,14 @@ class Trace:
             yield
         finally:
             _CURRENT.reset(token)
+
+    @contextmanager
+    def collecting_assignments(self) -> Iterator[list[tuple[Expr, Expr]]]:
+        outer, self.assignments = self.assignments, []
+        try:
+            yield self.assignments
+        finally:
+            self.assignments = outer
 
     def variable(self, name: str) -> Symbol:
         """An index whose range is still to be inferred, so that nothing is simplified on the strength of one."""

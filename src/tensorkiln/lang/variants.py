@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
@@ -21,6 +21,7 @@ from tensorkiln.lang.bound import BoundOperator, Input, result_type
 from tensorkiln.lang.definition import Attributes, Definition
 from tensorkiln.lang.tracing import SizesNeeded
 from tensorkiln.runtime.model import Model
+from tensorkiln.schedules.cpu.stage_loops import MOST_CHANNELS
 
 Kinds: TypeAlias = tuple[tuple[np.dtype[Any], int] | None, ...]
 """Each input's element type and rank."""
@@ -28,6 +29,8 @@ _Settings: TypeAlias = tuple[tuple[str, Hashable, Hashable], ...]
 """Each attribute's name, its value, and what tells that from values that are only equal to it."""
 _Axis: TypeAlias = tuple[int, int]
 _MOST_VARIANTS = 64
+_FEWEST_PIXELS = 64
+"""In a row. With fewer, a variant for its channels would not repay its compile."""
 
 
 @dataclass(frozen=True)
@@ -51,28 +54,32 @@ class Variants:
     def find(self, kinds: Kinds, shapes: Sequence[Sequence[Any]], attributes: Attributes) -> Variant:
         """A size is only made an int if the definition needs it, so PyTorch's symbolic ones mostly stay so."""
         settings = tuple([(name, *_hashable(name, value)) for name, value in attributes.items()])
+        channels = tuple([(number, len(shape) - 1) for number, shape in enumerate(shapes) if _has_channels(shape)])
         while True:
-            fixed = self._fixed.get((kinds, settings), ())
+            fixed = (*self._fixed.get((kinds, settings), ()), *channels)
             try:
-                return self._variant(kinds, settings, tuple([(at, int(shapes[at[0]][at[1]])) for at in fixed]))
+                sizes = tuple([(at, int(shapes[at[0]][at[1]])) for at in fixed])
+                return self._variant(kinds, settings, sizes, channels)
             except SizesNeeded as needed:
-                asked = [at for at, size in self._symbols(kinds).items() if size in needed.symbols]
+                asked = [at for at, size in self._symbols(kinds, channels).items() if size in needed.symbols]
                 if set(asked) <= set(fixed):
                     raise
-                self._fixed[kinds, settings] = (*fixed, *asked)
+                self._fixed[kinds, settings] = (*self._fixed.get((kinds, settings), ()), *asked)
 
-    def _symbols(self, kinds: Kinds) -> dict[_Axis, Symbol]:
+    def _symbols(self, kinds: Kinds, channels: Container[_Axis]) -> dict[_Axis, Symbol]:
         return {
             (number, axis): symbol(f"{self._definition.input_name(number)}_dim{axis}", 0, LARGEST_DIMENSION, guess)
             for number, kind in enumerate(kinds)
             if kind
-            for axis, guess in enumerate(_usual_shape(kind[1]))
+            for axis, guess in enumerate(_usual_shape(kind[1] - ((number, kind[1] - 1) in channels)))
         }
 
-    def _make(self, kinds: Kinds, settings: _Settings, fixed: tuple[tuple[_Axis, int], ...]) -> Variant:
+    def _make(
+        self, kinds: Kinds, settings: _Settings, fixed: tuple[tuple[_Axis, int], ...], channels: tuple[_Axis, ...]
+    ) -> Variant:
         """Sizes that must be equal get one symbol, so that the kernel has no guard between them."""
         attributes = {name: value for name, value, _ in settings}
-        sizes: dict[_Axis, Size] = {**self._symbols(kinds), **dict(fixed)}
+        sizes: dict[_Axis, Size] = {**self._symbols(kinds, channels), **dict(fixed)}
         while True:
             types = [
                 k and TensorType(_dtype(k[0]), tuple(sizes[n, a] for a in range(k[1]))) for n, k in enumerate(kinds)
@@ -103,6 +110,12 @@ def _hashable(name: str, value: object) -> tuple[Any, Any]:
     except TypeError:
         raise InputError(f"the attribute {name} cannot hold a {type(value).__name__}; pass arrays as inputs") from None
     return value, (type(value), isinstance(value, float | np.floating) and math.copysign(1, value))
+
+
+def _has_channels(shape: Sequence[Any]) -> bool:
+    """Whether it looks like rows of interleaved pixels, whose vectors cannot run along the last axis."""
+    is_plain = len(shape) > 1 and type(shape[-1]) is type(shape[-2]) is int
+    return is_plain and 0 < shape[-1] <= MOST_CHANNELS and shape[-2] >= _FEWEST_PIXELS
 
 
 def _usual_shape(rank: int) -> tuple[int, ...]:

@@ -2,40 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
-from tensorkiln.core.symbolic import symbols_of
+from tensorkiln.core.dtypes import BOOL, I64, U8
+from tensorkiln.core.indexing import stride_along
+from tensorkiln.core.symbolic import Minimum, Quotient, Remainder, Size, Symbol, highest, symbols_of, terms_of
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.algorithm import Stage, reads
-from tensorkiln.kernel.expr import Guard, Read
+from tensorkiln.kernel.algorithm import Stage, Tensor, reads
+from tensorkiln.kernel.expr import Constant, Expr, Guard, Lookup, Opcode, Operation, Read, walk
 from tensorkiln.kernel.layout import Layout
-from tensorkiln.kernel.schedule import Loop, Schedule
+from tensorkiln.kernel.schedule import MOST_LANES, Loop, Schedule, Tail
+from tensorkiln.kernel.spans import unclamped
 from tensorkiln.kernel.statements import LoopKind
-from tensorkiln.schedules.access import Access
+from tensorkiln.kernel.updates import Update
 from tensorkiln.schedules.consumers import runs_along_terms
 from tensorkiln.schedules.costs import blocks, sized
 from tensorkiln.schedules.cpu.microkernel import Tile, split_columns, split_rows
 
+MOST_CHANNELS = 4
 _TILE_ROWS = 6
 _WIDEST = 4
 """Vectors side by side. With 6 rows, two of them fill 16 registers and four fill 32."""
 
 
 class StageLoops:
-    """Vectors run along the stage's last axis, or along the reduction that it consumes if memory does.
+    """Vectors run along the stage's columns, or along the reduction that it consumes if memory does.
 
-    A reduction in which one factor ignores the columns and another some other axis is a contraction, and gets a tile.
+    The columns are its last axis, unless that holds a pixel's few channels. A reduction in which one factor ignores
+    the columns and another some other axis is a contraction, and gets a tile.
     """
 
     def __init__(self, target: Target, stage: Stage, consumers: Mapping[Stage, Stage]) -> None:
-        self._stage = stage
+        self._target, self._stage = target, stage
         self._total = total = next((total for total, consumer in consumers.items() if consumer is stage), None)
-        nodes = Access(total or stage).nodes
-        lanes = min(16, target.lanes(stage.dtype), *(target.lanes(node.dtype) for node in nodes if node.dtype.is_float))
-        long = [place for place, size in enumerate(stage.shape) if size != 1]
-        self._column = long[-1] if long else None
-        self._row = _shared_axis(total, long) if total and long else None
-        self.row_lanes = lanes if total and self._row is None and runs_along_terms(total, self._column) else 0
+        long = _long_axes(stage)
+        self.column = long[-1] if long else None
+        self._row = shared_axis(total) if total else None
+        lanes = min(lanes_for(target, stage.body), target.lanes(stage.dtype))
+        if total:
+            floats = (node.dtype for node in walk(total.body) if node.dtype.is_float)
+            lanes = min(32, *map(target.lanes, (total.dtype, *floats)))
+        self.row_lanes = lanes if total and self._row is None and runs_along_terms(total, self.column) else 0
         """If the vectors run along the reduction, their lanes."""
         vectors = (
             min(target.registers // (_TILE_ROWS + 1), _WIDEST) if self._row is not None else _WIDEST if total else 1
@@ -45,14 +52,18 @@ class StageLoops:
 
     @property
     def width(self) -> int:
-        """The elements along the last axis that are computed together."""
+        """The elements along the columns that are computed together."""
         return 1 if self.row_lanes else self._tile.columns
+
+    def goes_by_rows(self, axis: int) -> bool:
+        """Whether it loses nothing by being computed for one position on this axis at a time."""
+        return self._row is None and self.column is not None and axis < self.column
 
     def layout_for(self, read: Read) -> Layout | None:
         """Panels, if this read of a contraction's is of the operand that each row of tiles passes over."""
-        if self._total is None or self._row is None or self._column is None:
+        if self._total is None or self._row is None or self.column is None:
             return None
-        row, column = self._total.axes[self._row], self._total.axes[self._column]
+        row, column = self._total.axes[self._row], self._total.axes[self.column]
         if row in read.symbols or [at for at in read.indices if column in symbols_of(at)] != [column]:
             return None
         panelled = read.indices.index(column)
@@ -60,25 +71,116 @@ class StageLoops:
         outer = [place for place in range(len(read.indices)) if place != panelled and place not in depth]
         return Layout((*outer, panelled, *depth), panelled, self._tile.columns)
 
-    def schedule(self, s: Schedule, axes: Sequence[Loop], is_local: bool) -> None:
-        if self._column is None or self.row_lanes:
+    def schedule(self, s: Schedule, body: Expr, axes: Sequence[Loop], is_flat: bool) -> None:
+        """`body` has the inlined stages in it. With `is_flat`, vectors run over the channels as well as the columns."""
+        if self.column is None or self.row_lanes:
             return
         stage, tile = self._stage, self._tile
         if self._total is None:
-            inner = list(s.vectorize(axes[self._column], tile.lanes))
-            if is_local and isinstance(stage.body, Guard) and stage not in s.layouts:
-                s.partition(stage)
+            inner = self._vectorize(s, body, axes, is_flat)
         else:
-            panels, *inner = split_columns(s, axes[self._column], tile)
+            panels, *inner = split_columns(s, axes[self.column], tile)
             if self._row is not None and axes[self._row].kind == LoopKind.SERIAL:
                 row_tiles, row = split_rows(s, axes[self._row], stage.shape[self._row], tile)
                 inner = [row_tiles, row, *inner]
             inner.insert(0, panels)
         s.reorder(*(loop for loop in s.loops(stage) if loop not in inner), *inner)
 
+    def _vectorize(self, s: Schedule, body: Expr, axes: Sequence[Loop], is_flat: bool) -> list[Loop]:
+        """The innermost loops of a plain stage."""
+        assert self.column is not None
+        stage, columns, unrolled = self._stage, axes[self.column], list[Loop]()
+        if stage in s.layouts:
+            return list(s.vectorize(columns, self._tile.lanes))
+        extent, channel = highest(stage.shape[self.column]), channel_axis(stage)
+        if channel is not None and is_flat:
+            s.reorder(
+                *(loop for loop in s.loops(stage) if loop not in (columns, axes[channel])), columns, axes[channel]
+            )
+            columns, extent = s.fuse(columns, axes[channel]), extent * highest(stage.shape[channel])
+        elif channel is not None:
+            unrolled.append(axes[channel])
+            if stage is not s.output:
+                order = [place for place in range(len(axes)) if place != self.column]
+                s.store_as(stage, Layout((*order, self.column)))
+        if (channel is None or stage in s.layouts) and _is_enlarged(body, stage.axes[self.column]):
+            columns, pair = s.split(columns, 2, Tail.PEEL)
+            unrolled, extent = [*unrolled, pair], extent // 2
+        if s.placements[stage] and isinstance(stage.body, Guard) and channel is None:
+            s.partition(stage)
+        s.unroll(*unrolled)
+        lanes = min(lanes_for(self._target, body), 1 << max(extent // 2, 4).bit_length())
+        vectors, lane = s.vectorize(columns, lanes, Tail.SHIFT)
+        return [vectors, *unrolled, lane]
 
-def _shared_axis(total: Stage, long: Sequence[int]) -> int | None:
+
+def channel_axis(stage: Tensor) -> int | None:
+    """The last axis, if it is too short for a vector and there is a longer one."""
+    *others, last = (1, *stage.shape)
+    is_short = isinstance(last, int) and 1 < last <= MOST_CHANNELS
+    return len(stage.shape) - 1 if is_short and highest(others[-1]) > 2 * MOST_CHANNELS else None
+
+
+def keeps_pixels_whole(bodies: Mapping[Stage, Expr], own: Set[Stage]) -> bool:
+    """Whether every stage treats a pixel's channels alike, so that a row of pixels is one run that needs no shuffle."""
+
+    def runs_along(node: Expr, x: Symbol, c: Symbol) -> bool:
+        if not isinstance(node, Read) or node.symbols.isdisjoint((x, c)):
+            return not any(c in symbols_of(size) for size in node.sizes)
+        if node.indices[-1] is not c or node.tensor.shape[-1] != c.high + 1 or len(node.indices) < 2:
+            return False
+        *rows, column, _ = node.indices
+        is_unit = stride_along(unclamped(column, node.tensor.shape[-2]), x) == 1 or _is_mirrored(column, x)
+        return is_unit and not any(symbols_of(at) & {x, c} for at in rows)
+
+    return all(
+        stage not in own and not stage.reducer and all(runs_along(node, *stage.axes[-2:]) for node in walk(body))
+        for stage, body in bodies.items()
+        if channel_axis(stage) is not None and not isinstance(stage, Update)
+    )
+
+
+def lanes_for(target: Target, body: Expr) -> int:
+    """As many as fill a register with the narrowest type, while the widest takes at most two."""
+    # Positions are int64, but most of their arithmetic is the same in all lanes, or folds.
+    nodes = [node for node in walk(body) if node.dtype != I64 or isinstance(node, Read) or node is body]
+    widths = [target.lanes(node.dtype) for node in nodes if node.dtype != BOOL and node.symbols] or [16]
+    by_lane = any(isinstance(node, Lookup) for node in nodes)
+    return min(max(widths), 2 * min(widths), 16 if by_lane else MOST_LANES, target.lanes(U8))
+
+
+def instructions(body: Expr) -> float:
+    """Roughly how many vector instructions a formula takes."""
+    costs = {Opcode.CAST: 0.25, Opcode.BITCAST: 0, Opcode.DIV: 4, Opcode.SQRT: 6}
+    return 0.25 + sum(
+        costs.get(node.opcode, 1) if isinstance(node, Operation) else 16 if isinstance(node, Lookup) else 1
+        for node in walk(body)
+        if not isinstance(node, Constant)
+    )
+
+
+def shared_axis(total: Stage) -> int | None:
     """The nearest axis along which a vector that the reduction loads stays the same."""
+    if not (long := _long_axes(total)):
+        return None
     loaded = [read for read in reads(total.body) if total.axes[long[-1]] in read.symbols]
     shared = (place for place in reversed(long[:-1]) if all(total.axes[place] not in x.symbols for x in loaded))
     return next(shared, None) if loaded else None
+
+
+def _long_axes(stage: Stage) -> list[int]:
+    return [place for place, size in enumerate(stage.shape[: channel_axis(stage)]) if size != 1]
+
+
+def _is_enlarged(body: Expr, column: Symbol) -> bool:
+    """Whether it reads at half the column. Even and odd columns then share their loads, and need no shuffle."""
+    indices = (unclamped(*pair) for read in reads(body) for pair in zip(read.indices, read.tensor.shape, strict=True))
+    atoms = (atom for at in indices for monomial in terms_of(at) for atom in monomial)
+    return any(isinstance(atom, Quotient) and atom.right == 2 and column in atom.symbols for atom in atoms)
+
+
+def _is_mirrored(at: Size, column: Symbol) -> bool:
+    """Whether it is the column, moved and then reflected or wrapped at the ends."""
+    if isinstance(at, Minimum):
+        return _is_mirrored(at.left, column) or _is_mirrored(at.right, column)
+    return isinstance(at, Remainder) and stride_along(at.left, column) == 1

@@ -6,6 +6,7 @@ or a norm. Any other, such as a window's, is done by the thread that owns the el
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -28,6 +29,7 @@ from tensorkiln.schedules.gpu.rows import Rows
 from tensorkiln.schedules.gpu.tiles import Tiled
 from tensorkiln.schedules.gpu.tilings import Tiling
 from tensorkiln.schedules.gpu.workloads import TiledFamily, best_tilings
+from tensorkiln.schedules.sites import Sites
 
 _SHORTEST_ROW = 16
 _MOST_RECOMPUTED = 2
@@ -79,9 +81,11 @@ class Blocks(Streaming):
         for contraction, chosen in tiled.items():
             contraction.schedule(s, chosen)
         stored = {copies[consumer] for consumer in totals}
-        for stage in s.stages:
-            if stage not in s.placements and (stage in stored or _is_read_often(s, stage)):
+        sites = Sites()
+        for stage in reversed(s.stages):
+            if stage not in s.placements and (stage in stored or _is_read_often(stage, sites)):
                 s.compute_root(stage)
+            (sites.store if stage in s.placements else sites.inline)(stage)
         consumers = {copies[total]: copies[consumer] for total, consumer in consumers.items()}
         return self._completed(s, consumers, {*s.programs, *s.inside_programs}, scale)
 
@@ -135,9 +139,9 @@ def _is_along_row(total: Stage) -> bool:
     return is_long and runs_along_terms(total, long[-1] if long else None)
 
 
-def _is_read_often(s: Schedule, stage: Stage) -> bool:
-    counts = (sum(read.tensor is stage for read in reads(reader.body)) for reader in s.stages)
-    return any(isinstance(node, Operation) for node in walk(stage.body)) and max(counts) > _MOST_RECOMPUTED
+def _is_read_often(stage: Stage, sites: Sites) -> bool:
+    times = max(Counter(reader for reader, _ in sites.of(stage)).values(), default=0)
+    return any(isinstance(node, Operation) for node in walk(stage.body)) and times > _MOST_RECOMPUTED
 
 
 def _scalars_of_row(root: Stage, count: int, bodies: Mapping[Stage, Expr], done: set[Stage]) -> list[Stage]:

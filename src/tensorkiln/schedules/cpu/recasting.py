@@ -1,0 +1,128 @@
+"""Changes to a user's algorithm that let it be scheduled better, and that keep its meaning as a schedule would."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass
+from functools import reduce
+
+from tensorkiln.core.dtypes import I8, I16, I32, U8, DType
+from tensorkiln.core.symbolic import ceil_div, highest, index, product
+from tensorkiln.core.target import Target
+from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, define, extent_of, tensors_behind
+from tensorkiln.kernel.copying import copied
+from tensorkiln.kernel.expr import Expr, Opcode, Operation, guard, substitute, walk
+from tensorkiln.kernel.factoring import as_reduction, factored
+from tensorkiln.kernel.instructions import Word, dot_product_for
+from tensorkiln.kernel.schedule import Schedule
+from tensorkiln.kernel.statements import LoopKind
+from tensorkiln.kernel.updates import Update
+from tensorkiln.schedules.costs import sized
+from tensorkiln.schedules.cpu.stage_loops import channel_axis, shared_axis
+
+_STRIPS = 16
+_UPDATES_PER_ELEMENT = 8
+"""With fewer for each element of the strips' copies, clearing and merging those costs more than threads save."""
+_SMALL_TABLE = 4096
+"""Elements whose copies cost too little to matter, if the update turns out to be short."""
+_FEWEST_TERMS = 8
+_MOST_UNROLLED_NODES = 600
+
+
+@dataclass(frozen=True)
+class Recasting:
+    """Each field names the stages that get one change."""
+
+    factored: frozenset[str] = frozenset()
+    """An associative update takes its parallel form."""
+    in_words: frozenset[str] = frozenset()
+    """A product of narrow integers becomes one of words, for the target's dot-product instruction."""
+    written_out: frozenset[str] = frozenset()
+    """A short reduction becomes a plain formula."""
+
+    @staticmethod
+    def of(output: Stage, writes_out: bool) -> Recasting:
+        def names(gains: Callable[[Stage], object]) -> frozenset[str]:
+            return frozenset(x.name for x in tensors_behind(output) if isinstance(x, Stage) and gains(x))
+
+        return Recasting(
+            names(_is_worth_factoring), names(_narrow_factors), names(lambda x: writes_out and _is_small(x))
+        )
+
+    def beside(self, s: Schedule, consumers: Mapping[Stage, Stage], own: Set[Stage], target: Target) -> Recasting:
+        """Without the changes that a user's schedule, made on the algorithm as it is written, would not survive."""
+        scheduled = {x.owner.name for x in s.stages if isinstance(x, Update) and (x in own or s.placements[x])}
+        for total, consumer in consumers.items():
+            vectors = [(loop.axis, loop.lanes) for loop in s.loops(consumer) if loop.kind == LoopKind.VECTOR]
+            fills_registers = consumer not in own or vectors == [(*consumer.axes[-1:], target.lanes(I32))]
+            if not (fills_registers and own.isdisjoint(tensors_behind(total))):
+                scheduled |= {total.name, consumer.name}
+        return Recasting(self.factored - scheduled, self.in_words - scheduled)
+
+    def apply(self, output: Stage, target: Target) -> Stage:
+        def wrap(original: Stage, stage: Stage) -> Stage:
+            if stage.name in self.factored and _is_worth_factoring(stage):
+                return factored(stage, _STRIPS)
+            if stage.name in self.in_words and (factors := _narrow_factors(stage)):
+                return _in_words(stage, *factors, target)
+            return _written_out(stage) if stage.name in self.written_out and _is_small(stage) else stage
+
+        return copied(output, {}, wrap=wrap)
+
+
+def _is_worth_factoring(stage: Stage) -> bool:
+    if len(stage.updates) != 1 or (update := stage.updates[0]).free_axes or not update.axes:
+        return False
+    elements, steps = product(stage.shape), product(update.shape)
+    is_long = sized(steps) >= _UPDATES_PER_ELEMENT * _STRIPS * sized(elements)
+    may_be_long = not isinstance(steps, int) and highest(elements) <= _SMALL_TABLE
+    return (is_long or may_be_long) and as_reduction(update) is not None
+
+
+def _narrow_factors(total: Stage) -> tuple[Expr, Expr] | None:
+    """In an int32 contraction of 8-bit or 16-bit integers: the factor that ignores the columns, and the other."""
+    if total.reducer != Reducer.SUM or total.dtype != I32 or channel_axis(total) or shared_axis(total) is None:
+        return None
+    match total.body:
+        case Operation(Opcode.MUL, _, (Operation(Opcode.CAST, _, (a,)), Operation(Opcode.CAST, _, (b,)))):
+            left, right = sorted((a, b), key=lambda factor: total.axes[-1] in factor.symbols)
+            is_narrow = {a.dtype, b.dtype} <= {U8, I8, I16} and sized(extent_of(total.reduced[-1])) >= _FEWEST_TERMS
+            if is_narrow and total.axes[-1] in right.symbols - left.symbols and total.axes[-1].high != 0:
+                return left, right
+    return None
+
+
+def _in_words(total: Stage, left: Expr, right: Expr, target: Target) -> Stage:
+    instruction = dot_product_for(target)
+    if (instruction.left, instruction.right, instruction.accumulator) != (left.dtype, right.dtype, I32):
+        instruction = dot_product_for(target, I16)
+    *outer, term = total.reduced
+    word = index(term.name, ceil_div(extent_of(term), instruction.depth))
+
+    def packed(side: str, factor: Expr, dtype: DType) -> Expr:
+        places = (instruction.depth * word + n for n in range(instruction.depth))
+        parts = tuple(guard([term.high - at], substitute(factor, {term: at}).cast(dtype), 0) for at in places)
+        used = [axis for axis in (*total.axes[:-1], *outer) if axis in factor.symbols]
+        axes = (*used, word, *(axis for axis in total.axes[-1:] if axis in factor.symbols))
+        return define(f"{total.name}.{side}", axes, Word(I32, parts))[axes]
+
+    dot = instruction(packed("left", left, instruction.left), packed("right", right, instruction.right))
+    return define(total.name, total.axes, Reduction(Reducer.SUM, (*outer, word), dot))
+
+
+def _is_small(total: Stage) -> bool:
+    """A window of a few taps is a stencil like any other. A product is better off with its register tile."""
+    if not total.reducer:
+        return False
+    terms = math.prod(highest(extent_of(axis)) if isinstance(axis.high, int) else math.inf for axis in total.reduced)
+    is_short = 0 < terms * len(list(walk(total.body))) <= _MOST_UNROLLED_NODES and terms <= 64
+    return is_short and total.planes == 1 and sum(size != 1 for size in total.shape) > 1 and shared_axis(total) is None
+
+
+def _written_out(total: Stage) -> Stage:
+    assert total.reducer
+    positions = itertools.product(*(range(axis.highest + 1) for axis in total.reduced))
+    terms = (substitute(total.body, dict(zip(total.reduced, at, strict=True))) for at in positions)
+    return define(total.name, total.axes, reduce(total.reducer.extend, terms, total.reducer.identity(total.dtype)))
