@@ -62,7 +62,7 @@ def test_a_window_is_stored_outside_its_loop_and_folded():
         s.compute_at(stage, s.loops(out)[0])
         s.store_at(stage, None)
     (function,) = lower(s).functions
-    before = [each for each in statements_in(function.body)][:5]
+    before = list(statements_in(function.body))[:5]
     assert [highest(each.buffer.size) // 16 for each in before if isinstance(each, Allocate)] == [7, 4, 2]
 
 

@@ -47,6 +47,7 @@ def c_function(function: Function, family: str, printer: FunctionPrinter | None 
 
 class FunctionPrinter:
     UNROLL = "#pragma GCC unroll"
+    HAS_SHUFFLES = True
 
     def __init__(self, scopes: Scopes) -> None:
         self._scopes = scopes
@@ -85,7 +86,7 @@ class FunctionPrinter:
         self._values.forget()
 
     def _statements(self, block: Block) -> None:
-        for first, *others in interleaving_runs(block):
+        for first, *others in interleaving_runs(block) if self.HAS_SHUFFLES else zip(block):
             if others:
                 assert isinstance(first, For)
                 stores = [each for each in statements_in((first, *others)) if isinstance(each, Store)]

@@ -31,6 +31,8 @@ class _NarrowPrinter(FunctionPrinter):
 class _ScalarPrinter(_NarrowPrinter):
     """Prints strict C11, but for the spellings of the target's own instructions. scalar.h is its prelude."""
 
+    HAS_SHUFFLES = False
+
     def __init__(self, scopes: Scopes, has_fma: bool) -> None:
         super().__init__(scopes)
         self._values = _ScalarValuePrinter(scopes, has_fma)

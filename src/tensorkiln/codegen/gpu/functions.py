@@ -25,6 +25,7 @@ def device_function(function: Function, family: str) -> CFunction:
 
 class _DevicePrinter(FunctionPrinter):
     UNROLL = "#pragma unroll"
+    HAS_SHUFFLES = False
     _values: DeviceValuePrinter
 
     def __init__(self, function: Function) -> None:
