@@ -12,6 +12,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -157,6 +158,16 @@ def convnext(transformers: Any) -> Any:
     return transformers.ConvNextForImageClassification(transformers.ConvNextConfig(layer_scale_init_value=0.3))
 
 
+def untrained(kind: str, **settings: object) -> Callable[[Any], Any]:
+    """A class of transformers, with the defaults of its config but for these."""
+    return lambda transformers: (model := getattr(transformers, kind))(model.config_class(**settings))
+
+
+def network(name: str, *arguments: object) -> Maker:
+    """One of networks.py, which is imported only to make it."""
+    return exported(lambda transformers: getattr(import_module("networks"), name)(*arguments), settle=True)
+
+
 def pretrained(kind: str, name: str, **options: object) -> Callable[[Any], Any]:
     return lambda transformers: getattr(transformers, kind).from_pretrained(name, **options)
 
@@ -170,6 +181,11 @@ DETECTOR, RECOGNISER = (
 GPT2 = exported(pretrained("AutoModelForCausalLM", "distilbert/distilgpt2", use_cache=False))
 WHISPER = exported(lambda transformers: pretrained("AutoModel", "openai/whisper-tiny")(transformers).encoder)
 WAV2VEC2 = exported(lambda transformers: transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(num_hidden_layers=2)))
+B0 = {"image_size": 224, "width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+EFFICIENTNET = untrained("EfficientNetForImageClassification", num_labels=1000, **B0)
+DEEPLAB = untrained("MobileNetV2ForSemanticSegmentation", num_labels=21, output_stride=16)
+SWIN = untrained("SwinForImageClassification", depths=[2, 2, 2, 2], attn_implementation="eager")
+MOBILEVIT = untrained("MobileViTForImageClassification", num_labels=1000)
 
 SUITES = {
     "main": [
@@ -193,6 +209,22 @@ SUITES = {
         Benchmark("ocr-rec", RECOGNISER, stripes("x", 48, 320)),
         Benchmark("whisper", WHISPER, noise("input_features", 1, 80, 3000)),
         Benchmark("wav2vec2", WAV2VEC2, noise("samples", 1, 32000)),
+    ],
+    "kinds": [
+        Benchmark("efficientnet", exported(EFFICIENTNET, settle=True), PICTURE),
+        Benchmark("deeplab", exported(DEEPLAB, settle=True), noise("pixel_values", 1, 3, 513, 513)),
+        Benchmark("shufflenet", network("shufflenet"), PICTURE),
+        Benchmark("mobilevit", exported(MOBILEVIT, settle=True), noise("pixel_values", 1, 3, 256, 256)),
+        Benchmark("swin", exported(SWIN), PICTURE),
+        Benchmark("detector", network("Detector"), noise("image", 1, 3, 640, 640)),
+        Benchmark("unet", network("UNet", 2, (3, 32, 64, 128, 256)), noise("image", 1, 3, 256, 256)),
+        Benchmark("unet3d", network("UNet", 3, (1, 16, 32, 64)), noise("image", 1, 1, 48, 48, 48)),
+        Benchmark("generator", network("generator"), noise("noise", 1, 100, 1, 1)),
+        Benchmark("stylizer", network("stylizer"), noise("image", 1, 3, 224, 224)),
+        Benchmark("vocoder", network("vocoder"), noise("spectrogram", 1, 80, 100)),
+        Benchmark("keywords", network("keyword_spotter"), noise("spectrogram", 1, 1, 49, 10)),
+        Benchmark("commands", network("command_spotter"), noise("spectrogram", 1, 64, 128)),
+        Benchmark("bilstm", network("recurrent"), noise("features", 100, 16, 128)),
     ],
 }
 BY_NAME = {benchmark.name: benchmark for benchmark in itertools.chain(*SUITES.values())}
