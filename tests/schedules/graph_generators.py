@@ -13,7 +13,7 @@ from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.movement import Gather, concat, pad
 from tensorkiln.ops.primitives.packed import Unpack
 from tensorkiln.ops.primitives.reduce import Normalize, Softmax, reduce
-from tensorkiln.ops.primitives.reindex import broadcast_to, reindex, reshape, slice_axis, transpose
+from tensorkiln.ops.primitives.reindex import broadcast_to, move_axis, reindex, reshape, slice_axis, transpose
 from tensorkiln.ops.primitives.window import Window, conv, pool
 
 ROW_TILES = (2, 3, 4, 6, 12)
@@ -117,6 +117,41 @@ def winograd(s, size=None):
     padding = tuple(s.pick((0, 0), (n // 2, n // 2), (0, n)) for n in size)
     window = Window(size, (1,) * len(size), (1,) * len(size), padding)
     return _convolution(s, window, 1, max(s.edge(s.lanes), 8), _columns(s), s.weights)
+
+
+def general_winograd(s):
+    """Strides, dilations, groups, volumes, and filters that have to be cut into parts."""
+    rank, groups = s.pick(1, 2, 2, 3), s.pick(1, 1, 2, 3)
+    window = window_of(s, rank, sizes=(3, 3, 2, 4, 9) if rank < 3 else (1, 3, 3), steps=(1, 2, 2, 3, 1))
+    return _convolution(s, window, groups, s.pick(8, 9, s.lanes + 8), s.edge(s.lanes), s.weights)
+
+
+def _widely_padded(s):
+    size = tuple(s.pick(2, 3, 5) for _ in range(s.pick(1, 2, 2)))
+    strides, dilations = (tuple(s.pick(*options) for _ in size) for options in ((1, 1, 2, 3), (4, 9)))
+    totals = [(n - 1) * dilation for n, dilation in zip(size, dilations, strict=True)]
+    return Window(size, strides, dilations, tuple(s.pick((n // 2 + 8, n // 2), (n + 8, 0), (0, n + 8)) for n in totals))
+
+
+def widely_padded(s):
+    return _convolution(s, _widely_padded(s), s.pick(1, 1, 2), s.pick(2, 3, 4), _columns(s))
+
+
+def widely_padded_channels(s):
+    window, channels = _widely_padded(s), max(_columns(s), 2)
+    if s.pick(False, True):
+        return _convolution(s, window, channels, 1, 1)
+    return finished(s, pool(s.pick(Reducer.MAX, Reducer.SUM), source(s, *image_shape(s, window), channels), window))
+
+
+def planes(s):
+    """A window on an image that lies channel by channel."""
+    window, channels = window_of(s, s.pick(1, 2, 2, 3)), s.pick(2, 3, 5)
+    batch, *space, width = image_shape(s, window)
+    x = move_axis(s.input(batch, channels, *space, width + s.pick(0, 2 * s.lanes, 9 * s.lanes)), 1, -1)
+    is_pool, filters = s.pick(False, True), s.weights(channels, 1, *window.size)
+    y = pool(s.pick(Reducer.MAX, Reducer.SUM), x, window) if is_pool else conv(x, filters, window, channels)
+    return move_axis(y, -1, 1)
 
 
 def depthwise(s):

@@ -1,6 +1,7 @@
 """Every kernel family against NumPy, under a seeded sample of the candidates that the tuner may pick."""
 
 import zlib
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from property_tests import seeds
 from schedules import graph_generators
 from schedules.candidate_checks import TARGETS, check_generated
-from tensorkiln.algorithms.winograd import POINT_COUNTS
+from tensorkiln.algorithms.bilinear import POINT_COUNTS
 from tensorkiln.kernel.attention_stages import KeyWindow
 from tensorkiln.ops.primitives.attention import Attention
 from tensorkiln.ops.primitives.reindex import transpose
@@ -23,6 +24,10 @@ FAMILIES = [
     (graph_generators.one_and_three_axes, "contraction"),
     (graph_generators.grouped, "contraction"),
     (graph_generators.winograd, "winograd"),
+    (graph_generators.general_winograd, "winograd"),
+    (graph_generators.widely_padded, "clamped_contraction"),
+    (graph_generators.widely_padded_channels, "clamped_window"),
+    (graph_generators.planes, "planar_window"),
     (graph_generators.depthwise, "window"),
     (graph_generators.pooling, "window"),
     (graph_generators.band, "band"),
@@ -47,6 +52,13 @@ def test_family(draw, family, target):
     assert any(label.startswith(family) for label in labels)
 
 
+@pytest.mark.parametrize("draw", [graph_generators.dense, graph_generators.direct, graph_generators.winograd])
+def test_tiles_of_half_the_width(draw, monkeypatch):
+    monkeypatch.setitem(TARGETS, "split", replace(TARGETS["host"], vector_bytes=64, registers=32, splits_vectors=True))
+    monkeypatch.setattr(graph_generators, "_columns", lambda s: s.pick(21, 24))
+    assert any("x24" in label for label in check_generated(draw, seeds_for(draw.__name__, 2), "split", "x24"))
+
+
 def test_chunks_of_one_key_that_most_queries_do_not_see():
     def draw(s):
         keys = transpose(s.input(1, 1, 8), (0, 2, 1))
@@ -63,7 +75,7 @@ def test_chunks_of_one_key_that_most_queries_do_not_see():
 def test_winograd_with_every_point_count(size, points):
     wanted = f"points=({points if size[0] > 1 else 1},{points})"
     labels = check_generated(
-        partial(graph_generators.winograd, size=size), seeds_for(wanted + str(size), 2), "host", wanted
+        partial(graph_generators.winograd, size=size), seeds_for(wanted + str(size), 3), "host", wanted
     )
     assert any(wanted in label for label in labels)
 

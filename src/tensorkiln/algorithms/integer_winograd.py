@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from tensorkiln.algorithms.winograd import Transform, combination
+from tensorkiln.algorithms.bilinear import ToomCook, combination
 from tensorkiln.kernel.expr import Expr
 
 POINT_COUNTS = (4, 6)
@@ -21,7 +21,7 @@ _INPUT_GAIN = {1: 1, 4: 2, 6: 10}
 
 
 @dataclass(frozen=True)
-class IntegerTransform(Transform):
+class IntegerTransform(ToomCook):
     whole_scale: int = 0
     """For the last axis to be transformed: the product of all axes' scales. For the others, zero."""
 
@@ -56,7 +56,7 @@ class IntegerTransform(Transform):
         return [(output if inverse == 1 else output * inverse) >> shift for output in outputs]
 
 
-def exact_transforms(points: int, window: Sequence[int], result_bits: int) -> list[Transform] | None:
+def exact_transforms(points: int, window: Sequence[int], result_bits: int) -> list[ToomCook] | None:
     """One for each axis, unless some value could outgrow its bits."""
     plain = [IntegerTransform(points - taps + 1 if taps > 1 else 1, taps) for taps in window]
     scale = math.prod(each.scale for each in plain)

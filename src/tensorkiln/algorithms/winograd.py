@@ -1,117 +1,106 @@
-"""Winograd's minimal filtering: a stride-1 convolution in fewer multiplications.
+"""Winograd convolution: a tile of outputs in fewer multiplications, by a bilinear algorithm along each axis.
 
-Along one axis, `m` outputs of a filter with `r` taps take `m + r - 1` products instead of `m * r`.
-Filter and input are evaluated as polynomials at 0, a few pairs of opposite points, and infinity;
-multiplied there; and interpolated back. The rounding error grows with the number of points, and
-a NaN or an infinity in the input spreads over its whole tile.
+An algorithm takes a few taps. A filter that is longer, or has a stride that the algorithm does not, is cut into
+*parts*, whose products are summed like those of further channels. With a dilation, a tile's pixels lie that far apart.
+A NaN or an infinity in the input spreads over its whole tile.
 """
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from functools import cached_property
 from typing import NamedTuple
 
-from tensorkiln.core.indexing import unflatten
+from tensorkiln.algorithms.bilinear import POINT_COUNTS, Bilinear, Polyphase, ToomCook
+from tensorkiln.core.indexing import flatten, unflatten
 from tensorkiln.core.symbolic import Shape, Size, ceil_div, highest, index, product
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, Times, compute, define
-from tensorkiln.kernel.expr import Expr, Operand, case, fma
+from tensorkiln.kernel.expr import Expr, Operand, case, guard
 from tensorkiln.ops.primitives.movement import padded
 from tensorkiln.ops.primitives.window import Window
 
-_POSITIVE_POINTS = (Fraction(1), Fraction(2), Fraction(1, 2))
-POINT_COUNTS = (4, 6, 8)
-"""With 8 points on both axes the error is about 1e-5 of the largest output. With 10 it would pass 1e-4."""
+_MOST_POINTS = 6**3
+"""Of a tile. With more, the error would pass that of 8 points on two axes, and a tile would not fit in L1."""
 
 
 @dataclass(frozen=True)
-class Transform:
-    """F(outputs, taps) along one axis. F(1, 1) is the identity."""
+class AxisTiling:
+    """How one spatial axis is cut into tiles, and the filter along it into parts."""
 
-    outputs: int
-    taps: int
+    transform: Bilinear
+    size: int
+    stride: int
+    dilation: int
 
     @property
-    def points(self) -> int:
-        return self.outputs + self.taps - 1
+    def _phases(self) -> int:
+        """A part has every so many taps."""
+        return self.stride // self.transform.stride
 
-    @cached_property
-    def _pairs(self) -> tuple[Fraction, ...]:
-        return _POSITIVE_POINTS[: self.points // 2 - 1]
+    @property
+    def parts(self) -> int:
+        return self._phases * -(-self.size // (self._phases * self.transform.taps))
 
-    @cached_property
-    def finite(self) -> list[Fraction]:
-        return [Fraction(0), *(signed for point in self._pairs for signed in (point, -point))]
+    @property
+    def products(self) -> float:
+        """For each output."""
+        return self.parts * self.transform.points / self.transform.outputs
 
-    def weight(self, point: Fraction) -> Fraction:
-        """What the product at a point must be divided by. Opposite points have the same."""
-        return math.prod((point - other for other in self.finite if other != point), start=Fraction(1))
+    @property
+    def span(self) -> int:
+        """The outputs that as many tiles as the dilation cover between them."""
+        return self.transform.outputs * self.dilation
 
-    def share_of(self, point: Fraction | None) -> Fraction:
-        """The factor that is left for the product at a point, or at infinity. Here the filters have taken it all."""
-        return Fraction(1)
+    def count(self, outputs: Size) -> Size:
+        return ceil_div(outputs, self.span) * self.dilation
 
-    def of_filter(self, taps: Sequence[Expr]) -> list[Expr]:
-        rows = ([point**n / self.weight(point) for n in range(self.taps)] for point in self.finite)
-        return [*(combination(row, taps) for row in rows), taps[-1]]
+    def output(self, tile: Size, step: Size) -> Size:
+        return tile // self.dilation * self.span + tile % self.dilation + step * self.dilation
 
-    def of_input(self, pixels: Sequence[Expr]) -> list[Expr]:
-        def vanishing_except(point: Fraction | None) -> list[Fraction]:
-            """The coefficients of the monic polynomial that is zero at every other finite point."""
-            coefficients = [Fraction(1)]
-            for root in (other for other in self.finite if other != point):
-                coefficients = [
-                    a - root * b for a, b in zip([Fraction(), *coefficients], [*coefficients, Fraction()], strict=True)
-                ]
-            return coefficients
+    def tap(self, part: Size, step: Size) -> Size:
+        """It may lie past the filter's end."""
+        return (part // self._phases * self.transform.taps + step) * self._phases + part % self._phases
 
-        values = [combination(vanishing_except(Fraction(0)), pixels)]
-        for point in self._pairs:  # Opposite points share their even and odd halves.
-            row = vanishing_except(point)
-            even, odd = combination(row[::2], pixels[::2]), combination([c / point for c in row[1::2]], pixels[1::2])
-            values += [combination([Fraction(1), signed], [even, odd]) for signed in (point, -point)]
-        return [*values, combination(vanishing_except(None), pixels)]
-
-    def to_outputs(self, products: Sequence[Expr]) -> list[Expr]:
-        at_zero, *paired, at_infinity = products
-        halves = [[a + b, a - b] for a, b in zip(paired[::2], paired[1::2], strict=True)]
-        return [
-            combination(
-                [
-                    (n == 0) * self.share_of(Fraction(0)),
-                    (n == self.outputs - 1) * self.share_of(None),
-                    *(point**n * self.share_of(point) for point in self._pairs),
-                ],
-                [at_zero, at_infinity, *(half[n % 2] for half in halves)],
-            )
-            for n in range(self.outputs)
-        ]
+    def pixel(self, tile: Size, part: Size, step: Size) -> Size:
+        """In the padded image."""
+        return self.output(tile, 0) * self.stride + self.tap(part, step) * self.dilation
 
 
-def combination(coefficients: Sequence[Fraction], values: Sequence[Expr]) -> Expr:
-    """The weighted sum in one instruction for each term after the first."""
-    terms = sorted(((c, x) for c, x in zip(coefficients, values, strict=False) if c), key=lambda term: term[0] != 1)
-    (first, total), *rest = terms
-    total = total if first == 1 else total * float(first)
-    for coefficient, x in rest:
-        total = total + x if coefficient == 1 else total - x if coefficient == -1 else fma(x, float(coefficient), total)
-    return total
+def tilings_with(transforms: Sequence[Bilinear], window: Window) -> list[AxisTiling]:
+    return list(map(AxisTiling, transforms, window.size, window.strides, window.dilations))
+
+
+def worthwhile_tilings(window: Window) -> Iterator[list[AxisTiling]]:
+    """For each number of points, the algorithms that multiply least. A volume's depth may take fewer points."""
+    axes = list(zip(window.size, window.strides, window.dilations, strict=True))
+    for points in POINT_COUNTS:
+        last_two = [_best_tiling(points, *axis) for axis in axes[-2:]]
+        for outer in dict.fromkeys(tuple(_best_tiling(n, *axis) for axis in axes[:-2]) for n in (1, 4, min(points, 6))):
+            tilings = [*outer, *last_two]
+            if 1 < highest(product(each.transform.points for each in tilings)) <= _MOST_POINTS:
+                yield tilings
+
+
+def _best_tiling(points: int, size: int, stride: int, dilation: int) -> AxisTiling:
+    """The identity comes first, so it is taken unless another saves products. Each part costs a transform too."""
+    transforms: list[Bilinear] = [ToomCook(1, 1), *(ToomCook(points - taps + 1, taps) for taps in range(2, points))]
+    if stride > 1 and size == stride + 1 and points > 1:
+        transforms = [Polyphase(ToomCook(points - 1, 2), stride)]
+    options = [AxisTiling(each, size, stride, dilation) for each in transforms]
+    return min(options, key=lambda option: (option.products, option.parts))
 
 
 class WinogradStages(NamedTuple):
     """Each chain starts with its plain source, and has one more stage for each transformed axis."""
 
     filters: list[Stage]
-    """`[*points, inputs, outputs]`."""
+    """`[*points, group, part, inputs, outputs]`."""
     inputs: list[Stage]
-    """`[*points, tile, inputs]`."""
+    """`[*points, group, tile, part, inputs]`."""
     sums: Stage
     outputs: list[Stage]
-    """`[*points, tile, outputs]`, and in the end `[*pixel in the tile, tile, outputs]`."""
+    """`[*points, group, tile, outputs]`, and in the end `[*pixel in the tile, group, tile, outputs]`."""
     position: Shape
     """Where an element of the last stage is in the convolution's result, ..."""
     margins: Shape
@@ -122,45 +111,59 @@ def winograd(
     x: Tensor,
     filters: Tensor,
     window: Window,
-    transforms: Sequence[Transform],
+    tilings: Sequence[AxisTiling],
     times: Times = operator.mul,
     fill: Operand = 0,
 ) -> WinogradStages:
-    """An ungrouped `Conv` with strides and dilations of 1."""
-    *_, channels, outputs = filters.shape
+    """What `Conv` computes."""
+    groups, *_, channels, outputs = filters.shape
     images, *space, _ = window.result_shape(x.shape, outputs)
-    grid = (images, *(ceil_div(size, t.outputs) for size, t in zip(space, transforms, strict=True)))
-    overhangs = (count * t.outputs - size for count, t, size in zip(grid[1:], transforms, space, strict=True))
-    padding = [(before, after + more) for (before, after), more in zip(window.padding, overhangs, strict=True)]
-    source = padded(x, ((0, 0), *padding, (0, 0)), fill)
+    grid = (images, *(each.count(size) for each, size in zip(tilings, space, strict=True)))
+    transforms, parts = [each.transform for each in tilings], [each.parts for each in tilings]
+    ends = (
+        each.pixel(n - 1, each.parts - 1, each.transform.points - 1) for each, n in zip(tilings, grid[1:], strict=True)
+    )
+    sides = zip(window.padding, x.shape[1:-1], ends, strict=True)
+    source = padded(x, ((0, 0), *((before, end + 1 - before - size) for (before, _), size, end in sides), (0, 0)), fill)
 
-    def pixel(within: Sequence[Size], tile: Size) -> Shape:
+    def tap(*i: Size) -> Expr:
+        *steps, group, part, channel, output = i
+        at = list(map(AxisTiling.tap, tilings, unflatten(part, parts), steps))
+        margins = [size - 1 - place for size, place in zip(window.size, at, strict=True)]
+        return guard(margins, filters[group, *at, channel, output], 0)
+
+    def pixel(*i: Size) -> Expr:
+        *steps, group, tile, part, channel = i
         image, *corner = unflatten(tile, grid)
-        return (image, *(at * t.outputs + step for at, t, step in zip(corner, transforms, within, strict=True)))
+        at = map(AxisTiling.pixel, tilings, corner, unflatten(part, parts), steps)
+        return source[image, *at, group * channels + channel]
 
-    points = tuple(t.points for t in transforms)
-    taps = compute("taps", filters.shape[1:], lambda *i: filters[0, *i])
-    patches = compute("patches", (*points, product(grid), channels), lambda *i: source[*pixel(i[:-2], i[-2]), i[-1]])
+    points, terms = tuple(each.points for each in transforms), (product(parts), channels)
+    taps = compute("taps", (*(each.taps for each in transforms), groups, *terms, outputs), tap)
+    patches = compute("patches", (*points, groups, product(grid), *terms), pixel)
     left = _along_each_axis("spectrum", patches, transforms, lambda t, line: t.of_input(line))
     right = _along_each_axis("response", taps, transforms, lambda t, line: t.of_filter(line))
-    channel = index("channel", channels)
+    term = tuple(map(index, ("part", "channel"), terms))
 
     def dot(*i: Size) -> Reduction:
-        return Reduction(Reducer.SUM, (channel,), times(left[-1][*i[:-1], channel], right[-1][*i[:-2], channel, i[-1]]))
+        return Reduction(Reducer.SUM, term, times(left[-1][*i[:-1], *term], right[-1][*i[:-2], *term, i[-1]]))
 
-    sums = compute("sums", (*points, product(grid), outputs), dot)
+    sums = compute("sums", (*points, groups, product(grid), outputs), dot)
     products = compute("products", sums.shape, lambda *i: sums[i])
     results = _along_each_axis("pixels", products, transforms, lambda t, line: t.to_outputs(line))
-    *within, tile, output = results[-1].axes
-    at = pixel(within, tile)
-    margins = tuple(size - 1 - place for size, place in zip(space, at[1:], strict=True))
-    return WinogradStages(right, left, sums, results, (*at, output), margins)
+    *steps, group, tile, output = results[-1].axes
+    image, *corner = unflatten(tile, grid)
+    at = list(map(AxisTiling.output, tilings, corner, steps))
+    margins = tuple(size - 1 - place for size, place in zip(space, at, strict=True))
+    return WinogradStages(
+        right, left, sums, results, (image, *at, flatten((group, output), (groups, outputs))), margins
+    )
 
 
 def _along_each_axis(
-    name: str, source: Stage, transforms: Sequence[Transform], apply: Callable[[Transform, list[Expr]], list[Expr]]
+    name: str, source: Stage, transforms: Sequence[Bilinear], apply: Callable[[Bilinear, list[Expr]], list[Expr]]
 ) -> list[Stage]:
-    def along(before: Stage, axis: int, transform: Transform) -> Stage:
+    def along(before: Stage, axis: int, transform: Bilinear) -> Stage:
         length = highest(before.shape[axis])
         outer, inner = before.axes[:axis], before.axes[axis + 1 :]
         line = apply(transform, [before[*outer, n, *inner] for n in range(length)])

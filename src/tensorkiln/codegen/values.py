@@ -19,7 +19,7 @@ from tensorkiln.codegen.cpu.shuffles import MOST_VECTORS, covering_loads, lane_p
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.core.dtypes import BOOL, F32, I32, I64, DType
 from tensorkiln.core.indexing import coarse_margin, stride_along
-from tensorkiln.core.symbolic import Size, Substitution, Symbol, highest, lowest, symbols_of
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, highest, lowest, maximum, minimum, symbols_of
 from tensorkiln.kernel.expr import (
     COMPARISONS,
     Case,
@@ -311,16 +311,24 @@ class ValuePrinter:
 
     def _load_shuffled(self, load: Load, lanes: Lanes) -> str | None:
         """If the lanes lie in a fixed pattern within a few vectors."""
-        pattern = lane_pattern(load.offset, lanes.variable, lanes.width) if lanes.count == lanes.width else None
+        pattern = lane_pattern(load.offset, lanes.variable, lanes.width)
         if not pattern or not 0 < max(pattern) - min(pattern) < MOST_VECTORS * lanes.width:
             return None
         first, stride = lanes.first(load.offset), stride_along(load.offset, lanes.variable)
         starts, width = covering_loads(pattern, lanes.width)
         is_own = lanes.fit_padding(load.buffer) and not load.buffer.is_constant
-        if is_own and stride == pattern[1] > 1 and isinstance(phase := first % stride, int):
-            starts = [start - phase for start in range(0, stride * width, width)]  # The other phases share these.
+        places: Sequence[Size] = starts
+        if lanes.count != lanes.width:
+            if not (is_own and stride == pattern[1] > 1):
+                return None
+            starts = list(range(0, pattern[1] * width, width))
+            # A load that starts at a lane which counts ends in the padding. The others are not used.
+            places = [minimum(start, pattern[1] * maximum(lanes.count - 1, 0)) for start in starts]
+        elif is_own and stride == pattern[1] > 1 and isinstance(phase := first % stride, int):
+            # The other phases share these.
+            places = starts = [start - phase for start in range(0, stride * width, width)]
         kind = f"{self._memory_type(load.dtype).partition('x')[0]}x{width}"
-        vectors = [f"TK_LOAD({kind}, &{self._element(load.buffer, first + start)})" for start in starts]
+        vectors = [f"TK_LOAD({kind}, &{self._element(load.buffer, first + place)})" for place in places]
         picks = [next((n, at - start) for n, start in enumerate(starts) if at < start + width) for at in pattern]
         return self._as_loaded(load, shuffled(vectors, width, picks))
 

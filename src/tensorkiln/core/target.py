@@ -63,6 +63,8 @@ class Target:
     fma_units: float = 2
     fma_latency: int = 4
     loads_per_cycle: int = 2
+    splits_vectors: bool = False
+    """It works on a vector in two halves, so one of half the width takes half the time."""
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     device: str = ""
@@ -118,6 +120,12 @@ class Target:
     def is_scalar(self) -> bool:
         """Its kernels have no vectors, and `vector_bytes` is the size of a float."""
         return "scalar" in self.lineage
+
+    @property
+    def at_half_width(self) -> "Target":
+        """What a target that splits its vectors is to code that uses only their lower halves."""
+        faster = replace(self, fma_units=2 * self.fma_units, loads_per_cycle=2 * self.loads_per_cycle)
+        return replace(faster, vector_bytes=self.vector_bytes // 2, splits_vectors=False)
 
     def lanes(self, dtype: DType) -> int:
         return 1 if self.is_scalar else self.vector_bytes // dtype.bytes
@@ -288,8 +296,7 @@ def host() -> Target:
 def best_target(platform: str, cpu: Cpu) -> Target:
     best = [target for target in PLATFORMS[platform] if can_run(cpu, target)][-1]
     if "avx512" in best.features and cpu.is_zen3_or_4:
-        # It works on a 512-bit vector in two halves.
-        best = replace(best, fma_units=1, loads_per_cycle=1)
+        best = replace(best, fma_units=1, loads_per_cycle=1, splits_vectors=True)
     l1, l2 = cpu.cache_bytes.get(1, best.l1_bytes), cpu.cache_bytes.get(2, best.l2_bytes)
     return replace(best, name="host", l1_bytes=l1, l2_bytes=l2)
 

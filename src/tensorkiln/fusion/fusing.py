@@ -176,7 +176,8 @@ def _band_pairs(chains: dict[Value, list[Value]], members: dict[Value, list[Valu
     """
     pairs = []
     for output, (window, *_) in chains.items():
-        source = window.operands[0] if isinstance(window.op, Depthwise | Pool) else None
+        is_window = isinstance(window.op, Depthwise | Pool) and not window.op.window.has_wide_padding
+        source = window.operands[0] if is_window else None
         if source and source in chains and list(source.users) == [window]:
             layer, *after = chains[source]
             is_pointwise = type(layer.op) is ScaledMatMul or (

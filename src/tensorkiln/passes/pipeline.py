@@ -20,6 +20,7 @@ from tensorkiln.passes import (
     requantize,
     siblings,
     tied,
+    windows,
 )
 from tensorkiln.passes.weights import weight_rules
 
@@ -47,7 +48,7 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None, precisi
     yield Pass("layout", (layout.merge_index_maps, layout.follow_producers_order), revisit=False)
     # After layout, so that a norm over channels is along the last axis; before folding takes a GELU's factors apart.
     yield Pass("recognize", (recognize.recognize_activation, recognize.recognize_norm))
-    yield Pass("pointwise", (affine.pointwise_conv_to_matmul,))
+    yield Pass("pointwise", (windows.absorb_wide_padding, affine.pointwise_conv_to_matmul))
     on_bytes = (quantized.use_integer_layer, quantized.merge_offsets) if Technique.INTEGER_LAYERS in techniques else ()
     yield Pass("integer", (*on_bytes, quantized.pool_before_decoding, quantized.cancel_requantization))
     # What is left has float inputs. Its weights are decoded now, so that the scales below can fold into them.

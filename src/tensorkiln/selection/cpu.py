@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Set
+from dataclasses import replace
 from typing import Any
 
 from tensorkiln.core.dtypes import I16
@@ -21,18 +22,21 @@ from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
 from tensorkiln.ops.primitives.scaled import RoundRows, ScaledLayer, ScaledMatMul
 from tensorkiln.ops.primitives.state import Append, RaggedAppend
 from tensorkiln.ops.primitives.stepwise import Stepwise
-from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
+from tensorkiln.ops.primitives.window import ClampedWindow, Conv, Depthwise, Pool
 from tensorkiln.schedules.cpu.automatic import Automatic
+from tensorkiln.schedules.cpu.clamped import ClampedDepthwise
 from tensorkiln.schedules.cpu.depthwise import DepthwiseWindow, PointwiseThenDepthwise
 from tensorkiln.schedules.cpu.microkernel import in_two_levels
+from tensorkiln.schedules.cpu.planar import PlanarWindow
 from tensorkiln.schedules.cpu.rounding import byte_rounding, float16_rounding, rounding
 from tensorkiln.schedules.cpu.stepwise import Steps
 from tensorkiln.schedules.cpu.streaming import Map, Rows, Total
 from tensorkiln.schedules.cpu.trees import TreeWalks
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.attention import attentions
-from tensorkiln.selection.contractions import contractions, halo_of, padded_source
+from tensorkiln.selection.contractions import contractions
 from tensorkiln.selection.operands import Operands, appending, is_view
+from tensorkiln.selection.windows import halo_of, orders_of, padded_source, tap_bounds, window_forms
 
 
 def cpu_families(operands: Operands, target: Target, techniques: Set[Technique]) -> Iterator[KernelFamily[Any]]:
@@ -53,7 +57,7 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         case MatMul() | Conv() | IntegerLayer() | ScaledLayer() | ByteMatMul():
             yield from contractions(operands, target, Technique.WINOGRAD in techniques)
         case Depthwise() | Pool():
-            yield _depthwise(target, epilogue, instruction, op, x, *others)
+            yield from _depthwise(target, epilogue, instruction, op, x, *others)
         case Reduce():
             along_rows = all(size == 1 for size in x.shape[op.axes[-1] + 1 :])
             yield Total(target, epilogue, op.algorithm(x), along_rows)
@@ -91,11 +95,18 @@ def automatic_family(operands: Operands, target: Target) -> Iterator[KernelFamil
 
 def _depthwise(
     target: Target, epilogue: Epilogue, instruction: Instruction, op: Depthwise | Pool, x: Tensor, *filters: Tensor
-) -> DepthwiseWindow:
-    totals = op.algorithm(x, *filters)
-    source = padded_source(totals)
-    common = (target, epilogue, totals, source, next(iter(filters), None), halo_of(op.window))
-    for stage in reversed(tensors_behind(x)):
-        if isinstance(stage, Stage) and stage.reducer:
-            return PointwiseThenDepthwise(*common, sums=stage, instruction=instruction)
-    return DepthwiseWindow(*common, source_is_view=is_view(source, contiguous=True))
+) -> Iterator[KernelFamily[Any]]:
+    pointwise = next((each for each in reversed(tensors_behind(x)) if isinstance(each, Stage) and each.reducer), None)
+    orders = orders_of(epilogue, x, op.window.result_shape(x.shape, x.shape[-1]))
+    for window in [op.window] if pointwise else window_forms(op.window, x.shape):
+        totals = replace(op, window=window).algorithm(x, *filters)
+        source = padded_source(totals)
+        common = (target, epilogue, totals, source, next(iter(filters), None), halo_of(window), orders)
+        if pointwise:
+            yield PointwiseThenDepthwise(*common, sums=pointwise, instruction=instruction)
+        elif isinstance(window, ClampedWindow):
+            yield ClampedDepthwise(*common, taps=tap_bounds(window, totals.axes))
+        else:
+            yield DepthwiseWindow(*common, source_is_view=is_view(source, contiguous=True))
+            if orders.cycles_along(-2) < orders.cycles_along(-1) and not target.is_scalar:
+                yield PlanarWindow(target, epilogue, totals, source, halo_of(window), orders)

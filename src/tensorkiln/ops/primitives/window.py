@@ -6,14 +6,26 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tensorkiln.core.dtypes import Array, dtype_of
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
-from tensorkiln.core.symbolic import Shape, Size, Symbol, index
+from tensorkiln.core.symbolic import (
+    Shape,
+    Size,
+    Symbol,
+    at_most,
+    ceil_div,
+    highest,
+    index,
+    lowest,
+    maximum,
+    minimum,
+    typical,
+)
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions, Op, TensorType
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, Times, axes_of, compute
@@ -21,7 +33,9 @@ from tensorkiln.kernel.expr import Operand
 from tensorkiln.ops.primitives.movement import Padding, padded, padded_shape
 from tensorkiln.ops.primitives.primitive import Primitive
 from tensorkiln.ops.primitives.reduce import UFUNCS
-from tensorkiln.ops.primitives.reindex import reindex, reshape, respell, transpose
+from tensorkiln.ops.primitives.reindex import reindex, reshape, respell, slice_axis, transpose
+
+_WIDE_PADDING, _WIDE_DILATED = 32, 8
 
 
 @dataclass(frozen=True)
@@ -47,6 +61,12 @@ class Window:
     @property
     def is_padded(self) -> bool:
         return any(pair != (0, 0) for pair in self.padding)
+
+    @property
+    def has_wide_padding(self) -> bool:
+        """So wide that on a small image most taps would lie in it."""
+        axes = zip(self.padding, self.dilations, strict=True)
+        return any(typical(n) >= (_WIDE_DILATED if d > 1 else _WIDE_PADDING) for pair, d in axes for n in pair)
 
     @property
     def reach(self) -> tuple[int, ...]:
@@ -76,12 +96,48 @@ class Window:
         moves = zip(position[1:-1], self.strides, self.taps, self.dilations, strict=True)
         return (position[0], *(at * stride + tap * dilation for at, stride, tap, dilation in moves))
 
+    def taps_inside(self, axis: int, length: Size, position: Size) -> tuple[Size, Size]:
+        """Along a spatial axis of this length: where the taps that meet the image would start and stop."""
+        first = self.padding[axis][0] - position * self.strides[axis]
+        return ceil_div(first, self.dilations[axis]), ceil_div(first + length, self.dilations[axis])
+
     def shifted(self, dimensions: Dimensions, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
         """Each tap, with the elements that pass under it."""
         x = np.pad(x, [(0, 0), *(dimensions.shape(pair) for pair in self.padding), (0, 0)], constant_values=fill)
         for tap in itertools.product(*map(range, self.size)):
             moves = zip(tap, self.dilations, x.shape[1:-1], self.reach, self.strides, strict=True)
             yield tap, x[:, *(slice(t * d, t * d + size - reach + 1, stride) for t, d, size, reach, stride in moves)]
+
+
+@dataclass(frozen=True)
+class ClampedWindow(Window):
+    """The same window on a source with one pixel of padding, to which the taps that lie further out are moved."""
+
+    space: Shape
+
+    @property
+    def _border(self) -> Padding:
+        return tuple((minimum(before, 1), minimum(after, 1)) for before, after in self.padding)
+
+    @property
+    def source_space(self) -> Shape:
+        return padded_shape(self.space, self._border)
+
+    def source(self, x: Tensor, fill: Operand) -> Stage:
+        return padded(x, ((0, 0), *self._border, (0, 0)), fill)
+
+    def under_taps(self, position: Sequence[Size]) -> Shape:
+        image, *places = super().under_taps(position)
+        axes = zip(places, self.padding, self._border, self.source_space, strict=True)
+        return image, *(minimum(maximum(at - wide[0] + thin[0], 0), size - 1) for at, wide, thin, size in axes)
+
+    def bounds(self, position: Sequence[Size]) -> list[tuple[Size, Size]]:
+        """Of each axis's taps, for a position in the result."""
+        return [self.taps_inside(axis, length, position[1 + axis]) for axis, length in enumerate(self.space)]
+
+
+def clamped(window: Window, shape: Shape) -> ClampedWindow:
+    return ClampedWindow(window.size, window.strides, window.dilations, window.padding, shape[1:-1])
 
 
 @dataclass(frozen=True)
@@ -177,6 +233,24 @@ def _require_fit(x: Value, window: Window) -> None:
         x.graph.require(room, f"a window of {window} does not fit in an image of size {list(x.shape[1:-1])}")
 
 
+def slide(op: Conv | Depthwise | Pool, x: Value, *filters: Value) -> Value:
+    """Add the operator, without the first and last taps of each axis that meet nothing but padding."""
+    window, counts = op.window, op.window.result_shape(x.shape, 0)[1:-1]
+    size, padding = list(window.size), list(window.padding)
+    for axis, count in enumerate(counts):
+        length, (before, after), dilation = x.shape[1 + axis], padding[axis], window.dilations[axis]
+        first = max(lowest(window.taps_inside(axis, length, count - 1)[0]), 0)
+        stop = min(highest(window.taps_inside(axis, length, 0)[1]), size[axis])
+        if 0 < stop - first < size[axis]:
+            before, after = before - first * dilation, after - (size[axis] - stop) * dilation
+            start, kept = maximum(-before, 0), length + minimum(before, 0) + minimum(after, 0)
+            if at_most(1, kept):
+                x = slice_axis(x, 1 + axis, start, kept)
+                filters = tuple(slice_axis(each, axis + isinstance(op, Conv), first, stop - first) for each in filters)
+                size[axis], padding[axis] = stop - first, (maximum(before, 0), maximum(after, 0))
+    return x.graph.add(replace(op, window=replace(window, size=tuple(size), padding=tuple(padding))), x, *filters)
+
+
 def conv(x: Value, filters: Value, window: Window, groups: int = 1) -> Value:
     """`x` is channels last, and the filters are `[outputs, inputs per group, *window]`."""
     _require_fit(x, window)
@@ -194,12 +268,12 @@ def conv(x: Value, filters: Value, window: Window, groups: int = 1) -> Value:
     if inputs == 1 and groups > 1:
         repeated = reindex(x, (*x.shape[:-1], outputs), lambda *i: (*i[:-1], i[-1] // (outputs // groups)))
         taps_first = transpose(reshape(filters, (outputs, *size)), (*(1 + axis for axis in space), 0))
-        return x.graph.add(Depthwise(window), repeated, taps_first)
+        return slide(Depthwise(window), repeated, taps_first)
     grouped = reshape(filters, (groups, outputs // groups, inputs, *size))
-    return x.graph.add(Conv(window), x, transpose(grouped, (0, *(3 + axis for axis in space), 2, 1)))
+    return slide(Conv(window), x, transpose(grouped, (0, *(3 + axis for axis in space), 2, 1)))
 
 
 def pool(reducer: Reducer, x: Value, window: Window) -> Value:
     """`x` is channels last."""
     _require_fit(x, window)
-    return x.graph.add(Pool(window, reducer), x)
+    return slide(Pool(window, reducer), x)

@@ -13,20 +13,32 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
-from tensorkiln.core.symbolic import Shape, Size, at_most
-from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of, tensors_behind
+from tensorkiln.core.dtypes import DType
+from tensorkiln.core.symbolic import Shape, Size, Substitution, Symbol, at_most, ceil_div, index, maximum
+from tensorkiln.core.target import Target
+from tensorkiln.kernel.algorithm import Stage, Tensor, define, extent_of, reads, tensors_behind
 from tensorkiln.kernel.instructions import Instruction
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
 from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized
-from tensorkiln.schedules.cpu.microkernel import Tile, accumulate, in_two_levels, split_columns, split_rows, tiles
+from tensorkiln.schedules.cpu.microkernel import (
+    Tile,
+    accumulate,
+    in_two_levels,
+    leading_tiles,
+    split_columns,
+    split_rows,
+    tiles,
+)
 from tensorkiln.schedules.cpu.moves import spread, stage_copy
+from tensorkiln.schedules.cpu.prefetching import Microkernel, result_streams, streams_of
 from tensorkiln.schedules.family import KernelFamily, Specialization
 from tensorkiln.schedules.vectors import unrolled_vectors
 
-_TILES_CONSIDERED = 3
+_TILES_AHEAD = 4
 _ONE_ROW_VECTORS, _ONE_ROW_COLUMNS = 8, 64
+_SEQUENCE_ROWS = 512
 _ONE_ROW_TASK_BYTES = 16 << 10
 _UNPACKING_CYCLES = 2
 """For a vector of weights: two shifts, a conversion and a product."""
@@ -68,18 +80,21 @@ class Halo:
     reach: tuple[int, int] = (1, 1)
     row_length: int | None = None
     """If the rows run through a whole image, its width."""
+    most: tuple[float, float] = (math.inf, math.inf)
+    """The height and the width of a left operand whose reads are clamped to it."""
 
     def height(self, band: int) -> int:
         """How many rows of the image a band reads."""
-        return (band - 1) * self.strides[0] + self.reach[0]
+        return self._read(0, band)
+
+    def _read(self, axis: int, positions: int) -> int:
+        return int(min((positions - 1) * self.strides[axis] + self.reach[axis], self.most[axis]))
 
     def positions(self, band: int, rows: int) -> int:
         """How many positions of the left operand a block reads."""
         if self.row_length:
             band, rows = blocks(rows, self.row_length) + (rows % self.row_length > 0), self.row_length
-        return math.prod(
-            (n - 1) * stride + far for n, stride, far in zip((band, rows), self.strides, self.reach, strict=True)
-        )
+        return self._read(0, band) * self._read(1, rows)
 
 
 @dataclass(frozen=True)
@@ -132,20 +147,19 @@ class Contraction(KernelFamily[Blocking]):
         finishing = self.epilogue.operations + flushes * FLUSH_OPERATIONS
         return batch * height * tile.cycles(self.target, rows, columns, depth, finishing)
 
-    def _tiles(self) -> Iterator[Tile]:
+    def _tiles(self, target: Target, lanes: int) -> Iterator[Tile]:
         *_, rows, columns, _ = self._extents
         instruction, levels = self.instruction, 1
         if self.packed and self._has_scales:
             # Its blocks are short, so flushing to memory costs a tenth. With 16 registers, a small tile costs more.
             instruction = replace(instruction, temporaries=instruction.temporaries + _UNPACKING_REGISTERS)
             levels = 2 if self.target.registers >= 32 and instruction.slots == 1 else 1
-        return tiles(self.target, self.lanes(self.left.dtype), rows, columns, instruction, levels)
+        return tiles(target, lanes, rows, columns, instruction, levels)
 
     def configs(self) -> Iterator[Blocking]:
         _, height, rows, columns, _ = self._extents
-        ranked = sorted(self._tiles(), key=self._tile_cycles)
         stagings = [Staging.IN_PLACE] if self.left_is_view else [Staging.TASK, Staging.STEP]
-        for tile in ranked[:_TILES_CONSIDERED]:
+        for tile in leading_tiles(self.target, self.lanes(self.left.dtype), columns, self._tiles, self._tile_cycles):
             row_tiles = list(even_blocks(blocks(sized(rows), tile.rows)))
             bands = list(even_blocks(height)) if self.halo.reach[0] > 1 else [1]
             panels = even_blocks(blocks(sized(columns), tile.columns))
@@ -237,14 +251,52 @@ class Contraction(KernelFamily[Blocking]):
                 each_pass = each_pass * sized(fetched.shape[-2]) // self._extents[-1]
             each_pass *= self.left.dtype.bytes // self.right.dtype.bytes  # A term may take several words.
             prefetch_next_panel(s, fetched, panel, passes, each_pass, config.band * config.row_tiles)
+        calls = blocks(sized(out.shape[-1]), tile.columns)
+        microkernel = Microkernel(
+            within[-1], passes, self._extents[-1] // terms, tile.rows, out.axes[-1] // tile.columns, calls
+        )
+        self._prefetch_pixels(s, microkernel, result.dtype, config)
         return s
+
+    def _prefetch_pixels(self, s: Schedule, microkernel: Microkernel, dtype: DType, config: Blocking) -> None:
+        """Each tile fetches the pixels at its own place in the next block."""
+        *batch, height, row, _ = self.sums.axes
+        *_, rows, columns = self.sums.shape
+        block = config.row_tiles * config.tile.rows
+        following, count = row // block + 1, maximum(ceil_div(rows, block), 1)
+        start = (height + following // count * config.band, following % count * block + row % block)
+        if config.staging == Staging.IN_PLACE and microkernel.count <= (config.panels if config.rows_outside else 1):
+            # Each tile is finished before the next starts, so the fetches need not run a whole block ahead.
+            block = _TILES_AHEAD * config.tile.rows
+            start = (height, row + block)
+        held = self.halo.positions(config.band, block) * self._left_length + config.band * block * sized(columns)
+        if held * self.left.dtype.bytes > self.target.l2_bytes / 2 or self._picks_matrices:
+            return
+
+        def corner(pixel: Size, line: Size) -> Shape:
+            return (line, *batch, start[0], start[1] + pixel)
+
+        line = index("line", 1 if config.whole_image else self.halo.strides[0])
+        results = result_streams(self.epilogue, dtype, (line, *self.sums.axes), self.position, self.target)
+        microkernel.fetch(s, results, 1, 1, corner)
+        if config.staging != Staging.STEP:
+            microkernel.fetch(s, streams_of(self._new_pixels(line), self.target), sized(extent_of(line)), 1, corner)
+
+    def _new_pixels(self, line: Symbol) -> Stage:
+        """Those of the left operand that no earlier position reads, `[line, ..., height, row, channel]`."""
+        read = next(each for each in reads(self.sums.body) if each.tensor is self.left)
+        *outer, pixel, first = map(Substitution(dict.fromkeys(self.sums.reduced, 0)), read.indices)
+        if self.halo.reach[0] > 1:
+            outer[-1] += max(self.halo.reach[0] - self.halo.strides[0], 0) + line
+        channel = index("channel", self._left_length)
+        return define("new", (line, *self.sums.axes[:-1], channel), self.left[*outer, pixel, first + channel])
 
     def _accumulated(self) -> tuple[Stage, Stage]:
         """The microkernel's stage, and the one through which the epilogue reads that."""
         return self._outer_sums, self._outer_sums
 
     def _stage_left(self, s: Schedule, task: Loop | None, tile: Tile) -> None:
-        stage_copy(s, self.left, task, tile.lanes, any_order=True)
+        stage_copy(s, self.left, task, self.lanes(self.left.dtype), any_order=True)
 
     def _lay_out_right(self, s: Schedule, tile: Tile) -> None:
         for tensor in self.packed or [self.right]:
@@ -257,23 +309,28 @@ class Contraction(KernelFamily[Blocking]):
         """Into scratch, if several tiles will use them as floats. Otherwise each tile unpacks in its registers."""
         return bool(self.packed) and not self._has_scales and config.row_tiles > 1 and not config.rows_outside
 
+    @property
+    def may_have_one_row(self) -> bool:
+        """Whether it is a layer whose rows are left open, and whose idle rows would show."""
+        *_, columns, depth = self._extents
+        rows, weight_bytes = self.sums.shape[-2], depth * sized(columns) * self.left.dtype.bytes
+        is_one_matrix = len(self.right.shape) == len(self.sums.reduced) + 1
+        has_weights = bool(self.packed) or (self.right.is_constant and is_one_matrix)
+        # The rows of an image's pointwise layer are a product of sizes, and are hardly ever one.
+        least = self.target.l1_bytes if sized(rows) <= _SEQUENCE_ROWS else self.target.l2_bytes
+        is_large = bool(self.packed) or weight_bytes >= least
+        return has_weights and is_large and not isinstance(rows, int) and not at_most(2, rows)
+
     def specialization(self, config: Blocking) -> Specialization | None:
         """A decoder's prefill has many rows. Each later token has one: a GEMV, which only waits for the weights.
 
         A tile that is one row by several narrow panels has four of their cache lines on the way at once. Wider panels
         are read a tenth faster as one stream, and those of int8 or int4, which are short, a quarter faster.
         """
-        *_, rows, columns, depth = self._extents
-        # Packed weights take so little time to fetch that idle rows would show at any size.
-        is_large = self.packed or depth * sized(columns) * self.left.dtype.bytes >= self.target.l2_bytes
-        is_one_matrix = len(self.right.shape) == len(self.sums.reduced) + 1
-        has_weights = self.packed or (self.right.is_constant and is_one_matrix)
-        # An expert's rows are gathered on the way in, and bytes may be widened. For one row, each task can do that.
-        copies_a_row = (self._picks_matrices or self._has_scales) and config.staging != Staging.IN_PLACE
-        is_plain = has_weights and (config.staging == Staging.IN_PLACE or copies_a_row)
-        if not (is_plain and is_large) or isinstance(rows, int) or config.tile.rows == 1 or at_most(2, rows):
+        rows = self.sums.shape[-2]
+        if not self.may_have_one_row or config.tile.rows == 1:
             return None
-        staging = Staging.TASK if copies_a_row else Staging.IN_PLACE
+        staging = Staging.IN_PLACE if config.staging == Staging.IN_PLACE else Staging.TASK
         together, in_turn = (
             max(min(_ONE_ROW_VECTORS // config.tile.vectors, _ONE_ROW_COLUMNS // config.tile.columns), 1),
             1,

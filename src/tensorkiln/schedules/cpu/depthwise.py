@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tensorkiln.core.symbolic import Size, at_most
 from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
@@ -29,9 +30,22 @@ from tensorkiln.schedules.cpu.microkernel import (
 from tensorkiln.schedules.cpu.moves import stage_copy
 from tensorkiln.schedules.family import KernelFamily
 
-_LONGEST_UNROLLED_WINDOW = 11
+LONGEST_UNROLLED_WINDOW = 11
 _CLAMPING_CYCLES = 16
 """For a tile that may run past the end of its pixels: each of its rows has an address and a test of its own."""
+_SCATTERED_CYCLES = 1
+"""For an element that is moved by itself."""
+
+
+class Orders(NamedTuple):
+    """For a window's input and its output: the axis that is contiguous in memory, from the end, and the elements."""
+
+    read: tuple[int, int]
+    written: tuple[int, int]
+
+    def cycles_along(self, axis: int) -> float:
+        """What vectors along an axis cost, where they do not follow the memory."""
+        return sum(_SCATTERED_CYCLES * elements for contiguous, elements in self if contiguous != axis)
 
 
 @dataclass(frozen=True)
@@ -58,6 +72,7 @@ class DepthwiseWindow(KernelFamily[Patch]):
     source: Stage
     filters: Tensor | None
     halo: Halo
+    orders: Orders
     source_is_view: bool = False
 
     @property
@@ -67,7 +82,7 @@ class DepthwiseWindow(KernelFamily[Patch]):
     def _register_tiles(self) -> Iterator[tuple[int, bool]]:
         width, registers = self.totals.shape[-2], self.target.registers
         for slides, room in ((True, registers - 2 * self._window_width + 1), (False, min(registers - 2, 16))):
-            if room >= 6 and (self._window_width <= _LONGEST_UNROLLED_WINDOW or not slides):
+            if room >= 6 and (self._window_width <= LONGEST_UNROLLED_WINDOW or not slides):
                 even = (blocks(sized(width), blocks(sized(width), most)) for most in (room, room - 2))
                 yield from (
                     (pixels, slides) for pixels in sorted(set(even) if isinstance(width, int) else {room, room - 2})
@@ -113,7 +128,9 @@ class DepthwiseWindow(KernelFamily[Patch]):
         traffic = patch * (0 if patch < l1 else 1 / 32 if patch < self.target.l2_bytes / 2 else 1 / 8)
         each_task = traffic + self._fill_cycles(config, block_width, block_vectors)
         each_task += (block_width < width) * self.halo.height(config.band) * costs.PART_ROW_CYCLES / 3
-        return as_tasks(rows * vectors * row + scattered_writes + tasks * each_task, tasks)
+        return as_tasks(rows * vectors * row + scattered_writes + tasks * each_task, tasks) + self.orders.cycles_along(
+            -1
+        )
 
     def staged_bytes(self, config: Patch) -> int:
         *_, width, channels = map(sized, self.totals.shape)
@@ -149,7 +166,7 @@ class DepthwiseWindow(KernelFamily[Patch]):
         s.unroll(pixel)
         if config.slides:
             s.unroll(tap)
-        elif self._window_width <= _LONGEST_UNROLLED_WINDOW:
+        elif self._window_width <= LONGEST_UNROLLED_WINDOW:
             s.sequence(tap)
 
         if self.filters and self.filters.is_constant:

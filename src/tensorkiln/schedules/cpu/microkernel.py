@@ -8,8 +8,8 @@ sums, and is then flushed to float32 accumulators.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tensorkiln.core.dtypes import F16
@@ -26,6 +26,7 @@ from tensorkiln.schedules.vectors import unrolled_vectors
 _BLOCK_SUMS = "block_sums"
 MOST_ROWS = 12
 """Each row may need a pointer, and x86-64 has 15 general registers."""
+_TILES_CONSIDERED = 3
 _TILE_CYCLES = 18
 """Zeroing the accumulators, the loop's mispredicted end, and the last products' latency."""
 _PEEL_WHEN_WASTE = 0.01
@@ -43,6 +44,7 @@ class Tile:
     """Those of its instruction."""
     holds_all_levels: bool = False
     """Its outer sums are in registers too, which takes a constant number of rows."""
+    is_half_width: bool = False
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"
@@ -57,6 +59,7 @@ class Tile:
     @lru_cache(4096)  # noqa: B019 (tiles are small values, and every blocking of one asks the same)
     def cycles(self, target: Target, rows: Size, columns: Size, depth: int, epilogue: int) -> float:
         """For a whole `rows` by `columns` product whose operands are in cache."""
+        target = target.at_half_width if self.is_half_width else target
 
         def one(height: int, width: int) -> float:
             products = height * width * self.slots / target.fma_units
@@ -100,6 +103,22 @@ def tiles(
         tallest = min(max(fitting, 1), MOST_ROWS, sized(rows))
         for height in range(max(tallest - 2, 1), tallest + 1):
             yield Tile(height, vectors, lanes, by_lane, target.loads_first, instruction.slots, holds_all_levels)
+
+
+def leading_tiles(
+    target: Target,
+    lanes: int,
+    columns: Size,
+    fitting: Callable[[Target, int], Iterable[Tile]],
+    cycles: Callable[[Tile], float],
+) -> list[Tile]:
+    """The cheapest few of those `fitting` a target and its lanes, and one of half the width if that wastes less."""
+    best = sorted(fitting(target, lanes), key=cycles)[:_TILES_CONSIDERED]
+    if target.splits_vectors and isinstance(columns, int) and 0 < columns % lanes <= lanes // 2:
+        # Only with an odd number of vectors, since a tile is named by its rows and columns.
+        halves = (replace(x, is_half_width=True) for x in fitting(target.at_half_width, lanes // 2) if x.vectors % 2)
+        best.append(min(halves, key=cycles))
+    return best
 
 
 def split_rows(s: Schedule, loop: Loop, extent: Size, tile: Tile) -> tuple[Loop, Loop]:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tensorkiln.core.dtypes import I32
 from tensorkiln.core.symbolic import ceil_div, index, minimum
+from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, define, extent_of
 from tensorkiln.kernel.expr import Index, substitute
 from tensorkiln.kernel.instructions import Dot, RowPair
@@ -65,10 +66,10 @@ class RowPairContraction(Contraction):
     def _left_length(self) -> int:
         return self._extents[-1]
 
-    def _tiles(self) -> Iterator[Tile]:
+    def _tiles(self, target: Target, lanes: int) -> Iterator[Tile]:
         """Each vector of columns takes two registers for its sums in a pair of rows, and two for its weights."""
         *_, rows, columns, _ = self._extents
-        lanes, spare = self.lanes(I32), self.target.registers - 1 - self.instruction.temporaries
+        spare = target.registers - 1 - self.instruction.temporaries
         for vectors in range(1, min(blocks(sized(columns), lanes), 4) + 1):
             most = min(spare // (2 * vectors) - 1, MOST_ROWS // 2, blocks(sized(rows), 2))
             for pairs in range(max(most - 1, 1), most + 1):
