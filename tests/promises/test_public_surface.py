@@ -17,6 +17,7 @@ MODULES = [
     "tensorkiln.images",
     "tensorkiln.lang",
     "tensorkiln.onnx_backend",
+    "tensorkiln.ort",
     "tensorkiln.text",
     "tensorkiln.torch",
 ]
@@ -35,7 +36,11 @@ def python_names():
             name, thing = f"{module.__name__}.{short}", getattr(module, short)
             yield from parameters_of(name, thing) if inspect.isfunction(thing) or inspect.ismethod(thing) else [name]
             members = inspect.getmembers(thing) if inspect.isclass(thing) and not issubclass(thing, Exception) else ()
-            for member, value in ((member, value) for member, value in members if not member.startswith("_")):
+            # What an IntEnum inherits differs between releases of Python.
+            own = (
+                (member, value) for member, value in members if not member.startswith("_") and not hasattr(0, member)
+            )
+            for member, value in own:
                 yield from (
                     parameters_of(f"{name}.{member}", value) if inspect.isfunction(value) else [f"{name}.{member}"]
                 )

@@ -31,6 +31,7 @@ COMMANDS = {
     "compile": "compile modèle.onnx -o out --timings",
     "compile over a bundle": "compile modèle.onnx -o out",
     "cross-compile": "compile modèle.onnx -o phone --target aarch64-android:neon",
+    "cross-compile for macOS": "compile modèle.onnx -o mac --target aarch64-macos:neon",
     "run": "run out --input x=x.npy -o y.npz",
     "inspect": "inspect modèle.onnx",
     "verify": "verify modèle.onnx --input x=x.npy",

@@ -16,7 +16,7 @@ from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import BundleError
 from tensorkiln.runtime.manifest import DEVICES, FILE, Cache, Manifest, Tensor
 
-_DTYPE_NAMES = {
+DTYPE_NAMES = {
     1: "float32",
     2: "uint8",
     3: "int8",
@@ -137,7 +137,7 @@ class Description:
         read_text = self._memory.read_text
         axes = zip(self._array(shape, rank, "q"), self._array(symbols, rank, "P"), strict=True)
         sizes = [read_text(symbol) if symbol else size for size, symbol in axes]
-        return _Port(read_text(name), _DTYPE_NAMES.get(dtype, f"type {dtype}"), sizes)
+        return _Port(read_text(name), DTYPE_NAMES.get(dtype, f"type {dtype}"), sizes)
 
     def _table(self, address: int, count: int, codes: str) -> Iterable[tuple[int, ...]]:
         return (self._struct(pointer, codes) for pointer in self._array(address, count, "P"))

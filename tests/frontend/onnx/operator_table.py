@@ -81,7 +81,7 @@ Converters are tested against ONNX Runtime, so where that departs from the stand
 | Subject | Rule |
 |---|---|
 | Probabilities | A classifier's default export ends in ZipMap. That output is a tensor `[rows, classes]`, with the \
-columns in the order of the model's labels. |
+columns in the order of the model's labels. A [session](onnxruntime.md) gives the maps. |
 | String labels | The label output is refused, and the error gives the `outputs=` that takes the probabilities alone. |
 | Other strings and maps | Refused, and with them CategoryMapper, DictVectorizer and CastMap. |
 | Trees | They are tables among the weights, so the code does not grow with them. A row takes as many steps in a tree \

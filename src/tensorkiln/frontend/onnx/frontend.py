@@ -12,8 +12,7 @@ from tensorkiln.frontend.onnx.importer import import_onnx
 from tensorkiln.frontend.onnx.ordering import names_read, needed_nodes, node_name, stored_tensors
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import DataFiles, read_model
-from tensorkiln.frontend.onnx.tensors import TYPE_CODES, external_tensors
-from tensorkiln.frontend.onnx.wire import OWN_BYTES
+from tensorkiln.frontend.onnx.tensors import TYPE_CODES, data_locations
 from tensorkiln.frontend.protocol import Frontend, Port, SourceNode
 from tensorkiln.graph.graph import Graph
 
@@ -47,12 +46,7 @@ class OnnxFrontend(Frontend):
         return _operator_names(self._graph)
 
     def data_files(self) -> Sequence[str]:
-        model, read_file = self._parsed
-        entries = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
-        locations = sorted({entry.value for entry in entries if entry.key == "location"} - {OWN_BYTES})
-        for location in locations:
-            read_file(location)  # fetches it, and refuses one that leads out of the folder
-        return locations
+        return data_locations(*self._parsed)
 
     def declared_ports(self) -> tuple[list[Port], list[Port]]:
         graph, weights = self._graph, stored_tensors(self._graph)

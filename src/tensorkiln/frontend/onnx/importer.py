@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias
 
-from tensorkiln.core.dtypes import BOOL
+from tensorkiln.core.dtypes import BOOL, I64
 from tensorkiln.core.errors import DamagedModelError, ModelError, UnsupportedError
 from tensorkiln.core.symbolic import Size
 from tensorkiln.frontend.custom import CustomOperators
@@ -28,9 +28,10 @@ from tensorkiln.frontend.onnx.registry import ML_DOMAIN, NEWEST_ML_OPSET, IsItOn
 from tensorkiln.frontend.onnx.tensors import TensorReader, read_input
 from tensorkiln.frontend.refusals import Refusals, Refused, Unknown
 from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.graph.types import TensorType
 from tensorkiln.ops.composites.optionals import Maybe, maybe, unwrapped
 from tensorkiln.ops.composites.sequence_flow import Carried, branch, tensors_only
-from tensorkiln.ops.composites.sequences import TensorSequence
+from tensorkiln.ops.composites.sequences import TensorSequence, common_type
 from tensorkiln.ops.primitives.control import RanksDiffer
 from tensorkiln.ops.primitives.elementwise import equal
 from tensorkiln.ops.primitives.reindex import reshape
@@ -74,13 +75,20 @@ def import_onnx(
     options: InputOptions,
     outputs: Iterable[str] | None,
     operators: CustomOperators,
+    *,
+    seed_input: str | None = None,
+    shapes_output: Callable[[str], str] | None = None,
 ) -> Graph:
+    """With `seed_input`, a model that draws random numbers gets a last int64 input of that name, which varies them.
+
+    With `shapes_output`, a sequence may be an output. It gives its elements, and its shapes under that second name.
+    """
     wanted = _wanted_outputs(model.graph, outputs)
     if not all(isinstance(name, str) and name for name in (*wanted, *(value.name for value in model.graph.input))):
         raise ModelError("the model is damaged: the name of an input or output is empty, or is not text")
     if not model.opset_import:
         raise ModelError("the model names no opset: it is truncated, or older than ONNX 1.0")
-    importer = _Importer(Graph(strict_math=options.strict_math), model, files, operators)
+    importer = _Importer(Graph(strict_math=options.strict_math), model, files, operators, seed_input)
     scope = _Scope(ChainMap(dict(stored_tensors(model.graph))), _standard_opset(model.opset_import))
     importer.add_inputs(model.graph.input, options, scope)
     try:
@@ -94,9 +102,14 @@ def import_onnx(
         with importer.refusals.blaming("output", name), importer.graph.deriving_from([name]):
             value = unwrapped(result)
         if isinstance(value, TensorSequence):
-            raise UnsupportedError(
-                f"output {name!r}: outputs must be tensors, not sequences; choose others with outputs="
-            )
+            if not shapes_output:
+                raise UnsupportedError(
+                    f"output {name!r}: outputs must be tensors, not sequences; choose others with outputs="
+                )
+            with importer.graph.deriving_from([name]):
+                packed = value.packed(common_type(value.item_types))
+            importer.graph.add_output(shapes_output(name), packed.shapes)
+            value = packed.elements
         importer.graph.add_output(name, value)
     return importer.graph
 
@@ -120,8 +133,11 @@ def _qualified_name(node: pb.NodeProto) -> str:
 
 
 class _Importer:
-    def __init__(self, graph: Graph, model: pb.ModelProto, files: DataFiles, operators: CustomOperators) -> None:
+    def __init__(
+        self, graph: Graph, model: pb.ModelProto, files: DataFiles, operators: CustomOperators, seed_input: str | None
+    ) -> None:
         self.graph = graph
+        self._run_seed = partial(graph.add_input, seed_input, TensorType(I64, ())) if seed_input else None
         self.refusals = Refusals()
         self._duplications = self._questions = 0
         self._declared_ranks = {
@@ -221,9 +237,8 @@ class _Importer:
         inputs = self._read(node.input, scope)
         if len(settings) < len(given):
             raise Refused
-        call = partial(
-            arguments.call, operator, Node(self.graph, opset, len(node.output), scope.assumed), settings=settings
-        )
+        context = Node(self.graph, opset, len(node.output), scope.assumed, self._run_seed)
+        call = partial(arguments.call, operator, context, settings=settings)
         return translate_widened(node.op_type, inputs, call)
 
     def _operator_of(self, node: pb.NodeProto, scope: _Scope) -> tuple[Operator, int]:

@@ -46,6 +46,11 @@ def read_model(source: object) -> tuple[pb.ModelProto, DataFiles]:
     )
 
 
+def read_content(content: Array, label: str, beside: Path | None) -> tuple[pb.ModelProto, DataFiles]:
+    """For a caller that has the bytes. Any external data is in the same folder as `beside`."""
+    return _parse(content, label, partial(_find_beside, beside) if beside else _nowhere)
+
+
 def _starts_with(content: Array, start: bytes) -> bool:
     return content[: len(start)].tobytes() == start
 
@@ -56,6 +61,8 @@ def _parse(content: Array, label: str, find: Callable[[str], Path]) -> tuple[pb.
     for start, description in _IMPOSTORS.items():
         if _starts_with(content, start):
             raise DamagedModelError(f"{label} is not an ONNX model but {description}")
+    if _starts_with(content[4:], b"ORTM"):
+        raise DamagedModelError(f"{label} is in ONNX Runtime's own format; use the ONNX file that it was made from")
     try:
         model = parse_model(content.data)
     except DecodeError:

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkiln.core.symbolic import Size
-from tensorkiln.graph.graph import Graph
+from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.composites.sequence_flow import Carried
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
@@ -53,6 +53,8 @@ class Node:
     outputs: int
     assumed: Mapping[Size, bool]
     """For each size that has been asked about with `IsItOne`, the answer on this path."""
+    run_seed: Callable[[], Value] | None = None
+    """Gives an integer that differs from run to run, if the model is to have one."""
 
 
 class IsItOne(Exception):

@@ -12,6 +12,7 @@ from tensorkiln.core.errors import DamagedModelError, UnsupportedError
 from tensorkiln.frontend.inputs import Axis, DeclaredInput
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import DataFiles
+from tensorkiln.frontend.onnx.wire import OWN_BYTES
 
 _IRREGULAR_NAMES = {
     F32: "FLOAT",
@@ -70,6 +71,15 @@ def external_tensors(model: pb.ModelProto) -> Iterator[pb.TensorProto]:
                     unvisited.extend([value] if isinstance(value, Message) else value)
         elif message.data_location == pb.TensorProto.EXTERNAL:
             yield message
+
+
+def data_locations(model: pb.ModelProto, files: DataFiles) -> list[str]:
+    """Those of its files of external data."""
+    entries = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
+    locations = sorted({entry.value for entry in entries if entry.key == "location"} - {OWN_BYTES})
+    for location in locations:
+        files(location)  # fetches it, and refuses one that leads out of the folder
+    return locations
 
 
 def external_bytes(tensor: pb.TensorProto, files: DataFiles) -> Array:

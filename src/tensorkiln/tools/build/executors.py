@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from tensorkiln.compiler.identity import host_identity
 from tensorkiln.tools.build.process import BUNDLE, Outcome, Request, run_job
 from tensorkiln.tools.cluster.connection import Cluster, Node
-from tensorkiln.tools.identity import host_identity
 from tensorkiln.tools.model_files import ModelFiles
 
 

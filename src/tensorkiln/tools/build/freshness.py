@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from tensorkiln.compiler.identity import compiler_identity, host_identity
 from tensorkiln.compiler.records import recorded_choices
 from tensorkiln.core.target import find_tiers
 from tensorkiln.frontend import hub
 from tensorkiln.toolchain.cache import key_of
 from tensorkiln.tools.build.jobs import Job, Recorded
 from tensorkiln.tools.build.state import Record, State
-from tensorkiln.tools.identity import compiler_identity, host_identity
 from tensorkiln.tools.model_files import ModelFiles
 
 _TUNING = "the tuning records"

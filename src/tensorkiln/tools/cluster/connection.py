@@ -13,11 +13,11 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Self, TypeVar
 
+from tensorkiln.compiler.identity import compiler_identity
 from tensorkiln.core.errors import TensorkilnError
 from tensorkiln.toolchain.cache import key_of
 from tensorkiln.tools.cluster import on_worker
 from tensorkiln.tools.cluster.on_worker import Machine
-from tensorkiln.tools.identity import compiler_identity
 from tensorkiln.tools.model_files import ModelFiles
 
 T = TypeVar("T")

@@ -4,10 +4,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorkiln.compiler.identity import compiler_identity, host_identity
 from tensorkiln.compiler.records import Scope
 from tensorkiln.core.target import host
 from tensorkiln.support.cpus import usable_cpus
-from tensorkiln.tools.identity import compiler_identity, host_identity
 
 
 @dataclass(frozen=True)

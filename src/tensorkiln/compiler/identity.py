@@ -1,9 +1,9 @@
 """What a bundle's bytes depend on, apart from the model and its options. Finding it out imports no compiler."""
 
 import hashlib
+import os
 import platform
 from functools import cache
-from pathlib import Path
 
 import tensorkiln
 from tensorkiln.core.errors import UnsupportedError
@@ -14,10 +14,14 @@ from tensorkiln.toolchain import cc
 @cache
 def compiler_identity() -> str:
     """The release, and a hash of its files, which tells one checkout from another."""
-    package, digest = Path(tensorkiln.__file__).parent, hashlib.sha256(cc.identity().encode())
-    for file in sorted(package.rglob("*")):
-        if file.suffix not in ("", ".pyc") and file.parent.name != "__pycache__" and not file.name.startswith("."):
-            digest.update(f"{file.relative_to(package).as_posix()}\0".encode() + file.read_bytes())
+    package, digest = os.path.dirname(tensorkiln.__file__), hashlib.sha256(cc.identity().encode())
+    # With plain strings this takes a third of the time that it does with pathlib, and each session waits for it.
+    for folder, _, names in sorted(os.walk(package)):
+        for name in sorted(names) if not folder.endswith("__pycache__") else ():
+            if "." in name and not name.startswith(".") and not name.endswith(".pyc"):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    place = folder.removeprefix(package).replace(os.sep, "/")
+                    digest.update(f"{place}/{name}\0".encode() + file.readall())
     return f"{tensorkiln.__version__}+{digest.hexdigest()[:16]}"
 
 
