@@ -65,7 +65,16 @@ def _routines(
             runs_once=written in fixed,
             may_overwrite=tuple(map(operand, spent)),
             threads=function.threads,
+            only_copies=len(read) == 1 and _only_copies(function),
         )
+
+
+def _only_copies(function: Function) -> bool:
+    source, written = function.buffers
+    stores = (statement for statement in statements_in(function.body) if isinstance(statement, Store))
+    return not function.threads and all(
+        store.buffer is written and store.value is source.load(store.offset) for store in stores
+    )
 
 
 def _read_only_where_written(function: Function) -> list[Buffer]:

@@ -29,6 +29,7 @@ from tensorkiln.graph.rewrite import NearMiss, RewriteLog
 from tensorkiln.graph.verify import verifying_after
 from tensorkiln.ops.primitives.custom import External
 from tensorkiln.ops.primitives.state import StatePair
+from tensorkiln.passes.growing import grow_in_place
 from tensorkiln.passes.pipeline import graph_passes
 from tensorkiln.passes.state import declare_state
 from tensorkiln.plan.halving import widening_groups
@@ -91,6 +92,8 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
         progress.artifact("rewrites.txt", lambda: str(log))
         with verifying_after("legalize", graph):
             backend.legalize(graph)
+            if Technique.IN_PLACE in options.techniques:
+                grow_in_place(graph)
         with progress.piece("pass", "fusion") as facts, verifying_after("fusion", graph):
             groups, unfused = fuse(graph, bands=Technique.BAND_FUSION in options.techniques)
             groups = share_kernels(backend.split_groups(groups), graph.unknowns)

@@ -24,7 +24,7 @@ from tensorkiln.ops.primitives.quantization import Decoding
 from tensorkiln.ops.primitives.reduce import Normalize
 from tensorkiln.ops.primitives.reindex import DEEPEST_NESTING, Reindex
 from tensorkiln.ops.primitives.scaled import RoundRows, ScaledMatMul
-from tensorkiln.ops.primitives.state import is_filled_buffer
+from tensorkiln.ops.primitives.state import is_filled_buffer, is_grown
 from tensorkiln.ops.primitives.window import Depthwise, Pool
 
 _Readings = dict[tuple[Value, Value], int]
@@ -78,7 +78,7 @@ def _give_results_their_own_nodes(graph: Graph) -> None:
     results: list[Value] = []
     seen: set[Value] = set()
     for value in graph.results.operands:
-        is_written = _needs_kernel(value) or is_filled_buffer(value)
+        is_written = _needs_kernel(value) or is_filled_buffer(value) or is_grown(value)
         results.append(value if value.op.bodies or (is_written and value not in seen) else copy(value))
         seen.add(value)
     graph.set_operands(graph.results, tuple(results))

@@ -38,6 +38,8 @@ class Routine:
     """Those that it reads only at the element being written."""
     threads: int = 0
     """On a GPU, each task is a block of this many."""
+    only_copies: bool = False
+    """It stores each element of its one operand at the same offset, so in place it need not run."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tensorkiln.core.dtypes import Array
-from tensorkiln.core.symbolic import Size, Symbol, highest, product, round_up, symbols_of
+from tensorkiln.core.symbolic import Size, Symbol, highest, maximum, product, round_up, symbols_of
 from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Input
 from tensorkiln.graph.types import Op
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.ops.primitives.control import Branch, Loop, Result
-from tensorkiln.ops.primitives.state import is_filled_buffer
+from tensorkiln.ops.primitives.elementwise import copy
+from tensorkiln.ops.primitives.state import Grow, is_filled_buffer, is_grown
 from tensorkiln.plan.arena import Allocation
 from tensorkiln.plan.capacity import Capacities
 from tensorkiln.plan.halving import halved
@@ -127,17 +128,24 @@ class Sequencer:
             self._reserve(routine.scratch_bytes)
             step = Step(routine, tuple(places[operand] for operand in (*routine.reads, routine.writes)), compiled)
             self._touch(step.places)
+            if routine.only_copies and step.places[0] == step.places[1]:
+                continue
             (self.setup if routine.runs_once and self._derives else self.steps).append(step)
 
     def _add_branch(self, node: Value, op: Branch) -> list[Place]:
         condition, *inputs = map(self._stored, node.operands)
         # A state's buffer has its place already, and both sides append to it there.
         buffers = {x.op.number: self._places[x] for x in node.users if isinstance(x.op, Result) and is_filled_buffer(x)}
-        results = [buffers.get(number) or self._allocate(type.bytes) for number, type in enumerate(op.types)]
+        buffers |= self._outputs_among_results(node)
+        grown = [number for number in range(len(op.types)) if is_grown(op.then.outputs[str(number)])]
+        buffers |= {n: self._allocate(type.bytes) for n, type in enumerate(op.types) if n not in (*buffers, *grown)}
         jump = self._act(Action(Verb.JUMP_UNLESS), condition)
         for body, own in ((op.then, inputs[: len(op.then.inputs)]), (op.otherwise, inputs[len(op.then.inputs) :])):
-            self._places |= {body.outputs[str(number)]: place for number, place in buffers.items()}
-            self._hand_over(op, self._add_graph(body, own), results)
+            ends = {body.outputs[str(number)]: number for number in buffers}
+            self._places |= {x: buffers[n] for x, n in ends.items() if x.type == op.types[n] or is_filled_buffer(x)}
+            outputs = self._add_graph(body, own)
+            results = [buffers.get(number, outputs[number]) for number in range(len(op.types))]
+            self._hand_over(op, outputs, results)
             following = self._act(Action(Verb.JUMP)) if body is op.then else jump
             self._aim(jump)
             jump = following
@@ -146,8 +154,10 @@ class Sequencer:
     def _add_loop(self, node: Value, op: Loop) -> list[Place]:
         operands, count = list(map(self._stored, node.operands)), op.state_count
         item_bytes = [product(type.shape[1:]) * type.dtype.bytes for type in op.types[count:]]
-        results: list[Place] = [self._allocate(type.bytes) for type in op.types[:count]]
-        results += [self._allocate(op.passes, size) for size in item_bytes]
+        sizes = [*((type.bytes,) for type in op.types[:count]), *((op.passes, size) for size in item_bytes)]
+        direct = self._outputs_among_results(node)
+        results = [direct.get(number) or self._allocate(*factors) for number, factors in enumerate(sizes)]
+        self._places |= {value: results[n] for n, value in self._updated_in_place(op).items()}
         (goes_on, counter, *_), inputs = results, len(op.body.inputs)
         self._hand_over(op, operands[:count] + operands[inputs:], results[:count])
         test = self._act(Action(Verb.JUMP_UNLESS), goes_on)
@@ -165,12 +175,44 @@ class Sequencer:
             self._measure([op.passes], [counter])
         return results
 
+    def _outputs_among_results(self, node: Value) -> dict[int, Place]:
+        """The model's outputs that only copy a result of a branch or a loop. That can be made there to begin with."""
+        found: dict[int, Place] = {}
+        for result in node.users if self._in_place and not node.graph.parent else ():
+            if not isinstance(result.op, Result) or is_filled_buffer(result):
+                continue
+            if set(result.symbols) <= set(node.graph.dimensions):
+                for user in (user for user in result.users if user.op is copy and user in self._places):
+                    found[result.op.number] = self._places[user]
+        return found
+
+    def _updated_in_place(self, op: Loop) -> dict[int, Value]:
+        """The next values of the state that can be written over the present ones, which nothing reads after that.
+
+        The flag and the counter are left out, since the loop's own actions read those.
+        """
+        order = {value: number for number, value in enumerate(op.body.order())}
+        found = {}
+        for number, before in enumerate(list(op.body.inputs.values())[2 : op.state_count], 2) if self._in_place else ():
+            after = op.body.outputs[str(number)]
+            if after not in self._groups or after.type != before.type or is_grown(after):
+                continue
+            last, own = self._last_reader.get(before), self._groups[after]
+            readers = [*(user for user in before.users if user.op.bodies), *([last.group.output] if last else ())]
+            writing = next(
+                routine for routine in own.kernel.routines if routine.writes is own.kernel.routines[-1].writes
+            )
+            is_safe = all(operand in writing.may_overwrite for operand, x in own.arguments.items() if x is before)
+            if is_safe and all(order[reader] <= order[after] for reader in readers):
+                found[number] = after
+        return found
+
     def _hand_over(self, op: Branch | Loop, sources: Sequence[Place], destinations: Sequence[Place]) -> None:
         """The sources are tensors and then the values of the unknowns, which come first so that the tensors fit."""
         self._measure(op.unknowns, sources[len(destinations) :])
         self._reserve(*(type.bytes for type in op.types[: len(destinations)]))
         for source, destination, type in zip(sources, destinations, op.types, strict=False):
-            if source is not destination:
+            if source != destination:
                 self._act(Action(Verb.COPY, self._slots.of(type.bytes)), source, destination)
 
     def _measure(self, unknowns: Sequence[Symbol], sources: Sequence[Place]) -> None:
@@ -261,8 +303,13 @@ class Sequencer:
             self._reserve(routine.writes.bytes)
             return self._allocate(routine.writes.bytes)
         output = compiled.group.output
-        if output in self._places:
-            self._reserve(*output.shape)
+        if isinstance(output.op, Grow):
+            self._reserve(output.type.bytes)
+            state = self._places[output] = self._places[output.operands[0]]
+            assert isinstance(state, Allocation)
+            state.bytes = maximum(state.bytes, self._capacities.reserved(output.type.bytes))
+        elif output in self._places:
+            self._reserve(*((output.type.bytes,) if isinstance(self._places[output], Allocation) else output.shape))
         else:
             self._reserve(output.type.bytes)
             self._places[output] = self._overwritable(compiled, routine) or self._allocate(output.type.bytes)
@@ -284,4 +331,5 @@ class Sequencer:
 
 
 def _is_kept(value: Value) -> bool:
-    return isinstance(value.op, Input) or any(user.op.bodies or user is value.graph.results for user in value.users)
+    is_borrowed = isinstance(value.op, Input) or is_grown(value)
+    return is_borrowed or any(user.op.bodies or user is value.graph.results for user in value.users)

@@ -159,7 +159,11 @@ class Packed(TensorSequence):
             graph.measure(graph.add(Gather(0), self._column(axis), number), "size") if size is None else size
             for axis, size in enumerate(self.item_type.shape)
         ]
-        return reshape(_run_from(self.elements, 0, _total_before(self._column(-1), number), product(shape)), shape)
+        if None not in self.item_type.shape:
+            start = ew.multiply(ew.cast(reshape(number, ()), I64), graph.sizes(product(shape)))
+        else:
+            start = _total_before(self._column(-1), number)
+        return reshape(_run_from(self.elements, 0, start, product(shape)), shape)
 
     def spliced(self, position: Value | None, removed: int, added: Sequence[Value]) -> Packed:
         graph, item_type = self.elements.graph, self._in_general(*added).item_type

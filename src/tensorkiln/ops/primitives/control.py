@@ -208,20 +208,29 @@ def loop(
             body.add_check(is_steady, "what a loop collects must have the same shape in every pass")
     following = ew.add(number, 1)
     next_sizes = (body.sizes(after) for _, after in updates.values())
-    _finish(body, [_goes_on(following, limit, done.goes_on), following, *done.state, *done.collected, *next_sizes])
+    # What a pass hands on as it is needs no place in the state. It is one more input from outside.
+    before = list(body.inputs.items())[2 : 2 + len(state)]
+    steady = [n for n, (_, value) in enumerate(before) if done.state[n] is value]
+    moving = [n for n in range(len(state)) if n not in steady]
+    next_state = [_goes_on(following, limit, done.goes_on), following, *(done.state[n] for n in moving)]
+    _finish(body, [*next_state, *done.collected, *next_sizes])
+    for name, _ in map(before.__getitem__, steady):
+        body.inputs[name] = body.inputs.pop(name)
 
     known = None if limit is None else limit.known_sizes
     most = LARGEST_DIMENSION if known is None else minimum(maximum(known.item(), 0), LARGEST_DIMENSION)
     runs_out = known is not None and all(flag is None or flag.scalar for flag in (starts, done.goes_on))
     counter = graph.unknown("count", most) if done.collected and not runs_out else None
-    passes, own, count = counter or (most if done.collected else 0), tuple(updates), len(state) + 2
+    passes, own, count = counter or (most if done.collected else 0), tuple(updates), len(next_state)
     types = [x.type for x in list(body.inputs.values())[:count]]
     types += [TensorType(x.dtype, (passes, *map(item_sizes.__getitem__, x.shape))) for x in done.collected]
     outer = sorted_symbols({*_outer_symbols([body], own), *symbols_of(most)})
     op, zero = Loop(tuple(types), own, outer, body, count, passes, counter is not None), graph.constant(0, I64)
-    first_sizes = (graph.sizes(before) for before, _ in updates.values())
-    node = graph.add(op, _goes_on(zero, limit, starts), zero, *state, *body.captures, *first_sizes)
-    return _results(node, (*own, *filter(None, [counter])))[2:]
+    first_sizes = (graph.sizes(first) for first, _ in updates.values())
+    inputs = (*(state[n] for n in moving), *body.captures, *(state[n] for n in steady))
+    node = graph.add(op, _goes_on(zero, limit, starts), zero, *inputs, *first_sizes)
+    results = iter(_results(node, (*own, *filter(None, [counter])))[2:])
+    return [*(x if n in steady else next(results) for n, x in enumerate(state)), *results]
 
 
 def _settled_pass(

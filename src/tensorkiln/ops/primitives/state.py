@@ -14,6 +14,7 @@ from tensorkiln.kernel.algorithm import Stage, Tensor, alias, axes_of
 from tensorkiln.kernel.expr import Expr, Index, constant, guard, lookup, select
 from tensorkiln.kernel.updates import add_update
 from tensorkiln.ops.primitives.control import Branch, Result
+from tensorkiln.ops.primitives.movement import Concat
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,20 @@ class Append(Op):
         result, new, start = operands[0].copy(), operands[1], dimensions.size(self.start)
         result.swapaxes(0, self.axis)[start : start + new.shape[self.axis]] = new.swapaxes(0, self.axis)
         return result
+
+
+@dataclass(frozen=True)
+class Grow(Append):
+    """A concatenation in the memory of its first operand, a loop's state, which the plan gives room to spare.
+
+    The axes before `axis` have size 1, so no element moves.
+    """
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return Concat(self.axis).infer(*operands)
+
+    def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
+        return np.concatenate(operands, self.axis)
 
 
 @dataclass(frozen=True)
@@ -120,4 +135,11 @@ def is_filled_buffer(value: Value) -> bool:
     """Whether it is a state's buffer after an `Append`, which may be inside a branch."""
     if isinstance(value.op, Result) and isinstance(branch := value.operands[0].op, Branch):
         return is_filled_buffer(branch.then.outputs[str(value.op.number)])
-    return isinstance(value.op, Append)
+    return isinstance(value.op, Append) and not isinstance(value.op, Grow)
+
+
+def is_grown(value: Value) -> bool:
+    """Whether it is a loop's state after a `Grow`, which may be inside a branch."""
+    if isinstance(value.op, Result) and isinstance(branch := value.operands[0].op, Branch):
+        return is_grown(branch.then.outputs[str(value.op.number)])
+    return isinstance(value.op, Grow)

@@ -42,7 +42,7 @@ def loop(
     )
 
 
-@translates("SequenceMap", 17, "If only a run knows the sequence's length, each result is added as by SequenceInsert.")
+@translates("SequenceMap", 17)
 def sequence_map(
     first: TensorSequence, *others: Value | TensorSequence, node: Node, body: Subgraph
 ) -> Sequence[Carried]:

@@ -42,7 +42,11 @@ def at(sequence: TensorSequence, position: Value) -> Value:
     return sequence.at(_position(position))
 
 
-@translates("SequenceInsert", 11, "If only a run knows the sequence's length, each insertion copies all of it.")
+@translates(
+    "SequenceInsert",
+    11,
+    "A loop appends in place. Any other insertion copies the sequence, if only a run knows its length.",
+)
 def insert(sequence: TensorSequence, item: Value, position: Value | None = None) -> TensorSequence:
     return sequence.spliced(position and _position(position), 0, [item])
 
