@@ -24,8 +24,9 @@ _UNWIND_TABLES = "-fasynchronous-unwind-tables"
 """Freestanding code has none by default. Windows requires them, and debuggers and profilers read them everywhere."""
 _PLAIN_MEMCPY = ("-meabi", "gnu")
 """In place of `__aeabi_memcpy` and its kin, which not every C library has."""
-_FOR_FIRMWARE = ("-ffunction-sections", "-fdata-sections", "-fstack-size-section", *_PLAIN_MEMCPY)
-"""The user's linker can then drop what is never called, and footprint.py finds the frames' sizes."""
+_FOR_FIRMWARE = ("-ffunction-sections", "-fdata-sections", "-fstack-size-section", "-fshort-enums", *_PLAIN_MEMCPY)
+"""The user's linker can then drop what is never called, and footprint.py finds the frames' sizes.
+The API has no enum, but the linker of arm-none-eabi-gcc warns unless they are as short as its own."""
 _ARCHITECTURE_FLAGS = {
     "x86_64": ("-fPIC", _UNWIND_TABLES),
     "aarch64": ("-fPIC", _UNWIND_TABLES, "-mno-outline-atomics"),  # Those would call into the compiler's own library.
@@ -35,8 +36,11 @@ _ARCHITECTURE_FLAGS = {
     "cortex-m55": (*HELIUM.flags, *_FOR_FIRMWARE),
     "wasm32": ("-mbulk-memory", "-mnontrapping-fptoint", "-mno-reference-types"),
 }
-RESULT_FLAGS = ("-fno-math-errno", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing")
-"""Rounding is as written, integers wrap, and the arena holds different types in turn. Every compiler needs these."""
+RESULT_FLAGS = ("-fno-math-errno", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fsigned-char")
+"""Rounding is as written, integers wrap, and the arena holds different types in turn. Every compiler needs these.
+
+In clang, comparing vectors of bytes gives `char`. Where that is unsigned, as on ARM, a mask would widen to 255, not -1.
+"""
 # The schedule has already decided on vectors and unrolling, which would be most of the compile time.
 # And instructions stay in the schedule's order, which is known to fit the registers.
 CLANG_FLAGS = ("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops", "-mllvm", "-enable-misched=false")

@@ -114,6 +114,18 @@ def test_odds_and_ends_on_each_x86_tier(target):
         assert_close(opened.run(feed), onnxruntime_outputs(model, feed), target.tier)
 
 
+@pytest.mark.parametrize(("target", "cpu"), [("aarch64-linux:neon", "cortex-a53"), ("armv7-linux", "cortex-a8")])
+def test_a_comparison_of_bytes_selects_whole_floats_where_char_is_unsigned(target, cpu, tmp_path):
+    model = parse(
+        """(bool[19] flags, uint8[19] bytes, float[19] x) => (float[] flagged, float[] small) {
+            flagged = Where(flags, x, one) are_small = Less(bytes, nine) small = Where(are_small, x, one) }""",
+        one=np.float32(1),
+        nine=np.uint8(9),
+    )
+    feed = {"flags": np.arange(19) % 3 == 0, "bytes": np.arange(19, dtype=np.uint8), "x": normal(19)}
+    assert_agrees(build(model, Options(name="net", target=target)), model, feed, tmp_path, cpu)
+
+
 def every_tier(platform):
     """A library that has them all, as only one with integer kernels otherwise would."""
     plan = plans.layers()
