@@ -127,6 +127,8 @@ def _parse_inputs(texts: list[str] | None) -> tuple[list[str], dict[str, str]]:
 
 def parse_via(text: str | None, target: str) -> list[str] | None:
     """The command's words. With none, the target must be one that this machine can run."""
+    if target != "host" and not (built := find_target(target)).has_shared_libraries:
+        raise _misuse("--target", f"{built.platform} code runs only as a part of your own program, even with --via")
     if text is None:
         if target != "host" and (platform := find_target(target).platform) != this_platform():
             raise _misuse("--target", f"this is {this_platform()}, so running {platform} code needs --via")

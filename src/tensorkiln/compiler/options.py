@@ -174,7 +174,7 @@ class Options(PublicOptions):
     def in_possible_form(self) -> Options:
         """Where nothing loads a shared library, that default gives way. Bare metal has no files or heap either."""
         lead, emit = find_target(self.target), self.emit
-        if emit == "shared" and (lead.is_bare_metal or lead.system == "ios"):
+        if emit == "shared" and not lead.has_shared_libraries:
             emit = "static" if lead.triple else "source"
         if lead.is_bare_metal:
             return replace(self, emit=emit, embed_weights=True, freestanding=True)

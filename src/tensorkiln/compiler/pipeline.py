@@ -76,7 +76,7 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
             options.pixels,
             options.strict_math,
             options.signature,
-            takes_one_sample=backend.target.is_bare_metal,
+            fixes_batch=backend.target.is_bare_metal,
         )
         with verifying_after("import", graph):
             state = declare_state(graph, options.state)

@@ -117,6 +117,10 @@ class Target:
         return self.platform in BARE_METAL
 
     @property
+    def has_shared_libraries(self) -> bool:
+        return not self.is_bare_metal and self.system != "ios"
+
+    @property
     def is_scalar(self) -> bool:
         """Its kernels have no vectors, and `vector_bytes` is the size of a float."""
         return "scalar" in self.lineage

@@ -66,8 +66,8 @@ class InputOptions:
     """For the graph that the frontend makes."""
     signature: str | None = None
     """Which of the model's functions has these inputs, if not its main one."""
-    takes_one_sample = False
-    """A batch axis that neither the model nor `shapes` names then has the size 1."""
+    fixes_batch = False
+    """Where a format stores a size for a batch axis that it leaves open, that size is taken as fixed."""
 
     def __init__(
         self, shapes: Mapping[str, Sequence[SizeOption]] | None, constants: Mapping[str, object] | None
@@ -150,13 +150,7 @@ class InputOptions:
                     )
                 pairs = zip(declared.axes, given, strict=True)
                 renamed |= {old: new for old, new in pairs if isinstance(old, str) and new is not None}
-
-        def as_declared(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-            if self.takes_one_sample and len(axes) >= 2 and axes[0] is None:
-                axes = (1, *axes[1:])
-            return tuple(renamed.get(axis, axis) for axis in axes)
-
-        return {each.name: self.shapes.get(each.name, as_declared(each.axes or ())) for each in inputs}
+        return {d.name: self.shapes.get(d.name, tuple(renamed.get(a, a) for a in d.axes or ())) for d in inputs}
 
 
 def _unused_name(stem: str, taken: Collection[Axis]) -> str:

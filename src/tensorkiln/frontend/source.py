@@ -67,11 +67,11 @@ def import_model(
     pixels: Pixels | None = None,
     strict_math: bool = False,
     signature: str | None = None,
-    takes_one_sample: bool = False,
+    fixes_batch: bool = False,
 ) -> Graph:
     """The source is left unchanged."""
     options = InputOptions(shapes, constants) if pixels is None else PixelOptions(shapes, constants, pixels)
-    options.strict_math, options.signature, options.takes_one_sample = strict_math, signature, takes_one_sample
+    options.strict_math, options.signature, options.fixes_batch = strict_math, signature, fixes_batch
     custom, frontend = checked_operators(operators), frontend_for(source)
     if signature is not None and not frontend.has_signatures:
         raise ModelError(

@@ -43,8 +43,8 @@ class StaticMemory:
         numbers = len(most) + axes + 2 * len(plan.dimensions) + plan.unknown_count + arguments
         # C has no empty arrays.
         arena = max(arena + -arena % ALIGNMENT, ALIGNMENT)
-        sizes = (size if size <= _LARGEST_ARRAY else None for size in (arena, outside))
-        return cls(_MODEL_BYTES, _CONTEXT_BYTES + _NUMBER_BYTES * numbers, *sizes, plan.port_offsets)
+        context = _CONTEXT_BYTES + _NUMBER_BYTES * numbers
+        return cls(_MODEL_BYTES, context, _if_addressable(arena), _if_addressable(outside), plan.port_offsets)
 
     @property
     def constants(self) -> dict[str, int]:
@@ -52,3 +52,7 @@ class StaticMemory:
         sizes = {"MODEL_SIZE": self.model_bytes, "CONTEXT_SIZE": self.context_bytes, "ARENA_SIZE": self.arena_bytes}
         offsets = {f"{place.space.name}_{place.index}_OFFSET": offset for place, offset in self.port_offsets}
         return {name: size for name, size in sizes.items() if size is not None} | offsets
+
+
+def _if_addressable(size: int) -> int | None:
+    return size if size <= _LARGEST_ARRAY else None

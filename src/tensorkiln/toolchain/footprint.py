@@ -21,7 +21,7 @@ class ObjectSizes(NamedTuple):
 
 def object_sizes(archive: bytes) -> list[ObjectSizes]:
     """For each member in turn. They must have been compiled with -fstack-size-section."""
-    return [_sizes(member) for member in _members(memoryview(archive)) if member[:4] == b"\x7fELF"]
+    return [_sizes(member) for member in _members(memoryview(archive)) if bytes(member[:4]) == b"\x7fELF"]
 
 
 def _members(archive: memoryview) -> Iterator[memoryview]:

@@ -48,9 +48,9 @@ def read_outside(files: Sequence[Path], target: Target, portable: bool = False) 
 
 
 def _preprocess(file: Path, target: Target, portable: bool) -> str:
-    if not target.triple:  # Any machine's headers will do to paste in the user's own.
-        target = find_target("cortex-m4")
     flags = ["-O2", *target.flags]
+    if not target.triple:  # Any machine's headers will do, as long as the file cannot tell which it was.
+        flags, target = [*flags, "-undef"], find_target("cortex-m4")
     if not portable and (own := cc.own_compiler(target)):
         return own.preprocess(file, flags)
     flags += [f"--target={target.triple}", *header_flags(target)]

@@ -1,6 +1,7 @@
 """`portable` and Cortex-M: strict C, constant memory, and the host's results with no operating system."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,7 +79,18 @@ def test_control_flow_in_static_memory(tmp_path):
         zero=np.float32(0),
     )
     feed = {"x": np.float32([1, 2, 3, 4, 5]), "n": np.array(3), "flag": np.array(True)}
-    assert_agrees(build(model, Options(name="net", target="portable")), model, feed, tmp_path, "tcc")
+    assert_agrees(build(model, Options(name="net", target="portable")), model, feed, tmp_path / "measured", "tcc")
+    del model.graph.output[1]
+    bundle = build(model, Options(name="net", target="portable"))
+    assert "INPUT_0_OFFSET" in constants_of(bundle)
+    assert_agrees(bundle, model, feed, tmp_path / "fixed", "tcc")
+
+
+def test_a_state_stays_out_of_the_arena():
+    model = parse("(float[64] x, float[64] sum) => (float[64] y, float[64] new) { new = Add(sum, x) y = Tanh(new) }")
+    bundle = build(model, Options(name="net", target="portable", state={"sum": "new"}))
+    assert {name for name in constants_of(bundle) if "OFFSET" in name} == {"INPUT_0_OFFSET", "OUTPUT_0_OFFSET"}
+    assert bundle.manifest.footprint.tensors == 64 * 4
 
 
 @pytest.mark.parametrize("target", ["portable", *(pytest.param(board, marks=pytest.mark.slow) for board in BOARDS)])
@@ -121,12 +133,6 @@ def test_the_arena_holds_the_inputs_and_outputs_at_no_cost():
     assert {"INPUT_0_OFFSET", "OUTPUT_0_OFFSET"} <= constants.keys()
 
 
-def test_a_batch_with_no_name_is_one_sample_unless_shapes_says_otherwise():
-    model = parse("(float[?,4] x) => (float[] y) { y = Neg(x) }")
-    assert tk.compile(model, target="portable").inputs[0].shape == (1, 4)
-    assert tk.compile(model, target="portable", shapes={"x": ("n", 4)}).inputs[0].shape == ("n", 4)
-
-
 def test_the_arena_is_enough_for_the_largest_dimensions(tmp_path):
     model = parse("(float[n,40] x) => (float[] y) { a = MatMul(x, w) b = Tanh(a) y = MatMul(b, w) }", w=normal(40, 40))
     assert "ARENA_SIZE" not in constants_of(build(model, Options(name="net", target="portable")))
@@ -152,6 +158,14 @@ def test_compile_prints_the_flash_and_the_ram(tmp_path, capsys):
     printed, needs = capsys.readouterr().out, Bundle.read(tmp_path / "out").manifest.footprint
     assert f"Flash: {needs.weights + needs.code:,} bytes" in printed
     assert f"RAM: {needs.arena + needs.handles + needs.stack:,} bytes" in printed
+
+
+def test_the_manuals_example_runs(tmp_path):
+    compile_layer(tmp_path, target="portable")
+    page = (Path(__file__).parents[3] / "docs/microcontrollers.md").read_text()
+    program = re.search(r"(?s)```c\n(.*?)```", page)[1] + "int main(void) { return start() || run(); }\n"
+    (tmp_path / "main.c").write_text(program)
+    tool("tcc main.c net_*.c -lm -o main && ./main", tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -143,8 +143,8 @@ def test_an_unknown_form():
         tk.compile(layer()[0], emit="dll")
 
 
-@pytest.mark.parametrize("emit", ["static", "source"])
-def test_an_external_function_goes_with_the_model(emit, tmp_path):
+@pytest.mark.parametrize("form", [{"emit": "static"}, {"emit": "source"}, {"target": "portable"}], ids=str)
+def test_an_external_function_goes_with_the_model(form, tmp_path):
     (tmp_path / "factor.h").write_text("#define FACTOR 2\n")
     (tmp_path / "mine.c").write_text(
         '#include <math.h>\n#include "factor.h"\nvoid mine(const float *x, float *y) { *y = FACTOR * expf(*x); }'
@@ -155,7 +155,7 @@ def test_an_external_function_goes_with_the_model(emit, tmp_path):
         return lang.external("mine", x, shape=(1,), files=[tmp_path / "mine.c"])
 
     model = parse("(float[1] x) => (float[1] y) { y = Exp(x) }")
-    tk.compile(model, name="net", operators={"Exp": doubled}, emit=emit).save(tmp_path / "net")
+    tk.compile(model, name="net", operators={"Exp": doubled}, **form).save(tmp_path / "net")
     (tmp_path / "factor.h").unlink()
     build_example(tmp_path / "net")
     assert shell("./example", tmp_path / "net") == "y [1]: 2\n"

@@ -67,7 +67,8 @@ def import_tflite(model: Model, options: InputOptions, outputs: Iterable[str] | 
         names = declared if outputs is None else chosen_outputs(outputs, {*tensors, *declared}, declared)
 
         options.check_names([*entry.inputs, *(state.input for state in states)])
-        ports = [port for name, tensor in entry.inputs.items() if (port := _port(refusals, "input", name, tensor))]
+        given = {name: _with_stored_batch(x) if options.fixes_batch else x for name, x in entry.inputs.items()}
+        ports = [port for name, tensor in given.items() if (port := _port(refusals, "input", name, tensor))]
         inputs = options.bind(graph, [*ports, *(state.port for state in states)])
         scope.variables |= {state.variable: state.flipped(inputs[state.input]) for state in states}
 
@@ -86,6 +87,11 @@ def import_tflite(model: Model, options: InputOptions, outputs: Iterable[str] | 
             for name in names:
                 graph.add_output(name, results[name])
     return graph
+
+
+def _with_stored_batch(tensor: Tensor) -> Tensor:
+    is_open = len(tensor.axes) >= 2 and tensor.axes[0] is None
+    return replace(tensor, axes=(max(tensor.shape[0], 1), *tensor.axes[1:])) if is_open else tensor
 
 
 def _port(refusals: Refusals, kind: str, name: str, tensor: Tensor) -> DeclaredInput | None:

@@ -129,6 +129,10 @@ class BlockedAttention(_Attending[AttentionTiles]):
     def arithmetic_share(self, config: AttentionTiles) -> float:
         return self.instruction.slots_per_product
 
+    def staged_bytes(self, config: AttentionTiles) -> int:
+        values = math.prod(map(sized, self.values.shape)) * config.packs_values
+        return (config.scores.columns * sized(self.scores.shape[-1]) + values) * self.scores.dtype.bytes
+
     def configs(self) -> Iterator[AttentionTiles]:
         *_, queries, keys = self.scores.shape
         lanes = self.lanes(self.scores.dtype)
