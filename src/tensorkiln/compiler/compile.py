@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, Protocol, cast
 
 from tensorkiln.compiler.options import Options, PublicOptions, declarations
 from tensorkiln.compiler.pipeline import build
+from tensorkiln.core.target import ASCEND
 from tensorkiln.frontend.source import Source
 from tensorkiln.runtime.model import JustCompiled, Model
 
@@ -49,4 +50,9 @@ def compile(source: Source, *, threads: int | None = None, **options: Any) -> Mo
     """
     if unknown := options.keys() - declarations(PublicOptions):
         raise TypeError(f"compile() got an unexpected keyword argument {min(unknown)!r}")
-    return JustCompiled(build(source, Options(**options)), threads)
+    chosen = Options(**options)
+    if chosen.target == ASCEND:
+        from tensorkiln.compiler.backends.ascend import build_project
+
+        return build_project(source, chosen)
+    return JustCompiled(build(source, chosen), threads)

@@ -227,6 +227,10 @@ DEVICES = {
 }
 """The platforms that have a driver for each."""
 
+ASCEND = "ascend910b"
+"""It has no tiers and no `Target`, since no library is built for it."""
+ASCEND_TAKES = f'{ASCEND} takes one operator and no model: tk.compile(op.bind(...), target="{ASCEND}", emit="source")'
+
 
 def _on_device(platform: str, device: str) -> Target:
     target = replace(PLATFORMS[platform][0], name=f"{platform}:{device}", tier=device, device=device)
@@ -257,6 +261,8 @@ def find_tiers(name: str) -> tuple[Target, ...]:
     """The tiers that a target's name stands for, from the least preferred."""
     if name == "host":
         return (host(),)
+    if name == ASCEND:
+        raise UnsupportedError(ASCEND_TAKES)
     if name in TARGETS:
         return (TARGETS[name],)
     plain, architectures = split_architectures(name)

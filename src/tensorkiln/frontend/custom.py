@@ -9,6 +9,7 @@ from typing import TypeAlias
 from tensorkiln.core.errors import ModelError
 from tensorkiln.frontend.inputs import InputOptions
 from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.kernel.traced import TracedOperator
 
 
 class CustomOperator(ABC):
@@ -33,6 +34,17 @@ class GraphSource(ABC):
 
     @abstractmethod
     def _build(self, options: InputOptions, outputs: Iterable[str] | None) -> Graph: ...
+
+
+class OperatorSource(GraphSource):
+    """One that is a single operator, which a back end may also take as its algorithms."""
+
+    @abstractmethod
+    def _trace(self) -> TracedOperator: ...
+
+    @abstractmethod
+    def _trace_gradient(self, input: str) -> TracedOperator:
+        """It takes the operator's inputs, and then the gradient for each of its outputs."""
 
 
 def checked_operators(operators: object) -> CustomOperators:

@@ -6,7 +6,7 @@ the exact result. Three work in float64 inside, and GPUs get those of `single_ma
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorkiln.core.dtypes import F32, F64, I32, I64, U32, DType
 from tensorkiln.kernel.expr import Expr, Opcode, apply, equal, fma, not_equal, select
@@ -155,10 +155,13 @@ def tanh(x: Expr) -> Expr:
 
 def erf(x: Expr) -> Expr:
     """From -1 to 1, and within 2 ulp."""
-    size = capped(absolute(x), 4)
+    return flipped(erf_of_magnitude(absolute(x), exp_nonpositive), sign_bit(x))
+
+
+def erf_of_magnitude(magnitude: Expr, exponential: Callable[[Expr], Expr]) -> Expr:
+    size = capped(magnitude, 4)
     near = fma(polynomial(size * size, _ERF_NEAR), size, size)
-    far = 1 - exp_nonpositive(polynomial(size - 1, _ERF_FAR))
-    return flipped(select(size < 1, near, far), sign_bit(x))
+    return select(size < 1, near, 1 - exponential(polynomial(size - 1, _ERF_FAR)))
 
 
 def _gelu(x: Expr, monic: Sequence[float], divisor: Sequence[float]) -> Expr:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,11 +16,14 @@ from tensorkiln.core.dim import Dim
 from tensorkiln.core.dtypes import BF16, F16, F32, DType
 from tensorkiln.core.errors import InputError, ModelError
 from tensorkiln.core.target import host
-from tensorkiln.frontend.custom import GraphSource
+from tensorkiln.frontend.custom import OperatorSource
 from tensorkiln.frontend.inputs import DeclaredInput, InputOptions
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.lang.definition import Attributes, Definition
+from tensorkiln.graph.types import TensorType
+from tensorkiln.kernel.traced import TracedOperator
+from tensorkiln.lang.definition import Attributes, Definition, Gradient, Written
 from tensorkiln.lang.nodes import add_nodes
+from tensorkiln.lang.standalone import Standalone
 from tensorkiln.ops.primitives.conversions import held_as, widened
 
 
@@ -45,7 +49,7 @@ class Kernel:
     _library: ctypes.CDLL = field(repr=False)
 
 
-class BoundOperator(GraphSource):
+class BoundOperator(OperatorSource):
     """What `Operator.bind` returns. `tensorkiln.compile` takes it in place of a model."""
 
     def __init__(self, definition: Definition, inputs: Sequence[object], attributes: Attributes) -> None:
@@ -79,6 +83,29 @@ class BoundOperator(GraphSource):
         for number, result in enumerate(results):
             graph.add_output("output" if len(results) == 1 else f"output_{number}", result)
         return graph
+
+    def _trace(self) -> TracedOperator:
+        return self._standalone.operator([each.dtype for each in self._result_types if each])
+
+    def _trace_gradient(self, input: str) -> TracedOperator:
+        if not isinstance(forward := self._definition, Written):
+            raise ModelError("it is a gradient itself, and there is no second derivative")
+        gradient = Gradient(f"{self.name}_gradient", forward.signature, forward, self._names.index(input))
+        types = [*self._standalone.types, *self._result_types]
+        return Standalone.trace(gradient, types, self._attributes).operator([self._inputs[input][0]])
+
+    @cached_property
+    def _standalone(self) -> Standalone:
+        declared = [DeclaredInput(name, dtype, None) for name, (dtype, _) in self._inputs.items()]
+        shapes = {name: shape for name, (_, shape) in self._inputs.items()}
+        values = InputOptions(shapes, None).bind(Graph(), declared)
+        types = [values[name].type if name in values else None for name in self._names]
+        return Standalone.trace(self._definition, types, self._attributes)
+
+    @property
+    def _result_types(self) -> list[TensorType | None]:
+        dtypes, results = [dtype for dtype, _ in self._inputs.values()], self._standalone.algorithm.results
+        return [TensorType(result_type(x.dtype, dtypes), x.shape) if x else None for x in results]
 
 
 def apply(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.errors import ModelError
-from tensorkiln.core.symbolic import Size, Symbol, at_most, symbol
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, at_most, symbol
 from tensorkiln.kernel.expr import Expr
 
 _CURRENT: ContextVar[Trace] = ContextVar("trace")
@@ -75,3 +75,12 @@ class Trace:
         self.require(a - b, message)
         self.require(b - a, message)
         self.equalities.append((a, b))
+
+    def first_merge(self, sizes: Sequence[Size]) -> Substitution | None:
+        """What gives one of the inputs' sizes the place of a later one that must equal it."""
+        for pair in self.equalities:
+            if pair[0] != pair[1] and all(isinstance(size, int) or size in sizes for size in pair):
+                kept, dropped = sorted(pair, key=lambda size: -1 if isinstance(size, int) else sizes.index(size))
+                if isinstance(dropped, Symbol):
+                    return Substitution({dropped: kept})
+        return None

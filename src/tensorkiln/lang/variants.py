@@ -15,7 +15,7 @@ from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.dim import LARGEST_DIMENSION, Dim
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.errors import InputError, ModelError
-from tensorkiln.core.symbolic import Size, Substitution, Symbol, symbol
+from tensorkiln.core.symbolic import Size, Symbol, symbol
 from tensorkiln.graph.types import TensorType
 from tensorkiln.lang.bound import BoundOperator, Input, result_type
 from tensorkiln.lang.definition import Attributes, Definition
@@ -90,7 +90,7 @@ class Variants:
                 raise
             except ModelError as error:
                 raise ModelError(f"{self._definition.name}: {error}") from error
-            if not (merge := _first_merge(algorithm.trace.equalities, list(sizes.values()))):
+            if not (merge := algorithm.trace.first_merge(list(sizes.values()))):
                 break
             sizes = {at: merge(size) for at, size in sizes.items()}
         dtypes = [each.dtype for each in types if each]
@@ -121,15 +121,6 @@ def _has_channels(shape: Sequence[Any]) -> bool:
 def _usual_shape(rank: int) -> tuple[int, ...]:
     """It steers tasks and tiles. With the first call's sizes, a later call's speed would be a matter of luck."""
     return (1 << 16,) if rank == 1 else ((4,) * rank + (256, 256))[-rank:] if rank else ()
-
-
-def _first_merge(equalities: Sequence[tuple[Size, Size]], sizes: Sequence[Size]) -> Substitution | None:
-    for pair in equalities:
-        if pair[0] != pair[1] and all(isinstance(size, int) or size in sizes for size in pair):
-            kept, dropped = sorted(pair, key=lambda size: -1 if isinstance(size, int) else sizes.index(size))
-            assert isinstance(dropped, Symbol)
-            return Substitution({dropped: kept})
-    return None
 
 
 def _declared(size: Size) -> int | Dim:
