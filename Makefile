@@ -13,8 +13,8 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(PYTEST) -m 'not slow'
 
-test-full: test
-	$(PYTEST) -m slow
+test-full: test $(VENV)/.torch-npu
+	TORCH_NPU_FOLDER=$(VENV)/torch-npu $(PYTEST) -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,6 +29,11 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# A test needs only its headers. It lies apart, since PyTorch would load it on import, and fail with no toolkit.
+$(VENV)/.torch-npu: | $(BIN)/python
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/torch-npu torch-npu==2.13.0
 	touch $@
 
 $(BIN)/python:
