@@ -17,6 +17,7 @@ from tensorkiln.ops.primitives.state import StatePair
 from tensorkiln.plan.arena import Allocation, arrange
 from tensorkiln.plan.capacity import Capacities
 from tensorkiln.plan.kernels import CompiledGroup
+from tensorkiln.plan.ordering import least_live_order
 from tensorkiln.plan.plan import NOWHERE, Call, Dimension, Location, Plan, Port, Requirement, Space, State
 from tensorkiln.plan.sequence import PendingAction, Place, Sequencer, Step
 from tensorkiln.plan.sizes import Slot
@@ -61,15 +62,18 @@ def make_plan(
     """Plans that are given the same `weights` store each one once, if they read it in the same layout.
 
     With the `widening_groups`, which `groups` must hold compiled, large float32 weights are stored as float16.
-    For the `least_memory`, nothing is derived from the weights, and the arena has room for the inputs and outputs.
+    For the `least_memory`, nothing is derived from the weights, the kernels may change their order, and the arena has
+    room for the inputs and outputs.
     """
     capacities = Capacities(graph)
     symbols = (*graph.dimensions, *capacities.dimensions, *capacities.unknowns)
     if len({symbol.name for symbol in symbols}) < len(symbols):
         raise ModelError(f"rename the model's dimensions, which clash with these: {symbols[len(graph.dimensions) :]}")
     slots = Slots(symbols)
+    is_reordered = least_memory and not symbols and len([*graph.family()]) == 1
+    groups = least_live_order(graph, groups) if is_reordered else groups
     sequence = Sequencer(groups, capacities, slots, in_place, weights or WeightPool(), widenings, not least_memory)
-    sequence.add_model(graph, {pair.output for pair in pairs if not pair.growth})
+    sequence.add_model(graph, {pair.output for pair in pairs if not pair.growth}, is_reordered)
     ports = _port_allocations(graph, pairs, sequence) if least_memory and not symbols else {}
     offsets, arena_bytes = slots.offsets(arrange([*sequence.allocations, *ports.values()], thorough=least_memory))
 

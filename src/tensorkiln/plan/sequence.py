@@ -75,18 +75,22 @@ class Sequencer:
         self._reserved: set[Action] = set()
         """The checks that stand in front of the current straight run."""
 
-    def add_model(self, graph: Graph, written_last: Set[str]) -> None:
-        """Some outputs may share memory with an input, so they are made in the arena and copied out at the end."""
+    def add_model(self, graph: Graph, written_last: Set[str], in_order_of_groups: bool = False) -> None:
+        """Some outputs may share memory with an input, so they are made in the arena and copied out at the end.
+
+        Only a graph that has nothing but kernels can run `in_order_of_groups`.
+        """
         outputs = [(name, x, Location(Space.OUTPUT, n)) for n, (name, x) in enumerate(graph.outputs.items())]
         self._places |= {x: place for name, x, place in outputs if name not in written_last}
-        self._add_graph(graph, [Location(Space.INPUT, n) for n in range(len(graph.inputs))])
+        inputs = [Location(Space.INPUT, n) for n in range(len(graph.inputs))]
+        self._add_graph(graph, inputs, list(self._groups) if in_order_of_groups else ())
         for name, x, place in outputs:
             if name in written_last:
                 self._reserve(*x.shape)
                 self._act(Action(Verb.COPY, self._slots.of(x.type.bytes)), self._places[x], place)
         self._next_action()
 
-    def _add_graph(self, graph: Graph, inputs: Sequence[Place]) -> list[Place]:
+    def _add_graph(self, graph: Graph, inputs: Sequence[Place], order: Sequence[Value] = ()) -> list[Place]:
         self._places |= zip(graph.inputs.values(), inputs, strict=True)
         undefined = graph.definitions
         # Those of a model that need no unknown are prepare's to check.
@@ -101,7 +105,7 @@ class Sequencer:
         for unknown, source in undefined.items():
             defined_by[source].append(unknown)
         require_what_is_known()
-        for value in graph.order():
+        for value in order or graph.order():
             if value in self._groups:
                 self._add_kernel(self._groups[value])
             elif isinstance(value.op, Branch | Loop):

@@ -133,6 +133,24 @@ def test_the_arena_holds_the_inputs_and_outputs_at_no_cost():
     assert {"INPUT_0_OFFSET", "OUTPUT_0_OFFSET"} <= constants.keys()
 
 
+@pytest.mark.parametrize("join", ["Concat<axis=1>(wide, narrow)", "Concat<axis=1>(narrow, wide)"])
+def test_the_branch_that_needs_most_memory_runs_while_least_waits(join, tmp_path):
+    model = parse(
+        f"""(float[1,16] x) => (float[] y) {{
+            a = MatMul(x, u) wide = Relu(a)
+            b = MatMul(x, v) huge = Relu(b) c = MatMul(huge, w) narrow = Relu(c)
+            both = {join} y = MatMul(both, last) }}""",
+        u=normal(16, 512),
+        v=normal(16, 1024),
+        w=normal(1024, 16),
+        last=normal(528, 16),
+    )
+    compilation = compile_model(model, Options(name="net", target="portable"))
+    plan = compilation.planned.plan
+    assert plan.sizes.evaluate([])[plan.arena_bytes] == 4 * (16 + 1024 + 16)
+    assert_agrees(compilation.bundle, model, {"x": normal(1, 16)}, tmp_path, "tcc")
+
+
 def test_the_arena_is_enough_for_the_largest_dimensions(tmp_path):
     model = parse("(float[n,40] x) => (float[] y) { a = MatMul(x, w) b = Tanh(a) y = MatMul(b, w) }", w=normal(40, 40))
     assert "ARENA_SIZE" not in constants_of(build(model, Options(name="net", target="portable")))
