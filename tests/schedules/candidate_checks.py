@@ -27,6 +27,7 @@ TARGETS = {
 if "avx512" in host().features:  # Then the host is the wide one, and it is AVX2 that would go untested.
     del TARGETS["wide"]
     TARGETS["avx2"] = AVX2
+CACHE_BYTES = 1 << 20
 # Each is a share of the largest result. Winograd's is the bound that its module states for its most points.
 _ERROR = {np.dtype(np.float32): 1e-5, np.dtype(np.float64): 1e-13}
 _WINOGRAD_ERROR = 1e-4
@@ -106,7 +107,7 @@ class ScheduledGraph:
         if rules:
             rewrite(builder.graph, rules)
         self.builder, self.kernels, self.labels = builder, [], []
-        for group in fuse(builder.graph, bands=not builder.target.device)[0]:
+        for group in fuse(builder.graph, not builder.target.device, CACHE_BYTES * (wanted == "chain"))[0]:
             operands = Operands(group)
             options = backend_for(builder.target).candidates(operands, set(Technique))
             options = [option for option in options if wanted in option.label] or options

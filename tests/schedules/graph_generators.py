@@ -176,6 +176,29 @@ def band(s):
     return finished(s, conv(x, s.weights(channels, 1, *window.size, dtype=x.dtype), window, channels))
 
 
+def chain(s):
+    """Two to four layers, of which the first may be a convolution of a picture."""
+    x, kinds = source(s, s.pick(1, s.free(2)), s.pick(17, 24), s.pick(17, 30), 3), ["picture", "depthwise"]
+    for kind in s.pick(kinds, ["depthwise"], ["pointwise", "pointwise"]) + s.pick(["pointwise"], ["pool", "pointwise"]):
+        window, channels, outputs = (
+            window_of(s, 2, sizes=(2, 3), steps=(1, 1, 1, 2)),
+            x.shape[-1],
+            s.pick(4, _columns(s)),
+        )
+        match kind:
+            case "picture":
+                x = conv(x, s.weights(max(outputs, 2), channels, *window.size), window)
+            case "pointwise":
+                x = matmul(x, s.weights(channels, max(outputs, 2)))
+            case "depthwise":
+                x = s.pick(x, pad(x, [(0, 0), (0, 1), (1, 1), (0, 0)], 1))
+                x = conv(x, s.weights(channels, 1, *window.size), window, channels)
+            case "pool":
+                x = pool(Reducer.SUM, x, window)
+        x = s.pick(x, ew.maximum(ew.add(x, s.weights(x.shape[-1])), 0))
+    return finished(s, x)
+
+
 def _some_shape(s):
     return [*(s.free(2, 3) for _ in range(s.pick(0, 1, 2))), s.free(s.lanes, 4 * s.lanes, 8 * s.lanes)]
 

@@ -59,6 +59,13 @@ def test_tiles_of_half_the_width(draw, monkeypatch):
     assert any("x24" in label for label in check_generated(draw, seeds_for(draw.__name__, 2), "split", "x24"))
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_chains(target, monkeypatch):
+    monkeypatch.setattr("tensorkiln.fusion.chains._cheapest_cuts", lambda run, cache_bytes: [run])
+    labels = check_generated(graph_generators.chain, seeds_for(target, 4 if target == "host" else 2), target, "chain")
+    assert any(label.startswith("chain") for label in labels)
+
+
 def test_chunks_of_one_key_that_most_queries_do_not_see():
     def draw(s):
         keys = transpose(s.input(1, 1, 8), (0, 2, 1))

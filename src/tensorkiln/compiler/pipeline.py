@@ -95,7 +95,8 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
             if Technique.IN_PLACE in options.techniques:
                 grow_in_place(graph)
         with progress.piece("pass", "fusion") as facts, verifying_after("fusion", graph):
-            groups, unfused = fuse(graph, bands=Technique.BAND_FUSION in options.techniques)
+            cache_bytes = backend.target.l2_bytes * (Technique.LAYER_CHAINS in options.techniques)
+            groups, unfused = fuse(graph, Technique.BAND_FUSION in options.techniques, cache_bytes)
             groups = share_kernels(backend.split_groups(groups), graph.unknowns)
             facts.update(nodes=graph.node_count, groups=len(groups))
         progress.artifact("fusion.txt", lambda: format_groups(graph, groups))

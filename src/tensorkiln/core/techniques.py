@@ -9,13 +9,14 @@ class Technique(Enum):
     MERGED_LAYERS = "merged layers"
     SUB_PIXEL = "sub-pixel convolution"
     BAND_FUSION = "band fusion"
+    LAYER_CHAINS = "layer chains"
     FUSED_ATTENTION = "fused attention"
     INTEGER_LAYERS = "integer layers"
     SIBLING_LAYERS = "sibling layers"
     IN_PLACE = "in-place updates"
 
 
-CPU_ONLY = frozenset({Technique.WINOGRAD, Technique.BAND_FUSION})
+CPU_ONLY = frozenset({Technique.WINOGRAD, Technique.BAND_FUSION, Technique.LAYER_CHAINS})
 GPU_ONLY = frozenset({Technique.SIBLING_LAYERS})
 
 CHANGE_ROUNDING = frozenset(

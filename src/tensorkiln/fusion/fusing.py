@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 from tensorkiln.core.indexing import flatten, is_static, stride_along
 from tensorkiln.core.symbolic import Shape, Substitution, ceil_div, index, typical
+from tensorkiln.fusion.chains import layer_chains
 from tensorkiln.fusion.group import Group, epilogue_positions, reduces
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Constant, Input, KnownSizes
@@ -42,13 +44,16 @@ _SHALLOW = 64
 Beyond this many input channels, that costs more than the copy that fusion saves."""
 
 
-def fuse(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
-    """Each graph's groups in an order that can run, and why some elementwise nodes are in no epilogue."""
-    fused = [_fuse_one(each, bands) for each in graph.family()]
+def fuse(graph: Graph, bands: bool, cache_bytes: int = 0) -> tuple[list[Group], list[NearMiss]]:
+    """Each graph's groups in an order that can run, and why some elementwise nodes are in no epilogue.
+
+    With `cache_bytes`, layers on images larger than that form chains.
+    """
+    fused = [_fuse_one(each, bands, cache_bytes) for each in graph.family()]
     return [group for groups, _ in fused for group in groups], [miss for _, misses in fused for miss in misses]
 
 
-def _fuse_one(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
+def _fuse_one(graph: Graph, bands: bool, cache_bytes: int) -> tuple[list[Group], list[NearMiss]]:
     _give_results_their_own_nodes(graph)
     order = [value for value in graph.order() if _needs_kernel(value)]
     place = {value: number for number, value in enumerate(order)}
@@ -62,8 +67,13 @@ def _fuse_one(graph: Graph, bands: bool) -> tuple[list[Group], list[NearMiss]]:
             claimed.update(chain)
             chains[chain[-1]] = chain
     members = _assign(order, chains)
-    for consumer, producer in (*_norms_before_rounding(chains), *(_band_pairs(chains, members) if bands else ())):
-        members[consumer] += members.pop(producer)
+    pairs = _band_pairs(chains, members) if bands else []
+    layers = layer_chains(chains, cache_bytes)
+    pairs = [pair for pair in pairs if not any(set(pair) & set(each) for each in layers)]
+    pairs += [(consumer, producer) for each in layers for producer, consumer in pairwise(each)]
+    for consumer, producer in (*_norms_before_rounding(chains), *pairs):
+        earlier = members.pop(producer)
+        members[consumer] = [value for value in members[consumer] if value not in earlier] + earlier
     groups = []
     for output in sorted(members, key=place.__getitem__):
         chain = chains.get(output, [])

@@ -68,7 +68,15 @@ def lesser(a: Expr, b: Expr) -> Expr:
     return _keeping_nan(Opcode.MIN, a, b)
 
 
+def _seen_through(x: Expr) -> Expr:
+    """A literal operand is a stage until it is inlined, which is too late to spare the test for NaN."""
+    stage = x.tensor if isinstance(x, Read) and isinstance(x.tensor, Stage) else None
+    is_literal = stage and not (stage.axes or stage.reducer or stage.updates) and isinstance(stage.body, Constant)
+    return stage.body if stage and is_literal else x
+
+
 def _keeping_nan(opcode: Opcode, a: Expr, b: Expr) -> Expr:
+    a, b = _seen_through(a), _seen_through(b)
     if isinstance(b, Constant):
         a, b = b, a
     if not a.dtype.is_float or (isinstance(a, Constant) and a.value == a.value):

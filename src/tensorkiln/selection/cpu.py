@@ -34,6 +34,7 @@ from tensorkiln.schedules.cpu.streaming import Map, Rows, Total
 from tensorkiln.schedules.cpu.trees import TreeWalks
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.attention import attentions
+from tensorkiln.selection.chains import chain, is_chain
 from tensorkiln.selection.contractions import contractions
 from tensorkiln.selection.operands import Operands, appending, is_view
 from tensorkiln.selection.windows import halo_of, orders_of, padded_source, tap_bounds, window_forms
@@ -41,6 +42,9 @@ from tensorkiln.selection.windows import halo_of, orders_of, padded_source, tap_
 
 def cpu_families(operands: Operands, target: Target, techniques: Set[Technique]) -> Iterator[KernelFamily[Any]]:
     anchor, epilogue = operands.group.anchor, operands.epilogue
+    if is_chain(operands.group):
+        yield chain(operands, target)
+        return
     instruction: Instruction = multiply_add_for(target)
     for member in operands.group.members:
         if isinstance(member.op, ScaledMatMul) and member is not anchor:  # The pointwise layer before a window.

@@ -21,7 +21,7 @@ _NEGLIGIBLE_BYTES = 2048
 
 class BareMetalBackend(CpuBackend):
     # Winograd's filters are several times the size of the model's, and would be made in RAM.
-    techniques = CpuBackend.techniques - {Technique.WINOGRAD}
+    techniques = CpuBackend.techniques - {Technique.WINOGRAD, Technique.LAYER_CHAINS}
     runtime_file = "bare_metal.c"
 
     def check_options(self, options: Options) -> None:

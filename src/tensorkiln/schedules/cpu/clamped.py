@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.cpu.contraction import Blocking, Contraction
 from tensorkiln.schedules.cpu.depthwise import DepthwiseWindow, Patch
 from tensorkiln.schedules.cpu.microkernel import Tile
+from tensorkiln.schedules.cpu.window_kernel import WindowKernel
 
 _ADDRESS_CYCLES = 1
 
@@ -75,18 +76,27 @@ class ClampedContraction(Contraction):
         return self.taps.apply(super().schedule(config), self._accumulated()[0])
 
 
+@dataclass(frozen=True)
+class _ClampedKernel(WindowKernel):
+    bounds: TapBounds
+
+    def tiles(self) -> Iterator[tuple[int, bool]]:
+        """Addresses take longer than products, so a few pixels hide the latency."""
+        return ((pixels, False) for pixels in sorted({min(n, sized(self.totals.shape[-2])) for n in (2, 4, 8)}))
+
+    def tile_cycles(self, pixels: int, slides: bool) -> float:
+        addresses = _ADDRESS_CYCLES * pixels * self.taps
+        return (super().tile_cycles(pixels, slides) + addresses) * self.bounds.visited(pixels)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ClampedDepthwise(DepthwiseWindow):
     name = "clamped_window"
     taps: TapBounds
 
-    def _register_tiles(self) -> Iterator[tuple[int, bool]]:
-        """Addresses take longer than products, so a few pixels hide the latency."""
-        return ((pixels, False) for pixels in sorted({min(n, sized(self.totals.shape[-2])) for n in (2, 4, 8)}))
-
-    def _tile_cycles(self, pixels: int, slides: bool) -> float:
-        addresses = _ADDRESS_CYCLES * pixels * float(np.prod([axis.taps for axis in self.taps.axes]))
-        return (super()._tile_cycles(pixels, slides) + addresses) * self.taps.visited(max(pixels, 1))
+    @cached_property
+    def _kernel(self) -> WindowKernel:
+        return _ClampedKernel(**vars(super()._kernel), bounds=self.taps)
 
     def schedule(self, config: Patch) -> Schedule:
         return self.taps.apply(super().schedule(config), self.totals)

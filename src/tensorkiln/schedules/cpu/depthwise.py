@@ -6,17 +6,17 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from tensorkiln.core.symbolic import Size, at_most
-from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
+from tensorkiln.kernel.algorithm import Stage, Tensor
 from tensorkiln.kernel.expr import Operation
 from tensorkiln.kernel.instructions import Instruction
-from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
 from tensorkiln.schedules.access import Access
-from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized, whole_and_rest
+from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized
 from tensorkiln.schedules.cpu.contraction import FLUSH_OPERATIONS, Halo, pack_panels, prefetch_next_panel
 from tensorkiln.schedules.cpu.microkernel import (
     Tile,
@@ -28,9 +28,9 @@ from tensorkiln.schedules.cpu.microkernel import (
     tiles,
 )
 from tensorkiln.schedules.cpu.moves import stage_copy
+from tensorkiln.schedules.cpu.window_kernel import WindowKernel
 from tensorkiln.schedules.family import KernelFamily
 
-LONGEST_UNROLLED_WINDOW = 11
 _CLAMPING_CYCLES = 16
 """For a tile that may run past the end of its pixels: each of its rows has an address and a test of its own."""
 _SCATTERED_CYCLES = 1
@@ -75,18 +75,10 @@ class DepthwiseWindow(KernelFamily[Patch]):
     orders: Orders
     source_is_view: bool = False
 
-    @property
-    def _window_width(self) -> int:
-        return sized(extent_of(self.totals.reduced[-1]))
-
-    def _register_tiles(self) -> Iterator[tuple[int, bool]]:
-        width, registers = self.totals.shape[-2], self.target.registers
-        for slides, room in ((True, registers - 2 * self._window_width + 1), (False, min(registers - 2, 16))):
-            if room >= 6 and (self._window_width <= LONGEST_UNROLLED_WINDOW or not slides):
-                even = (blocks(sized(width), blocks(sized(width), most)) for most in (room, room - 2))
-                yield from (
-                    (pixels, slides) for pixels in sorted(set(even) if isinstance(width, int) else {room, room - 2})
-                )
+    @cached_property
+    def _kernel(self) -> WindowKernel:
+        lanes, stride = self.lanes(self.totals.dtype), self.halo.strides[1]
+        return WindowKernel(self.target, lanes, self.totals, self.filters, stride, self.epilogue.operations)
 
     def _channel_blocks(self) -> Iterator[tuple[int, Tile | None]]:
         """Whole cache lines of channels."""
@@ -95,19 +87,10 @@ class DepthwiseWindow(KernelFamily[Patch]):
 
     def configs(self) -> Iterator[Patch]:
         *_, height, width, _ = map(sized, self.totals.shape)
-        for pixels, slides in self._register_tiles():
+        for pixels, slides in self._kernel.tiles():
             row_tiles = list(even_blocks(blocks(width, pixels)))[:3]
             for rows, across, channels in itertools.product(even_blocks(height), row_tiles, self._channel_blocks()):
                 yield Patch(pixels, slides, rows, across, *channels)
-
-    def _tile_cycles(self, pixels: int, slides: bool) -> float:
-        taps, target = math.prod(sized(extent_of(axis)) for axis in self.totals.reduced), self.target
-        loads = taps * (1 + (pixels * self.halo.strides[1] / self._window_width + 1 if slides else pixels))
-        products = taps * max(pixels / target.fma_units, target.fma_latency * (0.6 if slides else 1))
-        finish = pixels * (1 + self.epilogue.operations / target.fma_units) + 8
-        if slides and pixels + 2 * self._window_width >= target.registers:
-            finish += 0.3 * taps * pixels  # The last inputs find no register, and are loaded again.
-        return max(products, loads / target.loads_per_cycle) + 0.1 * loads + finish
 
     def cycles(self, config: Patch) -> float:
         *batch, height, width, channels = map(sized, self.totals.shape)
@@ -116,10 +99,7 @@ class DepthwiseWindow(KernelFamily[Patch]):
         channel_blocks = blocks(vectors, block_vectors)
         tasks = math.prod(batch) * blocks(height, config.band) * blocks(width, block_width) * channel_blocks
 
-        whole, rest = whole_and_rest(self.totals.shape[-2], config.pixels)
-        row = whole * self._tile_cycles(config.pixels, config.slides) + (rest > 0) * self._tile_cycles(
-            rest, config.slides
-        )
+        row = self._kernel.row_cycles(config.pixels, config.slides)
         l1, pixel_bytes = self.target.l1_bytes * 0.7, block_vectors * self.target.vector_bytes
         # Each input row is used under every row of the window, and should wait in L1 meanwhile.
         row += width * 0.1 * self.halo.reach[0] * (self.halo.positions(1, block_width) * pixel_bytes > l1)
@@ -128,9 +108,8 @@ class DepthwiseWindow(KernelFamily[Patch]):
         traffic = patch * (0 if patch < l1 else 1 / 32 if patch < self.target.l2_bytes / 2 else 1 / 8)
         each_task = traffic + self._fill_cycles(config, block_width, block_vectors)
         each_task += (block_width < width) * self.halo.height(config.band) * costs.PART_ROW_CYCLES / 3
-        return as_tasks(rows * vectors * row + scattered_writes + tasks * each_task, tasks) + self.orders.cycles_along(
-            -1
-        )
+        work = rows * vectors * row + scattered_writes + tasks * each_task
+        return as_tasks(work, tasks) + self.orders.cycles_along(-1)
 
     def staged_bytes(self, config: Patch) -> int:
         *_, width, channels = map(sized, self.totals.shape)
@@ -156,22 +135,7 @@ class DepthwiseWindow(KernelFamily[Patch]):
         s.reorder(*batch, bands, tile_blocks, channel_blocks, in_band, tile, vector, pixel, lane)
         s.parallel(*batch, bands, tile_blocks, channel_blocks)
         s.unroll(pixel)
-
-        loops = s.loops(self.totals)
-        (*outer, pixel, channel), (*outer_taps, tap) = loops[: len(out.axes)], loops[len(out.axes) :]
-        s.compute_at(self.totals, vector)
-        s.round_up(pixel)
-        one_vector, lane = s.vectorize(channel, lanes, Tail.SHORTEN)
-        s.reorder(*outer, one_vector, *outer_taps, *((pixel, tap) if config.slides else (tap, pixel)), lane)
-        s.unroll(pixel)
-        if config.slides:
-            s.unroll(tap)
-        elif self._window_width <= LONGEST_UNROLLED_WINDOW:
-            s.sequence(tap)
-
-        if self.filters and self.filters.is_constant:
-            last = len(self.filters.shape) - 1
-            s.store_as(self.filters, Layout((last, *range(last)), last, lanes))
+        self._kernel.accumulate(s, vector, config.slides)
         self._schedule_source(s, channel_blocks, config)
         return s
 

@@ -12,7 +12,8 @@ from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Schedule, Tail
 from tensorkiln.schedules.costs import TASK_WORK_CYCLES, as_tasks, blocks, even_blocks, sized
 from tensorkiln.schedules.cpu.contraction import Halo
-from tensorkiln.schedules.cpu.depthwise import LONGEST_UNROLLED_WINDOW, Orders
+from tensorkiln.schedules.cpu.depthwise import Orders
+from tensorkiln.schedules.cpu.window_kernel import LONGEST_UNROLLED_WINDOW
 from tensorkiln.schedules.family import KernelFamily
 from tensorkiln.schedules.vectors import unrolled_vectors
 

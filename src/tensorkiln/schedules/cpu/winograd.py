@@ -133,13 +133,13 @@ class Winograd(KernelFamily[WinogradBlocking]):
         products = self._tile_cycles(tile)
         weights, spectrum = points * inputs * panels * tile.columns * width, points * block * inputs * width
         held = spectrum + points * block * config.panels_at_once * tile.columns * width
-        far = weights * (row_blocks - 1) * (weights * self._groups + held > l2)
-        far += spectrum * row_blocks * panels * (held > l2)
-        # The first pass over the weights comes from memory, and only the products of that pass can hide it.
-        cold = weights / costs.MEMORY_BYTES_PER_CYCLE
-        cycles = (
-            products + max(cold - 0.8 * products / row_blocks, 0.2 * cold) + 0.4 * far / costs.SHARED_BYTES_PER_CYCLE
-        )
+        # The weights are prefetched, so the products hide most of their way from L3. What spills is waited for.
+        again = weights / costs.SHARED_BYTES_PER_CYCLE * (weights * self._groups + held > l2)
+        cold, hiding = weights / costs.MEMORY_BYTES_PER_CYCLE, 0.8 * products / row_blocks
+        cycles = products + max(cold - hiding, 0.2 * cold) + (row_blocks - 1) * max(again - hiding, 0.2 * again)
+        spilling = min(max(held / self.target.l2_bytes - 0.5, 0), 1)
+        passed = spectrum * (1 + panels) + 2 * points * block * panels * tile.columns * width
+        cycles += 0.5 * spilling * row_blocks * passed / costs.SHARED_BYTES_PER_CYCLE
         tasks = row_blocks * self._groups * column_blocks
         if config.staging == Staging.TASK:
             return as_tasks(self._groups * (cycles + forward * column_blocks + back), tasks)
