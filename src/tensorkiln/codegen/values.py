@@ -15,11 +15,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln.codegen.cpu.shared_loads import SharedLoads
-from tensorkiln.codegen.cpu.shuffles import MOST_VECTORS, covering_loads, lane_pattern, shuffled
+from tensorkiln.codegen.cpu.shuffles import (
+    MOST_VECTORS,
+    covering_loads,
+    fits_int32,
+    gather_parts,
+    lane_pattern,
+    shuffled,
+)
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.core.dtypes import BOOL, F32, I32, I64, DType
 from tensorkiln.core.indexing import coarse_margin, stride_along
-from tensorkiln.core.symbolic import Size, Substitution, Symbol, highest, lowest, maximum, minimum, symbols_of
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, maximum, minimum, symbols_of
 from tensorkiln.kernel.expr import (
     COMPARISONS,
     Case,
@@ -243,7 +250,7 @@ class ValuePrinter:
             case Lookup() if not self._varies(node.value):
                 return self._look_up(node)
             case Lookup():
-                return self._look_up_lanes(node)
+                return self._gather_nearby(node) or self._look_up_lanes(node)
         return self._gather(node, lambda _: self._value(node))
 
     def _dot(self, dot: Dot) -> str:
@@ -304,7 +311,7 @@ class ValuePrinter:
             text = f"TK_LOAD_{lanes.part}({kind}, {address}, {self._scopes.size(lanes.count)})"
         return self._as_loaded(load, text)
 
-    def _as_loaded(self, load: Load, text: str) -> str:
+    def _as_loaded(self, load: Expr, text: str) -> str:
         if load.dtype == BOOL:
             text = f"__builtin_convertvector({text} != 0, {self._vector_type(BOOL)})"
         return self._define(self._type(load), text)
@@ -324,9 +331,13 @@ class ValuePrinter:
             starts = list(range(0, pattern[1] * width, width))
             # A load that starts at a lane which counts ends in the padding. The others are not used.
             places = [minimum(start, pattern[1] * maximum(lanes.count - 1, 0)) for start in starts]
-        elif is_own and stride == pattern[1] > 1 and isinstance(phase := first % stride, int):
+        elif (
+            stride == pattern[1] > 1
+            and (is_own or load.buffer.size % stride == 0)
+            and isinstance(phase := first % stride, int)
+        ):
             # The other phases share these.
-            places = starts = [start - phase for start in range(0, stride * width, width)]
+            places = starts = [start - phase for start in range(0, pattern[1] * width, width)]
         kind = f"{self._memory_type(load.dtype).partition('x')[0]}x{width}"
         vectors = [f"TK_LOAD({kind}, &{self._element(load.buffer, first + place)})" for place in places]
         picks = [next((n, at - start) for n, start in enumerate(starts) if at < start + width) for at in pattern]
@@ -369,11 +380,21 @@ class ValuePrinter:
             self._scopes.line(f"{result} = {self._value(node.body)};")
         return result
 
+    def _gather_nearby(self, node: Lookup) -> str | None:
+        """If the lanes' offsets from one address fit int32: those as a vector, and then a load for each."""
+        lanes = self._lanes
+        assert lanes
+        if lanes.count != lanes.width or not (parts := gather_parts(node, lanes.variable)):
+            return None
+        load, offsets = parts
+        address = "&" + self._element(load.buffer, load.offset)
+        return self._as_loaded(node, f"TK_GATHER({self._memory_type(load.dtype)}, {address}, {self._vector(offsets)})")
+
     def _look_up_lanes(self, node: Lookup) -> str:
         """The positions are computed as vectors, and only the loads go lane by lane."""
-        lookups = [each for each in walk(node) if isinstance(each, Lookup) and self._varies(each.value)]
-        inner = {each.position for each in walk(node) if isinstance(each, Lookup)}
-        vectors = {each.value: self._value(each.value) for each in lookups if inner.isdisjoint(each.value.symbols)}
+        positions, _ = node.chain
+        outermost = (value for value in positions.values() if positions.keys().isdisjoint(value.symbols))
+        vectors = {value: self._value(value) for value in outermost if self._varies(value)}
 
         def element(lane: str) -> str:
             self._known.update({value: f"{vector}[{lane}]" for value, vector in vectors.items()})
@@ -443,7 +464,7 @@ class ValuePrinter:
                 return f"TK_SQRT({a})"
             case Opcode.SELECT:
                 return f"TK_SELECT({mask}, __builtin_convertvector({a}, {mask}), {b}, {c})"
-            case Opcode.CAST if isinstance(at := node.operands[0], Index) and _fits_int32(at.size):
+            case Opcode.CAST if isinstance(at := node.operands[0], Index) and fits_int32(at.size):
                 # Below AVX-512, no instruction converts a vector of int64.
                 return f"__builtin_convertvector({self._ramp(at, I32) or a}, {kind})"
             case Opcode.CAST:
@@ -455,10 +476,6 @@ class ValuePrinter:
                 a, b = f"-{a}", f"-{b}"  # True is -1 in a mask, and must compare as 1.
             return f"__builtin_convertvector({a} {_INFIX[node.opcode]} {b}, {kind})"
         return f"{a} {_INFIX[node.opcode]} {b}"
-
-
-def _fits_int32(size: Size) -> bool:
-    return I32.limits[0] <= lowest(size) and highest(size) <= I32.limits[1]
 
 
 def _is_positive(divisor: Expr) -> bool:

@@ -304,6 +304,12 @@ class Lookup(Expr):
     def rebuilt(self, children: Sequence[Expr], sizes: Sequence[Size]) -> Expr:
         return Lookup(self.dtype, self.position, *children)
 
+    @property
+    def chain(self) -> tuple[dict[Symbol, Expr], Expr]:
+        """The value of each position in this and in the lookups directly inside it, and the body of the last."""
+        positions, body = self.body.chain if isinstance(self.body, Lookup) else ({}, self.body)
+        return {self.position: self.value} | positions, body
+
 
 class Accumulating(Expr):
     """A term that one instruction can both compute and add to an accumulator."""

@@ -142,6 +142,10 @@ def _chained(node: Expr, slopes: Mapping[Expr, Expr]) -> Expr | None:
 
 
 def _summed(tensor: Tensor, shares: Sequence[_Share]) -> Stage:
+    match shares:
+        case [_Share(axes, target, Read(tensor=Stage() as whole, indices=at))] if whole.shape == tensor.shape:
+            if tuple(target) == at == axes and tuple(map(extent_of, axes)) == whole.shape:
+                return whole  # A copy of a gradient that was scattered would be a pass of its own.
     name, axes = f"{tensor.name}.gradient", axes_of(tensor.shape, "at.")
     gathered = [_gathered(f"{name}.{number}", axes, share) for number, share in enumerate(shares)]
     terms = [term for term in gathered if term is not None]

@@ -97,11 +97,9 @@ def mark_as_read(formula: Expr, but: Source | None = None) -> None:
 
 def read_at(site: Expr) -> tuple[Tensor, list[Size | Expr]]:
     """The tensor and the indices of a read with its lookups around it. An index from data is its value."""
-    from_data: dict[Size, Expr] = {}
-    while isinstance(site, Lookup):
-        from_data[site.position], site = site.value, site.body
-    assert isinstance(site, Read)
-    return site.tensor, [from_data.get(at, at) for at in site.indices]
+    positions, read = site.chain if isinstance(site, Lookup) else ({}, site)
+    assert isinstance(read, Read)
+    return read.tensor, [positions.get(at, at) if isinstance(at, Symbol) else at for at in read.indices]
 
 
 def exactly(shape: Shape) -> tuple[Extent, ...]:

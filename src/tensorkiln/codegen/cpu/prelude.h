@@ -185,6 +185,12 @@ TK_VECTORS(_Float16, f16)
 #define TK_LOAD_SOME(...) TK_LOAD_BY(TK_LANE_LOOP, __VA_ARGS__)
 #define TK_STORE_SOME(...) TK_STORE_BY(TK_LANE_LOOP, __VA_ARGS__)
 #endif
+#define TK_GATHER(T, address, offsets)                                            \
+  ({                                                                              \
+    T all = {0};                                                                  \
+    TK_EACH_LANE(T, TK_LANES(T)) all[lane] = (address)[(offsets)[lane]];          \
+    all;                                                                          \
+  })
 /* For a thread's own padded buffers: writing a whole vector lets it stay in a register. */
 #define TK_BLEND_FIRST(T, address, value, count)                                        \
   do {                                                                                  \

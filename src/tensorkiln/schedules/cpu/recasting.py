@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from tensorkiln.core.dtypes import I8, I16, I32, U8, DType
@@ -13,7 +13,7 @@ from tensorkiln.core.symbolic import ceil_div, highest, index, product
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, define, extent_of, tensors_behind
 from tensorkiln.kernel.copying import copied
-from tensorkiln.kernel.expr import Expr, Opcode, Operation, guard, substitute, walk
+from tensorkiln.kernel.expr import Constant, Expr, Opcode, Operation, fma, guard, substitute, transform, walk
 from tensorkiln.kernel.factoring import as_reduction, factored
 from tensorkiln.kernel.instructions import Word, dot_product_for
 from tensorkiln.kernel.schedule import Schedule
@@ -67,9 +67,24 @@ class Recasting:
                 return factored(stage, _STRIPS)
             if stage.name in self.in_words and (factors := _narrow_factors(stage)):
                 return _in_words(stage, *factors, target)
-            return _written_out(stage) if stage.name in self.written_out and _is_small(stage) else stage
+            if stage.name in self.written_out and _is_small(stage):
+                return _written_out(stage)
+            return stage if stage.updates or stage.reducer else replace(stage, body=transform(stage.body, _fused))
 
         return copied(output, {}, wrap=wrap)
+
+
+def _fused(node: Expr) -> Expr:
+    """A product by a power of two is exact unless it leaves the normal range, so fusing it changes no rounding."""
+    if isinstance(node, Operation) and node.opcode == Opcode.ADD and node.dtype.is_float:
+        for term, other in (node.operands[::-1], node.operands):
+            if isinstance(term, Operation) and term.opcode == Opcode.MUL and any(map(_is_power_of_two, term.operands)):
+                return fma(term.operands[0], term.operands[1], other)
+    return node
+
+
+def _is_power_of_two(factor: Expr) -> bool:
+    return isinstance(factor, Constant) and abs(math.frexp(factor.value)[0]) == 0.5 and factor.value != 1
 
 
 def _is_worth_factoring(stage: Stage) -> bool:

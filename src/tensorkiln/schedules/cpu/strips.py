@@ -23,6 +23,7 @@ from tensorkiln.kernel.schedule import Loop, Schedule
 from tensorkiln.kernel.spans import Region, Span
 from tensorkiln.kernel.updates import Update
 from tensorkiln.schedules.costs import SHARED_BYTES_PER_CYCLE, TASK_WORK_CYCLES, blocks, sized
+from tensorkiln.schedules.cpu.moves import spread
 from tensorkiln.schedules.cpu.stage_loops import MOST_CHANNELS, StageLoops, instructions
 
 _SHARED_ROWS = 24
@@ -91,6 +92,10 @@ class Strips:
         # A few planes in front of the rows, such as colours, often read each other, so a task has them all.
         planes = [place for place in long if place < row and highest(stage.shape[place]) <= MOST_CHANNELS]
         members = self._members(stage, [place for place in long if place < row and place not in planes], row)
+        if len(members) == 1 and row != column:
+            cycles = max(self._cycles(stage) * members[stage].row_elements, 1) / self._scale
+            spread(s, list(zip(axes[: row + 1], stage.shape, strict=False)), cycles)
+            return axes
         plain = [each for each in members if not each.reducer]
         slides = len(plain) > 1 and all(self._loops[each].goes_by_rows(members[each].axis) for each in plain)
         strips, axes[row] = s.split(axes[row], self._height(stage, members, slides))
@@ -159,7 +164,7 @@ class Strips:
         if slides:
             halo = max(member.window / member.rate - 1 for member in members.values())
             return 4 * blocks(int(self._scale * min(max(_ROWS_PER_HALO * halo, _FEWEST_ROWS), _MOST_ROWS)), 4)
-        unit = loops.width if members[root].axis == loops.column else 1 if len(members) == 1 else _SHARED_ROWS
+        unit = loops.width if members[root].axis == loops.column else _SHARED_ROWS
         return blocks(height, unit) * unit
 
     def _tile_width(self, root: Stage, members: Mapping[Stage, _Member]) -> int | None:

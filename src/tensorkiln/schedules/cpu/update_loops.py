@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tensorkiln.core.symbolic import ceil_div, highest
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import reads
 from tensorkiln.kernel.expr import Expr
@@ -11,7 +12,7 @@ from tensorkiln.kernel.schedule import Schedule
 from tensorkiln.kernel.updates import Update
 from tensorkiln.schedules.costs import sized
 from tensorkiln.schedules.cpu.moves import spread
-from tensorkiln.schedules.cpu.stage_loops import channel_axis, instructions, lanes_for
+from tensorkiln.schedules.cpu.stage_loops import MOST_CHANNELS, instructions, lanes_for
 
 _STRIP_BYTES = 2048
 """Of each row, for a task that goes down the rows in order: long enough for the hardware prefetcher."""
@@ -20,27 +21,28 @@ _CHAINS = 6
 
 
 def schedule_update(s: Schedule, target: Target, update: Update, body: Expr, scale: float) -> None:
-    loops = dict(zip(s.loops(update), update.shape, strict=True))
+    """Tasks take slices. The last free axis is for vectors if it is innermost, and else hides a recurrence's latency."""
+    extents = dict(zip(s.loops(update), update.shape, strict=True))
+    loops = list(extents)
+    is_short = bool(loops) and loops[-1].axis in update.free_axes and highest(update.shape[-1]) <= MOST_CHANNELS
+    channels = [loops.pop()] if is_short else []
     free = [loop for loop in loops if loop.axis in update.free_axes]
-    if not free:
-        return
-    last, is_root = s.loops(update)[-1], s.placements[update] is None
-    channels = [free.pop()] if free[-1] is last and channel_axis(update) is not None else []
-    ordered = [loop for loop in loops if loop not in (*free, *channels)]
-    if not free:
-        return
-    is_vector = free[-1] is list(loops)[-1 - len(channels)]
-    s.reorder(*free, *ordered, *channels)
-    cycles = instructions(body) * math.prod(sized(loops[loop]) for loop in (*ordered, *channels)) / scale
-    is_recurrence = any(read.tensor is update.owner and read.indices != update.target for read in reads(body))
-    if not is_vector and not is_recurrence:
-        spread(s, [(loop, loops[loop]) for loop in free if is_root], cycles)
-        return
-    lanes = lanes_for(target, body) if is_vector else 1
-    strips, within = s.split(free[-1], _STRIP_BYTES // update.dtype.bytes if is_vector else _CHAINS)
-    s.reorder(strips, *ordered, within, *channels)
+    ordered = [loop for loop in loops if loop not in free]
     s.unroll(*channels)
-    if is_vector and not channels:
-        s.vectorize(within, lanes)
-    if is_root:
-        s.parallel(*free[:-1], strips)
+    if not free:
+        return
+    s.reorder(*free, *ordered)
+    tasks = [(loop, extents[loop]) for loop in free]
+    cycles = instructions(body) * math.prod(sized(extents[loop]) for loop in (*ordered, *channels)) / scale
+    is_recurrence = any(read.tensor is update.owner and read.indices != update.target for read in reads(body))
+    if (is_innermost := free[-1] is loops[-1]) or is_recurrence:
+        width = _STRIP_BYTES // update.dtype.bytes if is_innermost else _CHAINS
+        strips, within = s.split(free[-1], width)
+        s.reorder(*ordered, within)
+        lanes = lanes_for(target, body) if is_innermost and not channels else 1
+        if lanes > 1:
+            s.vectorize(within, lanes)
+        tasks[-1] = strips, ceil_div(extents[free[-1]], width)
+        cycles *= min(width, sized(extents[free[-1]])) / lanes
+    if s.placements[update] is None:
+        spread(s, tasks, cycles)
