@@ -30,11 +30,13 @@ from tensorkiln.core.symbolic import (
     symbols_of,
     terms_of,
 )
-from tensorkiln.kernel.expr import substitute, walk
+from tensorkiln.kernel.expr import Expr, Load, Lookup, substitute, walk
 from tensorkiln.kernel.likely import Likely
-from tensorkiln.kernel.statements import Block, For, If, Let, LoopKind, Statement, Store, when
+from tensorkiln.kernel.statements import Block, For, If, Let, LoopKind, Prefetch, StartPrefetch, Statement, Store, when
 
 _MOST_STORES = 32
+_PREFETCH_BYTES = 4096
+"""A hardware prefetcher stops at each page, and starts afresh after each of a group's other stages."""
 
 
 def in_whole_vectors(variable: Symbol, origin: Size, lanes: int, body: Block) -> Block | None:
@@ -50,7 +52,11 @@ def in_whole_vectors(variable: Symbol, origin: Size, lanes: int, body: Block) ->
     extent, period = variable.high + 1, _period(stores, variable, lanes)
     if period == 1 and not interior.has_edges and extent % lanes == 0:
         vector = index(f"{variable.name}.vector", extent // lanes)
-        return (For(vector, extent // lanes, LoopKind.SERIAL, 1, _vectors(stores, variable, vector * lanes, lanes)),)
+        moved = (
+            *interior.prefetches(stores, vector * lanes, lanes),
+            *_vectors(stores, variable, vector * lanes, lanes),
+        )
+        return (For(vector, extent // lanes, LoopKind.SERIAL, 1, moved),)
 
     # From here on, positions are on the axis, and count periods.
     origin, step, block = origin if period > 1 else 0, lanes // period, list[Statement]()
@@ -63,6 +69,7 @@ def in_whole_vectors(variable: Symbol, origin: Size, lanes: int, body: Block) ->
         vector, moves = index(f"{variable.name}.vector", count), list[Statement]()
         first = _named(f"{variable.name}.first", minimum(maximum(on_grid + vector * step, start), stop - step), moves)
         repeating = [replace(store, may_repeat=True) for store in stores]
+        moves += interior.prefetches(stores, first * period - origin, lanes)
         moves += _vectors(repeating, variable, first * period - origin, lanes)
         block += when([margin], (For(vector, count, LoopKind.SERIAL, 1, tuple(moves)),))
     if period == 1 and not interior.has_edges:
@@ -145,6 +152,19 @@ class _Interior:
         stores = _unrolled(block)
         return stores and [self._store(store) for store in stores]
 
+    def prefetches(self, stores: list[Store], first: Size, lanes: int) -> Iterator[Statement]:
+        """For each whole tensor that the vector at `first` streams through, from the furthest row that it touches."""
+        places = [Load(store.buffer.dtype, store.buffer, store.offset) for store in stores]
+        places += (x for x in walk(*(store.value for store in stores), enter=_is_direct) if isinstance(x, Load))
+        moving = (place for place in places if self._variable in place.symbols and not place.buffer.is_padded)
+        furthest = {x.buffer: x.offset for x in sorted(moving, key=lambda place: self._likely.middle(place.offset))}
+        for buffer, offset in furthest.items():
+            step = Substitution({self._variable: self._variable + lanes})(offset) - offset
+            ahead = _PREFETCH_BYTES // buffer.dtype.bytes
+            if isinstance(step, int) and 0 < step <= 4 * lanes and highest(self._extent) * step >= ahead * lanes:
+                yield StartPrefetch(buffer, Substitution({self._variable: first})(offset) + ahead)
+                yield Prefetch(buffer, step * buffer.dtype.bytes)
+
     def _store(self, store: Store) -> Store:
         return replace(store, offset=self._likely.size(store.offset), value=self._likely.value(store.value))
 
@@ -168,6 +188,10 @@ class _Interior:
         if isinstance(atom, Quotient) and self._variable not in symbols_of(atom.right):
             return self._assume(atom.left - limit * atom.right if slope > 0 else limit * atom.right - 1 - atom.left)
         return False
+
+
+def _is_direct(node: Expr) -> bool:
+    return not isinstance(node, Lookup)
 
 
 def _unrolled(block: Block) -> list[Store] | None:

@@ -48,7 +48,7 @@ class Likely:
             return node
         node = node.rebuilt(node.children, [self.size(size) for size in node.sizes])
         if isinstance(node, Guard):
-            holds = self._middle(node.margin) >= 0
+            holds = self.middle(node.margin) >= 0
             if self._assume(node.margin if holds else -1 - node.margin):
                 return node.inside if holds else node.outside
         return node
@@ -69,20 +69,20 @@ class Likely:
     def _binary(self, atom: Binary, left: Size, right: Size) -> Size:
         if isinstance(atom, Minimum | Maximum):
             lead = right - left if isinstance(atom, Minimum) else left - right
-            side, margin = (left, lead) if self._middle(lead) >= 0 else (right, -lead)
+            side, margin = (left, lead) if self.middle(lead) >= 0 else (right, -lead)
             if self._assume(margin):
                 return side
         elif isinstance(atom, Remainder) and self._wraps(right):
-            unwrapped = left - self._middle(left) // self._middle(right) * right
+            unwrapped = left - self.middle(left) // self.middle(right) * right
             if self._assume(unwrapped) and self._assume(right - 1 - unwrapped):
                 return unwrapped
         return atom.apply(left, right)
 
     def _wraps(self, divisor: Size) -> bool:
-        return self._middle(divisor) >= max(self._middle(self._variable), _SHORTEST_WRAP)
+        return self.middle(divisor) >= max(self.middle(self._variable), _SHORTEST_WRAP)
 
-    def _middle(self, size: Size) -> int:
+    def middle(self, size: Size) -> int:
         for each in symbols_of(size) - self._middles.keys():
-            low, high = self._middle(each.low), self._middle(each.high)
+            low, high = self.middle(each.low), self.middle(each.high)
             self._middles[each] = (low + high) // 2 if each.typical is None else min(max(each.typical, _LARGE), high)
         return lowest(Substitution(self._middles)(size))

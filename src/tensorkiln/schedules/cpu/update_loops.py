@@ -21,7 +21,7 @@ _CHAINS = 6
 
 
 def schedule_update(s: Schedule, target: Target, update: Update, body: Expr, scale: float) -> None:
-    """Tasks take slices. The last free axis is for vectors if it is innermost, and else hides a recurrence's latency."""
+    """Tasks take slices. The last free axis is for vectors if it is innermost, or else for chains side by side."""
     extents = dict(zip(s.loops(update), update.shape, strict=True))
     loops = list(extents)
     is_short = bool(loops) and loops[-1].axis in update.free_axes and highest(update.shape[-1]) <= MOST_CHANNELS
