@@ -4,6 +4,7 @@ import torch
 
 import tensorkiln as tk
 from lang.definitions import CASES, SIZES, listed, tensors
+from lang.nests import loop_nests
 from tensorkiln import lang
 
 
@@ -110,6 +111,40 @@ def test_a_hash_of_an_index_wraps_as_int64_does():
 
     hashed = lang.operator(lambda x: lang.stage(lambda i: x[i] + mixed(i)))
     np.testing.assert_array_equal(hashed(np.zeros(50_000, np.int64)), mixed(np.arange(50_000)))
+
+
+def test_positions_as_values_have_vector_forms():
+    def pattern(module, y, x):
+        return (
+            (x + y) % 2 + (x - 40) * (x - y) + module.minimum(x + y, 50) + (x + 2 * y) // 3 + (x - y) // 4 + x % (y + 1)
+        )
+
+    drawn = lang.operator(lambda a: lang.stage(lambda y, x: a[y, x] + pattern(lang, y, x).astype("int32")))
+    np.testing.assert_array_equal(drawn(np.zeros((9, 100), np.int32)), pattern(np, *np.indices((9, 100))))
+
+
+def test_a_stage_is_computed_only_at_the_position_that_data_picks():
+    @lang.operator
+    def picked(x, ids):
+        edge = lang.extend(x, "edge")
+        planes = lang.stage(lambda k, i: edge[i + 1] * (k + 1) + x[k], shape=(5, *x.shape))
+        return lang.stage(lambda i: planes[ids[i], i])
+
+    x, ids = np.arange(100, dtype=np.float32), np.arange(100) % 9 - 2
+    np.testing.assert_array_equal(picked(x, ids), np.minimum(x + 1, 99) * (ids.clip(0, 4) + 1) + ids.clip(0, 4))
+
+
+@pytest.mark.parametrize("dtypes", [("uint8", "int8"), ("int16", "int16"), ("int8", "uint8")])
+def test_a_product_of_narrow_integers_uses_dot_products_and_is_exact(dtypes):
+    @lang.operator
+    def product(a, b):
+        return lang.stage(lambda i, j: lang.sum(lambda k: a[i, k].astype("int32") * b[k, j].astype("int32")))
+
+    assert "dot(" in loop_nests(product.bind(lang.Input(("m", "k"), dtypes[0]), lang.Input(("k", "n"), dtypes[1])))
+    rng = np.random.default_rng(0)
+    for m, k, n in ((1, 1, 1), (13, 67, 70)):
+        a, b = (rng.integers(0, 1 << 16, shape).astype(t) for shape, t in zip(((m, k), (k, n)), dtypes, strict=True))
+        np.testing.assert_array_equal(product(a, b), a.astype(np.int32) @ b.astype(np.int32))
 
 
 def test_attributes_that_are_equal_but_not_the_same_get_their_own_kernels():

@@ -112,6 +112,17 @@ def test_a_bound_operator_is_a_library_like_any_model(tmp_path):
     assert (tmp_path / "blur" / "blur.h").exists()
 
 
+def test_a_bound_operator_in_a_python_file_is_a_source(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from tensorkiln import lang\n"
+        "double = lang.operator(lambda x: lang.stage(lambda i: 2 * x[i]))\n"
+        "BOUND = double.bind(lang.Input((20,)))\n"
+    )
+    np.testing.assert_array_equal(tk.compile(f"{tmp_path}/mine.py:BOUND")(B), 2 * B)
+    with pytest.raises(tk.ModelError, match=r"double in .* must be a bound operator"):
+        tk.compile(f"{tmp_path}/mine.py:double")
+
+
 def test_the_raw_kernel_runs_from_ctypes_and_from_its_source(tmp_path):
     kernel = matmul.bind(lang.Input(("m", "k")), lang.Input(("k", 20))).kernel("product")
     integer, pointer = ctypes.c_int64, ctypes.c_void_p

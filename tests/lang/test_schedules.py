@@ -32,6 +32,27 @@ def terms_outside(s):
     s["c.sum"].compute_at(s["c"], "rows").reorder("k", "i", "j").vectorize("j")
 
 
+def sliding(s):
+    down = s["down"].split("y", "band", "row", 8).parallel("band").vectorize("x")
+    s["across"].store_at(down, "band").compute_at(down, "row").vectorize("x")
+    s["image"].store_root().compute_at(down, "row").vectorize("i1")
+
+
+def interior_tiles(s):
+    s["down"].split("x", "tile", "x", 2 * s.lanes).vectorize("x").unroll("x").specialize("tile")
+
+
+def packed_panels(s):
+    c = s["c"].split("i", "rows", "row", 4).split("j", "panel", "column", 2 * s.lanes).vectorize("column")
+    c.reorder("panel", "rows", "row", "column").parallel("panel").unroll("row", "column")
+    s["b"].compute_root().reorder_storage("i1", "i0", panels=("i1", 2 * s.lanes)).vectorize("i1")
+    s["c.sum"].prefetch(s["b"], at="k", after="panel", stride=8 * s.lanes)
+
+
+def partial_totals(s):
+    s["c.sum"].split("k", "pair", "k", 2).rfactor("k")
+
+
 def one_result(s):
     s["mean"].vectorize("j")
     s["spread.sum"].vectorize("j")
@@ -42,6 +63,10 @@ def one_result(s):
     [
         ("blur", bands),
         ("blur", separate),
+        ("blur", sliding),
+        ("blur", interior_tiles),
+        ("matmul", packed_panels),
+        ("matmul", partial_totals),
         ("matmul", register_tile),
         ("matmul", terms_outside),
         ("moments", one_result),
@@ -106,6 +131,15 @@ def test_the_last_schedule_that_fits_the_target_applies():
         (lambda s: s["down"].vectorize("x").vectorize("y"), "down already has a vector loop"),
         (lambda s: s["across"].vectorize("x"), "across is inlined, so it has no loops"),
         (lambda s: s["image"].compute_at(s["across"], "y"), "across is inlined"),
+        (
+            lambda s: s["across"].store_at(s["down"], "y"),
+            "across is given a place to be stored, so it needs compute_at",
+        ),
+        (lambda s: s["across"].store_at(s["down"], "x").compute_at(s["down"], "y"), "at a loop inside that"),
+        (lambda s: s["across"].store_root().compute_at(s["down"].parallel("y"), "y"), "iterations run in parallel"),
+        (lambda s: s["across"].compute_root().reorder_storage("y", "x", panels=("z", 4)), "panels takes one of y, x"),
+        (lambda s: s["down"].prefetch(s["image"], "y", "x"), "y must be a scalar loop in x"),
+        (lambda s: s["down"].rfactor("y"), "rfactor needs a reduction loop"),
         (lambda s: s["down"].reorder_storage("x", "y"), "the caller decides the layout of down"),
     ],
 )

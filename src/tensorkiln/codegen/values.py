@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln.codegen.cpu.gathers import gather_parts, with_lookups_inside
+from tensorkiln.codegen.cpu.positions import as_arithmetic, fits_int32
 from tensorkiln.codegen.cpu.shared_loads import SharedLoads
 from tensorkiln.codegen.cpu.shuffles import (
     MOST_VECTORS,
     covering_loads,
-    fits_int32,
-    gather_parts,
     lane_pattern,
     shuffled,
 )
@@ -223,6 +223,8 @@ class ValuePrinter:
                 return self._define(I64.c_name, self._scopes.size(node.size))
             case Index() if ramp := self._ramp(node, I64):
                 return ramp
+            case Index() if self._lanes and node not in walk(formula := as_arithmetic(node.size, self._lanes.variable)):
+                return self._value(formula)
             case Dot():
                 return self._dot(node)
             case DotAddition():
@@ -249,8 +251,10 @@ class ValuePrinter:
                 )
             case Lookup() if not self._varies(node.value):
                 return self._look_up(node)
+            case Lookup() if (formula := with_lookups_inside(node)) is not node:
+                return self._value(formula)
             case Lookup():
-                return self._gather_nearby(node) or self._look_up_lanes(node)
+                return self._gather_by_offsets(node) or self._look_up_lanes(node)
         return self._gather(node, lambda _: self._value(node))
 
     def _dot(self, dot: Dot) -> str:
@@ -380,8 +384,8 @@ class ValuePrinter:
             self._scopes.line(f"{result} = {self._value(node.body)};")
         return result
 
-    def _gather_nearby(self, node: Lookup) -> str | None:
-        """If the lanes' offsets from one address fit int32: those as a vector, and then a load for each."""
+    def _gather_by_offsets(self, node: Lookup) -> str | None:
+        """The lanes' offsets from one address as a vector, and then a load for each."""
         lanes = self._lanes
         assert lanes
         if lanes.count != lanes.width or not (parts := gather_parts(node, lanes.variable)):

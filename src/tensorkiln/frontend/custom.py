@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import runpy
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 from tensorkiln.core.errors import ModelError
@@ -45,6 +48,20 @@ class OperatorSource(GraphSource):
     @abstractmethod
     def _trace_gradient(self, input: str) -> TracedOperator:
         """It takes the operator's inputs, and then the gradient for each of its outputs."""
+
+
+def defined_in(file: str, name: str) -> GraphSource:
+    """The source that a Python file gives this name. The file is run as an imported module is, so not as `__main__`."""
+    if not Path(file).is_file():
+        raise ModelError(f"there is no file {file}")
+    sys.path.insert(0, folder := str(Path(file).resolve().parent))  # As for a script, its neighbours can be imported.
+    try:
+        found = runpy.run_path(file).get(name)
+    finally:
+        sys.path.remove(folder)
+    if not isinstance(found, GraphSource):
+        raise ModelError(f"{name} in {file} must be a bound operator, such as blur.bind(lang.Input((480, 640)))")
+    return found
 
 
 def checked_operators(operators: object) -> CustomOperators:

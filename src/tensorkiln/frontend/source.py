@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.pixels import Pixels
-from tensorkiln.frontend.custom import CustomOperators, GraphSource, checked_operators
+from tensorkiln.frontend.custom import CustomOperators, GraphSource, checked_operators, defined_in
 from tensorkiln.frontend.inputs import InputOptions, SizeOption
 from tensorkiln.frontend.onnx.frontend import OnnxFrontend
 from tensorkiln.frontend.onnx.hooks import ModelPass
@@ -36,6 +36,8 @@ class _GraphFrontend(Frontend):
 
     @classmethod
     def recognize(cls, source: object) -> Self | None:
+        if isinstance(source, str) and (named := re.fullmatch(r"(.+\.py):(\w+)", source)):
+            return cls(defined_in(*named.groups()))
         return cls(source) if isinstance(source, GraphSource) else None
 
     @property

@@ -4,7 +4,7 @@ The names in `__all__` are public, and docs/lang.md describes them. The modules 
 """
 
 from tensorkiln.kernel.schedule import ScheduleError
-from tensorkiln.lang.bound import BoundOperator, Input, Kernel
+from tensorkiln.lang.bound import BoundOperator, Kernel
 from tensorkiln.lang.expr import Expr
 from tensorkiln.lang.external import external
 from tensorkiln.lang.functions import (
@@ -23,6 +23,7 @@ from tensorkiln.lang.functions import (
     sqrt,
     tanh,
 )
+from tensorkiln.lang.inputs import Input
 from tensorkiln.lang.operators import Operator, operator
 from tensorkiln.lang.reductions import argmax, argmin, max, min, reduce, sum
 from tensorkiln.lang.schedule import Schedule, StageSchedule

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from tensorkiln.core.symbolic import Symbol, sorted_symbols
 from tensorkiln.graph.graph import Graph, Value
@@ -15,7 +16,7 @@ from tensorkiln.kernel.schedule import Scheduler
 from tensorkiln.lang.bounds import OutsideResult
 from tensorkiln.lang.calls import spelled_out
 from tensorkiln.lang.tracing import Trace
-from tensorkiln.ops.primitives.custom import Custom, External, Pointwise, no_meaning
+from tensorkiln.ops.primitives.custom import Custom, External, PaddedRows, Pointwise, no_meaning
 from tensorkiln.ops.primitives.reindex import reindex
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.sites import reads_each_once
@@ -32,7 +33,10 @@ class Algorithm:
     scheduler: Scheduler | None = None
 
 
-def add_nodes(graph: Graph, name: str, algorithm: Algorithm, operands: Sequence[Value | None]) -> list[Value]:
+def add_nodes(
+    graph: Graph, name: str, algorithm: Algorithm, operands: Sequence[Value | None], padded: Sequence[PaddedRows | None]
+) -> list[Value]:
+    """`padded` says how each result is stored, and may be empty if all are dense."""
     for margin, message in algorithm.trace.requirements.items():
         graph.require(margin, message)
     pairs = zip(algorithm.parameters, operands, strict=True)
@@ -49,14 +53,16 @@ def add_nodes(graph: Graph, name: str, algorithm: Algorithm, operands: Sequence[
         op = External(call.name, arguments, TensorType(call.dtype, call.shape), call.files)
         return graph.add(op, *(value_of(each) for each in call.arguments if isinstance(each, Tensor)))
 
-    def kernel(stage: Tensor) -> Value:
+    def kernel(stage: Tensor, rows: PaddedRows | None = None) -> Value:
         assert isinstance(stage, Stage)
         result = copied(stage, {}, spelled_out)
         read = {tensor: value_of(tensor) for tensor in tensors_behind(result) if not isinstance(tensor, Stage)}
-        fusible = None if algorithm.scheduler else _pointwise(name, result, read)
-        return fusible or graph.add(Custom(name, result, tuple(read), symbols, algorithm.scheduler), *read.values())
+        fusible = None if algorithm.scheduler or rows else _pointwise(name, result, read)
+        sizes = sorted_symbols((*symbols, rows.stride)) if rows else symbols
+        return fusible or graph.add(Custom(name, result, tuple(read), sizes, algorithm.scheduler, rows), *read.values())
 
-    return [value_of(result) for result in algorithm.results if result]
+    stored = zip_longest(filter(None, algorithm.results), padded)
+    return [kernel(result, rows) if rows else value_of(result) for result, rows in stored]
 
 
 def _pointwise(name: str, result: Stage, arguments: Mapping[Tensor, Value]) -> Value | None:

@@ -14,8 +14,9 @@ from tensorkiln.core.errors import InputError, ModelError
 from tensorkiln.core.target import check_target_pattern
 from tensorkiln.frontend.custom import CustomOperator
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.lang.bound import BoundOperator, apply
+from tensorkiln.lang.bound import BoundOperator, apply, output_names
 from tensorkiln.lang.definition import Definition, Gradient, ScheduleFunction, Written
+from tensorkiln.lang.inputs import Padding
 from tensorkiln.lang.variants import Variants
 
 
@@ -27,27 +28,38 @@ class Operator(CustomOperator):
         self._definition, self._variants = definition, Variants(definition)
 
     def __call__(self, *inputs: Any, out: Any = None, **attributes: Any) -> Any:
-        """Run on NumPy or DLPack arrays, which are read in place if they are dense. Returns an array or a tuple."""
+        """Run on NumPy or DLPack arrays. Returns an array or a tuple.
+
+        Arrays are read and written in place if they are dense, or are so but for the padding of their rows.
+        """
         given, attributes = self._definition.bind(inputs, attributes)
         arrays = _as_arrays(given)
         kinds = tuple([None if array is None else (array.dtype, array.ndim) for array in arrays])
         shapes = [() if array is None else array.shape for array in arrays]
-        model = self._variants.find(kinds, shapes, attributes).model
-        present = [array for array in arrays if array is not None]
-        if out is None:
-            return model(*present)
-        buffers = out if isinstance(out, tuple) else (out,)
-        if len(buffers) != len(model.outputs):
+        buffers = () if out is None else _as_buffers(out)
+        padding = Padding.of(arrays, buffers)
+        model = self._variants.find(kinds, shapes, attributes, padding).model
+        if out is None and not padding:
+            return model(*[array for array in arrays if array is not None])
+        if out is not None and len(buffers) != len(model.outputs):
             raise InputError(f"{self.name} has {len(model.outputs)} results, and out has {len(buffers)}")
-        if strays := [x for x in buffers if not hasattr(x, "__dlpack__")]:
-            raise InputError(f"out must be an array or a tuple of arrays, not a {type(strays[0]).__name__}")
-        feed = {tensor.name: array for tensor, array in zip(model.inputs, present, strict=True)}
-        model.run(feed, out={tensor.name: _shared(x) for tensor, x in zip(model.outputs, buffers, strict=True)})
+        feed: dict[str, Any] = {self._definition.input_name(number): array for number, array in enumerate(arrays)}
+        written = dict(zip(output_names(len(buffers)), buffers, strict=True))
+        if padding:
+            feed, written = padding.expose(feed, written)
+        if out is None:
+            return model(*[feed[tensor.name] for tensor in model.inputs])
+        model.run({tensor.name: feed[tensor.name] for tensor in model.inputs}, out=written)
         return out
 
     def bind(self, *inputs: Any, **attributes: Any) -> BoundOperator:
-        """Fix the attributes and the inputs' types, given as `Input`s or arrays, to compile a library or a C kernel."""
-        return BoundOperator(self._definition, *self._definition.bind(inputs, attributes))
+        """Fix the attributes and the inputs' types, given as `Input`s or arrays, to compile a library or a C kernel.
+
+        `out=` describes the results' buffers in the same way, which is of use if their rows are padded.
+        """
+        out = attributes.pop("out", None)
+        outs = () if out is None else out if isinstance(out, tuple) else (out,)
+        return BoundOperator(self._definition, *self._definition.bind(inputs, attributes), outs)
 
     def with_schedule(self, schedule: ScheduleFunction, target: str | None = None) -> Operator:
         """With a schedule for all CPUs, or for `avx2`, `aarch64`, `gpu` and the like. The last that fits counts."""
@@ -114,6 +126,13 @@ def _as_arrays(inputs: Sequence[object]) -> list[Array | None]:
         dtype = np.float64 if any(x is not None and x.dtype == np.float64 for x in arrays) else np.float32
         return [np.array(x, dtype) if type(x) is float else array for x, array in zip(inputs, arrays, strict=True)]
     return arrays
+
+
+def _as_buffers(out: Any) -> list[Array]:
+    buffers = out if isinstance(out, tuple) else (out,)
+    if strays := [x for x in buffers if not hasattr(x, "__dlpack__")]:
+        raise InputError(f"out must be an array or a tuple of arrays, not a {type(strays[0]).__name__}")
+    return [_shared(buffer) for buffer in buffers]
 
 
 def _shared(given: Any) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
@@ -17,8 +17,9 @@ from tensorkiln.core.dtypes import DType
 from tensorkiln.core.errors import InputError, ModelError
 from tensorkiln.core.symbolic import Size, Symbol, symbol
 from tensorkiln.graph.types import TensorType
-from tensorkiln.lang.bound import BoundOperator, Input, result_type
+from tensorkiln.lang.bound import BoundOperator, result_type
 from tensorkiln.lang.definition import Attributes, Definition
+from tensorkiln.lang.inputs import Input, Padding
 from tensorkiln.lang.tracing import SizesNeeded
 from tensorkiln.runtime.model import Model
 from tensorkiln.schedules.cpu.stage_loops import MOST_CHANNELS
@@ -29,6 +30,7 @@ _Settings: TypeAlias = tuple[tuple[str, Hashable, Hashable], ...]
 """Each attribute's name, its value, and what tells that from values that are only equal to it."""
 _Axis: TypeAlias = tuple[int, int]
 _MOST_VARIANTS = 64
+_USUAL_SIDE = 256
 _FEWEST_PIXELS = 64
 """In a row. With fewer, a variant for its channels would not repay its compile."""
 
@@ -51,7 +53,9 @@ class Variants:
         """The axes whose sizes the definition has asked for so far."""
         self._variant: Callable[..., Variant] = lru_cache(_MOST_VARIANTS)(self._make)
 
-    def find(self, kinds: Kinds, shapes: Sequence[Sequence[Any]], attributes: Attributes) -> Variant:
+    def find(
+        self, kinds: Kinds, shapes: Sequence[Sequence[Any]], attributes: Attributes, padding: Padding | None = None
+    ) -> Variant:
         """A size is only made an int if the definition needs it, so PyTorch's symbolic ones mostly stay so."""
         settings = tuple([(name, *_hashable(name, value)) for name, value in attributes.items()])
         channels = tuple([(number, len(shape) - 1) for number, shape in enumerate(shapes) if _has_channels(shape)])
@@ -59,7 +63,7 @@ class Variants:
             fixed = (*self._fixed.get((kinds, settings), ()), *channels)
             try:
                 sizes = tuple([(at, int(shapes[at[0]][at[1]])) for at in fixed])
-                return self._variant(kinds, settings, sizes, channels)
+                return self._variant(kinds, settings, sizes, channels, padding)
             except SizesNeeded as needed:
                 asked = [at for at, size in self._symbols(kinds, channels).items() if size in needed.symbols]
                 if set(asked) <= set(fixed):
@@ -75,7 +79,12 @@ class Variants:
         }
 
     def _make(
-        self, kinds: Kinds, settings: _Settings, fixed: tuple[tuple[_Axis, int], ...], channels: tuple[_Axis, ...]
+        self,
+        kinds: Kinds,
+        settings: _Settings,
+        fixed: tuple[tuple[_Axis, int], ...],
+        channels: tuple[_Axis, ...],
+        padding: Padding | None,
     ) -> Variant:
         """Sizes that must be equal get one symbol, so that the kernel has no guard between them."""
         attributes = {name: value for name, value, _ in settings}
@@ -96,7 +105,20 @@ class Variants:
         dtypes = [each.dtype for each in types if each]
         results = [TensorType(result_type(x.dtype, dtypes), x.shape) for x in algorithm.results if x]
         inputs = [each and Input(tuple(map(_declared, each.shape)), each.dtype.numpy) for each in types]
-        return Variant(types, results, BoundOperator(self._definition, inputs, attributes))
+        outs: list[Input | None] = []
+        if padding:
+            for number, axis in enumerate(padding.inputs):
+                if (given := inputs[number]) and axis is not None:
+                    stride = Dim(f"{self._definition.input_name(number)}_stride", typical=_USUAL_SIDE)
+                    inputs[number] = replace(given, row_stride=stride, row_axis=axis)
+            outs = [out and _padded_out(f"out{number}", *out) for number, out in enumerate(padding.outs)]
+        return Variant(types, results, BoundOperator(self._definition, inputs, attributes, outs))
+
+
+def _padded_out(name: str, axis: int, dtype: np.dtype[Any], rank: int) -> Input:
+    """Its sizes have names of their own, which the run then compares with the result's."""
+    stride = Dim(f"{name}_stride", typical=_USUAL_SIDE)
+    return Input([f"{name}_dim{n}" for n in range(rank)], dtype, row_stride=stride, row_axis=axis)
 
 
 def _hashable(name: str, value: object) -> tuple[Any, Any]:
@@ -120,7 +142,7 @@ def _has_channels(shape: Sequence[Any]) -> bool:
 
 def _usual_shape(rank: int) -> tuple[int, ...]:
     """It steers tasks and tiles. With the first call's sizes, a later call's speed would be a matter of luck."""
-    return (1 << 16,) if rank == 1 else ((4,) * rank + (256, 256))[-rank:] if rank else ()
+    return (1 << 16,) if rank == 1 else ((4,) * rank + (_USUAL_SIDE, _USUAL_SIDE))[-rank:] if rank else ()
 
 
 def _declared(size: Size) -> int | Dim:

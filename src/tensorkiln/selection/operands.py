@@ -9,6 +9,7 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.graph.leaves import KnownSizes
 from tensorkiln.kernel.algorithm import Stage, Tensor, alias, axes_of, define
 from tensorkiln.kernel.expr import Expr, Operation, constant, walk
+from tensorkiln.ops.primitives.custom import Custom
 from tensorkiln.ops.primitives.elementwise import Elementwise, read_broadcast
 from tensorkiln.ops.primitives.movement import sizes_algorithm
 from tensorkiln.ops.primitives.primitive import Primitive
@@ -37,11 +38,14 @@ class Operands:
     @property
     def epilogue(self) -> Epilogue:
         start = self.group.anchor or self.group.output
-        sample, _ = self._finish(axes_of(start.shape), Tensor("sample", start.dtype, ())[()])
+        shape = start.op.result.shape if isinstance(start.op, Custom) else start.shape
+        sample, _ = self._finish(axes_of(shape), Tensor("sample", start.dtype, ())[()])
         return Epilogue(self._finish, sum(isinstance(node, Operation) for node in walk(sample)))
 
     def _finish(self, position: Shape, element: Expr) -> tuple[Expr, Size]:
         start, output = self.group.anchor or self.group.output, self.group.output
+        if isinstance(start.op, Custom) and start.op.rows:
+            position = start.op.rows.position(position, start.op.result.shape)
         positions, elements = epilogue_positions(start, self.group.epilogue, position), {start: element}
         for value in self.group.epilogue:
             at = positions[value]

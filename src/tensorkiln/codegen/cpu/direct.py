@@ -79,6 +79,10 @@ def _header(plan: Plan, measure: str, run: str) -> str:
     lines = [
         "#include <stdint.h>",
         "",
+        "#ifdef __cplusplus",
+        'extern "C" {',
+        "#endif",
+        "",
         "/* The bytes of workspace that a call needs, or -1 if the dimensions are not valid. */",
         f"{measure};",
         "",
@@ -86,5 +90,9 @@ def _header(plan: Plan, measure: str, run: str) -> str:
         *(f" *   {c_comment_text(line)}" for line in legend),
         " */",
         f"{run};",
+        "",
+        "#ifdef __cplusplus",
+        "}",
+        "#endif",
     ]
     return "\n".join(lines) + "\n"

@@ -6,10 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensorkiln.core.dtypes import I8, I16, I32, U8, U16
 from tensorkiln.core.indexing import evaluate_over, stride_along
-from tensorkiln.core.symbolic import Size, Substitution, Symbol, highest, lowest, symbols_of
-from tensorkiln.kernel.expr import Expr, Index, Load, Lookup, Opcode, Operation, apply
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, symbols_of
 from tensorkiln.kernel.statements import Block, For, LoopKind, Statement, Store, loads_in
 
 MOST_VECTORS = 4
@@ -27,34 +25,6 @@ def covering_loads(pattern: Sequence[int], width: int) -> tuple[list[int], int]:
     low, stop = min(pattern), max(pattern) + 1
     lanes = min(width, 1 << (stop - low).bit_length() - 1)
     return [min(start, stop - lanes) for start in range(low, stop, lanes)], lanes
-
-
-def gather_parts(lookup: Lookup, lane: Symbol) -> tuple[Load, Expr] | None:
-    """A load at positions from data, as one that is the same in all lanes and each lane's distance from it in int32."""
-    values, load = lookup.chain
-    if not isinstance(load, Load) or any(not values.keys().isdisjoint(value.symbols) for value in values.values()):
-        return None
-    first = Substitution({lane: 0} | dict.fromkeys(values, 0))(load.offset)
-    distance = load.offset - first
-    slopes = {position: stride_along(distance, position) for position in values}
-    if not fits_int32(distance) or not all(isinstance(x, int) and lowest(at.high) >= 0 for at, x in slopes.items()):
-        return None
-    offsets = Index(Substitution(dict.fromkeys(values, 0))(distance)).cast(I32)
-    for position, value in values.items():
-        offsets = offsets + _clamped_to_int32(value, position.high) * highest(slopes[position] or 0)
-    return Load(load.dtype, load.buffer, first), offsets
-
-
-def _clamped_to_int32(value: Expr, last: Size) -> Expr:
-    """In the type that the position was widened from, if int32 holds that."""
-    match value:
-        case Operation(Opcode.CAST, _, (narrow,)) if narrow.dtype in (I8, U8, I16, U16, I32):
-            value = narrow.cast(I32)
-    return apply(Opcode.MIN, apply(Opcode.MAX, value, 0), Index(last).cast(value.dtype)).cast(I32)
-
-
-def fits_int32(size: Size) -> bool:
-    return I32.limits[0] <= lowest(size) and highest(size) <= I32.limits[1]
 
 
 def shuffled(vectors: Sequence[str], lanes: int, picks: Sequence[tuple[int, int]]) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import UnsupportedError
+from tensorkiln.core.indexing import flatten
 from tensorkiln.core.symbolic import Shape, Size
 from tensorkiln.graph.types import Dimensions, TensorType, TypedOp
 from tensorkiln.kernel.algorithm import Stage, Tensor
@@ -22,6 +23,20 @@ def no_meaning(*operands: object) -> Array:
     raise UnsupportedError("the interpreter cannot run a custom operator")
 
 
+@dataclass(frozen=True)
+class PaddedRows:
+    """How a tensor lies in memory if there is a gap after each position on one axis."""
+
+    axis: int
+    stride: Size
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        return (*shape[: self.axis + 1], self.stride)
+
+    def position(self, indices: Shape, shape: Shape) -> Shape:
+        return (*indices[: self.axis + 1], flatten(indices[self.axis + 1 :], shape[self.axis + 1 :]))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Custom(Primitive):
     """An algorithm over `parameters`, which stand for the operands."""
@@ -32,6 +47,8 @@ class Custom(Primitive):
     parameters: tuple[Tensor, ...]
     symbols: Shape
     scheduler: Scheduler | None
+    rows: PaddedRows | None = None
+    """The result is stored so, and nothing is written to the gaps."""
 
     @property
     def name(self) -> str:
@@ -50,10 +67,11 @@ class Custom(Primitive):
         return self.label
 
     def __repr__(self) -> str:
-        return f"{self.label}<{self._identity}>"
+        return f"{self.label}<{self._identity}>{self.rows or ''}"
 
     def infer(self, *operands: TensorType) -> TensorType:
-        return TensorType(self.result.dtype, self.result.shape)
+        shape = self.result.shape
+        return TensorType(self.result.dtype, self.rows.stored_shape(shape) if self.rows else shape)
 
     def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
         return no_meaning()

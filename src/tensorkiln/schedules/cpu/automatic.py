@@ -11,8 +11,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.core.symbolic import Atom, Quotient, symbols_of, terms_of
-from tensorkiln.kernel.algorithm import Stage
+from tensorkiln.core.symbolic import Atom, Quotient, Symbol, symbols_of, terms_of
+from tensorkiln.kernel.algorithm import Stage, extent_of
 from tensorkiln.kernel.expr import Expr, Guard, Operation, Read, walk
 from tensorkiln.kernel.instructions import Word
 from tensorkiln.kernel.placement import Placement
@@ -134,7 +134,14 @@ def _is_worth_storing(stage: Stage, body: Expr, sites: Sequence[Site], inlining:
     # A pixel's channels are computed side by side, so each is computed once however many of them read it.
     times = len({(reader, read.indices[: channel_axis(stage)]) for reader, read in sites})
     storing = times + _STORE_INSTRUCTIONS * len({reader for reader, _ in sites})
-    return bool(reused) or (times - 1) * instructions(body) > inlining * storing
+    # Of an axis that is read at a position from data, a stored stage computes all, and an inlined one only that.
+    spare = min((_looked_up_positions(reader, read) for reader, read in sites), default=1)
+    return bool(reused) or (times - spare) * instructions(body) > inlining * storing
+
+
+def _looked_up_positions(reader: Stage, read: Read) -> int:
+    free = (at for at in read.indices if isinstance(at, Symbol) and at not in reader.axes + reader.reduced)
+    return math.prod(sized(extent_of(at)) for at in free)
 
 
 def _is_reused(reader: Stage, read: Read) -> bool:

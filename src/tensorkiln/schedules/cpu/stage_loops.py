@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence, Set
 
 from tensorkiln.core.dtypes import BOOL, I64, U8
-from tensorkiln.core.indexing import stride_along
-from tensorkiln.core.symbolic import Minimum, Quotient, Remainder, Size, Symbol, highest, symbols_of, terms_of
+from tensorkiln.core.indexing import flatten, stride_along
+from tensorkiln.core.symbolic import Quotient, Symbol, highest, symbols_of, terms_of
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Stage, Tensor, reads
 from tensorkiln.kernel.expr import Constant, Expr, Guard, Lookup, Opcode, Operation, Read, walk
 from tensorkiln.kernel.layout import Layout
+from tensorkiln.kernel.likely import Likely
 from tensorkiln.kernel.schedule import MOST_LANES, Loop, Schedule, Tail
 from tensorkiln.kernel.spans import unclamped
 from tensorkiln.kernel.statements import LoopKind
@@ -54,6 +55,11 @@ class StageLoops:
     def width(self) -> int:
         """The elements along the columns that are computed together."""
         return 1 if self.row_lanes else self._tile.columns
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it consumes no reduction."""
+        return self._total is None
 
     def goes_by_rows(self, axis: int) -> bool:
         """Whether it loses nothing by being computed for one position on this axis at a time."""
@@ -127,11 +133,9 @@ def keeps_pixels_whole(bodies: Mapping[Stage, Expr], own: Set[Stage]) -> bool:
     def runs_along(node: Expr, x: Symbol, c: Symbol) -> bool:
         if not isinstance(node, Read) or node.symbols.isdisjoint((x, c)):
             return not any(c in symbols_of(size) for size in node.sizes)
-        if node.indices[-1] is not c or node.tensor.shape[-1] != c.high + 1 or len(node.indices) < 2:
-            return False
-        *rows, column, _ = node.indices
-        is_unit = stride_along(unclamped(column, node.tensor.shape[-2]), x) == 1 or _is_mirrored(column, x)
-        return is_unit and not any(symbols_of(at) & {x, c} for at in rows)
+        offset = Likely(x, lambda _: True).size(flatten(node.indices, node.tensor.shape))
+        is_stored_so = not isinstance(node.tensor, Stage) or channel_axis(node.tensor) is not None
+        return is_stored_so and (stride_along(offset, x), stride_along(offset, c)) == (c.high + 1, 1)
 
     return all(
         stage not in own and not stage.reducer and all(runs_along(node, *stage.axes[-2:]) for node in walk(body))
@@ -177,10 +181,3 @@ def _is_enlarged(body: Expr, column: Symbol) -> bool:
     indices = (unclamped(*pair) for read in reads(body) for pair in zip(read.indices, read.tensor.shape, strict=True))
     atoms = (atom for at in indices for monomial in terms_of(at) for atom in monomial)
     return any(isinstance(atom, Quotient) and atom.right == 2 and column in atom.symbols for atom in atoms)
-
-
-def _is_mirrored(at: Size, column: Symbol) -> bool:
-    """Whether it is the column, moved and then reflected or wrapped at the ends."""
-    if isinstance(at, Minimum):
-        return _is_mirrored(at.left, column) or _is_mirrored(at.right, column)
-    return isinstance(at, Remainder) and stride_along(at.left, column) == 1

@@ -91,8 +91,9 @@ class Strips:
         row = long[-1] if long and not self._loops[stage].row_lanes else column
         # A few planes in front of the rows, such as colours, often read each other, so a task has them all.
         planes = [place for place in long if place < row and highest(stage.shape[place]) <= MOST_CHANNELS]
-        members = self._members(stage, [place for place in long if place < row and place not in planes], row)
-        if len(members) == 1 and row != column:
+        outer = [place for place in long if place < row and place not in planes]
+        members = self._members(stage, outer, row)
+        if len(members) == 1 and row != column and self._loops[stage].is_plain:
             cycles = max(self._cycles(stage) * members[stage].row_elements, 1) / self._scale
             spread(s, list(zip(axes[: row + 1], stage.shape, strict=False)), cycles)
             return axes
@@ -100,7 +101,8 @@ class Strips:
         slides = len(plain) > 1 and all(self._loops[each].goes_by_rows(members[each].axis) for each in plain)
         strips, axes[row] = s.split(axes[row], self._height(stage, members, slides))
         tasks = [*(axes[place] for place in range(row) if place not in planes), strips]
-        if slides and (width := self._tile_width(stage, members)):
+        width = self._tile_width(stage, members) if slides else None
+        if width and self._members(stage, [*outer, column], row).keys() >= members.keys():
             tiles, axes[column] = s.split(axes[column], width)
             tasks.append(tiles)
         inner = [*[axes[row]] * slides, *(axes[place] for place in planes)]
@@ -143,7 +145,7 @@ class Strips:
     def _is_worth_fusing(self, stage: Stage, member: _Member, members: Mapping[Stage, _Member]) -> bool:
         repeated = max(member.window - member.rate, 0) / (member.rate * _MOST_ROWS)
         through_memory = 2 * stage.dtype.bytes / SHARED_BYTES_PER_CYCLE
-        fits = _NARROWEST_TILE * self._column_bytes({**members, stage: member}) <= self._room
+        fits = _NARROWEST_TILE * self._column_bytes({**members, stage: member}) < self._room
         return fits and len(members) < _MOST_MEMBERS and repeated * self._cycles(stage) < through_memory
 
     def _cycles(self, stage: Stage) -> float:
