@@ -13,6 +13,7 @@ from tensorkiln.frontend.protocol import Frontend
 from tensorkiln.frontend.refusals import Refusals
 from tensorkiln.graph.graph import Graph
 from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.tools.bench.engines import REFERENCES
 from tensorkiln.tools.inspection import inspect_model
 from tensorkiln.tools.model_files import ModelFiles
 from tensorkiln.tools.quantize.source import read_float_model
@@ -57,13 +58,13 @@ def test_the_tools_take_a_new_format(path):
     assert source.default_name(path) == "my_net"
     assert ModelFiles.of(str(path)).paths == {path.name: path}
     assert inspect_model(path, Options(), Progress()).operators == {"negate": 1, "tanh": 1}
-    (output,) = verify(path, Options(), {"x": x}, 1, False, None, Progress()).outputs
+    (output,) = verify(path, Options(), {"x": x}, 1, None, None, Progress()).outputs
     assert output.matches and np.allclose(output.got, np.tanh(-x))
 
 
 def test_a_new_format_is_not_mistaken_for_onnx(path):
-    with pytest.raises(UnsupportedError, match="ONNX Runtime cannot run a chain file"):
-        verify(path, Options(), {}, 1, True, None, Progress())
+    with pytest.raises(UnsupportedError, match="ONNX Runtime cannot run this chain file"):
+        verify(path, Options(), {}, 1, REFERENCES["onnxruntime"], None, Progress())
     with pytest.raises(UnsupportedError, match="is a chain file, and quantize reads ONNX"):
         read_float_model(str(path))
 

@@ -37,3 +37,11 @@ def test_inverse_transposes_meet_across_elementwise_work():
 def test_operands_in_different_orders_keep_one_transpose_between_them():
     result = Optimized("(float[4,4] x) => (float[] y) { t = Transpose(x) y = Sub(x, t) }")
     assert len(result.groups) == 1
+
+
+def test_a_pixel_shuffle_whose_channels_are_last_keeps_them_there():
+    text = """(float[1,4,4,32] x, float[1,8,8,8] skip) => (float[] y) {
+        p = Reshape(x, phases) t = Transpose<perm=[0,1,3,2,4,5]>(p)
+        r = Reshape(t, shape) y = Concat<axis=3>(r, skip)
+    }"""
+    assert Optimized(text, phases=[1, 4, 4, 2, 2, 8], shape=[1, 8, 8, 8]).ops == {"reindex": 1, "concat": 1}

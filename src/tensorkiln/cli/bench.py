@@ -1,7 +1,6 @@
 """`tensorkiln bench`."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,6 +9,7 @@ from tensorkiln.cli import options
 from tensorkiln.cli.compile_flags import compiles
 from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, printable, show_progress
 from tensorkiln.compiler.options import Effect, Options
+from tensorkiln.frontend import hub
 from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.tools.model_files import local_file
 
@@ -24,7 +24,9 @@ def command(
     input: options.Inputs = None,
     threads: options.Threads = None,
     seconds: Annotated[float, typer.Option(min=0.001, max=86400, metavar="S", help="Time for each engine.")] = 2.0,
-    peers: Annotated[bool, typer.Option(help="Compare with ONNX Runtime and OpenVINO, where installed.")] = True,
+    peers: Annotated[
+        bool, typer.Option(help="Compare with ONNX Runtime and OpenVINO, or LiteRT, where installed.")
+    ] = True,
     via: options.Via = None,
     json: options.Json = False,
 ) -> None:
@@ -33,10 +35,10 @@ def command(
     from tensorkiln.tools.samples import blaming_samples, complete_inputs, tensors_of
 
     given, wrapper = options.read_inputs(input), options.parse_via(via, settings.target)
-    onnx_file = None if Path(source).is_dir() else local_file(source)
+    model_file = None if hub.names_bundle(source) else local_file(source)
     with show_progress() as progress:
-        if onnx_file:
-            bundle = options.compile_bundle(str(onnx_file), settings, progress)
+        if model_file:
+            bundle = options.compile_bundle(str(model_file), settings, progress)
         else:
             bundle = options.read_bundle(source, settings)
         inputs = complete_inputs(bundle.manifest, given)
@@ -44,11 +46,9 @@ def command(
             report, threads, device = bench_via(wrapper, bundle, inputs, given, threads, seconds, progress)
         else:
             threads, device = threads or usable_cpus(), None
-            for_peers = onnx_file if peers else None
+            for_peers = model_file if peers else None
             with blaming_samples(inputs, given):
-                report = bench(
-                    bundle, inputs, threads, seconds, progress, for_peers, settings.constants, settings.outputs
-                )
+                report = bench(bundle, inputs, threads, seconds, progress, for_peers, settings)
 
     tensors = tensors_of(inputs)
     if json:

@@ -10,6 +10,7 @@ from typing import IO
 import typer
 
 from tensorkiln.core.errors import RunError, TensorkilnError
+from tensorkiln.frontend import hub
 from tensorkiln.runtime.manifest import FILE as MANIFEST_FILE
 from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.support.atomic import writing_file
@@ -52,7 +53,7 @@ def refuse_outputs(option: str, file: Path | None, *outputs: Path | None) -> Non
 def _parts_of(model: str) -> Iterator[str | Path]:
     yield model
     with suppress(TensorkilnError, OSError):  # The command will say why it cannot be read.
-        if os.path.isdir(model):
+        if hub.names_bundle(model):
             manifest = Manifest.parse(Path(model, MANIFEST_FILE).read_bytes())
             yield from (Path(model, name) for name in manifest.file_names)
         else:

@@ -16,6 +16,7 @@ from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import find_target
+from tensorkiln.frontend import hub
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.model import MOST_THREADS
 from tensorkiln.support.machine import this_platform
@@ -23,7 +24,7 @@ from tensorkiln.support.system import system
 
 
 def _checked_source(source: str) -> str:
-    if Path(source).is_dir():
+    if hub.names_bundle(source):
         raise typer.BadParameter(f"{source} is a folder; this command needs a model's file, and cannot use a bundle")
     return source
 
@@ -40,7 +41,7 @@ def checked_target(name: str) -> str:
 Source = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", callback=_checked_source, help="An ONNX, .pt2 or TorchScript file, or hf:ORG/REPO/FILE."
+        metavar="MODEL", callback=_checked_source, help="An ONNX, PyTorch, TFLite or Keras model, or hf:ORG/REPO/FILE."
     ),
 ]
 SourceOrBundle = Annotated[str, typer.Argument(metavar="MODEL|DIR", help="A model file, hf:ORG/REPO/FILE or a bundle.")]

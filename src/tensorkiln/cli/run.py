@@ -13,6 +13,7 @@ from tensorkiln.cli.destinations import check_destination
 from tensorkiln.cli.display import print_json, print_table, show_progress
 from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.core.dtypes import Array
+from tensorkiln.frontend import hub
 from tensorkiln.runtime.manifest import describe
 from tensorkiln.runtime.model import Model
 from tensorkiln.tools.samples import tensors_of, with_declared_types
@@ -36,7 +37,7 @@ def command(
     """Run a model or a bundle once."""
     inputs, wrapper = options.read_inputs(input), options.parse_via(via, settings.target)
     check_destination("--output", file, *option_files, *options.input_files(input), models=[source])
-    if Path(source).is_dir():
+    if hub.names_bundle(source):
         bundle = options.read_bundle(source, settings)
     else:
         # A cache can grow only along an axis that is left open, and other inputs' sizes may follow from that one.

@@ -23,6 +23,7 @@ _DUMPS = _OURS, _THEIRS = "tensorkiln.npz", "reference.npz"
 
 class Reference(StrEnum):
     ONNXRUNTIME = "onnxruntime"
+    LITERT = "litert"
     INTERPRETER = "interpreter"
 
 
@@ -33,7 +34,9 @@ def command(
     option_files: list[str | Path],
     input: options.Inputs = None,
     threads: options.Threads = None,
-    against: Annotated[Reference | None, typer.Option(help="Default: onnxruntime, where it can be used.")] = None,
+    against: Annotated[
+        Reference | None, typer.Option(help="Default: the format's own engine, if it can be used.")
+    ] = None,
     tolerance: Annotated[
         float | None,
         typer.Option(min=0, max=1, metavar="T", help="The error allowed, as a share of a peak. Float32's is 0.001."),
@@ -46,22 +49,23 @@ def command(
 ) -> None:
     """Compare with a reference, and name the first node that differs."""
     from tensorkiln.frontend.source import frontend_for
-    from tensorkiln.tools.bench.engines import ONNXRUNTIME
+    from tensorkiln.tools.bench.engines import REFERENCES
     from tensorkiln.tools.verify import verify
 
     given, wrapper = options.read_inputs(input), options.parse_via(via, settings.target)
     read = [*option_files, *options.input_files(input)]
     for name in _DUMPS:
         check_destination("--dump-tensors", folder and folder / name, *read, models=[source], makes_folders=True)
-    if against is Reference.ONNXRUNTIME and not ONNXRUNTIME.is_installed:
-        raise typer.BadParameter("onnxruntime is not installed; the `compare` extra has it", param_hint="--against")
+    if (engine := REFERENCES.get(against or "")) and not engine.is_installed:
+        message = f"{engine.package} is not installed; the `{engine.extra}` extra has it"
+        raise typer.BadParameter(message, param_hint="--against")
     path = local_file(source)
     if against is None:
-        can_run = ONNXRUNTIME.is_installed and ONNXRUNTIME.package in frontend_for(path).engines
-        against = Reference.ONNXRUNTIME if can_run else Reference.INTERPRETER
-    use_onnxruntime = against is Reference.ONNXRUNTIME
+        able = frontend_for(path).engines
+        usable = (name for name, each in REFERENCES.items() if each.package in able and each.is_installed)
+        against = Reference(next(usable, Reference.INTERPRETER))
     with show_progress() as progress:
-        verification = verify(path, settings, given, threads, use_onnxruntime, tolerance, progress, wrapper)
+        verification = verify(path, settings, given, threads, REFERENCES.get(against), tolerance, progress, wrapper)
 
     if folder:
         _dump_tensors(verification, folder)

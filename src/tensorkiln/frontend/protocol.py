@@ -41,8 +41,6 @@ class Frontend(ABC):
 
     format: ClassVar[str]
     """As messages name it."""
-    engines: ClassVar[tuple[str, ...]] = ()
-    """The packages of the other engines that run the format: references for `verify`, and peers for `bench`."""
     onnx_converter: ClassVar[str] = "an exporter"
     """What a message recommends where a tool reads only ONNX."""
     has_signatures: ClassVar[bool] = False
@@ -70,6 +68,11 @@ class Frontend(ABC):
     def name(self) -> str:
         """The file's stem, or nothing if the source is no file."""
         return Path(os.fsdecode(self.source)).stem if isinstance(self.source, str | os.PathLike) else ""
+
+    @property
+    def engines(self) -> tuple[str, ...]:
+        """The packages of the other engines that run it: references for `verify`, and peers for `bench`."""
+        return ()
 
     def run_passes(self, passes: Sequence[Any]) -> None:
         """Apply the user's own passes to a copy of the model, which `to_graph` then imports."""

@@ -12,6 +12,7 @@ from tensorkiln.core.errors import ModelError
 from tensorkiln.core.pixels import Pixels
 from tensorkiln.frontend.custom import CustomOperators, GraphSource, checked_operators, defined_in
 from tensorkiln.frontend.inputs import InputOptions, SizeOption
+from tensorkiln.frontend.keras.frontend import KerasFrontend
 from tensorkiln.frontend.onnx.frontend import OnnxFrontend
 from tensorkiln.frontend.onnx.hooks import ModelPass
 from tensorkiln.frontend.onnx.proto import pb
@@ -51,7 +52,7 @@ class _GraphFrontend(Frontend):
         return [self.name]
 
 
-FRONTENDS: tuple[type[Frontend], ...] = (_GraphFrontend, TfliteFrontend, TorchFrontend, OnnxFrontend)
+FRONTENDS: tuple[type[Frontend], ...] = (_GraphFrontend, KerasFrontend, TfliteFrontend, TorchFrontend, OnnxFrontend)
 """The first that recognises a source reads it. ONNX is last, as it takes whatever is left."""
 
 

@@ -156,7 +156,11 @@ def _complete(source: Source, options: Options) -> Pixels:
     if pixels.crop is not None or isinstance(pixels.resize, tuple | list):
         return pixels
     plain = replace(pixels, resize=None)
-    picture, result = _ends(import_model(source, options.shapes, options.constants, options.outputs, pixels=plain))
+    picture, result = _ends(
+        import_model(
+            source, options.shapes, options.constants, options.outputs, pixels=plain, signature=options.signature
+        )
+    )
     if not is_static(picture.shape[1:3]):
         return pixels
     height, width = static_shape(picture.shape[1:3])

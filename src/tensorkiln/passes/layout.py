@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from tensorkiln.core.indexing import stride_along
 from tensorkiln.core.symbolic import Substitution, symbols_of, typical
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import axes_of
@@ -48,8 +49,12 @@ def _order_in_memory(value: Value) -> tuple[int, ...] | None:
     if not isinstance(value.op, Reindex):
         return None
     axes, speeds = axes_of(value.shape), {}
+    # If the channels are last already, a pixel shuffle's axes count as those of the image, and not as its phases.
+    ends_contiguously = bool(axes and value.op.indices) and stride_along(value.op.indices[-1], axes[-1]) == 1
     for place, axis in enumerate(axes):
         moved = [number for number, at in enumerate(value.op.indices) if axis in symbols_of(at)]
+        if moved and ends_contiguously:
+            moved = moved[:1]
         if moved:
             start, end = (
                 Substitution(dict.fromkeys(axes, 0) | {axis: at})(value.op.indices[moved[-1]]) for at in (0, axis.high)

@@ -51,7 +51,7 @@ def tensors_of(arrays: Mapping[str, Array]) -> tuple[Tensor, ...]:
 
 
 def _sample(tensor: Tensor, sizes: dict[str, int], random: np.random.Generator) -> Array:
-    """Integers are mostly indices or masks, and only their names tell which values are valid."""
+    """Narrow integers are pixels or levels. Wider ones are mostly indices or masks, and only their names tell which."""
     shape = tuple(sizes[size] if isinstance(size, str) else size for size in tensor.shape)
     name = tensor.name.lower()
     values: object
@@ -59,8 +59,8 @@ def _sample(tensor: Tensor, sizes: dict[str, int], random: np.random.Generator) 
         values = 1
     elif DType(tensor.dtype.name).is_float:
         values = random.random(shape)
-    elif tensor.dtype == np.uint8:
-        values = random.integers(256, size=shape)
+    elif tensor.dtype in (np.uint8, np.int8, np.int16):
+        values = random.integers(np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max + 1, size=shape)
     elif "type" in name or "segment" in name:
         values = 0
     elif "position" in name and shape:

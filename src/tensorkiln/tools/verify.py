@@ -11,7 +11,7 @@ from pathlib import Path
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import build
 from tensorkiln.core.dtypes import Array, DType, dtype_of
-from tensorkiln.core.errors import RunError, TensorkilnError, UnsupportedError
+from tensorkiln.core.errors import InputError, RunError, TensorkilnError, UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.frontend.protocol import Frontend, SourceNode
 from tensorkiln.frontend.source import frontend_for, import_model
@@ -20,8 +20,8 @@ from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.model import Model
 from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.tools.bench.engine_process import engine_process
-from tensorkiln.tools.bench.engines import EXACT_ONNXRUNTIME, PLAIN_ONNXRUNTIME, Engine
-from tensorkiln.tools.bench.peer_model import write_peer_model
+from tensorkiln.tools.bench.engines import Engine, ReferenceEngine
+from tensorkiln.tools.bench.peer_files import variable_ports, with_fresh_variables, write_for_peers
 from tensorkiln.tools.bench.race import difference
 from tensorkiln.tools.remote.machine import RemoteMachine
 from tensorkiln.tools.remote.model import RemoteModel
@@ -77,21 +77,26 @@ def verify(
     options: Options,
     given: dict[str, Array],
     threads: int | None,
-    use_onnxruntime: bool,
+    engine: ReferenceEngine | None,
     tolerance: float | None,
     progress: Progress,
     via: Sequence[str] | None = None,
 ) -> Verification:
-    """Inputs that are not `given` are generated. The other reference is the interpreter, on the graph as imported.
+    """Inputs that are not `given` are generated. With no `engine`, the reference is the interpreter.
 
     With `via`, the compiled model runs through that command, and the reference still runs here.
     """
     frontend = frontend_for(source)
-    if use_onnxruntime and EXACT_ONNXRUNTIME.package not in frontend.engines:
-        raise UnsupportedError(f"ONNX Runtime cannot run a {frontend.format} file, so try --against interpreter")
+    if engine and engine.package not in frontend.engines:
+        raise UnsupportedError(f"{engine.title} cannot run this {frontend.format} file, so try --against interpreter")
     bundle = build(source, options, progress)
     feed = complete_inputs(bundle.manifest, given)
     names = [tensor.name for tensor in bundle.manifest.outputs]
+    if engine and (variables := variable_ports(source, bundle.manifest, options)):
+        if stuck := [name for name in variables if name in given]:
+            raise InputError(f"{engine.title} cannot be given the variable {stuck[0]!r}, so try --against interpreter")
+        feed = with_fresh_variables(source, bundle.manifest, options, feed)
+        names = [name for name in names if name not in variables]
 
     def compiled(wanted: Sequence[str]) -> Mapping[str, Array]:
         # A state pair needs its output, which a model that is cut short does not have.
@@ -100,17 +105,27 @@ def verify(
             return model.run(feed)
 
     def interpreted(wanted: Sequence[str]) -> Mapping[str, Array]:
-        graph = import_model(source, options.shapes, options.constants, wanted, strict_math=options.strict_math)
+        graph = import_model(
+            source,
+            options.shapes,
+            options.constants,
+            wanted,
+            strict_math=options.strict_math,
+            signature=options.signature,
+        )
         return interpret(graph, feed)
 
-    peer = partial(_run_onnxruntime, source, bundle.manifest, options, feed, threads or usable_cpus())
-    reference = peer if use_onnxruntime else interpreted
+    reference: Evaluator = interpreted
+    if engine:
+        reference = partial(_run_reference, engine, source, bundle.manifest, options, feed, threads or usable_cpus())
     if tolerance is None:
         ports = [DType(tensor.dtype.name) for tensor in (*bundle.manifest.inputs, *bundle.manifest.outputs)]
         rounded = [DType.F16] if options.weights == "float16" or options.precision == "half" else []
         tolerance = usual_tolerance([*ports, *frontend.weight_types(), *rounded])
     # Narrow types move every layer a little, so a search would blame whichever node first passes the tolerance.
     searched = None if options.weights or options.precision != "float32" else frontend
+    if options.signature is not None:
+        searched = None  # A frontend lists the nodes of its main function.
     with (
         RemoteMachine(via, bundle.manifest.platform) if via else nullcontext() as machine,
         blaming_samples(feed, given),
@@ -199,20 +214,26 @@ def _bisect(
     return None
 
 
-def _run_onnxruntime(
-    source: Path, manifest: Manifest, options: Options, feed: dict[str, Array], threads: int, wanted: Sequence[str]
+def _run_reference(
+    reference: ReferenceEngine,
+    source: Path,
+    manifest: Manifest,
+    options: Options,
+    feed: dict[str, Array],
+    threads: int,
+    wanted: Sequence[str],
 ) -> dict[str, Array]:
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
-        path = Path(folder, "model.onnx")
-        write_peer_model(source, manifest, options.constants or {}, path, wanted)
+        path = write_for_peers(source, manifest, options, Path(folder), wanted)
 
         def run(engine: Engine) -> dict[str, Array]:
             with engine_process(engine, path, threads, feed) as process:
                 return dict(zip(wanted, process.call("run_first").outputs, strict=True))
 
+        first, second = reference.attempts
         with suppress(RunError):
-            return run(EXACT_ONNXRUNTIME)
+            return run(first)
         try:
-            return run(PLAIN_ONNXRUNTIME)
+            return run(second)
         except RunError as error:
-            raise RunError(f"ONNX Runtime cannot run the model, so try --against interpreter: {error}") from error
+            raise RunError(f"{reference.title} cannot run the model, so try --against interpreter: {error}") from error

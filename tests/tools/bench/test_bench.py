@@ -7,6 +7,7 @@ from onnx import parser
 
 import tensorkiln as tk
 from runtime import plans
+from tensorkiln.compiler.options import Options
 from tensorkiln.core.progress import Progress
 from tensorkiln.tools.bench.engines import PEERS
 from tensorkiln.tools.bench.race import bench, difference
@@ -19,7 +20,15 @@ def test_peers_get_the_same_inputs_and_constants(tmp_path):
     text = """<ir_version: 8, opset_import: ["" : 17]>
         sum (float[n] a, float[n] b, float scale) => (float[n] c) { s = Add(a, b)  c = Mul(s, scale) }"""
     onnx.save(parser.parse_model(text), tmp_path / "sum.onnx")
-    report = bench(plans.build(plans.addition()), INPUTS, 1, 0.01, Progress(), tmp_path / "sum.onnx", {"scale": 2})
+    report = bench(
+        plans.build(plans.addition()),
+        INPUTS,
+        1,
+        0.01,
+        Progress(),
+        tmp_path / "sum.onnx",
+        Options(constants={"scale": 2}),
+    )
     assert not report.failures
     assert {m.engine: m.difference for m in report.engines} == {"tensorkiln": 0, **dict.fromkeys(INSTALLED, 0.5)}
     for measured in report.engines:

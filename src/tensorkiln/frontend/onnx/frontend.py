@@ -21,12 +21,15 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 class OnnxFrontend(Frontend):
     format = "ONNX"
-    engines = ("onnxruntime", "openvino")
 
     @classmethod
     def recognize(cls, source: object) -> Self:
         """Protobuf has no signature, so anything may be a model. The reader says what is wrong if it is not."""
         return cls(source)
+
+    @property
+    def engines(self) -> tuple[str, ...]:
+        return "onnxruntime", "openvino"
 
     @cached_property
     def _parsed(self) -> tuple[pb.ModelProto, DataFiles]:

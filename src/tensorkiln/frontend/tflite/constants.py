@@ -36,7 +36,8 @@ def elements(data: Array, type_name: str, shape: Sequence[int], sparsity: Any) -
     count = math.prod(shape)
     if min(shape, default=0) < 0 or data.size != -(-count * (bits or 8 * dtype.bytes) // 8):
         raise DamagedModelError(f"it has {data.size} bytes for {type_name}{list(shape)}")
-    return np.require(flat[:count].reshape(shape), requirements="A")
+    aligned: Array = np.require(flat[:count], requirements="A")
+    return aligned.reshape(shape)
 
 
 def _dense(values: Array, shape: Sequence[int], sparsity: Any) -> Array:

@@ -25,7 +25,6 @@ _SUFFIXES = (".tflite", ".lite")
 
 class TfliteFrontend(Frontend):
     format = "TFLite"
-    engines = ("ai_edge_litert",)
     onnx_converter = "tf2onnx"
     has_signatures = True
 
@@ -54,6 +53,11 @@ class TfliteFrontend(Frontend):
             raise DamagedModelError(f"{label} {fault}")
         return read_model(content, label)
 
+    @property
+    def engines(self) -> tuple[str, ...]:
+        """LiteRT's Python package lacks the operators that run in TensorFlow."""
+        return () if any(name.startswith("Flex") for name in self.operator_names()) else ("ai_edge_litert",)
+
     def to_graph(self, options: InputOptions, outputs: Iterable[str] | None, operators: CustomOperators) -> Graph:
         from tensorkiln.frontend.tflite.importer import import_tflite
 
@@ -66,7 +70,8 @@ class TfliteFrontend(Frontend):
         return _ports(self.model.main.inputs), _ports(self.model.main.outputs)
 
     def nodes_behind(self, outputs: Sequence[str]) -> Sequence[SourceNode]:
-        from tensorkiln.frontend.tflite.importer import named_tensors, needed_operators
+        from tensorkiln.frontend.tflite.importer import named_tensors
+        from tensorkiln.frontend.tflite.scope import needed_operators
 
         tensors = named_tensors(self.model.main)
         wanted = {tensors[name]: name for name in outputs if name in tensors}

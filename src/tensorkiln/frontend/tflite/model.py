@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,16 @@ def dtype_named(name: str) -> DType:
         return _HELD_AS.get(name) or DType(name)
     except ValueError:
         raise UnsupportedError(f"tensors of type {name} are not implemented") from None
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """A name that is empty or taken gets its position added."""
+    taken: dict[str, None] = {}
+    for position, name in enumerate(names):
+        while not name or name in taken:
+            name = f"{name or 'tensor'}_{position}"
+        taken[name] = None
+    return list(taken)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +84,7 @@ class Subgraph:
 
 @dataclass(frozen=True)
 class Entry:
-    """A subgraph that a user can run. Its ports have the names of its signature, if it has one, in its own order."""
+    """A subgraph that a user can run. Its ports have the names of its signature, if it has one."""
 
     signature: str | None
     subgraph: Subgraph

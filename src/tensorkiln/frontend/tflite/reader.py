@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import re
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ import numpy as np
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import DamagedModelError, UnsupportedError
 from tensorkiln.frontend.tflite import constants
-from tensorkiln.frontend.tflite.model import Entry, Model, Operator, Subgraph, Tensor
+from tensorkiln.frontend.tflite.model import Entry, Model, Operator, Subgraph, Tensor, distinct_names
 
 _T = TypeVar("_T")
 
@@ -32,7 +32,7 @@ _ENUMERATIONS = {
 }
 
 
-def _schema() -> Any:
+def litert_schema() -> Any:
     try:
         return importlib.import_module("ai_edge_litert.schema_py_generated")
     except ImportError:
@@ -41,11 +41,11 @@ def _schema() -> Any:
 
 @cache
 def names_in(enumeration: str) -> dict[int, str]:
-    return {number: name for name, number in vars(getattr(_schema(), enumeration)).items() if name[0] != "_"}
+    return {number: name for name, number in vars(getattr(litert_schema(), enumeration)).items() if name[0] != "_"}
 
 
 def read_model(content: Array, label: str) -> Model:
-    schema = _schema()
+    schema = litert_schema()
     try:
         # The schema's parser checks no bounds, but Python does.
         parsed = schema.ModelT.InitFromPackedBuf(content.data)
@@ -73,16 +73,6 @@ def _item(items: Sequence[_T], number: int, kind: str) -> _T:
     return items[number]
 
 
-def _distinct(names: Iterable[str]) -> list[str]:
-    """A name that is empty or taken gets its position added."""
-    taken: dict[str, None] = {}
-    for position, name in enumerate(names):
-        while not name or name in taken:
-            name = f"{name or 'tensor'}_{position}"
-        taken[name] = None
-    return list(taken)
-
-
 class _Reader:
     def __init__(self, parsed: Any, content: Array) -> None:
         self._parsed, self._content = parsed, content
@@ -100,7 +90,7 @@ class _Reader:
 
     def _subgraph(self, subgraph: Any) -> Subgraph:
         stored = _listed(subgraph.tensors)
-        names = _distinct(_text(each.name) for each in stored)
+        names = distinct_names(_text(each.name) for each in stored)
         tensors = tuple(self._tensor(each, name, stored) for each, name in zip(stored, names, strict=True))
         operators = tuple(self._operator(each, tensors) for each in _listed(subgraph.operators))
         return Subgraph(tensors, _chosen(tensors, subgraph.inputs), _chosen(tensors, subgraph.outputs), operators)
@@ -210,7 +200,7 @@ def _entry(subgraph: Subgraph, signature: Any) -> Entry:
     def ports(tensors: Sequence[Tensor], aliases: Any) -> dict[str, Tensor]:
         pairs = [(_text(each.name), _item(subgraph.tensors, each.tensorIndex, "tensor")) for each in _listed(aliases)]
         unused = {tensor: iter([alias for alias, other in pairs if other is tensor]) for tensor in tensors}
-        return dict(zip(_distinct(next(unused[tensor], tensor.name) for tensor in tensors), tensors, strict=True))
+        return dict(zip(distinct_names(next(unused[tensor], tensor.name) for tensor in tensors), tensors, strict=True))
 
     if len(set(subgraph.inputs)) < len(subgraph.inputs):
         raise DamagedModelError("it lists an input twice")

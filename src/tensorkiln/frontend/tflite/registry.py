@@ -68,6 +68,8 @@ class Meaning:
     """For the docs."""
 
 
+WITHIN_A_STEP = "On quantised tensors it is computed on real numbers, and may differ from LiteRT by a step."
+
 BUILTIN: dict[str, Meaning] = {}
 CUSTOM: dict[str, Meaning] = {}
 

@@ -53,6 +53,28 @@ def _load_openvino(ov: ModuleType, path: str, threads: int) -> Runner:
     return lambda inputs: list(request.infer(inputs, share_inputs=True, share_outputs=True).values())
 
 
+def _load_litert(_: ModuleType, path: str, threads: int, kernels: str = "AUTO") -> Runner:
+    """It keeps a model's variables to itself, so it neither takes nor gives their state pairs."""
+    litert = importlib.import_module("ai_edge_litert.interpreter")
+    engine = litert.Interpreter(path, num_threads=threads, experimental_op_resolver_type=litert.OpResolverType[kernels])
+    engine.allocate_tensors()
+    inputs, outputs = engine.get_input_details(), engine.get_output_details()
+    shapes = {each["name"]: tuple(each["shape"]) for each in inputs}
+
+    def run(feed: dict[str, Array]) -> list[Array]:
+        if resized := [each for each in inputs if feed[each["name"]].shape != shapes[each["name"]]]:
+            for each in resized:
+                shapes[each["name"]] = feed[each["name"]].shape
+                engine.resize_tensor_input(each["index"], shapes[each["name"]])
+            engine.allocate_tensors()
+        for each in inputs:
+            engine.set_tensor(each["index"], feed[each["name"]])
+        engine.invoke()
+        return [engine.get_tensor(each["index"]) for each in outputs]
+
+    return run
+
+
 TENSORKILN = Engine("tensorkiln", _load_tensorkiln)
 ONNXRUNTIME = Engine("onnxruntime", _load_onnxruntime)
 EXACT_ONNXRUNTIME = Engine("onnxruntime", partial(_load_onnxruntime, exact=True))
@@ -60,3 +82,32 @@ EXACT_ONNXRUNTIME = Engine("onnxruntime", partial(_load_onnxruntime, exact=True)
 PLAIN_ONNXRUNTIME = Engine("onnxruntime", partial(_load_onnxruntime, exact=True, optimize=False))
 """For the valid models that its optimiser fails on, such as a quantised one that is cut off after a weight."""
 PEERS = (ONNXRUNTIME, Engine("openvino", _load_openvino))
+"""Of ONNX models."""
+LITERT = Engine("ai_edge_litert", _load_litert)
+"""With XNNPACK, as it runs by default."""
+REFERENCE_LITERT = Engine("ai_edge_litert", partial(_load_litert, kernels="BUILTIN_REF"))
+"""XNNPACK rounds integer layers in another way, but has MediaPipe's operators, which these kernels lack."""
+
+
+@dataclass(frozen=True)
+class ReferenceEngine:
+    title: str
+    extra: str
+    """The one that installs it."""
+    attempts: tuple[Engine, Engine]
+    """The second is for the models that the first cannot run."""
+
+    @property
+    def package(self) -> str:
+        return self.attempts[0].package
+
+    @property
+    def is_installed(self) -> bool:
+        return self.attempts[0].is_installed
+
+
+REFERENCES = {
+    "onnxruntime": ReferenceEngine("ONNX Runtime", "compare", (EXACT_ONNXRUNTIME, PLAIN_ONNXRUNTIME)),
+    "litert": ReferenceEngine("LiteRT", "tflite", (REFERENCE_LITERT, LITERT)),
+}
+"""By their names in `verify --against`."""

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from tensorkiln import __version__
+from tensorkiln.compiler.options import Options
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import RunError
 from tensorkiln.core.progress import Progress
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.tools.bench.engine_process import Startup, engine_process
-from tensorkiln.tools.bench.engines import PEERS, TENSORKILN, Engine
+from tensorkiln.tools.bench.engines import LITERT, PEERS, TENSORKILN, Engine
 from tensorkiln.tools.remote.machine import RemoteMachine
 from tensorkiln.tools.remote.model import RemoteModel
 from tensorkiln.tools.samples import blaming_samples
@@ -63,18 +63,20 @@ def bench(
     seconds: float,
     progress: Progress,
     source: Path | None = None,
-    constants: Mapping[str, ArrayLike] | None = None,
-    outputs: Sequence[str] | None = None,
+    options: Options | None = None,
 ) -> Report:
-    """Time each engine for about `seconds`. Given the bundle's `source`, the peers that run it take part."""
+    """Time each engine for about `seconds`. Given the bundle's `source` and `options`, its peers take part."""
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
         paths = {TENSORKILN: Path(folder, "bundle")}
         bundle.save(paths[TENSORKILN])
         if source and (peers := _peers_for(source)):
-            from tensorkiln.tools.bench.peer_model import write_peer_model
+            from tensorkiln.tools.bench.peer_files import with_fresh_variables, write_for_peers
 
-            paths |= dict.fromkeys(peers, Path(folder, "model.onnx"))
-            write_peer_model(source, bundle.manifest, constants or {}, paths[peers[0]], outputs or ())
+            options = options or Options()
+            paths |= dict.fromkeys(
+                peers, write_for_peers(source, bundle.manifest, options, Path(folder), options.outputs or ())
+            )
+            inputs = with_fresh_variables(source, bundle.manifest, options, inputs)
         return race(paths, inputs, threads, seconds, progress)
 
 
@@ -82,7 +84,7 @@ def _peers_for(source: Path) -> list[Engine]:
     from tensorkiln.frontend.source import frontend_for  # Timing a bundle needs no frontend.
 
     engines = frontend_for(source).engines
-    return [peer for peer in PEERS if peer.package in engines and peer.is_installed]
+    return [peer for peer in (*PEERS, LITERT) if peer.package in engines and peer.is_installed]
 
 
 class Processor(NamedTuple):
@@ -165,7 +167,8 @@ def _measure(engine: Engine, entrant: _Entrant, ours: _Entrant) -> Measurement:
     times = np.concatenate(entrant.rounds)
     median, p90, p99 = np.percentile(times, [50, 90, 99]).tolist()
     ratios = [np.median(theirs) / np.median(own) for theirs, own in zip(entrant.rounds, ours.rounds, strict=True)]
-    disagreement = difference(ours.startup.outputs, entrant.startup.outputs)
+    # The state pairs of variables come last, and a peer does not give them.
+    disagreement = difference(ours.startup.outputs[: len(entrant.startup.outputs)], entrant.startup.outputs)
     return Measurement(
         engine=engine.package,
         version=entrant.startup.version,

@@ -8,11 +8,16 @@ from tensorkiln.frontend.tflite.operators import (  # noqa: F401
     activations,
     arithmetic,
     conversions,
+    custom,
+    detection,
     indexing,
     layers,
     movement,
+    random,
+    recurrent,
     reductions,
     resampling,
+    signals,
 )
 from tensorkiln.frontend.tflite.registry import BUILTIN, CUSTOM, Meaning, Node, Operand, call, real
 from tensorkiln.graph.graph import Value

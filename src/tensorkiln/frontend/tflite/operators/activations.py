@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tensorkiln.core.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.tflite.registry import Node, on_levels, translates
+from tensorkiln.frontend.tflite.registry import WITHIN_A_STEP, Node, on_levels, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import activations, arithmetic, statistics
 from tensorkiln.ops.composites.quantized import activations as quantized
@@ -125,6 +125,6 @@ def softmax_levels(x: Quantized, *, node: Node, beta: float = 0) -> Value:
     return quantized_softmax.softmax(x, beta, node.encoding)
 
 
-@translates("LOG_SOFTMAX")
+@translates("LOG_SOFTMAX", limits=WITHIN_A_STEP)
 def log_softmax(x: Value) -> Value:
     return statistics.log_softmax(x, last_axis(x))

@@ -71,6 +71,11 @@ def multiply_levels(a: Quantized, b: Quantized, *, node: Node) -> Value:
     return quantized.multiply(a, b, clamped(node))
 
 
+@on_levels("DIV")
+def divide_levels(a: Quantized, b: Quantized, *, node: Node) -> Value:
+    return quantized.divide(a, b, clamped(node))
+
+
 @on_levels("SQUARED_DIFFERENCE")
 def squared_difference_levels(a: Quantized, b: Quantized, *, node: Node) -> Value:
     return quantized.squared_difference(a, b, node.encoding)

@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import ModelError
-from tensorkiln.core.symbolic import Shape, Size, minimum
+from tensorkiln.core.symbolic import Shape, Size, highest, minimum, product
 from tensorkiln.frontend.tflite.operators.layers import as_signed, require_rank
 from tensorkiln.frontend.tflite.registry import Node, Operand, levels, translates
 from tensorkiln.graph.graph import Value
@@ -20,6 +20,7 @@ from tensorkiln.ops.primitives.primitive import normalize_axes, normalize_axis
 from tensorkiln.ops.primitives.reduce import reduce
 from tensorkiln.ops.primitives.reindex import broadcast_to, move_axis, reshape, slice_axis, transpose, with_shape
 
+_MOST_SIZES = 16
 _SEGMENTS: dict[str, tuple[scatter.Combination, Reducer]] = {
     "UNSORTED_SEGMENT_MAX": ("max", Reducer.MAX),
     "UNSORTED_SEGMENT_MIN": ("min", Reducer.MIN),
@@ -117,12 +118,22 @@ def dynamic_update_slice(x: Value, update: Value, starts: Value) -> Value:
 def unsorted_segments(x: Value, segments: Value, count: Size, *, node: Node) -> Value:
     """The slices of a negative segment are dropped."""
     how, reducer = _SEGMENTS[node.operator.kind]
+    if how == "mul" and (products := _products_of_sizes(x, segments, count)):
+        return products
     start = reducer.identity(x.dtype).value
     if x.dtype.is_float:
         start = min(max(start, np.finfo(x.dtype.numpy).min), np.finfo(x.dtype.numpy).max)
     rows = shaping.unsqueeze(ew.maximum(ew.add(segments, 1), 0), [segments.rank])
     totals = grids.full(x.graph.constant(start, x.dtype), (count + 1, *x.shape[segments.rank :]))
     return slice_axis(scatter.put_by_coordinates(totals, rows, x, how), 0, 1, count)
+
+
+def _products_of_sizes(x: Value, segments: Value, count: Size) -> Value | None:
+    """The converter spells an einsum's shapes so, and they should stay formulas."""
+    sizes, groups = x.known_sizes, segments.data
+    if sizes is None or groups is None or x.shape != segments.shape or count not in range(1, _MOST_SIZES):
+        return None
+    return x.graph.sizes([product(sizes[groups == n].tolist()) for n in range(highest(count))], x.dtype)
 
 
 @translates("SEGMENT_SUM")

@@ -62,11 +62,14 @@ def _layer(
     """Quantised floats have a scale for each image."""
     if isinstance(x, Quantized) and isinstance(weights, Quantized):
         layer = Layer(linear, weights, output_axis)
-        return layer.in_fixed_point(x, bias and levels(bias), clamped(node), single_scales=x.levels.dtype == U8)
+        return layer.in_fixed_point(
+            x, levels(bias) if bias else None, clamped(node), single_scales=x.levels.dtype == U8
+        )
     if isinstance(x, Quantized):
         raise UnsupportedError("its weights must be quantised, as its input is")
     if isinstance(weights, Quantized):
-        sums = Layer(linear, as_signed(weights), output_axis).of_floats(x, range(1, x.rank), asymmetric)
+        joins_scales = not (asymmetric and node.operator.kind == "CONV_2D")
+        sums = Layer(linear, as_signed(weights), output_axis).of_floats(x, range(1, x.rank), asymmetric, joins_scales)
     else:
         sums = linear(x, weights)
     return finished(sums, bias, node.operator.options)
@@ -186,7 +189,7 @@ def fully_connected(
         raise UnsupportedError("its weights must be quantised, as its input is")
     layer = dense_layer(weights)
     rounding = layer.to_nearest if weights.levels.dtype.bytes == 1 else layer.in_fixed_point
-    return rounding(x.with_levels(rows), bias and levels(bias), clamped(node))
+    return rounding(x.with_levels(rows), levels(bias) if bias else None, clamped(node))
 
 
 def _swapped(x: Value, is_swapped: bool) -> Value:

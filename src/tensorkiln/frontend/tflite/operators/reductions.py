@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tensorkiln.core.dtypes import F64, I32, I64
 from tensorkiln.frontend.tflite.operators.activations import last_axis
 from tensorkiln.frontend.tflite.operators.layers import require_rank
-from tensorkiln.frontend.tflite.registry import Ints, Node, on_levels, translates
+from tensorkiln.frontend.tflite.registry import WITHIN_A_STEP, Ints, Node, on_levels, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.composites import norms, selection, statistics
@@ -31,7 +31,8 @@ def _distinct(axes: Ints, x: Value) -> list[int]:
 
 
 @on_levels(*_PICKING)
-@translates(*_REDUCERS)
+@translates("REDUCE_PROD", limits=WITHIN_A_STEP)
+@translates("SUM", *_PICKING)
 def reduction(x: Value, axes: Ints, *, node: Node, keep_dims: bool = False) -> Value:
     result = reduce(_REDUCERS[node.operator.kind], x, _distinct(axes, x))
     return result if keep_dims else squeeze(result, _distinct(axes, x))
@@ -94,7 +95,10 @@ def l2_normalization_levels(x: Quantized, *, node: Node) -> Value:
     return quantized.unit_length(x, node.encoding)
 
 
-@translates("LOCAL_RESPONSE_NORMALIZATION")
+@translates(
+    "LOCAL_RESPONSE_NORMALIZATION",
+    limits="As in TensorFlow and LiteRT's default kernel. The reference kernel's window is one channel short.",
+)
 def local_response_normalization(x: Value, *, radius: int, bias: float, alpha: float, beta: float) -> Value:
     require_rank(4, x)
     size = 2 * radius + 1

@@ -68,7 +68,7 @@ def _stretches(x: Value, size: Shape, align_corners: bool) -> list[Stretch]:
     return [Stretch(axis, new, step=step(x.shape[axis], new)) for axis, new in enumerate(_lengths(x, size), 1)]
 
 
-@translates("RESIZE_BILINEAR")
+@translates("RESIZE_BILINEAR", limits="On uint8 it blends in float32, and may differ from LiteRT by a step.")
 def bilinear(x: Value, size: Shape, *, align_corners: bool = False, half_pixel_centers: bool = False) -> Value:
     alignment: Alignment = "half_pixel" if half_pixel_centers else "asymmetric"
     return resize(x, _stretches(x, size, align_corners), Sampling("linear", alignment))

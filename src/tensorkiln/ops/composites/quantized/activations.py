@@ -44,7 +44,7 @@ def real_function(function: RealFunction, x: Quantized, out: Encoding) -> Value:
         return tabulated(lambda each: out.rounded(ew.multiply(function(each.real()), float(1 / out.scale))), x)
     start, end = (x.scale * np.float32(limit - x.encoding.zero) for limit in I16.limits)
     low, high = (out.scale * np.float32(limit - out.zero) for limit in I16.limits)
-    table = piecewise_table(x.levels.graph, function, start, end, high - low)
+    table = piecewise_table(x.levels.graph, function, *map(np.array, (start, end, high - low)))
     return out.saturated(interpolated(table, ew.cast(x.levels, I32)))
 
 
@@ -56,7 +56,7 @@ def piecewise_table(graph: Graph, function: RealFunction, start: Array, end: Arr
     step = (end - start) / _SEGMENTS
 
     def levels(points: Array) -> Array:
-        return np.asarray(function(graph.constant(points)).data * (65536 / span))
+        return np.asarray(np.asarray(function(graph.constant(points)).data) * (65536 / span))
 
     def nearest(numbers: Array) -> Array:
         return np.asarray(np.trunc(numbers.astype(np.float64) + np.copysign(0.5, numbers)), numbers.dtype)
@@ -153,22 +153,22 @@ def logarithm(x: Quantized, out: Encoding) -> Value:
 def sigmoid(x: Quantized, out: Encoding) -> Value:
     if x.levels.dtype != I16:
         return real_function(ew.sigmoid, x, out)
-    return out.saturated(sigmoid_of_int16(x.steps(), float(x.scale)))
+    return out.saturated(_sigmoid_of_int16(x.steps(), float(x.scale)))
 
 
 def tanh(x: Quantized, out: Encoding) -> Value:
     if x.levels.dtype != I16:
         return real_function(ew.tanh, x, out)
-    return out.saturated(tanh_of_int16(x.steps(), float(x.scale)))
+    return out.saturated(_tanh_of_int16(x.steps(), float(x.scale)))
 
 
-def sigmoid_of_int16(steps: Value, scale: float) -> Value:
+def _sigmoid_of_int16(steps: Value, scale: float) -> Value:
     """With 15 fractional bits."""
     is_negative, upper = _upper_sigmoid(steps, scale, 9, 0x7FFF << 10)
     return shift_right(ew.add(ew.where(is_negative, ew.subtract((1 << 25) - 1, upper), upper), 1 << 9), 10)
 
 
-def tanh_of_int16(steps: Value, scale: float) -> Value:
+def _tanh_of_int16(steps: Value, scale: float) -> Value:
     """`2 * sigmoid(2 * x) - 1`, with 15 fractional bits."""
     is_negative, upper = _upper_sigmoid(steps, scale, 8, 0xFFFF << 8)
     centered = ew.subtract(upper, 1 << 23)
@@ -181,16 +181,21 @@ def _upper_sigmoid(steps: Value, scale: float, bits: int, saturated: int) -> tup
     while factor <= I16.limits[1] / 2 and shift <= 30:
         factor, shift = 2 * factor, shift + 1
     scaled = shift_right(ew.add(ew.multiply(steps, min(int(factor), 1 << 15)), (1 << shift) >> 1), shift)
-    table = steps.graph.constant(
-        np.minimum(np.round(65536 / (1 + np.exp(-np.arange(256) / _SIGMOID_STEPS))), 65535), I32
-    )
-    size = ew.absolute(scaled)
+    table, size = steps.graph.constant(_sigmoid_table(), I32), ew.absolute(scaled)
     segment = shift_right(size, bits)
     base, following = entries(table, segment), entries(table, ew.add(segment, 1))
     between = ew.add(
         shift_left(base, bits), ew.multiply(ew.bit_and(size, (1 << bits) - 1), ew.subtract(following, base))
     )
     return ew.less(scaled, 0), ew.where(ew.less(segment, 255), between, saturated)
+
+
+def _sigmoid_table() -> Array:
+    """Each knot is moved by half the error that the middle of its segment would have. The last is almost one."""
+    exact = 65536 / (1 + np.exp(-np.arange(0, 255.5, 0.5) / _SIGMOID_STEPS))
+    knots, middles = exact[::2], exact[1::2]
+    errors = (knots[:-1] + knots[1:]) / 2 - middles
+    return np.append(np.round(knots[:-1] - errors / 2), 65535)
 
 
 def fake_quantize(x: Value, low: float, high: float, bits: int, narrow: bool) -> Value:

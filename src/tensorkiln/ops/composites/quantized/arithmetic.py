@@ -48,6 +48,19 @@ def multiply(a: Quantized, b: Quantized, out: Encoding) -> Value:
     return out.rescaled(ew.multiply(a.steps(), b.steps()), by, a.encoding.reach * b.encoding.reach)
 
 
+def divide(a: Quantized, b: Quantized, out: Encoding) -> Value:
+    """The dividend is shifted up as far as it goes, and multiplied by the reciprocal."""
+    by, divisor = Multiplier.of(a.scale / (b.scale * out.scale)), b.steps()
+    dividend = ew.where(ew.less(divisor, 0), ew.negate(a.steps()), a.steps())
+    inverse, length = fixed_point.reciprocal(ew.absolute(divisor))
+    headroom = ew.subtract(31, fixed_point.bit_length(ew.maximum(dividend, ew.bit_not(dividend))))
+    quotient = fixed_point.product(shift_left(dividend, headroom), inverse)
+    exponent = ew.subtract(int(by.exponent) + 1, ew.add(length, headroom))
+    return out.from_steps(
+        fixed_point.rescale_by_values(quotient, a.levels.graph.constant(by.significand, I32), exponent)
+    )
+
+
 def comparable(a: Quantized, b: Quantized) -> tuple[Value, Value]:
     """Integers in the order of the real numbers, as far as 8 fractional bits tell them apart."""
     return _on_one_scale(a, 1, 8), _on_one_scale(b, 1, 8)
@@ -67,8 +80,9 @@ def unit_length(x: Quantized, out: Encoding) -> Value:
     """Along the last axis. A step of the result is 1/128."""
     steps = x.steps()
     significand, exponent = fixed_point.inverse_root(reduce(Reducer.SUM, ew.multiply(steps, steps), [steps.rank - 1]))
-    scaled = fixed_point.rescale_by_values(steps, significand, ew.add(exponent, 7))
-    return out.saturated(scaled if out.dtype == I8 else ew.add(scaled, 128))
+    if out.dtype == I8:
+        return out.saturated(fixed_point.rescale_by_values(steps, significand, ew.add(exponent, 7)))
+    return out.saturated(ew.add(fixed_point.rescale_by_values(shift_left(steps, 7), significand, exponent), 128))
 
 
 def rescaled_in_float(x: Quantized, out: Encoding) -> Value:

@@ -1,5 +1,6 @@
-"""Fixed-point arithmetic on int32, as gemmlowp defines it. A Qn number has n integer bits and 31 - n fractional ones.
+"""Fixed-point arithmetic on int32, as gemmlowp defines it.
 
+A Qn number has a sign, n integer bits, and fractional ones up to 32 bits in all, or up to 16 where that is said.
 Everything is built from graph values, so the same function folds into a table or runs in a kernel.
 """
 
@@ -7,11 +8,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tensorkiln.core.dtypes import F64, I32, I64, Array, DType
+from tensorkiln.core.dtypes import F64, I16, I32, I64, Array, DType
 from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.composites import arithmetic
@@ -73,10 +75,10 @@ def _like(x: Value, number: Value | ArrayLike) -> Value:
     return ew.cast(number, x.dtype) if isinstance(number, Value) else parameter(x.graph, number, x.dtype)
 
 
-def product(a: Value, b: Value | ArrayLike) -> Value:
+def product(a: Value, b: Value | ArrayLike, bits: int = 32) -> Value:
     """Of a Qm and a Qn number, as Q(m + n), with ties upwards. They must not both be the lowest number."""
-    wide = ew.cast(a, I64)
-    return ew.cast(shift_right(ew.add(ew.multiply(wide, _like(wide, b)), 1 << 30), 31), I32)
+    wide = ew.cast(a, I64 if bits > 16 else I32)
+    return ew.cast(shift_right(ew.add(ew.multiply(wide, _like(wide, b)), 1 << bits - 2), bits - 1), I32)
 
 
 def rounding_shift(x: Value, count: Value | ArrayLike) -> Value:
@@ -88,7 +90,8 @@ def rounding_shift(x: Value, count: Value | ArrayLike) -> Value:
 
 def saturating_shift(x: Value, count: int, dtype: DType = I32) -> Value:
     """`x * 2^count`, or the nearer limit of the type."""
-    return ew.cast(clip(shift_left(ew.cast(x, I64), count), *dtype.limits), I32)
+    wide = ew.cast(x, I64 if dtype.bits + count > 32 else I32)
+    return ew.cast(clip(shift_left(wide, count), *dtype.limits), I32)
 
 
 def round_away(x: Value) -> Value:
@@ -157,35 +160,58 @@ def bit_length(x: Value) -> Value:
     return length
 
 
-def _fixed(number: float, integer_bits: int = 0) -> int:
-    return round(number * 2 ** (31 - integer_bits))
+def _fixed(number: float, integer_bits: int = 0, bits: int = 32) -> int:
+    return round(math.ldexp(number, bits - 1 - integer_bits))
 
 
-def exp_of_negative(x: Value) -> Value:
-    """From Q5 to Q0. A Taylor series around -1/8 covers a quarter, and each higher bit is a constant factor."""
-    quarter = _fixed(1 / 4, 5)
+def exp_of_negative(x: Value, integer_bits: int, bits: int = 32) -> Value:
+    """As Q0. A Taylor series around -1/8 covers a quarter, and each higher bit is a constant factor."""
+    times, fixed, almost_one = partial(product, bits=bits), partial(_fixed, bits=bits), (1 << bits - 1) - 1
+    quarter = fixed(1 / 4, integer_bits)
     fraction = ew.subtract(ew.bit_and(x, quarter - 1), quarter)
-    t = ew.add(shift_left(fraction, 5), _fixed(1 / 8))
-    square = product(t, t)
-    higher = ew.add(rounding_shift(product(square, square), 2), product(square, t))
-    series = ew.add(t, rounding_shift(ew.add(product(higher, _fixed(1 / 3)), square), 1))
-    center = _fixed(math.exp(-1 / 8))
-    result, rest = ew.add(product(series, center), center), ew.subtract(fraction, x)
-    for power in range(-2, 5):
-        is_clear = ew.equal(ew.bit_and(rest, _fixed(2.0**power, 5)), 0)
-        result = ew.where(is_clear, result, product(result, _fixed(math.exp(-(2.0**power)))))
-    return ew.where(ew.equal(x, 0), ALMOST_ONE, result)
+    t = ew.add(shift_left(fraction, integer_bits), fixed(1 / 8))
+    square = times(t, t)
+    higher = ew.add(rounding_shift(times(square, square), 2), times(square, t))
+    series = ew.add(t, rounding_shift(ew.add(times(higher, fixed(1 / 3)), square), 1))
+    center = fixed(math.exp(-1 / 8))
+    result, rest = ew.minimum(ew.add(times(series, center), center), almost_one), ew.subtract(fraction, x)
+    for power in range(-2, integer_bits):
+        is_clear = ew.equal(ew.bit_and(rest, fixed(2.0**power, integer_bits)), 0)
+        result = ew.where(is_clear, result, times(result, fixed(math.exp(-(2.0**power)))))
+    return ew.where(ew.equal(x, 0), almost_one, result)
+
+
+def _inverse(x: Value, bits: int) -> Value:
+    """From a Q0 number of at least 1/2 to Q2, by three of Newton's steps."""
+    times, fixed = partial(product, bits=bits), partial(_fixed, integer_bits=2, bits=bits)
+    estimate = ew.add(times(x, fixed(-32 / 17)), fixed(48 / 17))
+    for _ in range(3):
+        estimate = ew.add(estimate, shift_left(times(estimate, ew.subtract(fixed(1), times(x, estimate))), 2))
+    return estimate
 
 
 def reciprocal(x: Value) -> tuple[Value, Value]:
-    """`2^(length - 1) / x` as Q0, and that length of a positive `x` in bits. It takes three of Newton's steps."""
+    """`2^(length - 1) / x` as Q0, and that length of a positive `x` in bits."""
     length = bit_length(x)
-    half = shift_left(x, ew.subtract(31, length))
-    estimate = ew.add(product(half, _fixed(-32 / 17, 2)), _fixed(48 / 17, 2))
-    for _ in range(3):
-        error = ew.subtract(_fixed(1, 2), product(half, estimate))
-        estimate = ew.add(estimate, shift_left(product(estimate, error), 2))
-    return saturating_shift(estimate, 1), length
+    return saturating_shift(_inverse(shift_left(x, ew.subtract(31, length)), 32), 1), length
+
+
+def _twice_sigmoid(x: Value, integer_bits: int) -> Value:
+    """Of the magnitude, in 16 bits and Q2."""
+    exponential = exp_of_negative(ew.negate(ew.absolute(x)), integer_bits, 16)
+    return _inverse(shift_right(ew.add(exponential, 1 << 15), 1), 16)
+
+
+def sigmoid16(x: Value, integer_bits: int) -> Value:
+    """As Q0, in 16 bits."""
+    upper = saturating_shift(_twice_sigmoid(x, integer_bits), 1, I16)
+    return ew.where(ew.equal(x, 0), 1 << 14, ew.where(ew.less(x, 0), ew.subtract(I16.limits[1], upper), upper))
+
+
+def tanh16(x: Value, integer_bits: int) -> Value:
+    """As Q0, in 16 bits."""
+    upper = saturating_shift(ew.subtract(_twice_sigmoid(x, integer_bits + 1), _fixed(1, 2, 16)), 2, I16)
+    return ew.multiply(upper, arithmetic.sign(x))
 
 
 def inverse_root(x: Value) -> tuple[Value, Value]:

@@ -92,23 +92,13 @@ class Layer:
         largest = x.encoding.reach * self.gain.max() + offsets if sums.dtype == I64 else 1 << 31
         return out.from_steps(fixed_point.nearest_product(_with_bias(sums, bias), real, largest))
 
-    def of_floats(self, x: Value, axes: range, asymmetric: bool) -> Value:
-        """Dynamic-range quantisation: each run rounds `x` to bytes, with a scale for each slice along these axes."""
-        graph = x.graph
-        low, high = (reduce(reducer, x, axes) for reducer in (Reducer.MIN, Reducer.MAX))
-        low, high = ew.minimum(low, 0), ew.maximum(high, 0)
-        span = ew.subtract(high, low) if asymmetric else ew.maximum(high, ew.negate(low))
-        count = 255 if asymmetric else 127
-        span = ew.where(ew.equal(span, 0), count, span)
-        scale = ew.divide(span, count)
-        if asymmetric:
-            zero = round_away(clip(ew.subtract(-128, ew.divide(low, scale)), -128, 127))
-            steps = ew.add(ew.cast(zero, F32), ew.multiply(x, ew.divide(1, scale)))
-        else:
-            zero, steps = graph.constant(0, I32), ew.multiply(x, ew.divide(count, span))
-        levels = ew.cast(ew.add(round_away(clip(steps, -128, 127)), 128), U8)
+    def of_floats(self, x: Value, axes: range, asymmetric: bool, joins_scales: bool = True) -> Value:
+        """Dynamic-range quantisation: each run rounds `x` to bytes, with a scale for each slice along these axes.
 
-        weights = self.weights.steps()
+        The last bit of a result may decide a level in the next layer, so it matters whether the two scales are joined.
+        """
+        graph, weights = x.graph, self.weights.steps()
+        levels, zero, scale = _rounded_to_bytes(x, axes, asymmetric)
         if zero.type.elements == 1:
             sums = self.linear(without_zero_point(levels, ew.cast(ew.add(reshape(zero, ()), 128), U8)), weights)
         else:
@@ -116,7 +106,33 @@ class Layer:
             ones = without_zero_point(full(graph.constant(1, U8), tuple(shape)), None)
             sums = self.linear(without_zero_point(levels, graph.constant(128, U8)), weights)
             sums = ew.subtract(sums, ew.multiply(zero, self.linear(ones, weights)))
-        return ew.multiply(ew.cast(sums, F32), ew.multiply(scale, parameter(graph, self.scales, F32)))
+        sums, own = ew.cast(sums, F32), parameter(graph, self.scales, F32)
+        return (
+            ew.multiply(sums, ew.multiply(scale, own)) if joins_scales else ew.multiply(ew.multiply(sums, own), scale)
+        )
+
+
+def _rounded_to_bytes(x: Value, axes: range, asymmetric: bool) -> tuple[Value, Value, Value]:
+    """The int8 levels as uint8, their zero points before that change, and their scales."""
+    if asymmetric:
+        low, high = ew.minimum(reduce(Reducer.MIN, x, axes), 0), ew.maximum(reduce(Reducer.MAX, x, axes), 0)
+        scale = ew.where(ew.equal(low, high), 1, _step_between(low, high))
+        zero = round_away(clip(ew.subtract(-128, ew.divide(low, scale)), -128, 127))
+        steps = ew.add(ew.cast(zero, F32), ew.multiply(x, ew.divide(1, scale)))
+    else:
+        peak = reduce(Reducer.MAX, ew.absolute(x), axes)
+        peak = ew.where(ew.equal(peak, 0), 127, peak)
+        scale, zero, steps = ew.divide(peak, 127), x.graph.constant(0, I32), ew.multiply(x, ew.divide(127, peak))
+    return ew.cast(ew.add(round_away(clip(steps, -128, 127)), 128), U8), zero, scale
+
+
+def _step_between(low: Value, high: Value) -> Value:
+    """`(high - low) / 255` as float64 gives it, in float32: both roundings leave errors that float32 holds exactly."""
+    larger, smaller = ew.maximum(high, ew.negate(low)), ew.minimum(high, ew.negate(low))
+    span = ew.add(larger, smaller)
+    step, lost = ew.divide(span, 255), ew.subtract(smaller, ew.subtract(span, larger))
+    rest = ew.add(ew.subtract(span, ew.multiply(step, 256)), step)
+    return ew.add(step, ew.divide(ew.add(rest, lost), 255))
 
 
 def _as_channels(bias: Value, sums: Value) -> Value:

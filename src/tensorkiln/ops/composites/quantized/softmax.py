@@ -37,7 +37,7 @@ def _exponentials(distances: Value, scale: float) -> Value:
     by = Multiplier.normal(Multiplier.of(fraction).significand, exponent)
     every = distances.graph.constant(-np.arange(256), I32)
     is_near = ew.less_equal(-((31 << 26) >> int(by.left)), every)
-    return ew.where(is_near, fixed_point.exp_of_negative(rescale(ew.where(is_near, every, 0), by)), 0)
+    return ew.where(is_near, fixed_point.exp_of_negative(rescale(ew.where(is_near, every, 0), by), 5), 0)
 
 
 def _of_int16(distances: Value, scale: float) -> Value:

@@ -1,0 +1,1 @@
+"""Keras files and SavedModels, which TensorFlow converts to TFLite."""
