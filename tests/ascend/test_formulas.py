@@ -65,6 +65,26 @@ def positions_in_numpy(x):
     return np.where(((j <= i) | (j - i > 3)) & ~(x < -1) ^ ((i + j) % 3 == j // 5 - 1), x, i * j - np.maximum(j - 2, 0))
 
 
+def stencil(x):
+    padded = lang.extend(x, value=2)
+    return stage(lambda i, j: padded[i - 1, j] * padded[i, j + 2], shape=x.shape)
+
+
+def stencil_in_numpy(x):
+    padded = np.pad(x, 2, constant_values=2)
+    return padded[1:-3, 2:-2] * padded[2:-2, 4:]
+
+
+def gated(x):
+    half = x.shape[1] // 2
+    return stage(lambda i, j: lang.tanh(x[i, j]) * x[i, half + j], shape=(x.shape[0], half))
+
+
+def gated_in_numpy(x):
+    half = x.shape[1] // 2
+    return np.tanh(x[:, :half]) * x[:, half : 2 * half]
+
+
 def product(term):
     return lambda x, y: stage(lambda i, j: lang.sum(lambda k: term(x, y, i, j, k)))
 
@@ -80,6 +100,8 @@ CASES = {
     "permuted": (lambda x: stage(lambda i, j, k: x[k, j, i]), np.transpose, ["abc"]),
     "strided": (lambda x: stage(lambda i, j: x[i // 2, 2 * j]), lambda x: x.repeat(2, 0)[:, ::2], ["bc"]),
     "flipped_rows": (lambda x: stage(lambda i, j: x[x.shape[0] - 1 - i, j], shape=x.shape), np.flipud, ["bc"]),
+    "stencil": (stencil, stencil_in_numpy, ["bc"]),
+    "gated": (gated, gated_in_numpy, ["bc"]),
     "softmax_down": (softmax_down, lambda x: softmax_in_numpy(x, 0), ["cb"]),
     "moments": (moments, lambda x: (x.mean((1, 2)), x.var((1, 2)) * x[0].size), ["abc"]),
     "outer_sums": (lambda x: stage(lambda j: lang.sum(lambda i, k: x[i, j, k])), lambda x: x.sum((0, 2)), ["abc"]),
@@ -182,7 +204,7 @@ def random_case(seed):
 
 CASES |= {f"random{seed}": random_case(seed) for seed in range(12 * ROUNDS)}
 FIXED = {f"fixed_{name}": CASES[name] for name in ("softmax_down", "moments", "transposed", "plain_product", "total")}
-DIFFERENTIATED = ["softmax_down", "two_depths", *(f"random{seed}" for seed in range(2 * ROUNDS))]
+DIFFERENTIATED = ["stencil", "gated", "softmax_down", "two_depths", *(f"random{seed}" for seed in range(2 * ROUNDS))]
 
 
 def dtype_of(shape):

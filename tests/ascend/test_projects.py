@@ -75,7 +75,7 @@ def test_aclnn_runs_a_kernel_with_a_workspace(machine, tmp_path):
 def test_users_names_stay_text(machine, tmp_path):
     @lang.operator
     def awkward(workspace, float, größe, X, x, unused=None):
-        total = stage(lambda i: workspace[i] + float[i] + größe[i] + X[()] + x[i + 1], name='*/ "@stem@\n')
+        total = stage(lambda i: workspace[i] + float[i] + größe[i] + X[()] + lang.extend(x)[i - 1], name='*/ "@stem@\n')
         return total, stage(lambda: lang.sum(lambda i: total[i]))
 
     named = Input(('batch */ "size\\',))
@@ -151,7 +151,6 @@ REFUSED = {
     "total, which is scattered or updated": running_sum,
     "argmax, a reduction that is no sum": lambda x: stage(lambda: lang.argmax(lambda i: x[i]) * 1.0),
     "a read at an index from data": lambda x: stage(lambda i: x[x[i].astype("int32")]),
-    "lang.extend": lambda x: stage(lambda i: lang.extend(x)[i - 1], shape=x.shape),
     "a read of x that does not step evenly forwards": lambda x: stage(lambda i: x[i // 2]),
     "arithmetic in float64": lambda x: stage(lambda i: (x[i].astype("float64") / 3).astype("float32")),
     ">> on int32": lambda x: stage(lambda i: x[i] + (x[i].astype("int32") >> 1)),

@@ -21,8 +21,8 @@ from tensorkiln.lang import Input
 
 @lang.operator
 def ascend_pair(x, y):
-    difference = lang.stage(lambda i: x[i] * (y[i + 1] - y[i]), shape=x.shape)
-    return difference, lang.stage(lambda: lang.sum(lambda i: x[i] * x[i]))
+    windows = lang.stage(lambda i: x[i] * lang.sum(lambda k: y[i + k], (2,)), shape=x.shape)
+    return windows, lang.stage(lambda: lang.sum(lambda i: x[i] * x[i]))
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def test_autocast_gives_the_compiled_types(ops):
 def test_a_gradient_with_no_ascend_form_fails_only_when_it_is_needed(ops):
     x, y = torch.randn(6, requires_grad=True), torch.randn(7)
     first, second = ops.ascend_pair(x, y)
-    torch.testing.assert_close(torch.autograd.grad(first.sum() + second, x)[0], y.diff() + 2 * x)
+    torch.testing.assert_close(torch.autograd.grad(first.sum() + second, x)[0], y[:-1] + y[1:] + 2 * x)
     with pytest.raises(NotImplementedError, match=r"ascend_pair has no gradient for y: .* has no Ascend form"):
         ops.ascend_pair(x, y.requires_grad_())[0].sum().backward()
 

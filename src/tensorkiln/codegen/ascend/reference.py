@@ -14,7 +14,7 @@ from tensorkiln.core.indexing import flatten
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, highest, lowest, product
 from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, extent_of, tensors_behind
 from tensorkiln.kernel.builtins import Builtin
-from tensorkiln.kernel.expr import Constant, Expr, Index, Opcode, Operation, Read, walk
+from tensorkiln.kernel.expr import Constant, Expr, Guard, Index, Opcode, Operation, Read, walk
 from tensorkiln.schedules.ascend.nests import COMBINE
 from tensorkiln.schedules.ascend.tiles import Kernel
 
@@ -97,7 +97,7 @@ class _StagePrinter:
         for node in walk(stage.body):
             values[node] = f"v{len(values)}"
             body.append(f"const double {values[node]} = {self._value(node, [values[x] for x in node.children])};")
-        element, result, first = self._element(stage, stage.axes), values[stage.body], 0.0
+        element, result, first = f"{self._arrays[stage]}[{self._offset(stage, stage.axes)}]", values[stage.body], 0.0
         if isinstance(stage.reducer, Reducer):
             result = _OPERATIONS[COMBINE[stage.reducer]].format(element, result)
             first = float(stage.reducer.identity(stage.dtype).value)
@@ -114,7 +114,9 @@ class _StagePrinter:
             case Index():
                 return self._size(node.size)
             case Read():
-                return self._element(node.tensor, node.indices)
+                return f"element({self._arrays[node.tensor]}, {self._offset(node.tensor, node.indices)})"
+            case Guard():
+                return f"{self._size(node.margin)} >= 0 ? {operands[0]} : {operands[1]}"
             case Builtin():
                 return f"{_FUNCTIONS.get(node.name, f'std::{node.name}')}({', '.join(operands)})"
             case Operation(opcode=Opcode.CAST):
@@ -122,8 +124,8 @@ class _StagePrinter:
         assert isinstance(node, Operation), "the schedule refuses all else"
         return _OPERATIONS[node.opcode].format(*operands)
 
-    def _element(self, tensor: Tensor, indices: Sequence[Size]) -> str:
-        return f"{self._arrays[tensor]}[{self._size(flatten(indices, tensor.shape))}]"
+    def _offset(self, tensor: Tensor, indices: Sequence[Size]) -> str:
+        return self._size(flatten(indices, tensor.shape))
 
     def _size(self, size: Size) -> str:
         return self._names.size(size, others=self._axes)

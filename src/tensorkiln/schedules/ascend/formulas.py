@@ -89,7 +89,7 @@ def _converted(node: Expr, operands: Sequence[Expr]) -> Expr:
         case Lookup():
             raise NoAscendForm("a read at an index from data")
         case Guard():
-            raise NoAscendForm("a read that may fall outside its tensor, as with lang.extend or a slice's gradient,")
+            raise NoAscendForm("a boundary inside a reduction or across several axes, as in a window's gradient,")
     raise NoAscendForm(f"a formula with a {type(node).__name__.lower()}")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensorkiln.core.dtypes import F16, F32
 from tensorkiln.core.symbolic import Size, at_most, product
 from tensorkiln.kernel.algorithm import extent_of
+from tensorkiln.kernel.statements import Buffer
 from tensorkiln.kernel.traced import TracedOperator
 from tensorkiln.schedules.ascend.chip import LONGEST_GAP_BYTES, NoAscendForm
 from tensorkiln.schedules.ascend.cube import schedule_product
@@ -40,11 +41,11 @@ def schedule_operator(operator: TracedOperator) -> Kernel:
 def _in_rounds(phases: list[Phase]) -> tuple[tuple[Phase, ...], ...]:
     """Each phase is in the first round after those of the phases whose results it reads."""
     rounds: list[list[Phase]] = []
-    written: dict[object, int] = {}
+    written: dict[Buffer, int] = {}
     for phase in phases:
         number = max((written[window.buffer] + 1 for window in phase.reads if window.buffer in written), default=0)
         if number == len(rounds):
             rounds.append([])
         rounds[number].append(phase)
-        written |= {window.buffer: number for window in phase.writes}
+        written |= {window.buffer: max(number, written.get(window.buffer, 0)) for window in phase.writes}
     return tuple(map(tuple, rounds))

@@ -2,7 +2,7 @@
 
 Cube and vector cores meet only in global memory, so a product is stored, and so is an operand that it cannot read
 as it lies. A reduction is folded into its reader if each task then needs totals of its own, as in a softmax.
-All else is inlined.
+A stage with guards, such as a padded copy, is stored in pieces. All else is inlined.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from tensorkiln.schedules.ascend.chip import FRACTAL, NoAscendForm
 from tensorkiln.schedules.ascend.formulas import in_floats
 from tensorkiln.schedules.ascend.nests import COMBINE, Axes, Fold, Form, ProductNest, Total, VectorNest, fused, loads_in
 from tensorkiln.schedules.ascend.partial_totals import PARTS, with_partial_totals
+from tensorkiln.schedules.ascend.pieces import Piece, has_guards, without_guards
 from tensorkiln.schedules.ascend.products import Factors, as_product, is_matrix
 
 
@@ -52,9 +53,12 @@ class Partition:
         ]
         self._places = {port.tensor: place for port, place in zip(operator.inputs, places, strict=False)}
         tensors = tensors_behind(*(port.tensor for port in operator.outputs))
+        results = {_original(port.tensor) for port in operator.outputs}
         for stage in [self._checked(tensor) for tensor in tensors if tensor not in self._places]:
             if stage.reducer == Reducer.SUM:
                 self._store_if_product(stage)
+            elif not stage.reducer and stage not in results and has_guards(stage.body):
+                self._stored(Read(F32, stage, stage.axes))
         for port, place in zip(operator.outputs, places[len(operator.inputs) :], strict=True):
             self._compute(port.tensor, place)
 
@@ -102,7 +106,10 @@ class Partition:
 
     def _compute(self, tensor: Tensor, place: _Place) -> None:
         axes, indices = _loops(tensor.shape, "at")
-        formula = in_floats(self._inlined(tensor[indices]))
+        for piece in without_guards(Piece(axes, tuple(indices), self._inlined(tensor[indices]))):
+            self._add_nest(tensor.name, piece.axes, in_floats(piece.formula), place.load(piece.indices))
+
+    def _add_nest(self, name: str, axes: Axes, formula: Expr, target: Load) -> None:
         form, kept = self._choose_form(formula, axes)
         folds: list[Fold] = []
         totals: dict[Expr, Expr] = {}
@@ -124,7 +131,7 @@ class Partition:
 
         formula = transform(formula, resolve)
         swept = tuple(axis for axis in axes if axis not in kept)
-        nest = _fuse_axes(VectorNest(tensor.name, form, kept, (*folds,), swept, formula, place.load(indices)))
+        nest = _fuse_axes(VectorNest(name, form, kept, (*folds,), swept, formula, target))
         self.nests += (
             [nest] if kept else with_partial_totals(nest, lambda at: self._new_place([0], (PARTS,)).load([at]))
         )
@@ -193,6 +200,13 @@ class Partition:
             read = formula
         load = self._stored(read)
         return load if is_matrix(load, side, depth) else None
+
+
+def _original(tensor: Tensor) -> Tensor:
+    """What it is a plain copy of."""
+    while isinstance(tensor, Stage) and isinstance(tensor.body, Read) and tensor.body.indices == tensor.axes:
+        tensor = tensor.body.tensor
+    return tensor
 
 
 def _loops(shape: Sequence[Size], prefix: str) -> tuple[Axes, list[Size]]:
