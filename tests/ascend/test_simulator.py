@@ -67,7 +67,7 @@ BROKEN = [
     ("every tensor must be freed", VECTOR + TAKE),
     (HELD, VECTOR + TAKE + "in.FreeTensor(x); Abs(a, x, 8);"),
     (HELD, VECTOR + TAKE + "in.EnQue(x); Abs(a, x, 8);"),
-    (HELD, VECTOR + "pipe.Reset(); Abs(a, b, 8);"),
+    (HELD, VECTOR + "pipe.Destroy(); pipe.Init(); Abs(a, b, 8);"),
     (ALIGNED, VECTOR + "Abs(a[4], b, 8);"),
     (ALIGNED, CUBE + "LoadData(a[8], staged, LoadData2DParams(0, 1, 1, 0, 0, false, 0));"),
     ("a call must stay inside its local buffer", VECTOR + "Abs(a, b, 257);"),
@@ -81,8 +81,6 @@ BROKEN = [
     ("copies to one place need a barrier between them", VECTOR + "load(a, 1, 4); load(a, 1, 4);"),
     (PIPES, VECTOR + TAKE + "load(x, 1, 32); Abs(a, x, 8);"),
     (PIPES, VECTOR + "Abs(a, b, 8); PipeBarrier<PIPE_V>(); store(gm);"),
-    (PIPES, VECTOR + TAKE + "Abs(x, b, 8); in.FreeTensor(x); pipe.Reset(); pipe.InitBuffer(third, 32);"
-     "load(third.Get<float>(), 1, 4);"),
     (PIPES, CUBE + "multiply(16, 8); Fixpipe(gm, c, FixpipeParamsV220(16, 16, 16, 16, false));"),
     ("a scalar read needs a flag after the write", VECTOR + "Abs(a, b, 8); PipeBarrier<PIPE_V>(); a.GetValue(0);"),
     ("a flag must be waited for before it is set again", VECTOR + FLAG + FLAG),

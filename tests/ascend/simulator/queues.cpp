@@ -33,20 +33,15 @@ void open_pipe() {
     core().has_pipe = true;
 }
 
-/* It orders nothing, so the next buffers may meet work that is still under way. */
-void reset_pipe() {
+void close_pipe() {
+    core().has_pipe = false;
+    if (std::uncaught_exceptions() != 0) return;
     for (Slot& slot : core().slots) {
         const bool is_idle = slot.state == State::free || slot.state == State::temporary || slot.state == State::stale;
         require(is_idle, "every tensor must be freed");
         slot.state = State::stale;
     }
     for (Bank& bank : core().banks) bank.used = 0;
-}
-
-void close_pipe() {
-    core().has_pipe = false;
-    if (std::uncaught_exceptions() != 0) return;
-    reset_pipe();
     barrier(Pipe::ALL);
 }
 

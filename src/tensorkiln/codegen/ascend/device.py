@@ -79,7 +79,8 @@ class _PhasePrinter:
     def call(self) -> list[str]:
         body = [f"{self._name}({', '.join(['pipe', *self._addresses, 'tiling'])});"]
         if self._phase is not self._kernel.phases[-1]:
-            body += ["AscendC::PipeBarrier<PIPE_ALL>();", "pipe.Reset();"]
+            # Reset would forget the flags that a cube core's TPipe has set for itself, and hand them out again.
+            body += ["pipe.Destroy();", "pipe.Init();"]
         lines = braced(f"if (tiling.{self._name}_{self._phase.tasks.name} > 0)", body)
         if self._kernel.uses_cube:
             return braced(f"if ASCEND_IS_{'AIC' if self._phase.unit == Unit.CUBE else 'AIV'}", lines)

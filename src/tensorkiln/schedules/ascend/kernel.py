@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.core.dtypes import F16, F32
+from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.symbolic import Size, at_most, product
 from tensorkiln.kernel.algorithm import extent_of
 from tensorkiln.kernel.statements import Buffer
@@ -34,7 +35,7 @@ def schedule_operator(operator: TracedOperator) -> Kernel:
             requirements.setdefault(margin, f"the rows of {window.buffer.name} lie 4 GiB or more apart")
     unproved = {margin: message for margin, message in requirements.items() if not at_most(0, margin)}
     if failed := [message for margin, message in unproved.items() if at_most(margin, -1)]:
-        raise NoAscendForm(f"an operator in which {failed[0]}")
+        raise UnsupportedError(failed[0])
     return Kernel(operator, partition.arguments, partition.workspace, _in_rounds(phases), unproved)
 
 

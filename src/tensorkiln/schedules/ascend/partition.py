@@ -106,7 +106,7 @@ class Partition:
 
     def _compute(self, tensor: Tensor, place: _Place) -> None:
         axes, indices = _loops(tensor.shape, "at")
-        for piece in without_guards(Piece(axes, tuple(indices), self._inlined(tensor[indices]))):
+        for piece in without_guards(tensor.name, Piece(axes, tuple(indices), self._inlined(tensor[indices]))):
             self._add_nest(tensor.name, piece.axes, in_floats(piece.formula), place.load(piece.indices))
 
     def _add_nest(self, name: str, axes: Axes, formula: Expr, target: Load) -> None:
@@ -132,9 +132,10 @@ class Partition:
         formula = transform(formula, resolve)
         swept = tuple(axis for axis in axes if axis not in kept)
         nest = _fuse_axes(VectorNest(name, form, kept, (*folds,), swept, formula, target))
-        self.nests += (
-            [nest] if kept else with_partial_totals(nest, lambda at: self._new_place([0], (PARTS,)).load([at]))
-        )
+        if kept:
+            self.nests.append(nest)
+        else:
+            self.nests += with_partial_totals(nest, lambda part: self._new_place([0], (PARTS,)).load([part]))
 
     def _choose_form(self, formula: Expr, axes: Axes) -> tuple[Form, Axes]:
         """That of the reduction with the most totals, of those that leave a tile's columns along the last axis."""

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from tensorkiln.core.indexing import stride_along
 from tensorkiln.core.symbolic import Shape, Size, Substitution, Symbol, at_most, index, maximum, minimum, symbols_of
 from tensorkiln.kernel.algorithm import extent_of
 from tensorkiln.kernel.expr import Expr, Guard, substitute, transform, walk
+from tensorkiln.schedules.ascend.chip import NoAscendForm
 from tensorkiln.schedules.ascend.nests import Axes
+
+_MOST_PIECES = 32
+"""Where the order of the cuts is not known, each doubles their number."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,15 @@ def has_guards(formula: Expr) -> bool:
     return any(isinstance(node, Guard) for node in walk(formula))
 
 
-def without_guards(piece: Piece) -> Iterator[Piece]:
+def without_guards(name: str, whole: Piece) -> list[Piece]:
     """Only a guard that compares one axis with a size can be removed so. Some pieces may be empty at run time."""
+    pieces = list(islice(_cut(whole), _MOST_PIECES + 1))
+    if len(pieces) > _MOST_PIECES:
+        raise NoAscendForm(f"{name}, whose boundaries cut it into more than {_MOST_PIECES} pieces,")
+    return pieces
+
+
+def _cut(piece: Piece) -> Iterator[Piece]:
     for node in reversed(list(walk(piece.formula))):
         if isinstance(node, Guard) and len(used := symbols_of(node.margin) & set(piece.axes)) == 1:
             (axis,) = used
@@ -46,6 +58,6 @@ def without_guards(piece: Piece) -> Iterator[Piece]:
                 cut = minimum(maximum(axis - node.margin if rises else node.margin + axis + 1, 0), extent)
                 for start, end, holds in ((0, cut, not rises), (cut, extent, rises)):
                     if not at_most(end, start):
-                        yield from without_guards(piece.within(axis, start, end, node.margin, holds))
+                        yield from _cut(piece.within(axis, start, end, node.margin, holds))
                 return
     yield piece

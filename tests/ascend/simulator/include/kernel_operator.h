@@ -93,9 +93,10 @@ struct TBuf {
 };
 
 struct TPipe {
-    TPipe() { simulator::open_pipe(); }
-    ~TPipe() noexcept(false) { simulator::close_pipe(); }
-    void Reset() { simulator::reset_pipe(); }
+    TPipe() { Init(); }
+    ~TPipe() noexcept(false) { Destroy(); }
+    void Init() { simulator::open_pipe(); }
+    void Destroy() { simulator::close_pipe(); }
     int FetchEventID(HardEvent) { return 0; }
     template <TPosition position, int depth>
     void InitBuffer(TQue<position, depth>& queue, uint8_t copies, uint32_t bytes) {

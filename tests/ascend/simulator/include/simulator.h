@@ -92,7 +92,6 @@ void free_global(void* memory);
 
 /* queues.cpp */
 void open_pipe();
-void reset_pipe();
 void close_pipe();
 Queue* new_queue(Position position, int depth, int copies, int64_t bytes);
 Slot* temporary(Queue* queue);
