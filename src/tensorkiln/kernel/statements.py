@@ -14,6 +14,9 @@ from tensorkiln.kernel.tuples import as_word, parts_of, tuple_of
 
 WIDEST_VECTOR_BYTES = 64
 """How local buffers are aligned, and how far a padded buffer may be read past its end."""
+STACK_BYTES = 4096
+"""Local buffers up to this size go on the stack, from where the C compiler can move them to registers."""
+LONGEST_UNROLL = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,3 +240,8 @@ def free_symbols(block: Block) -> set[Symbol]:
             case Intrinsic():
                 free = free.union(*(x.symbols for x in statement.places), *map(symbols_of, statement.margins or ()))
     return free
+
+
+def scoped(block: Block) -> Block:
+    """Keep a block's declarations from clashing with those of its copies."""
+    return (If((), block),) if any(isinstance(s, Allocate | StartPrefetch | Fetch | Let) for s in block) else block
