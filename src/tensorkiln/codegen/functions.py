@@ -7,6 +7,7 @@ from collections import ChainMap
 from dataclasses import dataclass
 
 from tensorkiln.codegen.cpu.shuffles import interleaving_runs
+from tensorkiln.codegen.cpu.transposing import load_transposed
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.codegen.values import Lanes, ValuePrinter, clamped
 from tensorkiln.core.symbolic import Symbol, symbols_of
@@ -102,6 +103,8 @@ class FunctionPrinter:
             case For(kind=LoopKind.VECTOR, body=(Store() as store,)):
                 is_known = symbols_of(statement.extent) <= self._unrolled
                 self._values.store(store, Lanes(statement.variable, statement.extent, statement.width, is_known))
+            case For(kind=LoopKind.TRANSPOSED, body=(For(kind=LoopKind.VECTOR, body=(Store(),)),)):
+                self._transposed_loop(statement)
             case For():
                 with self._values.shared_loads.around(statement):
                     self._loop(statement)
@@ -124,8 +127,15 @@ class FunctionPrinter:
                     line(f"__builtin_prefetch((const void *){address}, 0, 2);")
                 line(f"{cursor} += {stride_bytes};")
 
-    def _loop(self, loop: For) -> None:
-        name, extent = self._scopes.fresh(loop.variable.name), self._scopes.size(loop.extent)
+    def _transposed_loop(self, loop: For) -> None:
+        name = self._scopes.fresh(loop.variable.name)
+        tiles = load_transposed(self._scopes, loop, self._values.buffer)
+        self._values.transposed = {load: f"{tile}[{name}]" for load, tile in tiles.items()}
+        self._loop(loop, name)
+        self._values.transposed = {}
+
+    def _loop(self, loop: For, name: str | None = None) -> None:
+        name, extent = name or self._scopes.fresh(loop.variable.name), self._scopes.size(loop.extent)
         if is_unrolled := loop.kind.is_unrolled:
             self._unrolled.add(loop.variable)
         pragma, kind = [f"{self.UNROLL} {loop.width}"] * is_unrolled, self._scopes.type_of(loop.extent)

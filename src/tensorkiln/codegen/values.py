@@ -24,7 +24,7 @@ from tensorkiln.codegen.cpu.shuffles import (
     shuffled,
 )
 from tensorkiln.codegen.scopes import Scopes
-from tensorkiln.core.dtypes import BOOL, F32, I32, I64, DType
+from tensorkiln.core.dtypes import BOOL, F32, F64, I32, I64, DType
 from tensorkiln.core.indexing import coarse_margin, stride_along
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, maximum, minimum, symbols_of
 from tensorkiln.kernel.expr import (
@@ -38,6 +38,8 @@ from tensorkiln.kernel.expr import (
     Lookup,
     Opcode,
     Operation,
+    equal,
+    select,
     walk,
 )
 from tensorkiln.kernel.instructions import Dot, DotAddition, Float16Conversion, RowPair, Word
@@ -112,6 +114,8 @@ class ValuePrinter:
         self._lanes: Lanes | None = None
         self.shared_loads = SharedLoads(scopes)
         self._known: ChainMap[Expr, str] = ChainMap()
+        self.transposed: dict[Load, str] = {}
+        """The vectors that the loop around has loaded already."""
         self.private: set[Buffer] = set()
         """The buffers that no other thread sees."""
 
@@ -141,6 +145,8 @@ class ValuePrinter:
                 self._scopes.line(f"{self._element(plane.buffer, plane.offset)} = {self._value(plane.value)};")
             else:
                 self._store_vector(plane, lanes)
+        if store.spares_loads:
+            return
         if any(isinstance(node, Load) and node.buffer is store.buffer for node in walk(*self._known)):
             self.forget()
 
@@ -216,6 +222,8 @@ class ValuePrinter:
                 return self._define(self._type(node), self._scalar_operation(node))
             case Operation() if node.opcode != Opcode.DIV or node.dtype.is_float or _is_positive(node.operands[1]):
                 return self._define(self._type(node), self._vector_operation(node))
+            case Operation() if node.dtype.bytes <= I32.bytes:
+                return self._value(_quotient_in_floats(*node.operands))
             case Operation():
                 a, b = map(self._vector, node.operands)
                 return self._gather(node, lambda lane: _integer_division(node.dtype, f"{a}[{lane}]", f"{b}[{lane}]"))
@@ -235,6 +243,8 @@ class ValuePrinter:
                 return self._row_pair(node)
             case Word():
                 return self._word(node)
+            case Load() if self._lanes and node in self.transposed:
+                return self._as_loaded(node, self.transposed[node])
             case Load() if not self._varies(node):
                 shared = self._lanes and self.shared_loads.take(node, self.buffer(node.buffer))
                 return self._define(self._type(node), shared or self._element(node.buffer, node.offset))
@@ -484,6 +494,13 @@ class ValuePrinter:
 
 def _is_positive(divisor: Expr) -> bool:
     return isinstance(divisor, Constant) and divisor.value > 0
+
+
+def _quotient_in_floats(a: Expr, b: Expr) -> Expr:
+    """No vector unit divides integers, but float64 is exact enough for 32 bits. Dividing by -1 could overflow."""
+    is_special = equal(b, 0) | equal(b, -1) if a.dtype.is_signed else equal(b, 0)
+    quotient = (a.cast(F64) / select(is_special, 1, b).cast(F64)).cast(a.dtype)
+    return select(is_special, a * b, quotient)
 
 
 def _integer_division(dtype: DType, a: str, b: str) -> str:

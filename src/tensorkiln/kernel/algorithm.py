@@ -199,7 +199,7 @@ class Stage(Tensor):
     updates: list[Update] = field(default_factory=list, repr=False)
     """What is then done to those elements, in order."""
     is_in_place: bool = False
-    """The kernel's output already holds the first values, so only the updates run."""
+    """Only the updates run: the kernel's output already holds the first values, or they are never used."""
 
     def at(self, indices: Sequence[Size]) -> Expr:
         """The body, with these indices in place of the axes."""

@@ -23,8 +23,13 @@ class Footprints:
         self._rough: set[Tensor] = set()
         """Those whose region may be larger than what is read."""
 
-    def add(self, reader: Stage, formula: Expr, moving: Mapping[Symbol, Span]) -> None:
-        """Cover what a formula of the reader's reads while its axes move over these spans."""
+    def add(
+        self, reader: Stage, formula: Expr, moving: Mapping[Symbol, Span], fetched: Set[Symbol] = frozenset()
+    ) -> None:
+        """Cover what a formula of the reader's reads while its axes move over these spans.
+
+        An index with a `fetched` symbol in it may be anywhere on its axis.
+        """
         looked_up = {n.position: Span.whole(extent_of(n.position)) for n in walk(formula) if isinstance(n, Lookup)}
         find, loose = SpanFinder({**moving, **looked_up}, self._variables), self._loose[reader]
         guarded = set(_guarded_reads(reader, formula))
@@ -35,8 +40,11 @@ class Footprints:
             if (tensor := read.tensor) not in self._tracked or tensor is reader:
                 continue
             indices, may_stray = list(map(unclamped, read.indices, tensor.shape)), read in guarded or bool(loose)
-            own[tensor] = self._joined(tensor, [find(at) for at in indices], own.get(tensor))
-            for axis, (at, size) in enumerate(zip(indices, tensor.shape, strict=True)):
+            known = {axis: at for axis, at in enumerate(indices) if fetched.isdisjoint(symbols_of(at))}
+            spans = [find(known[n]) if n in known else Span.whole(size) for n, size in enumerate(tensor.shape)]
+            own[tensor] = self._joined(tensor, spans, own.get(tensor))
+            for axis, at in known.items():
+                size = tensor.shape[axis]
                 strays = may_stray and not (at_most(0, at) and at_most(at, size - 1))
                 if strays or not find.is_tight(at) or not clipped.isdisjoint(symbols_of(at)):
                     self._loose[tensor].add(axis)

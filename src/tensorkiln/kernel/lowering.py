@@ -28,14 +28,13 @@ from tensorkiln.core.symbolic import (
 from tensorkiln.kernel.accumulation import Accumulation, terms_in
 from tensorkiln.kernel.algorithm import Stage, Tensor
 from tensorkiln.kernel.block_program import Formulas
-from tensorkiln.kernel.expr import Case, walk
 from tensorkiln.kernel.interior import in_whole_vectors
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.long_sums import Blocks
 from tensorkiln.kernel.nest import Nest
 from tensorkiln.kernel.partition import boxes
 from tensorkiln.kernel.placement import Placement, update_region
-from tensorkiln.kernel.point import Point
+from tensorkiln.kernel.point import Point, decides_a_case
 from tensorkiln.kernel.products_first import products_first
 from tensorkiln.kernel.schedule import Loop, Schedule, ScheduleError, Split, Tail
 from tensorkiln.kernel.sliding import Slide
@@ -107,7 +106,8 @@ def _function(
     output, loaded = storage[owner_of(stage)].buffer, read_buffers(body)
     inputs = (each.buffer for each in storage.values() if each.buffer in loaded and each.buffer is not output)
     sizes = sorted_symbols(free_symbols(body) - {task})
-    tasks *= minimum(product(stage.shape), 1)
+    fetched = stage.fetched if isinstance(stage, Update) else frozenset()
+    tasks *= minimum(product(size for size in stage.shape if fetched.isdisjoint(symbols_of(size))), 1)
     return Function((*inputs, output), sizes, task, tasks, scratch_bytes, body)
 
 
@@ -190,8 +190,11 @@ class _FunctionBuilder:
         return build(tail) if at_most(margin, -1) else (If((margin,), build(full), build(tail)),)
 
     def _can_decide(self, point: Point) -> bool:
-        outside = self._schedule.axis_loops(point.stage)[: point.decisions[0].depth]
-        return None not in map(point.nest.value, outside)
+        """An axis that the schedule has moved into the lanes need not be waited for, if all of them decide alike."""
+        decision, lane = point.decisions[0], self._schedule.loops(point.stage)[-1:]
+        alike = {loop.axis for loop in lane if loop.kind == LoopKind.VECTOR} - decision.value.symbols
+        outside = self._schedule.axis_loops(point.stage)[: decision.depth]
+        return all(loop.axis in alike or point.nest.value(loop) is not None for loop in outside)
 
     def _decide(self, point: Point, build: Callable[[Point], Block]) -> Block:
         decision, inside = point.decisions[0], build(replace(point, decisions=point.decisions[1:]))
@@ -240,7 +243,7 @@ class _FunctionBuilder:
     def _produce(self, point: Point, stage: Stage, region: Region) -> Block:
         body, block = self._placement.bodies[stage], list[Statement]()
         is_cut = stage in self._schedule.partitioned and not stage.reducer
-        for box, side in boxes(stage.axes, region, body) if is_cut else [(region, body)]:
+        for box, side in boxes(stage.axes, region, body) if is_cut else [(region, body)] * (not stage.is_in_place):
             start = replace(point, stage=stage, body=side, nest=self._nest(stage, box), write=None, long_sum=None)
             block += scoped(self._rest(start, self._schedule.loops(stage)))
         for update in stage.updates:
@@ -248,7 +251,8 @@ class _FunctionBuilder:
             start = Point(
                 self._schedule, update, body, nest, point.storage, write=Point.assign, decisions=update.decisions
             )
-            block += scoped(self._rest(start, self._schedule.loops(update)))
+            # A scope of its own, in which the loads that its stores share end.
+            block.append(If((), self._rest(start, self._schedule.loops(update))))
         # A rounded-up axis repeats its last element, so it needs one.
         axes = zip(region, self._schedule.axis_loops(stage), strict=False)
         return when([span.extent - 1 for span, loop in axes if loop.is_rounded_up], tuple(block))
@@ -287,7 +291,7 @@ class _FunctionBuilder:
 
         def repeat(at: Point, extent: Size) -> Block:
             is_trivial = extent == 0 or (extent == 1 and loop.kind != LoopKind.THREAD)
-            if is_trivial or (isinstance(extent, int) and self._decides_a_case(loop)):
+            if is_trivial or (isinstance(extent, int) and decides_a_case(loop, self._placement.bodies[loop.stage])):
                 assert isinstance(extent, int)
                 return tuple(statement for position in range(extent) for statement in scoped(iteration(at, position)))
             variable = self._variable(loop, extent)
@@ -328,13 +332,6 @@ class _FunctionBuilder:
         origin = position - variable if stride_along(position, variable) == 1 else 0
         return in_whole_vectors(variable, origin, lane.lanes, self._rest(point, loops[1:-1]))
 
-    def _decides_a_case(self, loop: Loop) -> bool:
-        """Other loops stay symbolic until the C compiler unrolls them. These are expanded here, so that cases fold."""
-        if loop.kind != LoopKind.UNROLLED or not isinstance(loop.origin, Symbol):
-            return False
-        nodes = walk(self._placement.bodies[loop.stage])
-        return any(isinstance(node, Case) and loop.origin in symbols_of(node.position) for node in nodes)
-
     def _for(self, loop: Loop, variable: Symbol, extent: Size, most: Size, body: Block) -> Block:
         if loop.kind.is_unrolled:
             width = min(highest(extent), highest(most))
@@ -351,7 +348,8 @@ class _FunctionBuilder:
                     variable not in symbols_of(margin) for margin in margins
                 ):
                     return (replace(branch, then=self._for(loop, variable, extent, most, then)),)
-        return (For(variable, extent, loop.kind if loop.kind == LoopKind.THREAD else LoopKind.SERIAL, 1, body),)
+        kind = loop.kind if loop.kind in (LoopKind.THREAD, LoopKind.TRANSPOSED) else LoopKind.SERIAL
+        return (For(variable, extent, kind, 1, body),)
 
 
 def _is_shifted(lane: Loop) -> bool:

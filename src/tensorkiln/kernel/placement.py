@@ -97,7 +97,7 @@ class Placement:
                 for update in stage.updates:
                     moving = dict(zip(update.axes, update_region(update, region), strict=True))
                     for formula in update.formulas:
-                        footprints.add(stage, self.expand(formula), moving)
+                        footprints.add(stage, self.expand(formula), moving, update.fetched)
                 footprints.add(stage, self.bodies[stage], self.axis_spans(stage, region, variables))
         return footprints.regions
 

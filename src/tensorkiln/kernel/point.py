@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tensorkiln.core.symbolic import Size, Substitution, Symbol
-from tensorkiln.kernel.algorithm import Stage, Tensor
-from tensorkiln.kernel.expr import Expr, Load, Read, substitute, transform
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, symbols_of
+from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
+from tensorkiln.kernel.expr import Case, Expr, Load, Read, substitute, transform, walk
 from tensorkiln.kernel.long_sums import Carry, Sweep
 from tensorkiln.kernel.nest import Nest
 from tensorkiln.kernel.schedule import Loop, PrefetchRule, Schedule, Split
@@ -15,7 +15,7 @@ from tensorkiln.kernel.sliding import Slide
 from tensorkiln.kernel.spans import Region, Span
 from tensorkiln.kernel.statements import Block, LoopKind, Store, when
 from tensorkiln.kernel.storage import Storage
-from tensorkiln.kernel.updates import Decision, Update
+from tensorkiln.kernel.updates import Decision, Update, owner_of
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,19 @@ class Point:
     @property
     def may_overrun(self) -> bool:
         """Whether a short vector can only be the last of a padded row."""
-        padded = self.storage[self.stage].padded_axis
-        if padded is None or self.stage in self.schedule.partitioned:
+        stage, owner = self.stage, owner_of(self.stage)
+        stored = self.storage[owner]
+        if (padded := stored.padded_axis) is None or stage in self.schedule.partitioned:
             return False
-        loop = vector = self.schedule.loops(self.stage)[-1]
+        loop = vector = self.schedule.loops(stage)[-1]
         while isinstance(split := loop.origin, Split) and loop is split.inner and split.factor % vector.lanes == 0:
             loop = split.parent
-        return vector.kind == LoopKind.VECTOR and loop.origin is self.stage.axes[padded]
+        if vector.kind != LoopKind.VECTOR:
+            return False
+        if not isinstance(stage, Update):
+            return loop.origin is stage.axes[padded]
+        axis, is_padded = stage.slicing_axes[padded], stored.shape[padded] % vector.lanes == 0
+        return is_padded and loop.origin is axis and extent_of(axis) == owner.shape[padded]
 
     def store(self, value: Expr) -> Block:
         element = self.element
@@ -99,4 +105,14 @@ class Point:
         update = self.stage
         assert isinstance(update, Update)
         stored, target = self.storage[update.owner], map(Substitution(self.position), update.target)
-        return (Store(stored.buffer, stored.offset(list(target)), self.value),)
+        expanded = [loop for loop in self.schedule.loops(update) if decides_a_case(loop, self.body)]
+        spares_loads = bool(expanded) and not any(loop.is_reduction for loop in expanded)
+        offset = stored.offset(list(target))
+        return (Store(stored.buffer, offset, self.value, self.may_overrun, spares_loads=spares_loads),)
+
+
+def decides_a_case(loop: Loop, body: Expr) -> bool:
+    """Other loops stay symbolic until the C compiler unrolls them. Lowering expands these, so that cases fold."""
+    if loop.kind != LoopKind.UNROLLED or not isinstance(loop.origin, Symbol):
+        return False
+    return any(isinstance(node, Case) and loop.origin in symbols_of(node.position) for node in walk(body))

@@ -201,6 +201,15 @@ class Schedule:
         self.unroll(loop)
         loop.kind = LoopKind.BY_LANE
 
+    def transpose(self, loop: Loop, lanes: int) -> tuple[Loop, Loop]:
+        """Split by `lanes`. The inner loop must end up just outside a vector loop of as many lanes.
+
+        Reads that are contiguous along it, and not along the vector, are then made a square tile at a time.
+        """
+        tiles, inner = self.split(loop, lanes)
+        inner.kind = LoopKind.TRANSPOSED
+        return tiles, inner
+
     def vectorize(self, loop: Loop, lanes: int, tail: Tail = Tail.PEEL) -> tuple[Loop, Loop]:
         """Split by `lanes`, and do the inner loop, which must end up innermost, as one vector operation."""
         if lanes & (lanes - 1) or lanes > MOST_LANES:

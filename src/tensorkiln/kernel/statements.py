@@ -49,6 +49,8 @@ class LoopKind(Enum):
     """Unrolled, with no load shared between iterations or moved from one to another."""
     BY_LANE = "by lane"
     """Unrolled, with the scalars that its iterations read one after another loaded together, as one vector."""
+    TRANSPOSED = "transposed"
+    """Around a vector loop. What is contiguous along this one is loaded beforehand, and transposed in registers."""
     VECTOR = "vector"
 
     @property
@@ -90,6 +92,8 @@ class Store:
     """In a short vector loop, the unused lanes fall on padding, so they need no mask."""
     may_repeat: bool = False
     """It may run twice for one element, so it must not overwrite what it reads."""
+    spares_loads: bool = False
+    """The stores that follow it in its block read nothing that it writes, so they can share its loads."""
 
     def by_plane(self) -> list[Store]:
         pairs = zip(self.buffer.places(self.offset), parts_of(self.value), strict=True)

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.core.dtypes import BOOL, I64
-from tensorkiln.core.symbolic import Shape, Size, Symbol, index
-from tensorkiln.kernel.algorithm import Stage, extent_of, reads, tensors_behind
-from tensorkiln.kernel.expr import Expr
+from tensorkiln.core.dtypes import BOOL, I64, DType
+from tensorkiln.core.symbolic import Shape, Size, Symbol, index, symbols_of
+from tensorkiln.kernel.algorithm import Stage, compute, extent_of, reads, tensors_behind
+from tensorkiln.kernel.expr import Expr, constant
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Decision:
     variable: Symbol
     value: Expr
     is_condition: bool
-    """If it is, the axes inside are skipped where it is zero. If not, it is an index of the target."""
+    """If it is, the axes inside are skipped where it is zero. If not, it is an index or an extent."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -42,6 +42,12 @@ class Update(Stage):
     @property
     def formulas(self) -> list[Expr]:
         return [self.body, *(decision.value for decision in self.decisions)]
+
+    @property
+    def fetched(self) -> frozenset[Symbol]:
+        """The symbols whose range only the data knows: those of its decisions, and the axes that they bound."""
+        variables = frozenset(decision.variable for decision in self.decisions)
+        return variables | {axis for axis in self.axes if not variables.isdisjoint(symbols_of(axis.high))}
 
     @property
     def task_axes(self) -> tuple[Symbol, ...]:
@@ -72,6 +78,7 @@ def add_update(
     value: Callable[[Expr], Expr],
     independent: Collection[Symbol] = (),
     conditions: Mapping[Symbol, Expr] | None = None,
+    fetched: Mapping[Symbol, Expr] | None = None,
 ) -> None:
     """At each value of `axes`, outermost first, replace the element at `target` by `value` of it.
 
@@ -81,9 +88,15 @@ def add_update(
     iterations touches an element that another one writes. They may then be tasks or vector lanes.
 
     An axis's condition is tested once at each position on it. Where it is false, the axes inside cost nothing.
+
+    A `fetched` symbol takes its value from data, just inside the last axis or earlier symbol that the value names, and
+    is clamped to its bounds. It may be used in indices, and in the extents of the axes further in.
     """
     name, axes = f"{stage.name}.update{len(stage.updates)}", tuple(axes)
-    decisions = []
+    decisions, depths = [], {axis: depth for depth, axis in enumerate(axes, 1)}
+    for variable, source in (fetched or {}).items():
+        depths[variable] = max((depths.get(each, 0) for each in source.symbols), default=0)
+        decisions.append(Decision(depths[variable], variable, source.cast(I64), is_condition=False))
     for axis, test in (conditions or {}).items():
         depth = axes.index(axis) + 1
         if test.dtype != BOOL or not test.symbols.isdisjoint(axes[depth:]):
@@ -93,7 +106,7 @@ def add_update(
     for at, extent in zip(target, stage.shape, strict=True):
         if isinstance(at, Expr):
             variable = index(f"{name}.target{len(position)}", extent)
-            decisions.append(Decision(_depth_of(at, stage, axes), variable, at.cast(I64), is_condition=False))
+            decisions.append(Decision(_depth_of(at, stage, depths), variable, at.cast(I64), is_condition=False))
             at = variable
         position.append(at)
     body = value(stage[position])
@@ -117,11 +130,18 @@ def add_update(
     )
 
 
-def _depth_of(at: Expr, stage: Stage, axes: Sequence[Symbol]) -> int:
+def _depth_of(at: Expr, stage: Stage, depths: Mapping[Symbol, int]) -> int:
     """How many axes an index changes with. One that reads the stage may change with any."""
     if any(read.tensor is stage for read in reads(at)):
-        return len(axes)
-    return max((depth for depth, axis in enumerate(axes, 1) if axis in at.symbols), default=0)
+        return max(depths.values(), default=0)
+    return max((depths.get(each, 0) for each in at.symbols), default=0)
+
+
+def workspace(name: str, dtype: DType, shape: Shape) -> Stage:
+    """A stage with no first values, so it costs nothing for its size. Its updates must write all that is used."""
+    stage = compute(name, shape, lambda *_: constant(dtype, 0))
+    stage.is_in_place = True
+    return stage
 
 
 def owner_of(stage: Stage) -> Stage:

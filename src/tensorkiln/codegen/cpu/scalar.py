@@ -43,7 +43,8 @@ class _ScalarPrinter(_NarrowPrinter):
 
     def _statement(self, statement: Statement) -> None:
         match statement:
-            case For(kind=LoopKind.VECTOR | LoopKind.BY_LANE):  # A user's schedule may ask for vectors anywhere.
+            case For(kind=LoopKind.VECTOR | LoopKind.BY_LANE | LoopKind.TRANSPOSED):
+                # A user's schedule may ask for vectors anywhere.
                 self._loop(replace(statement, kind=LoopKind.SERIAL))
             case StartPrefetch() | Prefetch():
                 pass
