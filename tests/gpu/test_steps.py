@@ -125,3 +125,37 @@ def test_decision_trees(target):
     model, feed = ml_nodes.side_by_side([problem for problem in problems if problem.x.dtype == np.float32][:3])
     with tk.compile(model, target=target) as compiled:
         assert_same(compiled.run(feed), onnxruntime_outputs(model, feed))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_transforms_regions_and_patches(target):
+    model = parse(
+        """(float[b, 48, 1] x, float[1, 9, 6, 7] image, float[b, 4] regions, int64[b] numbers, float[b, 6, 12] patches)
+        => (spectrum, back, pooled, folded, shares) {
+            spectrum = DFT<onesided=1>(x)
+            back = DFT<onesided=1, inverse=1>(spectrum)
+            pooled = RoiAlign<sampling_ratio=2, output_height=2, output_width=3>(image, regions, numbers)
+            folded = Col2Im<strides=[1, 2], dilations=[2, 1], pads=[1, 0, 0, 1]>(patches, size, block)
+            shares = LogSoftmax(patches)
+        }""",
+        opset=20,
+        size=i64([4, 8]),
+        block=i64([2, 3]),
+    )
+    regions = np.float32([[0, 0, 6, 5], [-3, 1, 4, 9], [2, 2, 3, 3]])
+    feed = {"x": normal(3, 48, 1), "image": normal(1, 9, 6, 7), "regions": regions, "numbers": i64([0] * 3)}
+    feed["patches"] = normal(3, 6, 12)
+    spectrum = np.fft.rfft(feed["x"], axis=1).astype(np.complex64).view(np.float32)
+    expected = [spectrum, feed["x"], *onnxruntime_outputs(model, feed)[2:]]  # Its own transform errs by 1e-4.
+    with tk.compile(model, target=target) as compiled:
+        assert_same(compiled.run(feed), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_transform_of_any_length(target):
+    with tk.compile(parse("(float[2, n, 2] x) => (y) { y = DFT(x) }", 20), target=target) as compiled:
+        for x in normal(2, 5, 2), normal(2, 300, 2):
+            np.testing.assert_allclose(
+                compiled(x).view(np.complex64), np.fft.fft(x.view(np.complex64), axis=1), atol=1e-4
+            )

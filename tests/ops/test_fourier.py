@@ -11,7 +11,7 @@ def as_complex(x):
     return x[..., 0] + 1j * x[..., 1] if x.shape[-1] == 2 else x[..., 0]
 
 
-@pytest.mark.parametrize("length", [None, 4, 5, 16])
+@pytest.mark.parametrize("length", [None, 1, 4, 5, 16, 45, 64, 263, 4500])
 @pytest.mark.parametrize(
     ("transform", "parts", "inverse", "onesided"),
     [
@@ -30,9 +30,46 @@ def test_dft(transform, parts, inverse, onesided, length):
 
 def test_a_length_that_is_chosen_at_run_time():
     model = tk.compile(parse("(float[2, n, 2] x) => (y) { y = DFT(x) }", 20))
-    for length in (1, 6, 301):
+    for length in (1, 6, 128, 129, 256, 301, 512, 2048, 30_011):
         x = normal(2, length, 2)
-        np.testing.assert_allclose(as_complex(model(x)), np.fft.fft(as_complex(x)), atol=1e-4)
+        assert_near(as_complex(model(x)), np.fft.fft(as_complex(x)))
+
+
+def assert_near(y, expected):
+    """A fast transform errs by a few roundings of the result's usual size, whatever the length."""
+    assert y.shape == expected.shape
+    assert abs(y - expected).max() < 3e-6 * np.sqrt(np.mean(abs(expected) ** 2))
+
+
+KINDS = {
+    np.fft.fft: (2, ""),
+    np.fft.ifft: (2, "<inverse=1>"),
+    np.fft.rfft: (1, "<onesided=1>"),
+    np.fft.irfft: (2, "<inverse=1, onesided=1>"),
+}
+
+
+@pytest.mark.parametrize(
+    ("transform", "shape", "axis", "length"),
+    [
+        (np.fft.fft, (19, 120), 1, 120),
+        (np.fft.ifft, (2, 77, 21), 1, 77),
+        (np.fft.rfft, (3, 100), 1, 104),
+        (np.fft.irfft, (17, 65), 1, 128),
+        (np.fft.rfft, (2, 8192), 1, 8192),
+        (np.fft.irfft, (2, 132), 1, 263),
+    ],
+    ids=["mixed radices", "down columns", "padded", "to real", "in two steps", "prime"],
+)
+def test_compiled_transforms(transform, shape, axis, length):
+    parts, attributes = KINDS[transform]
+    sizes = ", ".join(map(str, ("batch", *shape[1:], parts)))
+    text = f"(float[{sizes}] x) => (y) {{ y = DFT{attributes}(x, length, axis) }}"
+    x = normal(*shape, parts)
+    y = tk.compile(parse(text, 20, length=i64(length), axis=i64(axis)), threads=2)(x)
+    assert_near(as_complex(y), transform(as_complex(x.astype(float)), length, axis))
+    if transform is np.fft.rfft:
+        assert not y[:, [0, -1], 1].any()
 
 
 def test_a_spectrogram_of_any_duration():

@@ -84,14 +84,25 @@ def test_top_k_is_stable_at_every_length(k, largest):
     check(model, *feeds, {"x0": np.stack([rising, -rising])}, oracle=stable_top(k, largest))
 
 
-def test_top_k_of_long_rows_goes_by_blocks():
-    model, _ = one_node("TopK", [normal(2, 40)], [i64([40])], outputs=2, symbolic=(1,))
-    shapes = {"x0": (2, tk.Dim("n", typical=5000))}
-    assert any(str(value).startswith("reduce_min") for value in import_model(model, shapes=shapes).order())
-    run = tk.compile(model, shapes=shapes).run
-    for n, values in itertools.product((40, 439, 441, 5003), ([-np.inf], [-np.inf, 0, 1], range(300))):
-        feed = {"x0": f32(values)[integers(0, len(values), 2, n)]}
-        assert_same(run(feed), stable_top(40, True)(model, feed))
+@pytest.mark.parametrize("k", [3, 40])
+def test_top_k_of_long_rows_with_few_or_many_ties(k):
+    model, _ = one_node("TopK", [normal(2, 40)], [i64([k])], outputs=2, symbolic=(1,))
+    run = tk.compile(model).run
+    for n, values in itertools.product((40, 159, 160, 441, 5003), ([-np.inf], [-np.inf, 0, 1], range(3000))):
+        x = f32(values)[integers(0, len(values), 2, n)]
+        x[1].sort()
+        assert_same(run({"x0": x}), stable_top(k, True)(model, {"x0": x}))
+
+
+def test_top_k_of_many_short_rows():
+    model = parse(
+        """(float[n, 21, 19] x) => (a, b, c, d) {
+            a, b = TopK<axis=1>(x, k)
+            c, d = TopK<axis=2, largest=0>(x, k)
+        }""",
+        k=i64([3]),
+    )
+    check(model, {"x": f32(integers(-3, 3, 2, 21, 19))})
 
 
 @pytest.mark.parametrize(("dtype", "k"), [(np.uint64, 40), (np.int8, 3), (np.int64, 40), (np.float64, 3)])
@@ -178,6 +189,7 @@ def test_non_max_suppression(centered, floor):
         }}"""
     )
     trials = [(1, 1, 1, 5, 0.5, -9), (2, 3, 70, 100, 0.3, 0), (2, 3, 70, 4, 0, 1), (1, 2, 9, 0, 0.5, 0)]
+    in_blocks = [(1, 2, 1100, most, overlap, -1) for most, overlap in [(3, 0.5), (256, 1), (300, 0.7), (999, 0.1)]]
     feeds = [
         {
             "boxes": abs(normal(b, n, 4)),
@@ -186,7 +198,7 @@ def test_non_max_suppression(centered, floor):
             "overlap": f32([overlap]),
             "floor": f32([lowest]),
         }
-        for b, c, n, most, overlap, lowest in [*trials, (1, 2, 9, 2**62, 1, 9), (1, 1, 300, 2**62, 0.6, -9)]
+        for b, c, n, most, overlap, lowest in [*trials, (1, 2, 9, 2**62, 1, 9), (1, 1, 300, 2**62, 0.6, -9), *in_blocks]
     ]
     check(model, *feeds)
 

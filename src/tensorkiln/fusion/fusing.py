@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from tensorkiln.core.indexing import flatten, is_static, stride_along
-from tensorkiln.core.symbolic import Shape, Substitution, ceil_div, index, typical
+from tensorkiln.core.symbolic import Shape, Substitution, ceil_div, highest, index, typical
 from tensorkiln.fusion.chains import layer_chains
 from tensorkiln.fusion.group import Group, epilogue_positions, reduces
 from tensorkiln.graph.graph import Graph, Value
@@ -24,6 +24,7 @@ from tensorkiln.ops.primitives.movement import Concat, Gather, Iota, Pad
 from tensorkiln.ops.primitives.packed import Unpack
 from tensorkiln.ops.primitives.quantization import Decoding
 from tensorkiln.ops.primitives.reduce import Normalize
+from tensorkiln.ops.primitives.regions import PoolRegions
 from tensorkiln.ops.primitives.reindex import DEEPEST_NESTING, Reindex
 from tensorkiln.ops.primitives.scaled import RoundRows, ScaledMatMul
 from tensorkiln.ops.primitives.state import is_filled_buffer, is_grown
@@ -226,7 +227,7 @@ def _can_inline(value: Value, readings: _Readings, members: dict[Value, list[Val
     if any(total + nesting > _MOST_INTRICATE for total in _intricacy_by_group(readings).values()):
         return False
     if isinstance(value.op, Reindex):
-        return True
+        return not _is_scattered_table(value, value.op)
     if _is_read_as_words(value) or _is_round_of_joining(value):
         return False
     # A node that reads only the graph's leaves adds no depth. Stored, it would be a kernel for one operation.
@@ -236,6 +237,21 @@ def _can_inline(value: Value, readings: _Readings, members: dict[Value, list[Val
     if isinstance(value.op, Pad | Concat | Decoding):
         return len(readings) <= _MOST_REPEATS
     return len(readings) == 1 and not _is_repeated(value, next(iter(readings))[1])
+
+
+def _is_scattered_table(value: Value, view: Reindex) -> bool:
+    """Whether many rows are gathered from a view in which a row is not contiguous. Transposing it first costs less."""
+    if value.rank < 2 or highest(value.shape[-1]) < _USUAL_LANES:
+        return False
+    picked = 0
+    for user in (user for user in value.users if user.operands[:1] == (value,)):
+        if isinstance(user.op, PoolRegions):
+            picked += typical(user.op.operations(*(operand.shape for operand in user.operands)))
+        elif isinstance(user.op, Gather) and user.op.axis < value.rank - 1:
+            picked += typical(user.type.elements)
+    if not picked or 2 * picked < typical(value.type.elements):
+        return False
+    return stride_along(flatten(view.indices, value.operands[0].shape), axes_of(value.shape)[-1]) not in (0, 1)
 
 
 def _is_round_of_joining(value: Value) -> bool:

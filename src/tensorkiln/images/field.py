@@ -24,7 +24,7 @@ from tensorkiln.kernel.algorithm import axes_of
 from tensorkiln.ops.primitives.elementwise import Elementwise
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.movement import Concat, Gather, Pad
-from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
+from tensorkiln.ops.primitives.reduce import LogSoftmax, Normalize, Reduce, Softmax
 from tensorkiln.ops.primitives.reindex import Reindex
 from tensorkiln.ops.primitives.window import Windowed
 
@@ -132,7 +132,7 @@ class _Walk:
                     return self._moved(value, track, track.axis, picked[:, None], [])
                 case Reduce() if track.axis not in op.axes:
                     return track
-                case Softmax() | Normalize() if track.axis < value.rank - 1:
+                case Softmax() | LogSoftmax() | Normalize() if track.axis < value.rank - 1:
                     return track
                 case MatMul() if track.axis < value.rank - 1 and others[0].rank == 2:
                     return track

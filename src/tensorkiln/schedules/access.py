@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from tensorkiln.core.indexing import flatten, stride_along
-from tensorkiln.core.symbolic import Size, Symbol, symbols_of
-from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of
-from tensorkiln.kernel.expr import Expr, Lookup, Read, walk
+from tensorkiln.core.symbolic import (
+    Binary,
+    Quotient,
+    Remainder,
+    Size,
+    Substitution,
+    Symbol,
+    index,
+    symbols_of,
+    terms_of,
+)
+from tensorkiln.kernel.algorithm import Scatter, Stage, Tensor, define, extent_of
+from tensorkiln.kernel.expr import Expr, Lookup, Read, substitute, walk
 from tensorkiln.kernel.instructions import Word
 from tensorkiln.kernel.placement import Placement
 from tensorkiln.kernel.schedule import Schedule
+
+_SHORTEST_PART = 8
+"""A remainder by less is a pattern within a vector, which shuffles deal with."""
 
 
 class Access:
@@ -50,3 +65,44 @@ class Access:
                 if near is None or far != near * extent_of(inner):
                     return False
         return True
+
+
+def atoms_in(sizes: Iterable[Size]) -> list[Binary]:
+    """The divisions, remainders and clamps in them, at any depth. Each is visited once, however often it is shared."""
+    found: dict[Binary, None] = {}
+
+    def visit(size: Size) -> None:
+        for atom in (atom for monomial in terms_of(size) for atom in monomial):
+            if isinstance(atom, Binary) and atom not in found:
+                found[atom] = None
+                visit(atom.left)
+                visit(atom.right)
+
+    for size in sizes:
+        visit(size)
+    return list(found)
+
+
+def without_divisions(out: Stage, first_axis: int = 0) -> Access:
+    """A kernel's output, in which each axis that its addresses divide evenly has become two.
+
+    Repeats, shuffles and reshapes of symbolic sizes then have steady strides.
+    """
+    access = Access(out)
+    assert out.scatter
+    # A reshape's divisions cancel in its address, but by a symbolic size they no longer do once loops are fused.
+    indices = [at for read in access.reads for at in read.indices] if not first_axis else []
+    symbolic = (atom for atom in atoms_in(indices) if not isinstance(atom.right, int))
+    for atom in (*atoms_in((out.scatter.offset, *access.offsets)), *symbolic):
+        axis, part = atom.left, atom.right
+        if not isinstance(atom, Quotient | Remainder) or axis not in out.axes[first_axis:]:
+            continue
+        assert isinstance(axis, Symbol)
+        is_long = not isinstance(part, int) or part >= _SHORTEST_PART
+        if is_long and symbols_of(part).isdisjoint(out.axes) and extent_of(axis) % part == 0:
+            outer, inner = index(f"{axis.name}_outer", extent_of(axis) // part), index(f"{axis.name}_inner", part)
+            axes = [each for own in out.axes for each in ((outer, inner) if own is axis else (own,))]
+            joined = {axis: outer * part + inner}
+            scatter = Scatter(Substitution(joined)(out.scatter.offset))
+            return without_divisions(define(out.name, axes, substitute(out.body, joined), scatter), first_axis)
+    return access

@@ -6,31 +6,35 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 from typing import Any
 
-from tensorkiln.core.dtypes import I16
+from tensorkiln.core.dtypes import F16, I16, U16
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
-from tensorkiln.kernel.algorithm import Stage, Tensor, alias, tensors_behind
-from tensorkiln.kernel.instructions import Instruction, dot_product_for, multiply_add_for
+from tensorkiln.graph.graph import Value
+from tensorkiln.kernel.algorithm import Stage, Tensor, alias, compute, tensors_behind
+from tensorkiln.kernel.instructions import Instruction, dot_product_for, multiply_add_for, narrowed, widened
 from tensorkiln.ops.primitives.attention import Attention
 from tensorkiln.ops.primitives.byte_blocks import ByteMatMul, ByteRows
+from tensorkiln.ops.primitives.conversions import converts_float16
 from tensorkiln.ops.primitives.custom import Custom
 from tensorkiln.ops.primitives.float16 import Float16Rows
 from tensorkiln.ops.primitives.forest import Forest
 from tensorkiln.ops.primitives.integer import IntegerLayer
 from tensorkiln.ops.primitives.matmul import MatMul
-from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
+from tensorkiln.ops.primitives.reduce import LogSoftmax, Normalize, Reduce, Softmax
 from tensorkiln.ops.primitives.scaled import RoundRows, ScaledLayer, ScaledMatMul
 from tensorkiln.ops.primitives.state import Append, RaggedAppend
-from tensorkiln.ops.primitives.stepwise import Stepwise
+from tensorkiln.ops.primitives.stepwise import RowByRow, Stepwise
 from tensorkiln.ops.primitives.window import ClampedWindow, Conv, Depthwise, Pool
 from tensorkiln.schedules.cpu.automatic import Automatic
 from tensorkiln.schedules.cpu.clamped import ClampedDepthwise
 from tensorkiln.schedules.cpu.depthwise import DepthwiseWindow, PointwiseThenDepthwise
+from tensorkiln.schedules.cpu.maps import Map
 from tensorkiln.schedules.cpu.microkernel import in_two_levels
 from tensorkiln.schedules.cpu.planar import PlanarWindow
 from tensorkiln.schedules.cpu.rounding import byte_rounding, float16_rounding, rounding
+from tensorkiln.schedules.cpu.row_steps import RowsInLanes, RowSteps
 from tensorkiln.schedules.cpu.stepwise import Steps
-from tensorkiln.schedules.cpu.streaming import Map, Rows, Total
+from tensorkiln.schedules.cpu.streaming import Rows, Total
 from tensorkiln.schedules.cpu.trees import TreeWalks
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.attention import attentions
@@ -50,6 +54,8 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         if isinstance(member.op, ScaledMatMul) and member is not anchor:  # The pointwise layer before a window.
             sums = member.op.algorithm(*operands.of(member), times=(instruction := dot_product_for(target, I16)))
             operands.tensors[member] = in_two_levels(sums)
+        elif member not in operands.group.epilogue and (converted := _by_instruction(member, operands, target)):
+            operands.tensors[member] = converted
     if anchor is None:
         yield Map(target, epilogue, alias("element", operands.tensors[operands.group.output]))
         return
@@ -65,7 +71,7 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         case Reduce():
             along_rows = all(size == 1 for size in x.shape[op.axes[-1] + 1 :])
             yield Total(target, epilogue, op.algorithm(x), along_rows)
-        case Softmax() | Normalize():
+        case Softmax() | LogSoftmax() | Normalize():
             row = alias("row", x)
             yield Rows(target, epilogue, op.algorithm(row), row, is_view(row, contiguous=True))
         case ByteRows():
@@ -84,10 +90,25 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
             features = alias("features", x)
             walks = op.algorithm(features, *others), op.algorithm(features, *others, across_trees=True)
             yield TreeWalks(target, epilogue, *walks, features)
+        case RowByRow():
+            tensors = x, *others
+            across = op.algorithm_across_rows(*tensors)
+            family = RowsInLanes if across else RowSteps
+            yield family(target, epilogue, across or op.algorithm(*tensors), op.row_axes(*tensors), tensors)
         case Stepwise():
             yield Steps(target, epilogue, op.algorithm(x, *others))
         case _:
             raise AssertionError(f"{op} has no kernel family")
+
+
+def _by_instruction(member: Value, operands: Operands, target: Target) -> Stage | None:
+    """A conversion to or from float16, where the target has an instruction for it."""
+    if not (converts_float16(member) and (target.architecture == "aarch64" or "avx2" in target.lineage)):
+        return None
+    (x,) = operands.of(member)
+    if member.dtype == F16:
+        return compute("narrowed", x.shape, lambda *i: narrowed(x[i]).bitcast(F16))
+    return compute("widened", x.shape, lambda *i: widened(x[i].bitcast(U16)))
 
 
 def automatic_family(operands: Operands, target: Target) -> Iterator[KernelFamily[Any]]:

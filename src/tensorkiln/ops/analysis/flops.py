@@ -8,7 +8,7 @@ from tensorkiln.ops.primitives.elementwise import Elementwise
 from tensorkiln.ops.primitives.float16 import Float16Layer
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
-from tensorkiln.ops.primitives.reduce import Normalize, Reduce, Softmax
+from tensorkiln.ops.primitives.reduce import LogSoftmax, Normalize, Reduce, Softmax
 from tensorkiln.ops.primitives.scaled import RoundRows, ScaledLayer
 from tensorkiln.ops.primitives.stepwise import Stepwise
 from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
@@ -40,6 +40,6 @@ def nominal_flops(value: Value) -> Size:
             return op.operations(*shapes)
         case Reduce():
             return product(shapes[0])
-        case Softmax() | Normalize() | RoundRows():
+        case Softmax() | LogSoftmax() | Normalize() | RoundRows():
             return 5 * product(shapes[0])
     return elements if isinstance(op, Elementwise) and op.label != "copy" else 0

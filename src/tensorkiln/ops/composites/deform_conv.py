@@ -9,9 +9,8 @@ from tensorkiln.ops.composites.grid_sample import sample_at
 from tensorkiln.ops.composites.grids import positions
 from tensorkiln.ops.composites.shaping import split
 from tensorkiln.ops.primitives.elementwise import add, cast, multiply
-from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.reindex import move_axis, reshape, transpose
-from tensorkiln.ops.primitives.window import Window
+from tensorkiln.ops.primitives.window import Window, conv
 
 
 def deform_conv(
@@ -35,9 +34,13 @@ def deform_conv(
     samples = sample_at(image, coordinates, "linear")
     samples = samples if mask is None else multiply(samples, reshape(mask, (*grid, 1)))
 
-    by_channel = transpose(reshape(samples, (images, taps, pixels, channels // offset_groups)), (0, 3, 1, 2))
-    depth, outputs = channels // groups * taps, filters.shape[0]
-    y = matmul(
-        reshape(filters, (groups, outputs // groups, depth)), reshape(by_channel, (batch, groups, depth, pixels))
+    # With a row of samples for each tap, what is left is a convolution whose window is one column.
+    by_group = transpose(reshape(samples, (batch, offset_groups, taps, pixels, samples.shape[-1])), (0, 2, 3, 1, 4))
+    column = Window((taps, 1), (1, 1), (1, 1), ((0, 0), (0, 0)))
+    y = conv(
+        reshape(by_group, (batch, taps, pixels, channels)),
+        reshape(filters, (*filters.shape[:2], taps, 1)),
+        column,
+        groups,
     )
-    return reshape(y, (batch, outputs, *result))
+    return move_axis(reshape(y, (batch, *result, filters.shape[0])), -1, 1)

@@ -7,16 +7,16 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import ModelError, UnsupportedError
-from tensorkiln.core.symbolic import Size
+from tensorkiln.core.symbolic import Shape, Size
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites.activations import clip
 from tensorkiln.ops.composites.grids import positions
 from tensorkiln.ops.composites.indexing import pick
 from tensorkiln.ops.composites.resize import Interpolation, filter_weight
-from tensorkiln.ops.composites.shaping import split, unsqueeze
+from tensorkiln.ops.composites.shaping import require_sizes, split, unsqueeze
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.elementwise import absolute, add, cast, divide, floor, multiply, subtract, where
-from tensorkiln.ops.primitives.reindex import reshape
+from tensorkiln.ops.primitives.reindex import reshape, with_shape
 
 Border: TypeAlias = Literal["zeros", "border", "reflection"]
 
@@ -42,6 +42,20 @@ def grid_sample(x: Value, grid: Value, interpolation: Interpolation, border: Bor
         span, start = _extent(at, size, align_corners)
         pixels.append(add(multiply(multiply(add(at, 1), 0.5), span), start))
     return sample_at(x, pixels, interpolation, border, align_corners)
+
+
+def affine_grid(theta: Value, batch: Size, space: Shape, align_corners: bool) -> Value:
+    """The grid on which `grid_sample` applies `[batch, axes, axes + 1]` matrices to the coordinates of an image."""
+    graph, count = theta.graph, len(space)
+    require_sizes(graph, space)
+    theta = with_shape(theta, (batch, count, count + 1), f"{theta.type} does not fit {batch} images of {list(space)}")
+    *factors, grid = (reshape(column, (batch, *[1] * count, count)) for column in split(theta, 2, [1] * (count + 1)))
+    for axis, (size, factor) in enumerate(zip(space, reversed(factors), strict=True), 1):
+        at = cast(positions(graph, size, axis, count + 2), theta.dtype)
+        span, start = _extent(at, size, align_corners)
+        coordinate = subtract(divide(multiply(subtract(at, start), 2), ew.maximum(span, 1)), 1)
+        grid = add(multiply(coordinate, factor), grid)
+    return grid
 
 
 def sample_at(

@@ -7,9 +7,9 @@ import numpy as np
 from tensorkiln.core.dtypes import I64, Array, DType
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.indexing import flatten
-from tensorkiln.core.symbolic import Size, product
+from tensorkiln.core.symbolic import Size, product, symbols_of
 from tensorkiln.graph.graph import Value
-from tensorkiln.kernel.algorithm import Reducer
+from tensorkiln.kernel.algorithm import Reducer, axes_of
 from tensorkiln.ops.analysis.limits import are_positions
 from tensorkiln.ops.composites.grids import full, positions
 from tensorkiln.ops.composites.shaping import along_axis, from_either_end, require_sizes, split, unsqueeze
@@ -28,6 +28,10 @@ from tensorkiln.ops.primitives.elementwise import (
 from tensorkiln.ops.primitives.movement import Gather
 from tensorkiln.ops.primitives.reduce import reduce
 from tensorkiln.ops.primitives.reindex import Reindex, broadcast_to, reindex, reshape
+from tensorkiln.ops.primitives.search import Search
+
+_MOST_SLOTS_A_KEY = 8
+"""Keys that lie this close together index a table directly."""
 
 
 def take(x: Value, indices: Value, axis: int) -> Value:
@@ -104,18 +108,36 @@ def checked_along_axis(x: Value, indices: Value, axis: int, message: str) -> Val
         raise ModelError(message)
     for other in set(range(x.rank)) - {axis}:
         x.graph.require(x.shape[other] - indices.shape[other], message)
-    return checked(indices, x.shape[axis])
+    length = x.shape[axis]
+    if indices.data is not None or are_positions(indices, length):
+        return checked(indices, length)
+    # These are as many as the elements, so the check and the wrapping each read them, and neither stores them.
+    indices, message = cast(indices, I64), f"an index is out of range for an axis of size {length}"
+    require_valid(subtract(indices, x.graph.sizes(-length)), 2 * length, message)
+    return _wrapped(indices, length)
 
 
 def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
     """`result[i, j, k] = x[i, indices[i, j, k], k]`, for axis 1."""
     message = f"the indices {indices.type} do not fit {x.type}"
-    return pick_along_axis(x, checked_along_axis(x, indices, axis, message), axis)
+    rank, steady = indices.rank, _repeated_axes(indices) if indices.rank == x.rank else set()
+    while rank > axis + 1 and rank - 1 in steady and indices.shape[rank - 1] == x.shape[rank - 1]:
+        rank -= 1
+    first = reindex(indices, (*indices.shape[:rank], *[1] * (indices.rank - rank)), lambda *i: i)
+    return pick_along_axis(x, reshape(checked_along_axis(x, first, axis, message), indices.shape[:rank]), axis)
+
+
+def _repeated_axes(x: Value) -> set[int]:
+    """Those along which it is a broadcast."""
+    if not isinstance(x.op, Reindex):
+        return set()
+    used = {symbol for at in x.op.indices for symbol in symbols_of(at)}
+    return {number for number, axis in enumerate(axes_of(x.shape)) if axis not in used}
 
 
 def pick_along_axis(x: Value, indices: Value, axis: int) -> Value:
-    """`take_along_axis`, for indices that are valid."""
-    coordinates = [positions(x.graph, size, other, x.rank) for other, size in enumerate(indices.shape)]
+    """`take_along_axis`, for indices that are valid. If they lack the last axes, they pick whole slices."""
+    coordinates = [positions(x.graph, size, other, indices.rank) for other, size in enumerate(indices.shape)]
     return pick(x, [*coordinates[:axis], indices, *coordinates[axis + 1 :]])
 
 
@@ -150,14 +172,21 @@ def one_hot(indices: Value, classes: Size, axis: int, wrap: bool = True) -> Valu
 
 
 def look_up(x: Value, keys: Array, values: Array, default: float) -> Value:
-    """For each element, the value of the first key that equals it, by a binary search. No key may be NaN."""
+    """For each element, the value of the first key that equals it. No key may be NaN."""
     if x.dtype.is_float:
         # As integers, keys are safe from the options that round weights. Only zero has two patterns of bits.
         bits = DType(f"int{x.dtype.bits}")
         x, keys = where(equal(x, 0), 0, bitcast(x, bits)), np.where(keys == 0, 0, keys.view(bits.numpy))
     graph, (distinct, first) = x.graph, np.unique(keys, return_index=True)
-    table, place = graph.constant(distinct), full(graph.constant(0, I64), x.shape)
-    for power in reversed(range((len(distinct) - 1).bit_length())):
-        further = add(place, 1 << power)  # If this is past the end, a gather reads the last key.
-        place = where(less_equal(pick(table, [further]), x), further, place)
-    return where(equal(pick(table, [place]), x), pick(graph.constant(values[first]), [place]), default)
+    if not len(distinct):
+        return full(graph.constant(np.array(default, values.dtype)), x.shape)
+    low, span = int(distinct[0]), int(distinct[-1]) - int(distinct[0]) + 1
+    if x.dtype == I64 and span <= _MOST_SLOTS_A_KEY * len(distinct):
+        # The table has the default at both ends. A difference that wraps around still falls outside the keys.
+        table = np.full(span + 2, default, values.dtype)
+        table[distinct - low + 1] = values[first]
+        return pick(graph.constant(table), [add(subtract(x, low), 1)])
+    row = reshape(x, (1, x.type.elements))
+    place = reshape(graph.add(Search(counts_equal=False), graph.constant(distinct[None]), row), x.shape)
+    is_found = equal(pick(graph.constant(distinct), [place]), x)
+    return where(is_found, pick(graph.constant(values[first]), [place]), default)

@@ -87,7 +87,7 @@ def _eliminate(x: Value, at: Value) -> Value:
     row, column = (positions(x.graph, x.shape[axis], axis, x.rank) for axis in (down, across))
     best = position_of(Reducer.MAX, ew.where(ew.less(row, at), -1, ew.absolute(_line(x, at, across))), down)
     source = ew.where(ew.equal(row, at), best, ew.where(ew.equal(row, best), at, row))
-    x = pick_along_axis(x, broadcast_to(source, x.shape), down)
+    x = pick_along_axis(x, squeeze(broadcast_to(source, (*x.shape[:-1], 1)), [across]), down)
     # Negating one of two swapped rows keeps the determinant, as well as the solution.
     x = ew.where(ew.less(row, source), ew.negate(x), x)
     pivot_row = _line(x, at, down)

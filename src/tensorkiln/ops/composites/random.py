@@ -11,10 +11,11 @@ from tensorkiln.core.symbolic import Shape, Size, product
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.composites.grids import positions
-from tensorkiln.ops.composites.shaping import require_sizes, squeeze, unsqueeze
-from tensorkiln.ops.composites.statistics import position_of
+from tensorkiln.ops.composites.shaping import require_sizes
 from tensorkiln.ops.primitives import elementwise as ew
-from tensorkiln.ops.primitives.reindex import reshape
+from tensorkiln.ops.primitives.reindex import reshape, slice_axis
+from tensorkiln.ops.primitives.scan import scan
+from tensorkiln.ops.primitives.search import Search
 
 _FRACTION_BITS = {F32: 23, F64: 52}
 # The constants of SplitMix64 (Steele, Lea and Flood).
@@ -55,8 +56,10 @@ def normal(graph: Graph, key: Value | int, shape: Shape, dtype: DType) -> Value:
     return ew.multiply(radius, ew.cos(ew.multiply(uniform(graph, other, shape, dtype), 2 * math.pi)))
 
 
-def categorical(key: Value | int, logits: Value, count: Size) -> Value:
-    """`count` classes for each row. With Gumbel noise added, the largest logit falls as the softmax says."""
-    batch, classes = logits.shape
-    noise = ew.log(ew.negate(ew.log(uniform(logits.graph, key, (batch, count, classes), logits.dtype))))
-    return squeeze(position_of(Reducer.MAX, ew.subtract(unsqueeze(logits, [1]), noise), 2), [2])
+def categorical(key: Value | int, weights: Value, count: Size) -> Value:
+    """`count` classes for each row, in proportion to its weights: where fractions of their total fall among them."""
+    graph, (batch, classes) = weights.graph, weights.shape
+    graph.require(classes - 1, "there must be a class to draw")
+    running = scan(Reducer.SUM, ew.cast(weights, F64), 1)
+    points = ew.multiply(uniform(graph, key, (batch, count), F64), slice_axis(running, 1, classes - 1, 1))
+    return graph.add(Search(counts_equal=False), running, points)

@@ -1,9 +1,5 @@
 """Pooling bilinear samples of regions of an image into a fixed number of bins."""
 
-from typing import NamedTuple
-
-import numpy as np
-
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import I64
 from tensorkiln.core.errors import ModelError
@@ -11,21 +7,12 @@ from tensorkiln.core.symbolic import Size
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.composites.grids import full, positions
-from tensorkiln.ops.composites.indexing import pick, require_valid
-from tensorkiln.ops.composites.shaping import along_axis, split, squeeze, unsqueeze
+from tensorkiln.ops.composites.indexing import require_valid
+from tensorkiln.ops.composites.shaping import along_axis, split, unsqueeze
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.reduce import reduce
-from tensorkiln.ops.primitives.reindex import broadcast_to
-
-
-class _Taps(NamedTuple):
-    """The pixels that one axis contributes: `[regions, bins, taps]`, with two taps for each sample."""
-
-    pixel: Value
-    weight: Value
-    is_inside: Value
-    is_used: Value
-    """Regions differ in how many samples they have, and all get room for the most."""
+from tensorkiln.ops.primitives.regions import PoolRegions
+from tensorkiln.ops.primitives.reindex import reshape
 
 
 def roi_align(
@@ -41,25 +28,21 @@ def roi_align(
         raise ModelError(message)
     if min(bins) < 1 or samples < 0:
         raise ModelError("the output size must be positive, and the sampling ratio not negative")
-    images = unsqueeze(along_axis(ew.cast(images, I64), regions, 0), [2, 3, 4])
+    images = reshape(along_axis(ew.cast(images, I64), regions, 0), regions.shape[:1])
     require_valid(images, x.shape[0], f"a region's image is not in a batch of {x.shape[0]}")
     corners = unsqueeze(ew.subtract(regions, 0.5) if half_pixel else regions, [2])
     left, top, right, bottom = split(corners, 1, [1] * 4)
 
-    def along(start: Value, stop: Value, axis: int) -> tuple[_Taps, Value]:
+    def along(start: Value, stop: Value, axis: int) -> tuple[Value, list[Value]]:
         graph.require(x.shape[1 + axis] - 1, "cannot sample an empty image")
         length = ew.subtract(stop, start) if half_pixel else ew.maximum(ew.subtract(stop, start), 1)
         step = ew.divide(length, bins[axis])
         count, most = _sample_counts(step, samples)
-        taps = _taps(start, step, count, bins[axis], most, x.shape[1 + axis])
-        return _Taps(*(unsqueeze(part, [2 - axis, 4 - axis, 5]) for part in taps)), count
+        used = reshape(ew.multiply(ew.cast(count, I64), 2), images.shape)
+        return count, [used, *_taps(start, step, count, bins[axis], most, x.shape[1 + axis])]
 
-    (rows, high), (columns, wide) = along(top, bottom, 0), along(left, right, 1)
-    pixels = pick(x, [images, squeeze(rows.pixel, [5]), squeeze(columns.pixel, [5])])
-    terms = ew.multiply(ew.multiply(rows.weight, columns.weight), pixels)
-    terms = ew.where(ew.bit_and(rows.is_inside, columns.is_inside), terms, 0)
-    terms = ew.where(ew.bit_and(rows.is_used, columns.is_used), terms, 0 if average else -np.inf)
-    pooled = squeeze(reduce(Reducer.SUM if average else Reducer.MAX, terms, [3, 4]), [3, 4])
+    (high, rows), (wide, columns) = along(top, bottom, 0), along(left, right, 1)
+    pooled = graph.add(PoolRegions(Reducer.SUM if average else Reducer.MAX), x, images, *rows, *columns)
     count = unsqueeze(ew.multiply(high, wide), [3])
     return ew.divide(pooled, ew.maximum(count, 1)) if average else ew.where(ew.less(0, count), pooled, 0)
 
@@ -72,7 +55,8 @@ def _sample_counts(step: Value, samples: int) -> tuple[Value, Size]:
     return count, step.graph.measure(ew.maximum(reduce(Reducer.MAX, ew.cast(count, I64), [0]), 1), "samples")
 
 
-def _taps(start: Value, step: Value, count: Value, bins: int, most: Size, length: Size) -> _Taps:
+def _taps(start: Value, step: Value, count: Value, bins: int, most: Size, length: Size) -> tuple[Value, Value]:
+    """The pixels and the weights on one axis, `[regions, bins, taps]`, with two taps for each sample."""
     graph, dtype = start.graph, start.dtype
     tap = positions(graph, 2 * most, 2, 3)
     sample, is_upper = ew.cast(ew.divide(tap, 2), dtype), ew.equal(ew.bit_and(tap, 1), 1)
@@ -84,4 +68,4 @@ def _taps(start: Value, step: Value, count: Value, bins: int, most: Size, length
     below = ew.floor(at)
     pixel = ew.where(is_upper, ew.minimum(ew.add(below, 1), last), below)
     weight = ew.where(is_upper, ew.subtract(at, below), ew.subtract(1, ew.subtract(at, below)))
-    return _Taps(ew.cast(pixel, I64), weight, is_inside, broadcast_to(ew.less(sample, count), at.shape))
+    return ew.cast(ew.where(is_inside, pixel, -1), I64), weight

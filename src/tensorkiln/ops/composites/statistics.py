@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.core.dtypes import F64, I64
+from tensorkiln.core.dtypes import F32, F64, I64
 from tensorkiln.core.errors import ModelError
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.composites.arithmetic import power
 from tensorkiln.ops.composites.grids import full, positions
 from tensorkiln.ops.primitives import elementwise as ew
-from tensorkiln.ops.primitives.reduce import ArgReduce, reduce
+from tensorkiln.ops.primitives.reduce import ArgReduce, LogSoftmax, reduce
 
 
 def magnitude_to_the(x: Value, p: int) -> Value:
@@ -33,6 +33,8 @@ def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 
 
 def log_softmax(x: Value, axis: int) -> Value:
+    if axis == x.rank - 1 and x.dtype == F32:
+        return x.graph.add(LogSoftmax(), x)
     shifted = ew.subtract(x, reduce(Reducer.MAX_NUMBER, x, [axis]))
     return ew.subtract(shifted, ew.log(reduce(Reducer.SUM, ew.exp(shifted), [axis])))
 

@@ -12,9 +12,10 @@ from tensorkiln.ops.composites.selection import coordinates_of
 from tensorkiln.ops.composites.shaping import pad_or_crop, require_sizes
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.movement import pad, padded_shape
+from tensorkiln.ops.primitives.overlap import OverlapAdd
 from tensorkiln.ops.primitives.reduce import reduce
 from tensorkiln.ops.primitives.reindex import reindex, reshape
-from tensorkiln.ops.primitives.scatter import put, put_along_axis
+from tensorkiln.ops.primitives.scatter import put_along_axis
 from tensorkiln.ops.primitives.window import Window, pool
 
 
@@ -76,9 +77,7 @@ def fold(patches: Value, space: Shape, window: Window) -> Value:
         graph.require(room, message)
     graph.require_equal(patches.shape[1], channels * taps, message)
     graph.require_equal(patches.shape[2], product(counts), message)
-    terms = taps * product(counts)
-    places = reshape(_under_taps(_numbered(graph, padded), window, counts), (1, 1, terms))
-    zeros = full(graph.constant(0, patches.dtype), (batch, channels, product(padded)))
-    sums = put(zeros, places, reshape(patches, (batch, channels, terms)), 2, "add")
+    terms = reshape(patches, (batch * channels, *window.size, *counts))
+    sums = graph.add(OverlapAdd(padded, window.strides, window.dilations), terms)
     crop = [(0, 0), (0, 0), *((-before, -after) for before, after in window.padding)]
     return pad_or_crop(reshape(sums, (batch, channels, *padded)), crop)

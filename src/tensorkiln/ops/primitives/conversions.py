@@ -16,7 +16,7 @@ from tensorkiln.kernel.conversions import Rounding
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.elementwise import Elementwise
 
-__all__ = ["Rounding", "convert", "held_as", "is_held_wide", "rounded_to_odd", "widened"]
+__all__ = ["Rounding", "convert", "converts_float16", "held_as", "is_held_wide", "rounded_to_odd", "widened"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +31,11 @@ def held_as(x: Value, dtype: DType) -> Value:
 
 def is_held_wide(x: Value) -> bool:
     return isinstance(x.op, _Held)
+
+
+def converts_float16(x: Value) -> bool:
+    """Whether it is a plain conversion between float32 and float16."""
+    return x.op in (_widening(F16), _narrowing(F16, False), _narrowing(F16, False, _Held))
 
 
 def widened(x: Value) -> Value:

@@ -212,6 +212,25 @@ def softmax(x: Value, axis: int) -> Value:
 
 
 @dataclass(frozen=True)
+class LogSoftmax(Primitive):
+    """Over the last axis, in float32."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+    def evaluate(self, dimensions: Dimensions, *operands: Array) -> Array:
+        shifted = operands[0].astype(np.float64) - operands[0].max(-1, keepdims=True, initial=-np.inf)
+        return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+
+    def algorithm(self, *operands: Tensor) -> Stage:
+        (x,) = operands
+        peak = _over_row("peak", Reducer.MAX_NUMBER, x.shape, lambda *i: x[i])
+        total = _over_row("total", Reducer.SUM, x.shape, lambda *i: maths.exp_nonpositive(x[i] - peak[i[:-1]]))
+        excess = compute("excess", total.shape, lambda *row: maths.log(total[row]))
+        return compute("log_softmax", x.shape, lambda *i: x[i] - peak[i[:-1]] - excess[i[:-1]])
+
+
+@dataclass(frozen=True)
 class Normalize(Primitive):
     """Divides each row by its root mean square, after taking off its mean if `centered`.
 

@@ -13,7 +13,18 @@ import numpy as np
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.indexing import evaluate_over, flatten, stride_along, unflatten
-from tensorkiln.core.symbolic import Shape, Size, Substitution, at_most, maximum, minimum, product, symbols_of, terms_of
+from tensorkiln.core.symbolic import (
+    Quotient,
+    Shape,
+    Size,
+    Substitution,
+    at_most,
+    maximum,
+    minimum,
+    product,
+    symbols_of,
+    terms_of,
+)
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.types import Dimensions, TensorType
 from tensorkiln.kernel.algorithm import Stage, Tensor, axes_of, define
@@ -118,7 +129,21 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
     new = tuple(shape)
     message = f"cannot reshape {x.type} to [{', '.join(map(str, new))}]"
     x.graph.require_equal(x.type.elements, product(new), message)
+    if (rounded := _as_multiples(x.shape, new)) != x.shape:
+        x = respell(x, rounded)
     return apply_map(x, Reindex(new, _same_position(new, x.shape), _same_position(x.shape, new)))
+
+
+def _as_multiples(old: Shape, new: Shape) -> Shape:
+    """The old shape with `k * (n // k)` for each `n` that the new one splits so, as `[h // 2, 2, w // 2, 2]` does.
+
+    None is larger than before, so if their product is the same, each is. Positions then need no division by `n`.
+    """
+    if product(old) == product(new):
+        return old
+    parts = {size.left: size * size.right for size in new if isinstance(size, Quotient)}
+    rounded = tuple(parts.get(size, size) for size in old)
+    return rounded if product(rounded) == product(new) else old
 
 
 def _same_position(shape: Shape, other: Shape) -> Shape:

@@ -15,3 +15,18 @@ class Stepwise(Primitive):
     def parallel_algorithm(self, *operands: Tensor) -> Stage:
         """The result for a GPU: more work may be done, so that no thread has a long chain of updates."""
         return self.algorithm(*operands)
+
+
+class RowByRow(Stepwise):
+    """It treats each row by itself, and the rows are the leading axes of every stage that it makes.
+
+    So a CPU's task takes its rows through all those stages, in its own scratch.
+    """
+
+    @abstractmethod
+    def row_axes(self, *operands: Tensor) -> int:
+        """How many there are: at least one."""
+
+    def algorithm_across_rows(self, *operands: Tensor) -> Stage | None:
+        """One in which all rows take the same steps, so that they can be a vector's lanes, if that is the faster."""
+        return None

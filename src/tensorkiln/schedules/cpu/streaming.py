@@ -1,48 +1,21 @@
-"""The families that pass over their data once or twice: elementwise work, reductions, and row-wise norms."""
+"""The families that pass over their data once or twice: reductions, and row-wise norms."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-from tensorkiln.core.symbolic import Size, ceil_div
+from tensorkiln.core.symbolic import ceil_div
 from tensorkiln.kernel.algorithm import Stage, extent_of, tensors_behind
 from tensorkiln.kernel.expr import walk
-from tensorkiln.kernel.schedule import Loop, Schedule, Tail
-from tensorkiln.schedules.access import Access
+from tensorkiln.kernel.schedule import Schedule, Tail
+from tensorkiln.schedules.access import without_divisions
 from tensorkiln.schedules.costs import blocks, sized
 from tensorkiln.schedules.cpu.moves import spread
 from tensorkiln.schedules.family import Streaming
 from tensorkiln.schedules.vectors import CHAINS, unrolled_vectors, vector_total
 
 _FEWEST_LANES = 4
-
-
-@dataclass(frozen=True)
-class Map(Streaming):
-    """Elementwise work and data movement."""
-
-    name = "map"
-
-    def schedule(self, config: float) -> Schedule:
-        out = self.epilogue.after(self.core)
-        s, access = Schedule(out), Access(out)
-        assert out.scatter
-        loops = [(loop, axis) for loop, axis in zip(s.loops(out), out.axes, strict=True) if axis.high != 0]
-        if not loops:
-            return s
-        s.reorder(*(loop for loop, _ in loops), *(loop for loop in s.loops(out) if loop not in dict(loops)))
-        runs: list[tuple[Loop, Size]] = []
-        for place, (loop, axis) in enumerate(loops):
-            if place and access.is_one_run(loops[place - 1][1], axis, out.scatter.offset):
-                runs[-1] = (s.fuse(runs[-1][0], loop), runs[-1][1] * extent_of(axis))
-            else:
-                runs.append((loop, extent_of(axis)))
-        lanes = min(self.lanes(node.dtype) for node in access.nodes if node is access.body or node.dtype.is_float)
-        vectors, lane = s.vectorize(runs[-1][0], lanes)
-        s.reorder(*(loop for loop in s.loops(out) if loop is not lane), lane)
-        spread(s, [*runs[:-1], (vectors, ceil_div(runs[-1][1], lanes))], (2 + len(access.nodes) / 3) / config)
-        return s
 
 
 @dataclass(frozen=True)
@@ -93,12 +66,15 @@ class Rows(Streaming):
     source_is_view: bool
 
     def schedule(self, config: float) -> Schedule:
-        out, lanes = self.epilogue.after(self.core), self.lanes(self.core.dtype)
+        rank, lanes = len(self.core.axes), self.lanes(self.core.dtype)
+        out = without_divisions(self.epilogue.after(self.core), first_axis=rank - 1).stage
         s = Schedule(out)
-        *rows, along = s.loops(out)
-        s.vectorize(along, lanes)
+        rows = s.loops(out)[: rank - 1]
+        s.vectorize(s.loops(out)[-1], lanes)
         stages = self._stored_stages()
-        cycles = 30 + sized(out.shape[-1]) / lanes * (sum(len(list(walk(stage.body))) for stage in stages) / 4 + 2)
+        cycles = 30 + sized(self.core.shape[-1]) / lanes * (
+            sum(len(list(walk(stage.body))) for stage in stages) / 4 + 2
+        )
         at = spread(s, list(zip(rows, out.shape, strict=False)), cycles / config)
         for stage in stages:
             if at:
@@ -107,7 +83,7 @@ class Rows(Streaming):
                 s.compute_root(stage)
             if stage.reducer:
                 vector_total(s, stage, lanes)
-            elif len(stage.axes) == len(out.axes):
+            elif len(stage.axes) == rank:
                 s.vectorize(s.loops(stage)[-1], lanes)
         return s
 

@@ -3,7 +3,6 @@
 from tensorkiln.frontend.onnx.registry import register
 
 _FIRST_OPSETS = {
-    "AffineGrid": 20,
     "Attention": 23,
     "BlackmanWindow": 17,
     "CausalConvWithState": 27,

@@ -10,6 +10,7 @@ from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ops.composites import random
 from tensorkiln.ops.primitives.conversions import convert, widened
 from tensorkiln.ops.primitives.elementwise import add, cast, less, multiply
+from tensorkiln.ops.primitives.reduce import softmax
 
 _LIMITS = "The same numbers on every run, and in every pass of a loop."
 
@@ -77,4 +78,4 @@ def bernoulli(chances: Value, *, node: Node, dtype: DType | None = None, seed: f
 def multinomial(
     logits: Value, *, node: Node, dtype: DType = I32, sample_size: int = 1, seed: float | None = None
 ) -> Value:
-    return convert(random.categorical(_key(node, seed), logits, sample_size), dtype)
+    return convert(random.categorical(_key(node, seed), softmax(logits, 1), sample_size), dtype)

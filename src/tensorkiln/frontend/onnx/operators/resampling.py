@@ -1,4 +1,4 @@
-"""Resize, Upsample, which it replaced, and GridSample."""
+"""Resize, Upsample, which it replaced, and sampling on grids."""
 
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
@@ -13,7 +13,7 @@ from tensorkiln.frontend.inputs import not_known
 from tensorkiln.frontend.onnx.registry import Floats, Ints, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.analysis.measured import scalars_of
-from tensorkiln.ops.composites.grid_sample import Border, grid_sample
+from tensorkiln.ops.composites.grid_sample import Border, affine_grid, grid_sample
 from tensorkiln.ops.composites.resize import (
     Alignment,
     Interpolation,
@@ -113,3 +113,10 @@ def sample_grid(
 ) -> Value:
     interpolation: Interpolation = "nearest" if mode == "nearest" else "linear" if "linear" in mode else "cubic"
     return move_axis(grid_sample(move_axis(x, 1, -1), grid, interpolation, padding_mode, align_corners), -1, 1)
+
+
+@translates("AffineGrid", 20)
+def make_affine_grid(theta: Value, size: Shape, *, align_corners: bool = False) -> Value:
+    if len(size) not in (4, 5):
+        raise ModelError(f"the size must be that of a batch of images or volumes, not {list(size)}")
+    return affine_grid(theta, size[0], size[2:], align_corners)

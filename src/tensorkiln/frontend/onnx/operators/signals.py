@@ -5,15 +5,14 @@ from tensorkiln.core.symbolic import Size
 from tensorkiln.frontend.onnx.registry import translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import fourier
+from tensorkiln.ops.composites.mel import mel_filters
 from tensorkiln.ops.composites.shaping import along_axis, unsqueeze
 from tensorkiln.ops.primitives.conversions import convert, widened
 from tensorkiln.ops.primitives.elementwise import multiply
 from tensorkiln.ops.primitives.primitive import normalize_axis
 
-_QUADRATIC = "A matrix product: time and memory grow with the square of the transform's length."
 
-
-@translates("DFT", 17, _QUADRATIC)
+@translates("DFT", 17)
 def dft_by_attribute(
     x: Value, length: Size | None = None, *, axis: int = 1, inverse: bool = False, onesided: bool = False
 ) -> Value:
@@ -30,7 +29,7 @@ def dft(
     return fourier.dft(x, axis, length, inverse, onesided)
 
 
-@translates("STFT", 17, _QUADRATIC)
+@translates("STFT", 17)
 def stft(
     signal: Value, step: int, window: Value | None = None, length: Size | None = None, *, onesided: bool = True
 ) -> Value:
@@ -48,5 +47,5 @@ def stft(
 def mel_weight_matrix(
     bands: Size, dft_length: Size, sample_rate: Value, lowest: Value, highest: Value, *, output_datatype: DType = F32
 ) -> Value:
-    filters = fourier.mel_filters(bands, dft_length, sample_rate, widened(lowest), widened(highest))
+    filters = mel_filters(bands, dft_length, sample_rate, widened(lowest), widened(highest))
     return convert(filters, output_datatype)

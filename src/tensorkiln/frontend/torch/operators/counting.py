@@ -7,7 +7,7 @@ import torch
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import F64, I64
 from tensorkiln.core.errors import UnsupportedError
-from tensorkiln.core.symbolic import Size, maximum
+from tensorkiln.core.symbolic import Size, maximum, product
 from tensorkiln.frontend.torch.operators.indexing import embedding
 from tensorkiln.frontend.torch.registry import Node, axis_of, translates
 from tensorkiln.frontend.torch.scalars import as_value
@@ -16,13 +16,15 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.composites import selection
 from tensorkiln.ops.composites.grids import full, positions
-from tensorkiln.ops.composites.indexing import pick, require_valid
+from tensorkiln.ops.composites.indexing import pick, require_valid, take_along_axis
 from tensorkiln.ops.composites.shaping import unsqueeze
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.reduce import reduce
 from tensorkiln.ops.primitives.reindex import broadcast_to, reindex, reshape, slice_axis
 from tensorkiln.ops.primitives.scan import scan
 from tensorkiln.ops.primitives.scatter import put
+from tensorkiln.ops.primitives.search import Search
+from tensorkiln.ops.primitives.sort import sort_keys
 
 
 def _flat(x: Value) -> Value:
@@ -48,15 +50,15 @@ def _owners(starts: Value, length: Size) -> Value:
 def search(
     edges: Value, x: Value, *, out_int32: bool, right: bool, side: str | None, sorter: Value | None = None, node: Node
 ) -> Value:
-    """Counts the edges below each element, so it needs them in no order."""
     first, second = (each.meta["val"] for each in node.source.args[:2])  # type: ignore[union-attr]
     common = element_type(torch.result_type(first, second)).wide
-    edges, x = ew.cast(unsqueeze(edges, [edges.rank - 1]), common), ew.cast(unsqueeze(x, [x.rank]), common)
-    is_above = ew.less(x, edges) if right or side == "right" else ew.less_equal(x, edges)
-    if common.is_float:  # A sort puts NaNs last, so those among the edges lie above every number.
-        is_above = ew.bit_or(is_above, ew.bit_and(ew.is_nan(edges), ew.bit_not(ew.is_nan(x))))
-    counts = reduce(Reducer.SUM, ew.cast(ew.bit_not(is_above), I64), [is_above.rank - 1])
-    return reshape(counts, x.shape[:-1])
+    edges = take_along_axis(edges, sorter, edges.rank - 1) if sorter else edges
+    rows = product(edges.shape[:-1])
+    # Keys put NaNs last, as the sort that ordered the edges did.
+    table, values = (sort_keys(ew.cast(each, common)) for each in (edges, x))
+    values = reshape(values, (rows, x.shape[-1] if edges.rank > 1 else x.type.elements))
+    counts = x.graph.add(Search(right or side == "right"), reshape(table, (rows, edges.shape[-1])), values)
+    return reshape(counts, x.shape)
 
 
 @translates("bucketize.Tensor")

@@ -127,7 +127,7 @@ def multinomial(weights: Value, count: Size, replacement: bool, *, node: Node) -
     message = "the weights of a multinomial must be finite, not negative, and not all zero"
     node.graph.add_check(reduce(Reducer.MIN, is_distribution, [0]), message)
     if replacement or count == 1:
-        drawn = random.categorical(_key(node), ew.log(rows), count)
+        drawn = random.categorical(_key(node), rows, count)
     else:
         # Each class arrives after an exponential time, at the rate of its weight.
         times = ew.negate(ew.log(_fractions(node, rows.shape, rows.dtype)))
