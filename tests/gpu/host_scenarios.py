@@ -186,7 +186,7 @@ def wrong_arrays_on_the_device_are_refused(settings):
 
 def a_timed_build_reads_events(settings):
     settings.kernel_nanoseconds = 10**6
-    native, marks = OpenModel(build("cuda", timed=True), 1), np.zeros((4, 2), np.int64)
+    native, marks = OpenModel(build("cuda", timed=True), 1), np.zeros((4, 3), np.int64)
     context, arrays = native.new_context(), [np.zeros(3, "f") for _ in range(4)]
     context.prepare([(3,)] * 2, {"n": 3})
     native.record(context, marks)
@@ -194,7 +194,8 @@ def a_timed_build_reads_events(settings):
         emulator.take_log()
         context.run(arrays[:2], arrays[2:])
     assert emulator.take_log() == "replay"
-    assert native.device_name == "Emulator 0" and (marks // 10**6).tolist() == [[0, 1], [1, 2], [2, 3], [3, 4]]
+    assert native.device_name == "Emulator 0"
+    assert marks.tolist() == [[n * 10**6, (n + 1) * 10**6, 1] for n in range(4)]
     native.close()
 
 

@@ -100,12 +100,6 @@ def test_pytorch_tensors_stay_on_the_gpu():
     assert_same({"y": y.cpu().numpy()}, onnxruntime_outputs(LAYER, feed))
 
 
-def test_what_has_no_schedule_is_refused_by_name():
-    source = parse("(float[9] x) => (int64[] z) { z = NonZero(x) }")
-    with pytest.raises(tk.UnsupportedError, match=r"no GPU schedule for a size that depends on data \('z'\)$"):
-        tk.compile(source, target="opencl")
-
-
 @needs_opencl
 def test_profile_times_kernels_by_the_devices_events(tmp_path):
     onnx.save(LAYER, tmp_path / "layer.onnx")

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from property_tests import seeds
-from tensorkiln.core.symbolic import minimum, symbol, typical
+from tensorkiln.core.symbolic import minimum, round_up, symbol, typical
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.plan.arena import Allocation, arrange
 from tensorkiln.plan.slots import Slots
@@ -37,7 +37,11 @@ def placed(allocations, m, n, thorough=False):
 
 def largest_live_set(allocations):
     return max(
-        sum(typical(each.aligned_bytes) for each in allocations if each.first_step <= step <= each.last_step)
+        sum(
+            typical(round_up(each.bytes, ALIGNMENT))
+            for each in allocations
+            if each.first_step <= step <= each.last_step
+        )
         for step in range(len(allocations))
     )
 

@@ -5,20 +5,23 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from json import dumps
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tensorkiln.cli import options
 from tensorkiln.cli.compile_flags import compiles
 from tensorkiln.cli.destinations import check_destination, refuse_outputs, write_text
-from tensorkiln.cli.display import format_bytes, format_seconds, print_json, print_table, show_progress
+from tensorkiln.cli.display import fit_names, format_bytes, format_seconds, print_json, print_table, show_progress
 from tensorkiln.cli.timings import print_timings
 from tensorkiln.compiler.options import Effect, Options
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.manifest import Footprint
 from tensorkiln.tools.dump import Dump
 from tensorkiln.tools.profile.compile_time import Timings
+
+if TYPE_CHECKING:
+    from tensorkiln.compiler.pipeline import Compilation
 
 
 @compiles(*Effect)
@@ -34,13 +37,16 @@ def command(
 ) -> None:
     """Compile a model into a bundle. That is a library, its header, its weights and an example."""
     start = time.perf_counter()
+    from tensorkiln.compiler.pipeline import compile_model
+
     check_destination("--trace", trace, *option_files, models=[source])
     if dump and dump.resolve().is_relative_to(folder.resolve()):
         raise typer.BadParameter(f"{dump} must be outside the bundle's folder, {folder}", param_hint="--dump")
     with show_progress() as display, ExitStack() as stack:
         progress = Dump(dump, display) if dump else display
         recorded = stack.enter_context(Timings(progress)) if timings or trace else None
-        bundle = options.compile_bundle(source, settings, recorded or progress)
+        compilation = compile_model(source, settings, recorded or progress)
+        bundle, shares = compilation.bundle, _shares(compilation)
         refuse_outputs("--trace", trace, folder, *(folder / name for name in bundle.manifest.file_names))
         with (recorded or progress).phase("save"):
             bundle.save(folder)
@@ -52,12 +58,30 @@ def command(
         sizes = {"library_bytes": len(bundle.library), "weights_bytes": bundle.weights.size}
         times: dict[str, object] = {"seconds": seconds, "timings": progress.seconds}
         times |= {"breakdown": recorded.to_json()} if timings and recorded else {}
-        print_json({"bundle": str(folder), **sizes, **times, "manifest": bundle.manifest.to_json()})
+        print_json(
+            {"bundle": str(folder), **sizes, **times, "providers": shares, "manifest": bundle.manifest.to_json()}
+        )
         return
     print(f"Compiled {bundle.manifest.name} into {folder} in {format_seconds(seconds)}.")
     print_summary(bundle)
+    for provider, nodes in shares.items():
+        lead = f"{len(nodes)} node{'s' * (len(nodes) != 1)} went to {provider}: "
+        print(lead + fit_names(nodes, len(lead)))
+    if bundle.manifest.providers and not shares:
+        print("The CPU takes its decisions: branches, loops, and sizes that depend on the data.")
     if timings and recorded:
         print_timings(recorded)
+
+
+def _shares(compilation: "Compilation") -> dict[str, list[str]]:
+    """The source's nodes that each provider runs, but for the target's own back end."""
+    from tensorkiln.compiler.partitions import partitions_of
+
+    optimized, device, shares = compilation.optimized, compilation.target.device, dict[str, list[str]]()
+    for partition in partitions_of(optimized.graph, optimized.groups, device):
+        if partition.provider != device and partition.nodes:
+            shares[partition.provider] = list(dict.fromkeys([*shares.get(partition.provider, ()), *partition.nodes]))
+    return shares
 
 
 def print_footprint(needs: Footprint) -> None:

@@ -96,7 +96,8 @@ def _reader(name: str, declaration: Declaration) -> tuple[list[inspect.Parameter
     spelling = _SPELLINGS[declaration.form]
     kind: Any = spelling.type or StrEnum(name, declaration.choices)
     spelled = declaration.flag or f"--{name.replace('_', '-')}"
-    flag = typer.Option(spelled, metavar=spelling.metavar, help=declaration.help + spelling.hint)
+    metavar = "|".join(declaration.choices) if declaration.choices and spelling.metavar else spelling.metavar
+    flag = typer.Option(spelled, metavar=metavar, help=declaration.help + spelling.hint)
     parameter = inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag]
     )

@@ -10,7 +10,7 @@ from tensorkiln.compiler.options import Effect, Options
 
 if TYPE_CHECKING:
     from tensorkiln.frontend.protocol import Port
-    from tensorkiln.tools.inspection import Inspection
+    from tensorkiln.tools.inspection import FusedGroup, Inspection
 
 
 @compiles(Effect.GRAPH, Effect.PICTURES)
@@ -42,8 +42,10 @@ def print_inspection(inspection: "Inspection") -> None:
         return
 
     print(f"\nKernels ({len(inspection.kernels)}), with the nodes fused into each")
-    taken = max((len(kernel.name) for kernel in inspection.kernels), default=0) + 4
-    print_table([(f"  {kernel.name}", fit_names(kernel.nodes, taken)) for kernel in inspection.kernels], text_columns=2)
+    _print_groups(inspection.kernels)
+    if inspection.partitions:
+        print(f"\nPartitions ({len(inspection.partitions)}), with who runs each")
+        _print_groups(inspection.partitions)
     misses: dict[str, list[str]] = {}
     for miss in inspection.near_misses:
         misses.setdefault(f"Did not {miss.rule.replace('_', ' ')}: {miss.reason}.", []).extend(miss.nodes)
@@ -53,6 +55,11 @@ def print_inspection(inspection: "Inspection") -> None:
         print_wrapped(reason, "  - ")
         print(f"    {fit_names(nodes, 4)}")
     print("\nEverything in it is supported.")
+
+
+def _print_groups(groups: "list[FusedGroup]") -> None:
+    taken = max((len(group.name) for group in groups), default=0) + 4
+    print_table([(f"  {group.name}", fit_names(group.nodes, taken)) for group in groups], text_columns=2)
 
 
 def _row(role: str, port: "Port") -> tuple[str, str, str]:

@@ -79,7 +79,7 @@ def command(
         ceilings = measure_ceilings(threads, progress, seconds) if has_ceilings else None
         with blaming_samples(feed, given):
             report = (
-                profile_on_device(compilation, feed, seconds, progress)
+                profile_on_device(compilation, feed, seconds, progress, threads)
                 if ceilings is None
                 else profile(compilation, feed, threads, ceilings, seconds, progress)
             )
@@ -136,8 +136,25 @@ def _show_device(
     if rest:
         took = format_seconds(sum(kernel.seconds for kernel in rest))
         print(f"... and {len(rest)} more, which take {took}. --top and --json show them.")
+    _print_partitions(report)
     if batches:
         print_batches(batches)
+
+
+def _print_partitions(report: "DeviceProfile") -> None:
+    if report.partitions:
+        print("\nPartitions")
+        rows = [(f"  {x.provider}", format_seconds(x.seconds), fit_names(x.nodes, 26)) for x in report.partitions]
+        print_table(rows, text_columns=3)
+    if report.transfers:
+        print(f"\nTransfers between them take {format_seconds(sum(each.seconds for each in report.transfers))}")
+        print_table(
+            [
+                (f"  {x.direction}", f"{x.calls} of {format_bytes(x.bytes)}", format_seconds(x.seconds))
+                for x in report.transfers
+            ],
+            text_columns=1,
+        )
 
 
 def _parse_batches(text: str | None) -> list[int]:

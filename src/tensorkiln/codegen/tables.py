@@ -99,7 +99,7 @@ def _tensor(port: Port) -> str:
 
 
 def _program(calls: Sequence[Call]) -> str:
-    buffers = [_location(location) for call in calls for location in call.buffers]
+    buffers = [print_location(location) for call in calls for location in call.buffers]
     sizes = [slot for call in calls for slot in call.sizes]
     starts = zip(_starts(call.buffers for call in calls), _starts(call.sizes for call in calls), strict=True)
     rows = [_braces(call.function, *start, call.tasks) for call, start in zip(calls, starts, strict=True)]
@@ -116,7 +116,7 @@ def _program(calls: Sequence[Call]) -> str:
 
 
 def _action(action: Action) -> str:
-    places = map(_location, (action.source, action.destination, action.counter))
+    places = map(print_location, (action.source, action.destination, action.counter))
     return _braces(
         f"TK_{action.verb.name}", action.a, action.b, action.capacity, action.unknown, c_string(action.message), *places
     )
@@ -127,8 +127,8 @@ def _starts(lists: Iterable[Sequence[object]]) -> list[int]:
     return list(accumulate(map(len, lists), initial=0))[:-1]
 
 
-def _location(location: Location) -> str:
-    return _braces(f"TK_{location.space.name}", location.index)
+def print_location(location: Location) -> str:
+    return _braces(f"TK_{location.space.name}", int(location.on_host), location.index)
 
 
 def _int64(number: int) -> str:

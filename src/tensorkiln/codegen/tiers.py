@@ -19,6 +19,8 @@ class Tier:
     """On a GPU, the size of each one's blocks, ..."""
     shared_bytes: Mapping[str, int] = field(default_factory=dict)
     """... and the shared memory that a launch must give each block, if any."""
+    host_functions: Mapping[str, str] = field(default_factory=dict)
+    """The definitions of the kernels that run on the CPU beside that GPU."""
 
 
 def combine(tiers: Sequence[Tier], name: str) -> list[Tier]:
@@ -32,7 +34,7 @@ def combine(tiers: Sequence[Tier], name: str) -> list[Tier]:
 def _renamed(tier: Tier, extended: Sequence[Tier], name: str) -> Tier:
     """`extended` ends with the tier itself."""
     owners = {old: next(each for each in extended if old in each.functions) for old in tier.functions}
-    symbols = {old: _symbol(old, name, owner.target) for old, owner in owners.items()}
+    symbols = {old: qualified_symbol(old, name, owner.target) for old, owner in owners.items()}
     functions = qualified({old: text for old, text in tier.functions.items() if owners[old] is tier}, name, tier.target)
 
     def calls(program: Sequence[Call]) -> tuple[Call, ...]:
@@ -43,9 +45,9 @@ def _renamed(tier: Tier, extended: Sequence[Tier], name: str) -> Tier:
 
 def qualified(functions: Mapping[str, str], name: str, target: Target) -> dict[str, str]:
     """The definitions under the symbols that they have in this tier of the model with this name."""
-    symbols = {old: _symbol(old, name, target) for old in functions}
+    symbols = {old: qualified_symbol(old, name, target) for old in functions}
     return {new: functions[old].replace(f" {old}(", f" {new}(", 1) for old, new in symbols.items()}
 
 
-def _symbol(plain: str, name: str, target: Target) -> str:
+def qualified_symbol(plain: str, name: str, target: Target) -> str:
     return f"{name}_{target.tier}_{plain}"

@@ -16,9 +16,11 @@ from tensorkiln.codegen.tiers import Tier
 from tensorkiln.compiler.backends import backend_for
 from tensorkiln.compiler.backends.backend import Backend
 from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.providers import providers_for
 from tensorkiln.compiler.translation_units import TranslationUnits
 from tensorkiln.core.dim import Dim
 from tensorkiln.core.target import Target
+from tensorkiln.fusion.group import HOST
 from tensorkiln.plan.plan import Port
 from tensorkiln.plan.static_memory import StaticMemory
 from tensorkiln.runtime.bundle import Bundle
@@ -58,6 +60,8 @@ def assemble(tiers: Sequence[Tier], units: TranslationUnits) -> Bundle:
             weights = packing.result()
 
     extras |= javascript_files(manifest) | module_map(manifest)
+    for provider in (provider for provider in providers_for(options) if provider.name in manifest.providers):
+        extras |= provider.bundle_files(name)
     digest = hashlib.sha256(library).hexdigest()
     manifest = replace(manifest, library_sha256=digest, weights_id=str(content_id(weights)), extra_files=tuple(extras))
     marks = ["EMBEDS_WEIGHTS"] * options.embed_weights + ["FREESTANDING"] * options.freestanding
@@ -84,7 +88,7 @@ def load_kernels(source: str, target: Target, files: Sequence[Path] = ()) -> cty
 
 def _fingerprint(tiers: Sequence[Tier], prelude: str) -> bytes:
     """The kernels and their arguments decide how the weights are read. The weights' values play no part."""
-    texts = (text for tier in tiers for text in sorted(tier.functions.values()))
+    texts = (text for tier in tiers for text in sorted([*tier.functions.values(), *tier.host_functions.values()]))
     calls = (repr((tier.plan.setup, tier.plan.steps)) for tier in tiers)
     return bytes.fromhex(key_of(prelude, *texts, *calls))[:FINGERPRINT_BYTES]
 
@@ -163,6 +167,7 @@ def _manifest(tiers: Sequence[Tier], name: str, options: Options) -> Manifest:
         embeds_weights=options.embed_weights,
         freestanding=options.freestanding,
         conditional_inputs=tuple(ConditionalInput(*each) for each in plan.conditional_inputs),
+        providers=tuple(dict.fromkeys([HOST, *(each.provider for each in plan.host.subgraphs)])) if plan.host else (),
     )
 
 

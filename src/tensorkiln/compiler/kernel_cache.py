@@ -103,7 +103,7 @@ class KernelCompiler:
         label = self.choices.get(group.key)
         techniques = sorted(technique.value for technique in self.techniques)
         # A kernel that was cached with the verifier off has not been verified.
-        settings = (self.backend.target, techniques, label, layouts, is_verifying())
+        settings = (self.backend.target, group.provider, techniques, label, layouts, is_verifying())
         key = key_of(_compiler_identity(), group.key, repr(settings))
         if key not in self._compiled:
             main = group.anchor or group.output

@@ -72,6 +72,15 @@ class OptionError(ModelError, UnsupportedError):
     """A value that an option cannot have. Callers may expect either kind of error."""
 
 
+def _check_choices(name: str, declaration: Declaration, value: Any) -> None:
+    listed = ", ".join(declaration.choices)
+    if declaration.form == Form.NAMES and not isinstance(value, list | tuple):
+        raise OptionError(f"{name} must be a list with any of {listed}, not {value!r}")
+    for choice in value if declaration.form == Form.NAMES else [value]:
+        if choice not in declaration.choices:
+            raise OptionError(f"{name} must be one of {listed}, not {choice!r}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class PublicOptions:
     """The keywords of `tensorkiln.compile`."""
@@ -100,6 +109,9 @@ class PublicOptions:
         Effect.GRAPH,
         f"What to build for: host, which is this CPU alone, or one of {', '.join([*PLATFORMS, *DEVICES])}. "
         "A tier or a GPU may follow a platform, as in x86_64-linux:avx2 or aarch64-android:opencl.",
+    )
+    offload: Sequence[str] | None = option(
+        None, Form.NAMES, Effect.GRAPH, "With CUDA, who may take parts of the model.", choices=("cutlass", "tensorrt")
     )
     strict_math: bool = option(
         False, Form.SWITCH, Effect.GRAPH, "Leave out the rewrites that change rounding, such as Winograd convolution."
@@ -140,8 +152,8 @@ class PublicOptions:
     def __post_init__(self) -> None:
         for each in fields(self):
             declaration, value = each.metadata.get("declaration"), getattr(self, each.name)
-            if declaration and declaration.choices and value not in (each.default, *declaration.choices):
-                raise OptionError(f"{each.name} must be one of {', '.join(declaration.choices)}, not {value!r}")
+            if declaration and declaration.choices and value is not each.default:
+                _check_choices(each.name, declaration, value)
             if declaration and declaration.form == Form.COUNT and (value or 0) < 0:
                 raise OptionError(f"{each.name} must be at least 0, not {value}")
         if self.name is not None and not NAME_PATTERN.fullmatch(self.name):

@@ -13,6 +13,7 @@ from tensorkiln.compiler.backends import backend_for
 from tensorkiln.compiler.bundling import assemble
 from tensorkiln.compiler.kernel_cache import KernelCompiler
 from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.providers import providers_for
 from tensorkiln.compiler.records import recorded_choices
 from tensorkiln.compiler.translation_units import TranslationUnits
 from tensorkiln.core.progress import Progress
@@ -82,7 +83,9 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
             state = declare_state(graph, options.state)
         progress.artifact("imported.txt", lambda: format_graph(graph))
     with progress.phase("optimise"):
-        near_misses, log = [], RewriteLog(options.rewrite_budget)
+        providers, log = providers_for(options), RewriteLog(options.rewrite_budget)
+        with verifying_after("offload", graph):
+            near_misses = [miss for provider in providers for miss in provider.take_subgraphs(source, graph)]
         passes = graph_passes(options.techniques, options.weights, options.precision)
         for each in (*passes, *backend.precision_passes(options)):
             with progress.piece("pass", each.name) as facts:
@@ -99,8 +102,12 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
             groups, unfused = fuse(graph, Technique.BAND_FUSION in options.techniques, cache_bytes)
             groups = share_kernels(backend.split_groups(groups), graph.unknowns)
             facts.update(nodes=graph.node_count, groups=len(groups))
-        progress.artifact("fusion.txt", lambda: format_groups(graph, groups))
-    return Optimized(graph, groups, near_misses + unfused, state)
+        placed, left_out = backend.choose_sides(graph, groups)
+        for provider in providers:
+            placed, declined = provider.take_groups(placed)
+            left_out += declined
+        progress.artifact("fusion.txt", lambda: format_groups(graph, placed))
+    return Optimized(graph, list(placed), near_misses + unfused + left_out, state)
 
 
 @contextmanager
@@ -145,11 +152,10 @@ def compile_optimized(
             setup = widening_groups() if backend.stores_halves(options) else []
             compiled = _schedule([*optimized.groups, *setup], options, recorded or {}, units)
         with progress.phase("plan"):
-            weights, in_place = WeightPool(), Technique.IN_PLACE in options.techniques
+            graph, weights, in_place = optimized.graph, WeightPool(), Technique.IN_PLACE in options.techniques
+            least_memory, is_split = lead.is_bare_metal, backend.needs_host(graph, optimized.groups)
             planned = {
-                target: make_plan(
-                    optimized.graph, groups, in_place, optimized.state, weights, setup, lead.is_bare_metal
-                )
+                target: make_plan(graph, groups, in_place, optimized.state, weights, setup, least_memory, is_split)
                 for target, groups in compiled.items()
             }
             progress.artifact("plan.txt", lambda: format_plan(planned[lead]))
@@ -170,9 +176,12 @@ def _schedule(
         )
 
     kernels = compiler_for(lead, {**recorded.get(lead.tier, {}), **options.choices})
-    compiled = {lead: kernels.compile(groups)}
-    progress.artifact("loops.txt", lambda: kernels.loop_nests(compiled[lead]))
-    progress.artifact("kernels.c", lambda: "\n".join([units.prelude, *_functions(compiled[lead]).values()]))
+    leading = kernels.compile([group for group in groups if not group.on_host])
+    progress.artifact("loops.txt", lambda: kernels.loop_nests(leading))
+    progress.artifact("kernels.c", lambda: "\n".join([units.prelude, *_functions(leading).values()]))
+    host = KernelCompiler(backend_for(lead.host_tier), options.techniques, {}, progress)
+    made = {each.group.output: each for each in (*leading, *host.compile([x for x in groups if x.on_host]))}
+    compiled = {lead: [made[group.output] for group in groups]}
     for target in (target for target in options.tiers if target != lead):
         other = compiler_for(target, recorded.get(target.tier, {}))
         lower = next((compiled[each] for each in reversed(compiled) if target.extends(each)), None)
@@ -186,7 +195,8 @@ def _tier(target: Target, planned: Planned, compiled: Sequence[CompiledGroup]) -
     launched = [routine for each in compiled for routine in each.kernel.routines if routine.threads]
     threads = {routine.symbol: routine.threads for routine in launched}
     shared_bytes = {routine.symbol: highest(routine.scratch_bytes) for routine in launched}
-    return Tier(target, planned.plan, _functions(compiled), threads, shared_bytes)
+    own, hosts = (_functions([x for x in compiled if x.group.on_host == side]) for side in (False, True))
+    return Tier(target, planned.plan, own, threads, shared_bytes, hosts)
 
 
 def _functions(compiled: Sequence[CompiledGroup]) -> dict[str, str]:

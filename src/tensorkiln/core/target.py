@@ -91,6 +91,11 @@ class Target:
         return common_to(self.architectures) if self.architectures else PHONE
 
     @property
+    def host_tier(self) -> "Target":
+        """For a GPU: what the kernels that stay on the CPU are built for. The library makes no choice of tier."""
+        return PLATFORMS[self.platform][0]
+
+    @property
     def loads_libraries(self) -> bool:
         """Whether its library opens another, such as a driver, when it runs."""
         return bool(self.device)

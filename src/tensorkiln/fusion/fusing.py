@@ -99,11 +99,11 @@ def _give_results_their_own_nodes(graph: Graph) -> None:
 
 
 def _takes_buffers(value: Value) -> bool:
-    return bool(value.op.bodies) or isinstance(value.op, External)
+    return value.op.has_results or isinstance(value.op, External)
 
 
 def _needs_kernel(value: Value) -> bool:
-    return not (isinstance(value.op, Input | Constant | KnownSizes | Result) or value.op.bodies)
+    return not (isinstance(value.op, Input | Constant | KnownSizes | Result) or value.op.has_results)
 
 
 def _must_be_stored(value: Value) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tensorkiln.core.symbolic import Shape, Size, Symbol, symbols_of, typical
@@ -20,6 +20,9 @@ from tensorkiln.ops.primitives.elementwise import Elementwise
 from tensorkiln.ops.primitives.movement import Concat, Gather, Iota, Pad
 from tensorkiln.ops.primitives.packed import Unpack
 from tensorkiln.ops.primitives.reindex import Reindex
+
+HOST = "cpu"
+"""The provider of last resort for a GPU target."""
 
 
 def reduces(value: Value) -> bool:
@@ -46,6 +49,16 @@ class Group:
     """A copy that is in no graph and serves other groups too. Its inputs correspond to this one's by number."""
     bindings: Mapping[Symbol, Size] = field(default_factory=dict, compare=False)
     """What the symbols that only the copy has stand for here."""
+    provider: str = field(default="", compare=False)
+    """Who supplies its kernel, if not the target's own back end."""
+
+    def given_to(self, provider: str) -> Group:
+        return replace(self, provider=provider, general=self.general and self.general.given_to(provider))
+
+    @property
+    def on_host(self) -> bool:
+        """Whether it runs on the CPU although the target is a GPU."""
+        return self.provider == HOST
 
     @property
     def template(self) -> Group:
@@ -103,7 +116,8 @@ def epilogue_positions(anchor: Value, epilogue: Sequence[Value], position: Shape
 def format_groups(graph: Graph, groups: Sequence[Group]) -> str:
     names, lines = {value: name for each in graph.family() for value, name in value_names(each).items()}, []
     for number, group in enumerate(groups):
-        lines.append(f"kernel {number}({', '.join(f'{names[x]}: {x.type}' for x in group.inputs)})")
+        by = f" by {group.provider}" if group.provider else ""
+        lines.append(f"kernel {number}({', '.join(f'{names[x]}: {x.type}' for x in group.inputs)}){by}")
         for member in group.members:
             role = "anchor" if member is group.anchor else "after" if member in group.epilogue else "inline"
             lines.append(f"  {role:6} {format_value(member, names)}")

@@ -63,6 +63,9 @@ class Op(ABC):
     folds: ClassVar[bool] = True
     """False if it has no meaning in NumPy, so that even on constants it runs as a kernel."""
 
+    has_results: ClassVar[bool] = False
+    """True if it gives several tensors, which `Result` nodes pick. It is no kernel, and its operands are stored."""
+
     @abstractmethod
     def infer(self, *operands: TensorType) -> TensorType:
         """The result's type. Raises ModelError if the operands do not fit."""

@@ -104,7 +104,7 @@ def read_the_stored_halves(value: Value) -> Value | None:
     """So that a tensor is not stored in both types."""
 
     def stored(x: Value) -> Value:
-        is_spare = x.operands and not x.op.bodies and x.graph.results not in x.users
+        is_spare = x.operands and not x.op.has_results and x.graph.results not in x.users
         half = next((user for user in x.users if user.op is store_as_half), None) if is_spare else None
         return x if half is None or half is value else from_half(half)
 

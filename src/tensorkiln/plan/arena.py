@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from random import Random
 
-from tensorkiln.core.symbolic import Size, round_up, typical
+from tensorkiln.core.symbolic import Size, typical
 from tensorkiln.plan.weights import ALIGNMENT
 
 _MOST_PAIRS = 200_000
@@ -28,10 +28,7 @@ class Allocation:
     bytes: Size
     first_step: int
     last_step: int
-
-    @property
-    def aligned_bytes(self) -> Size:
-        return round_up(self.bytes, ALIGNMENT)
+    on_host: bool = False
 
 
 def arrange(allocations: Sequence[Allocation], thorough: bool = False) -> dict[Allocation, list[Allocation]]:

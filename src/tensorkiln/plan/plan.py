@@ -27,9 +27,11 @@ class Space(IntEnum):
 class Location:
     space: Space
     index: int
+    on_host: bool = False
+    """In the CPU's memory, although the target is a GPU. That side has only an arena and weights."""
 
     def __str__(self) -> str:
-        return f"{self.space.name.lower()} {self.index}"
+        return f"{'host ' * self.on_host}{self.space.name.lower()} {self.index}"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class Call:
     buffers: tuple[Location, ...]
     sizes: tuple[Slot, ...]
     tasks: Slot
+
+    @property
+    def on_host(self) -> bool:
+        return any(buffer.on_host for buffer in self.buffers)
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,7 @@ class Requirement:
 
 class Verb(IntEnum):
     RUN = 0
-    """The steps from `a` up to `b`."""
+    """The steps from `a` up to `b`, which are all on one side."""
     CHECK = 1
     """Fail if the byte at `source` is zero."""
     REQUIRE = 2
@@ -103,11 +109,13 @@ class Verb(IntEnum):
     JUMP_UNLESS = 5
     """The same, if the byte at `source` is zero."""
     COPY = 6
-    """As many bytes as slot `a` says."""
+    """As many bytes as slot `a` says. From one side to the other, that is a transfer."""
     APPEND = 7
     """Copy likewise, to the place that the int64 at `counter` numbers. There is room for slot `b` of them."""
     RESERVE = 8
     """Ask for more of `capacity` if slot `a` is beyond it."""
+    OFFLOAD = 9
+    """Have its provider run the subgraph with the number `a`."""
 
 
 NOWHERE = Location(Space.WEIGHTS, 0)
@@ -128,6 +136,33 @@ class Action:
     source: Location = NOWHERE
     destination: Location = NOWHERE
     counter: Location = NOWHERE
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.verb in (Verb.COPY, Verb.APPEND) and self.source.on_host != self.destination.on_host
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """What a provider runs in the GPU's stream."""
+
+    provider: str
+    code: bytes
+    offset: int
+    """Of the code, in the host's weights."""
+    buffers: tuple[Location, ...]
+    """Its operands, and then its results."""
+    sizes: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class HostSide:
+    """What a plan for a GPU has besides, if the CPU runs some of its steps or takes decisions between them."""
+
+    arena_bytes: Slot
+    weights_offset: int
+    """Where the host's weights start in the pool. The GPU gets only those before."""
+    subgraphs: tuple[Subgraph, ...]
 
 
 @dataclass(frozen=True)
@@ -152,3 +187,4 @@ class Plan:
     """Each input that only one side of a branch reads, the input that decides, and its value for that side."""
     port_offsets: tuple[tuple[Location, int], ...] = ()
     """The inputs and outputs that the arena has room for, each with the offset where a caller may put it."""
+    host: HostSide | None = None

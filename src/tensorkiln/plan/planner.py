@@ -18,15 +18,29 @@ from tensorkiln.plan.arena import Allocation, arrange
 from tensorkiln.plan.capacity import Capacities
 from tensorkiln.plan.kernels import CompiledGroup
 from tensorkiln.plan.ordering import least_live_order
-from tensorkiln.plan.plan import NOWHERE, Call, Dimension, Location, Plan, Port, Requirement, Space, State
-from tensorkiln.plan.sequence import PendingAction, Place, Sequencer, Step
+from tensorkiln.plan.plan import (
+    NOWHERE,
+    Call,
+    Dimension,
+    HostSide,
+    Location,
+    Plan,
+    Port,
+    Requirement,
+    Space,
+    State,
+    Subgraph,
+)
+from tensorkiln.plan.sequence import PendingAction, PendingSubgraph, Place, Sequencer, Step
 from tensorkiln.plan.sizes import Slot
 from tensorkiln.plan.slots import Slots
 from tensorkiln.plan.verify import verify
-from tensorkiln.plan.weights import WeightPool
+from tensorkiln.plan.weights import ALIGNMENT, WeightPool
 
 _FIRST_CAPACITY = 8
 """What a caller is told to start with. It is small because a tensor may be the product of several."""
+_PROVIDERS_ALIGNMENT = 256
+"""What CUDA gives every allocation, and so what its libraries assume of a tensor."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,7 @@ class Planned:
     """What the size program's dimensions stand for: the plan's dimensions, then the unknowns."""
     formulas: Mapping[Slot, Size]
     """What the slots compute, but for the arena's offsets."""
+    subgraphs: Sequence[PendingSubgraph] = ()
 
     @cached_property
     def step_groups(self) -> tuple[CompiledGroup, ...]:
@@ -58,12 +73,13 @@ def make_plan(
     weights: WeightPool | None = None,
     widenings: Sequence[Group] = (),
     least_memory: bool = False,
+    is_split: bool = False,
 ) -> Planned:
     """Plans that are given the same `weights` store each one once, if they read it in the same layout.
 
     With the `widening_groups`, which `groups` must hold compiled, large float32 weights are stored as float16.
     For the `least_memory`, nothing is derived from the weights, the kernels may change their order, and the arena has
-    room for the inputs and outputs.
+    room for the inputs and outputs. A plan for a GPU `is_split` if the host has a part in it.
     """
     capacities = Capacities(graph)
     symbols = (*graph.dimensions, *capacities.dimensions, *capacities.unknowns)
@@ -72,13 +88,29 @@ def make_plan(
     slots = Slots(symbols)
     is_reordered = least_memory and not symbols and len([*graph.family()]) == 1
     groups = least_live_order(graph, groups) if is_reordered else groups
-    sequence = Sequencer(groups, capacities, slots, in_place, weights or WeightPool(), widenings, not least_memory)
+    weights = weights or WeightPool()
+    sequence = Sequencer(groups, capacities, slots, in_place, weights, widenings, not least_memory, is_split)
     sequence.add_model(graph, {pair.output for pair in pairs if not pair.growth}, is_reordered)
     ports = _port_allocations(graph, pairs, sequence) if least_memory and not symbols else {}
-    offsets, arena_bytes = slots.offsets(arrange([*sequence.allocations, *ports.values()], thorough=least_memory))
+    arrangement = arrange([x for x in (*sequence.allocations, *ports.values()) if not x.on_host], least_memory)
+    offsets, arena_bytes = slots.offsets(arrangement, _PROVIDERS_ALIGNMENT if sequence.subgraphs else ALIGNMENT)
 
     def locate(place: Place | None) -> Location:
-        return Location(Space.ARENA, offsets[place]) if isinstance(place, Allocation) else place or NOWHERE
+        if isinstance(place, Allocation):
+            return Location(Space.ARENA, offsets[place], place.on_host)
+        return place or NOWHERE
+
+    def subgraph(pending: PendingSubgraph) -> Subgraph:
+        op, buffers = pending.op, tuple(map(locate, (*pending.operands, *pending.results)))
+        return Subgraph(op.provider, op.code, pending.offset, buffers, tuple(map(slots.of, op.arguments)))
+
+    host = None
+    if is_split:
+        host_offsets, host_bytes = slots.offsets(arrange([each for each in sequence.allocations if each.on_host]))
+        offsets |= host_offsets
+        start = weights.add("the host's", sequence.host_weights.size, sequence.host_weights.write_into)
+        host = HostSide(host_bytes, start, tuple(map(subgraph, sequence.subgraphs)))
+    with_scratch = [step for step in sequence.steps if step.group.group.on_host == is_split]
 
     def call(step: Step) -> Call:
         sizes = tuple(map(slots.of, step.routine.sizes))
@@ -117,15 +149,18 @@ def make_plan(
             for p in sequence.actions
         ),
         arena_bytes=arena_bytes,
-        scratch_bytes=slots.largest(slots.of(capacities.reserved(s.routine.scratch_bytes)) for s in sequence.steps),
+        scratch_bytes=slots.largest(slots.of(capacities.reserved(s.routine.scratch_bytes)) for s in with_scratch),
         derived_bytes=sequence.derived_bytes,
-        weights=sequence.weights,
+        weights=weights,
         unknown_count=len(capacities.unknowns),
         states=tuple(map(state, pairs)),
         conditional_inputs=tuple(_conditional_inputs(graph)),
         port_offsets=tuple((place, slots.program.instructions[offsets[room]].a) for place, room in ports.items()),
+        host=host,
     )
-    planned = Planned(plan, sequence.setup, sequence.steps, sequence.actions, offsets, symbols, slots.formulas)
+    planned = Planned(
+        plan, sequence.setup, sequence.steps, sequence.actions, offsets, symbols, slots.formulas, sequence.subgraphs
+    )
     if is_verifying():
         verify(planned)
     return planned

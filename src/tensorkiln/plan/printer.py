@@ -20,7 +20,9 @@ class _Printer:
         self._planned, self._plan = planned, planned.plan
         self._slots = planned.plan.sizes.evaluate([typical(symbol) for symbol in planned.symbols])
         by_birth = sorted(planned.allocations, key=lambda allocation: allocation.first_step)
-        self._names = {allocation: f"t{number}" for number, allocation in enumerate(by_birth)}
+        self._names = {
+            allocation: f"{'h' if allocation.on_host else 't'}{number}" for number, allocation in enumerate(by_birth)
+        }
 
     def text(self) -> str:
         planned, plan = self._planned, self._plan
@@ -43,6 +45,8 @@ class _Printer:
         yield f"weights: {self._plan.weights.size} bytes"
         yield f"derived: {self._plan.derived_bytes} bytes, which the setup makes from the weights"
         yield f"arena: {self._slots[self._plan.arena_bytes]} bytes"
+        if self._plan.host:
+            yield f"the host's arena, whose buffers are named with h: {self._slots[self._plan.host.arena_bytes]} bytes"
         yield f"scratch: {self._slots[self._plan.scratch_bytes]} bytes for each thread"
 
     def _allocation(self, allocation: Allocation) -> str:
@@ -65,7 +69,7 @@ class _Printer:
                 return ascii(self._plan.inputs[number].name)
             case Location(Space.OUTPUT, number):
                 return ascii(self._plan.outputs[number].name)
-        return f"{place.space.name.lower()}+{place.index}" if place else ""
+        return f"{'host ' * place.on_host}{place.space.name.lower()}+{place.index}" if place else ""
 
     def _action(self, pending: PendingAction) -> str:
         action, formulas = pending.action, self._planned.formulas
@@ -89,6 +93,10 @@ class _Printer:
                 return f"copy {_counted(formulas[action.a], 'byte')} from {source} to {destination}"
             case Verb.APPEND:
                 return f"append {_counted(formulas[action.a], 'byte')} from {source} to {destination} at {counter}"
+            case Verb.OFFLOAD:
+                subgraph = self._planned.subgraphs[action.a]
+                operands, results = (", ".join(map(self._place, x)) for x in (subgraph.operands, subgraph.results))
+                return f"{results} = {subgraph.op.provider}({operands})"
 
 
 def _port(port: Port) -> str:

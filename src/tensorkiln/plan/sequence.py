@@ -1,4 +1,8 @@
-"""Puts the kernels of a graph, and of its branches and loops, in one sequence, and finds each buffer's lifetime."""
+"""Puts the kernels of a graph, and of its branches and loops, in one sequence, and finds each buffer's lifetime.
+
+A *split* plan has two sides, a GPU and its host. A value is made on one, and copied to the other before its first
+reader there. The model's inputs and outputs are on the GPU, and whatever an action decides by is on the host.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,9 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tensorkiln.core.dtypes import Array
+import numpy as np
+
+from tensorkiln.core.dtypes import BOOL, I64, Array, DType
 from tensorkiln.core.symbolic import Size, Symbol, highest, maximum, product, round_up, symbols_of
 from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Graph, Value
@@ -15,7 +21,8 @@ from tensorkiln.graph.leaves import Input
 from tensorkiln.graph.types import Op
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.ops.primitives.control import Branch, Loop, Result
-from tensorkiln.ops.primitives.elementwise import copy
+from tensorkiln.ops.primitives.elementwise import is_copy
+from tensorkiln.ops.primitives.offloaded import Offloaded
 from tensorkiln.ops.primitives.state import Grow, is_filled_buffer, is_grown
 from tensorkiln.plan.arena import Allocation
 from tensorkiln.plan.capacity import Capacities
@@ -45,6 +52,15 @@ class PendingAction:
     counter: Place | None
 
 
+@dataclass(frozen=True)
+class PendingSubgraph:
+    node: Value
+    op: Offloaded
+    offset: int
+    operands: tuple[Place, ...]
+    results: tuple[Place, ...]
+
+
 class Sequencer:
     def __init__(
         self,
@@ -55,20 +71,25 @@ class Sequencer:
         weights: WeightPool,
         widenings: Sequence[Group],
         derives: bool = True,
+        is_split: bool = False,
     ) -> None:
         """Unless it `derives`, what is made from the weights alone is made afresh in each run, in the arena."""
-        self.weights = weights
+        self.weights, self.host_weights = weights, WeightPool()
         self.allocations: list[Allocation] = []
         self.setup: list[Step] = []
         self.steps: list[Step] = []
         self.actions: list[PendingAction] = []
+        self.subgraphs: list[PendingSubgraph] = []
         self.derived_bytes = 0
         self.uses: dict[Location, tuple[int, int]] = {}
         """The first and the last step at which each buffer outside the arena is needed."""
         self._capacities, self._slots, self._in_place, self._derives = capacities, slots, in_place, derives
         self._groups = {compiled.group.output: compiled for compiled in groups}
         self._last_reader = {value: compiled for compiled in groups for value in compiled.group.inputs}
+        self._is_split = is_split
         self._places: dict[Value, Place] = {}
+        self._places_across: dict[Value, Place] = {}
+        """Of the values that are on both sides."""
         self._widenings = [self._groups[group.output] for group in widenings]
         self._weight_places: dict[tuple[Op, Layout], Location] = {}
         self._steps_run = 0
@@ -108,42 +129,91 @@ class Sequencer:
         for value in order or graph.order():
             if value in self._groups:
                 self._add_kernel(self._groups[value])
-            elif isinstance(value.op, Branch | Loop):
-                results = (
-                    self._add_branch(value, value.op)
-                    if isinstance(value.op, Branch)
-                    else self._add_loop(value, value.op)
-                )
-                self._touch([*results, *map(self._stored, value.operands)])
+            elif value.op.has_results:
+                results = self._add_compound(value)
                 self._places |= {user: results[user.op.number] for user in value.users if isinstance(user.op, Result)}
             for unknown in defined_by.get(value, ()):
                 self._measure([unknown], [] if value.op.bodies else [self._places[value]])
                 del undefined[unknown]
                 require_what_is_known()
-        for passed, message in graph.checks:
-            self._act(Action(Verb.CHECK, message=message), self._places[passed])
+        flags = [self._for_decision(self._places[passed], BOOL) for passed, _ in graph.checks]
+        for flag, (_, message) in zip(flags, graph.checks, strict=True):
+            self._act(Action(Verb.CHECK, message=message), flag)
         return [self._places[value] for value in graph.outputs.values()]
 
     def _add_kernel(self, compiled: CompiledGroup) -> None:
-        places = {operand: self._place_of(value, operand) for operand, value in compiled.arguments.items()}
+        output, on_host = compiled.group.output, compiled.group.on_host
+        if output not in self._places or self._places[output].on_host == on_host:
+            return self._add_steps(compiled)
+        wanted = self._places.pop(output)
+        self._add_steps(compiled)
+        self._reserve(*((output.type.bytes,) if isinstance(wanted, Allocation) else output.shape))
+        self._act(Action(Verb.COPY, self._slots.of(output.type.bytes)), self._places[output], wanted)
+        self._places[output], self._places_across[output] = wanted, self._places[output]
+        return None
+
+    def _add_steps(self, compiled: CompiledGroup) -> None:
+        on_host, only_copies = compiled.group.on_host, all(map(is_copy, compiled.group.members))
+        places = {operand: self._place_of(value, operand, on_host) for operand, value in compiled.arguments.items()}
+        if self.steps and self.steps[-1].group.group.on_host != on_host:
+            self._next_action()
         for routine in compiled.kernel.routines:
             if routine.writes not in places:
                 places[routine.writes] = self._destination(compiled, routine)
             self._reserve(routine.scratch_bytes)
             step = Step(routine, tuple(places[operand] for operand in (*routine.reads, routine.writes)), compiled)
             self._touch(step.places)
-            if routine.only_copies and step.places[0] == step.places[1]:
+            if (routine.only_copies or only_copies) and step.places[:-1] == step.places[-1:]:
                 continue
-            (self.setup if routine.runs_once and self._derives else self.steps).append(step)
+            (self.setup if self._is_derived(compiled, routine) else self.steps).append(step)
 
-    def _add_branch(self, node: Value, op: Branch) -> list[Place]:
-        condition, *inputs = map(self._stored, node.operands)
+    def _is_derived(self, compiled: CompiledGroup, routine: Routine) -> bool:
+        return routine.runs_once and self._derives and not compiled.group.on_host
+
+    def _add_compound(self, node: Value) -> list[Place]:
+        match op := node.op:
+            case Branch():
+                operands = list(map(self._stored, node.operands))
+                results = self._add_branch(node, op, operands)
+            case Loop():
+                # What the body only reads is taken across once, and not in every pass.
+                read = dict(list(enumerate(op.body.inputs.values()))[op.state_count :])
+                operands = [self._stored(x, self._side_of_readers(read.get(n))) for n, x in enumerate(node.operands)]
+                results = self._add_loop(node, op, operands)
+            case _:
+                assert isinstance(op, Offloaded)
+                operands = [self._stored(value, on_host=False) for value in node.operands]
+                results = self._add_subgraph(node, op, operands)
+        self._touch([*results, *operands])
+        return results
+
+    def _side_of_readers(self, value: Value | None) -> bool | None:
+        """Whether they are on the host. None unless all agree."""
+        groups = (each.group for each in self._groups.values()) if value and self._is_split else ()
+        sides = {group.on_host for group in groups if value in group.inputs}
+        return sides.pop() if len(sides) == 1 else None
+
+    def _is_made_on_host(self, value: Value) -> bool:
+        return value in self._groups and self._groups[value].group.on_host
+
+    def _add_subgraph(self, node: Value, op: Offloaded, operands: Sequence[Place]) -> list[Place]:
+        direct = self._outputs_among_results(node)
+        results = [direct.get(number) or self._allocate(False, type.bytes) for number, type in enumerate(op.types)]
+        code = np.frombuffer(op.code, np.uint8)
+        offset = self.host_weights.add(op, code.size, lambda into: np.copyto(into, code))
+        self._act(Action(Verb.OFFLOAD, len(self.subgraphs)))
+        self.subgraphs.append(PendingSubgraph(node, op, offset, tuple(operands), tuple(results)))
+        return results
+
+    def _add_branch(self, node: Value, op: Branch, operands: Sequence[Place]) -> list[Place]:
+        condition, *inputs = operands
         # A state's buffer has its place already, and both sides append to it there.
         buffers = {x.op.number: self._places[x] for x in node.users if isinstance(x.op, Result) and is_filled_buffer(x)}
         buffers |= self._outputs_among_results(node)
         grown = [number for number in range(len(op.types)) if is_grown(op.then.outputs[str(number)])]
-        buffers |= {n: self._allocate(type.bytes) for n, type in enumerate(op.types) if n not in (*buffers, *grown)}
-        jump = self._act(Action(Verb.JUMP_UNLESS), condition)
+        for n in [n for n in range(len(op.types)) if n not in (*buffers, *grown)]:
+            buffers[n] = self._allocate(self._is_made_on_host(op.then.outputs[str(n)]), op.types[n].bytes)
+        jump = self._act(Action(Verb.JUMP_UNLESS), self._for_decision(condition, BOOL))
         for body, own in ((op.then, inputs[: len(op.then.inputs)]), (op.otherwise, inputs[len(op.then.inputs) :])):
             ends = {body.outputs[str(number)]: number for number in buffers}
             self._places |= {x: buffers[n] for x, n in ends.items() if x.type == op.types[n] or is_filled_buffer(x)}
@@ -155,12 +225,13 @@ class Sequencer:
             jump = following
         return results
 
-    def _add_loop(self, node: Value, op: Loop) -> list[Place]:
-        operands, count = list(map(self._stored, node.operands)), op.state_count
+    def _add_loop(self, node: Value, op: Loop, operands: list[Place]) -> list[Place]:
+        count = op.state_count
         item_bytes = [product(type.shape[1:]) * type.dtype.bytes for type in op.types[count:]]
         sizes = [*((type.bytes,) for type in op.types[:count]), *((op.passes, size) for size in item_bytes)]
-        direct = self._outputs_among_results(node)
-        results = [direct.get(number) or self._allocate(*factors) for number, factors in enumerate(sizes)]
+        sides = [self._is_split] * 2 + [self._is_made_on_host(x) for x in list(op.body.outputs.values())[2:]]
+        direct = {number: place for number, place in self._outputs_among_results(node).items() if not sides[number]}
+        results = [direct.get(n) or self._allocate(sides[n], *factors) for n, factors in enumerate(sizes)]
         self._places |= {value: results[n] for n, value in self._updated_in_place(op).items()}
         (goes_on, counter, *_), inputs = results, len(op.body.inputs)
         self._hand_over(op, operands[:count] + operands[inputs:], results[:count])
@@ -180,13 +251,13 @@ class Sequencer:
         return results
 
     def _outputs_among_results(self, node: Value) -> dict[int, Place]:
-        """The model's outputs that only copy a result of a branch or a loop. That can be made there to begin with."""
+        """The model's outputs that only copy one of the node's results. That can be made there to begin with."""
         found: dict[int, Place] = {}
         for result in node.users if self._in_place and not node.graph.parent else ():
             if not isinstance(result.op, Result) or is_filled_buffer(result):
                 continue
             if set(result.symbols) <= set(node.graph.dimensions):
-                for user in (user for user in result.users if user.op is copy and user in self._places):
+                for user in (user for user in result.users if is_copy(user) and user in self._places):
                     found[result.op.number] = self._places[user]
         return found
 
@@ -223,7 +294,17 @@ class Sequencer:
         for unknown, source in zip(unknowns, sources, strict=False):
             message = f"the model computes a {unknown.name.partition('.')[0]} that is negative or too large"
             number, limits = self._slots.number_of(unknown), (self._slots.of(unknown.low), self._slots.of(unknown.high))
-            self._act(Action(Verb.MEASURE, *limits, self._capacity_number(unknown), number, message), source)
+            action = Action(Verb.MEASURE, *limits, self._capacity_number(unknown), number, message)
+            self._act(action, self._for_decision(source, I64))
+
+    def _for_decision(self, scalar: Place, dtype: DType) -> Place:
+        return scalar if scalar.on_host == self._is_split else self._transfer(scalar, dtype.bytes)
+
+    def _transfer(self, source: Place, size: Size) -> Place:
+        self._reserve(size)
+        destination = self._allocate(not source.on_host, size)
+        self._act(Action(Verb.COPY, self._slots.of(size)), source, destination)
+        return destination
 
     def _reserve(self, *sizes: Size) -> None:
         """Kernels change no size, so the checks go in front of the straight run that is being gathered."""
@@ -270,14 +351,26 @@ class Sequencer:
             elif place:
                 self.uses[place] = self.uses.get(place, (len(self.steps),))[0], len(self.steps)
 
-    def _stored(self, value: Value) -> Place:
-        return self._place_of(value, Operand(value.type.bytes, layout=Layout.row_major(value.rank)))
+    def _stored(self, value: Value, on_host: bool | None = None) -> Place:
+        """With no side given, where it was made."""
+        if on_host is None:
+            on_host = self._places[value].on_host if value.data is None else self._is_split
+        return self._place_of(value, Operand(value.type.bytes, layout=Layout.row_major(value.rank)), on_host)
 
-    def _place_of(self, value: Value, operand: Operand) -> Place:
+    def _place_of(self, value: Value, operand: Operand, on_host: bool) -> Place:
         if value.data is None:
-            return self._places[value]
+            if self._places[value].on_host == on_host:
+                return self._places[value]
+            if value not in self._places_across:
+                self._places_across[value] = self._transfer(self._places[value], value.type.bytes)
+            return self._places_across[value]
         assert operand.layout
         op = self.weights.first_alike(value)
+        if on_host:
+            write = partial(store, value.data, operand.layout, value.data.dtype)
+            return Location(
+                Space.WEIGHTS, self.host_weights.add((op, operand.layout), highest(operand.bytes), write), True
+            )
         if (key := (op, operand.layout)) not in self._weight_places:
             self._weight_places[key] = self._add_weight(op, value.data, operand.layout, highest(operand.bytes))
         return self._weight_places[key]
@@ -301,11 +394,12 @@ class Sequencer:
         return Location(Space.DERIVED, start)
 
     def _destination(self, compiled: CompiledGroup, routine: Routine) -> Place:
-        if routine.runs_once and self._derives:
+        if self._is_derived(compiled, routine):
             return self._derive(routine.writes.bytes)
+        on_host = compiled.group.on_host
         if routine.writes is not compiled.kernel.routines[-1].writes:
             self._reserve(routine.writes.bytes)
-            return self._allocate(routine.writes.bytes)
+            return self._allocate(on_host, routine.writes.bytes)
         output = compiled.group.output
         if isinstance(output.op, Grow):
             self._reserve(output.type.bytes)
@@ -316,12 +410,12 @@ class Sequencer:
             self._reserve(*((output.type.bytes,) if isinstance(self._places[output], Allocation) else output.shape))
         else:
             self._reserve(output.type.bytes)
-            self._places[output] = self._overwritable(compiled, routine) or self._allocate(output.type.bytes)
+            self._places[output] = self._overwritable(compiled, routine) or self._allocate(on_host, output.type.bytes)
         return self._places[output]
 
-    def _allocate(self, *factors: Size) -> Allocation:
+    def _allocate(self, on_host: bool, *factors: Size) -> Allocation:
         size = product(map(self._capacities.reserved, factors))
-        self.allocations.append(Allocation(size, len(self.steps), len(self.steps)))
+        self.allocations.append(Allocation(size, len(self.steps), len(self.steps), on_host))
         return self.allocations[-1]
 
     def _overwritable(self, compiled: CompiledGroup, routine: Routine) -> Allocation | None:
@@ -329,11 +423,12 @@ class Sequencer:
         for operand, value in compiled.arguments.items() if self._in_place else ():
             place = self._places.get(value)
             fits = operand in routine.may_overwrite and operand.bytes == compiled.group.output.type.bytes
-            if isinstance(place, Allocation) and fits and self._last_reader[value] is compiled and not _is_kept(value):
+            dies = self._last_reader[value] is compiled and not _is_kept(value)
+            if isinstance(place, Allocation) and place.on_host == compiled.group.on_host and fits and dies:
                 return place
         return None
 
 
 def _is_kept(value: Value) -> bool:
     is_borrowed = isinstance(value.op, Input) or is_grown(value)
-    return is_borrowed or any(user.op.bodies or user is value.graph.results for user in value.users)
+    return is_borrowed or any(user.op.has_results or user is value.graph.results for user in value.users)

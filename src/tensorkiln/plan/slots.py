@@ -17,6 +17,7 @@ from tensorkiln.core.symbolic import (
     Size,
     Symbol,
     lowest,
+    round_up,
     terms_of,
 )
 from tensorkiln.plan.arena import Allocation
@@ -58,25 +59,26 @@ class Slots:
         """Of sizes, so 0 if there are none."""
         return self._fold(Opcode.MAX, dict.fromkeys(slots) or [self.of(0)])
 
-    def offsets(self, arrangement: Mapping[Allocation, Sequence[Allocation]]) -> tuple[dict[Allocation, Slot], Slot]:
+    def offsets(
+        self, arrangement: Mapping[Allocation, Sequence[Allocation]], alignment: int = ALIGNMENT
+    ) -> tuple[dict[Allocation, Slot], Slot]:
         """Each allocation's offset, and the size of the arena."""
         starts: dict[Allocation, Slot] = {}
         ends: dict[Allocation, Slot] = {}
         for allocation, below in arrangement.items():
             starts[allocation] = self.largest(ends[other] for other in below)
-            size = self._aligned(allocation)
+            size = self._aligned(allocation.bytes, alignment)
             if lowest(allocation.bytes) < 0:  # In a branch that is not taken, it may well be.
                 size = self.largest([size, self.of(0)])
             ends[allocation] = self.program.apply(Opcode.ADD, starts[allocation], size)
         return starts, self.largest(ends.values())
 
-    def _aligned(self, allocation: Allocation) -> Slot:
-        size = allocation.bytes
-        if all(factor % ALIGNMENT == 0 for monomial, factor in terms_of(size).items() if monomial):
-            return self.of(allocation.aligned_bytes)
+    def _aligned(self, size: Size, alignment: int) -> Slot:
+        if all(factor % alignment == 0 for monomial, factor in terms_of(size).items() if monomial):
+            return self.of(round_up(size, alignment))
         # Left to prepare, since a symbolic division tries proofs that seldom succeed.
-        apply, unit = self.program.apply, self.of(ALIGNMENT)
-        return apply(Opcode.MUL, apply(Opcode.DIV, self.of(size + ALIGNMENT - 1), unit), unit)
+        apply, unit = self.program.apply, self.of(alignment)
+        return apply(Opcode.MUL, apply(Opcode.DIV, self.of(size + alignment - 1), unit), unit)
 
     def _term(self, monomial: Monomial, factor: int) -> Slot:
         factors: Sequence[Size] = monomial if monomial and factor == 1 else (*monomial, factor)

@@ -46,7 +46,9 @@ def verify(planned: Planned) -> None:
         lifetimes = _lifetimes(planned.plan, events)
         for sizes in _sample_sizes(planned):
             with blaming(f"at the sizes {dict(zip(planned.symbols, sizes, strict=True))}"):
-                _check_arena(planned, events, lifetimes, sizes)
+                for on_host in {allocation.on_host for allocation in lifetimes}:
+                    own = {each: lifetime for each, lifetime in lifetimes.items() if each.on_host == on_host}
+                    _check_arena(planned, events, own, sizes, on_host)
 
 
 def _check_slots(plan: Plan) -> None:
@@ -72,7 +74,10 @@ def _check_actions(planned: Planned) -> None:
         with blaming(f"action {number} ({action.verb.name})"):
             if action.verb == Verb.RUN:
                 assert steps_run == action.a <= action.b, f"it starts at step {action.a}, and the next is {steps_run}"
+                assert len({call.on_host for call in plan.steps[action.a : action.b]}) < 2, "it runs on both sides"
                 steps_run = action.b
+            elif action.verb == Verb.OFFLOAD:
+                assert 0 <= action.a < len(planned.subgraphs), f"there is no subgraph {action.a}"
             elif action.verb in _JUMPS:
                 assert 0 <= action.a <= len(plan.actions), f"there is no action {action.a} to jump to"
             else:
@@ -80,6 +85,8 @@ def _check_actions(planned: Planned) -> None:
             assert -1 <= action.capacity < len(plan.dimensions), f"there is no dimension {action.capacity}"
             is_unknown = 0 <= action.unknown - len(plan.dimensions) < plan.unknown_count
             assert is_unknown or action.verb != Verb.MEASURE, f"there is no unknown {action.unknown}"
+            decider = pending.counter or (pending.source if pending.destination is None else None)
+            assert not decider or decider.on_host == bool(plan.host), "what it decides by is on the other side"
             for location, place in (
                 (action.source, pending.source),
                 (action.destination, pending.destination),
@@ -106,6 +113,7 @@ def _check_call(planned: Planned, call: Call, step: Step) -> None:
     _check_range(planned.plan, call.tasks, *call.sizes)
     for location, place, operand in zip(call.buffers, step.places, operands, strict=True):
         _check_location(planned, location, place, operand.bytes)
+        assert location.on_host == step.group.group.on_host, f"{location} is on the other side"
 
 
 def _check_location(planned: Planned, location: Location, place: Place, size: Size) -> None:
@@ -113,9 +121,10 @@ def _check_location(planned: Planned, location: Location, place: Place, size: Si
     if isinstance(place, Allocation):
         _check_range(plan, location.index)
         assert not at_most(place.bytes + 1, size), f"a buffer of {size} bytes has an allocation of {place.bytes}"
-        place = Location(Space.ARENA, planned.allocations[place])
+        place = Location(Space.ARENA, planned.allocations[place], place.on_host)
     elif location.space in (Space.WEIGHTS, Space.DERIVED):
         room = plan.derived_bytes if location.space == Space.DERIVED else plan.weights.size - ALIGNMENT
+        room -= plan.host.weights_offset if plan.host and location.on_host else 0
         assert 0 <= location.index <= room - highest(size), f"{size} bytes at {location} do not fit in its {room}"
         assert location.index % ALIGNMENT == 0, f"{location} is not aligned"
     else:
@@ -131,6 +140,8 @@ def _events(planned: Planned) -> Iterator[_Event]:
     yield _Event("the caller", (), [Location(Space.INPUT, number) for number in range(len(planned.plan.inputs))])
     for number, (action, pending) in enumerate(zip(planned.plan.actions, planned.actions, strict=True)):
         reads, writes = [*filter(None, (pending.source, pending.counter))], [*filter(None, [pending.destination])]
+        if action.verb == Verb.OFFLOAD:
+            reads, writes = [*planned.subgraphs[action.a].operands], [*planned.subgraphs[action.a].results]
         yield _Event(f"action {number}", reads, writes, number)
         for n in range(action.a, action.b) if action.verb == Verb.RUN else ():
             yield _Event(f"step {n}", planned.steps[n].places[:-1], planned.steps[n].places[-1:], number)
@@ -160,16 +171,17 @@ def _check_written_before_read(planned: Planned, events: Sequence[_Event]) -> No
 def _check_values_survive(steps: Sequence[Step]) -> None:
     """An update in place gives one allocation several values in turn. No step may read one that is gone."""
     held: dict[Place, Value] = {}
-    computed: set[Value] = set()
+    computed: set[tuple[Value, bool]] = set()
     for number, step in enumerate(steps):
         group = step.group.group
         for place, operand in zip(step.places, step.routine.reads, strict=False):
-            if operand.input_number is not None and (value := group.inputs[operand.input_number]) in computed:
+            value = None if operand.input_number is None else group.inputs[operand.input_number]
+            if (value, group.on_host) in computed:
                 assert held.get(place) is value, f"step {number} reads {value}, which has been overwritten"
         # Of a kernel's specialisations only one runs, so its inputs last until the last of them.
         if step.routine is step.group.kernel.routines[-1]:
             held[step.places[-1]] = group.output
-            computed.add(group.output)
+            computed.add((group.output, group.on_host))
 
 
 def _lifetimes(plan: Plan, events: Sequence[_Event]) -> dict[Allocation, tuple[int, int]]:
@@ -199,10 +211,15 @@ def _sample_sizes(planned: Planned) -> set[tuple[int, ...]]:
 
 
 def _check_arena(
-    planned: Planned, events: Sequence[_Event], lifetimes: dict[Allocation, tuple[int, int]], sizes: Sequence[int]
+    planned: Planned,
+    events: Sequence[_Event],
+    lifetimes: dict[Allocation, tuple[int, int]],
+    sizes: Sequence[int],
+    on_host: bool,
 ) -> None:
-    slots = planned.plan.sizes.evaluate(list(sizes))
-    size_of, room = Substitution(dict(zip(planned.symbols, sizes, strict=True))), slots[planned.plan.arena_bytes]
+    plan, size_of = planned.plan, Substitution(dict(zip(planned.symbols, sizes, strict=True)))
+    slots = plan.sizes.evaluate(list(sizes))
+    room = slots[plan.host.arena_bytes if plan.host and on_host else plan.arena_bytes]
     # Disjoint byte ranges in rising order, each with the lifetime of the latest allocation that had it.
     placed: list[tuple[int, int, int, int]] = []
     for allocation, (first, last) in lifetimes.items():

@@ -131,6 +131,8 @@ class DeviceRunner:
 
 
 def _prepare(context: NativeContext, manifest: Manifest, call: Call) -> _Checked:
+    if manifest.measures_sizes:
+        raise InputError("this model has sizes that depend on its data, so it takes NumPy arrays and not CUDA arrays")
     if call.out.keys() != {tensor.name for tensor in manifest.outputs}:
         raise InputError(f"with CUDA arrays, out must give one for each of {arguments.list_tensors(manifest.outputs)}")
     inputs_axes = {cache.input: cache.axis for cache in manifest.caches}

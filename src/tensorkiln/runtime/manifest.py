@@ -94,7 +94,7 @@ _ITEM_READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("inputs", "outputs"), Tensor.from_json),
     "caches": lambda cache: Cache(**cache),
     "conditional_inputs": lambda each: ConditionalInput(**each),
-    **dict.fromkeys(("tiers", "extra_files"), str),
+    **dict.fromkeys(("tiers", "extra_files", "providers"), str),
 }
 
 
@@ -123,6 +123,8 @@ class Manifest:
     """Those that go with the library, such as its import library or its sources."""
     conditional_inputs: tuple[ConditionalInput, ...] = ()
     footprint: Footprint | None = None
+    providers: tuple[str, ...] = ()
+    """Who runs parts of a model for a GPU: `cpu`, if the host has any part, and those that run subgraphs."""
 
     @property
     def device(self) -> str:
@@ -173,7 +175,7 @@ class Manifest:
                 raise ValueError("not a model name")
             if not all(map(_FILE_PATTERN.fullmatch, fields["extra_files"])):
                 raise ValueError("not a file in the bundle")
-            fields.setdefault("conditional_inputs", [])  # Older bundles have no such key.
+            fields = {"conditional_inputs": [], "providers": []} | fields  # Older bundles have no such keys.
             fields["footprint"] = Footprint(**fields["footprint"]) if "footprint" in fields else None
             fields |= {name: tuple(map(read, fields[name])) for name, read in _ITEM_READERS.items()}
             return cls(**{name: fields[name] for name in cls.__dataclass_fields__})

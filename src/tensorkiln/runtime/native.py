@@ -190,7 +190,7 @@ class OpenModel:
         self._blocks: list[Array] = []
         """What the contexts live in, since a freestanding library cannot allocate it."""
         try:
-            self._open(1 if bundle.manifest.device else threads)
+            self._open(1 if bundle.manifest.device and not bundle.manifest.providers else threads)
         except BaseException:
             self.close()
             raise

@@ -1,23 +1,20 @@
-"""Fused groups on a GPU: which can run there, and as what algorithm."""
+"""The kernel family of a fused group on a GPU."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.indexing import flatten, static_shape
 from tensorkiln.core.target import Target
-from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.kernel.algorithm import Stage, Tensor, alias, axes_of, tensors_behind
 from tensorkiln.kernel.matrix_instructions import BYTE_PRODUCTS
 from tensorkiln.ops.primitives.attention import Attention
-from tensorkiln.ops.primitives.custom import Custom, External
+from tensorkiln.ops.primitives.custom import Custom
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.primitive import Primitive
 from tensorkiln.ops.primitives.state import Append
 from tensorkiln.ops.primitives.stepwise import Stepwise
-from tensorkiln.ops.primitives.suppression import Suppress
 from tensorkiln.ops.primitives.window import Conv
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.schedules.gpu.attention import FlashAttention
@@ -25,28 +22,6 @@ from tensorkiln.schedules.gpu.blocks import Blocks, tiles_or_blocks
 from tensorkiln.schedules.gpu.steps import DeviceSteps
 from tensorkiln.selection.integer import Words
 from tensorkiln.selection.operands import Operands, appending
-
-_MOST_ELEMENTS = 2**31 - 1
-"""A grid has no more blocks than this."""
-
-
-def refuse_what_cannot_run(graph: Graph) -> None:
-    """Refuse all that has no GPU schedule, and make prepare refuse the sizes that no grid holds."""
-    measuring = set(graph.definitions.values())
-    refused: dict[str, dict[str, None]] = {}
-    for value in graph.order():
-        if kind := "a size that depends on data" if value in measuring else _without_schedule(value):
-            refused.setdefault(kind, {}).update(dict.fromkeys(map(repr, value.origins[:1])))
-        elif value.data is None:
-            graph.require(_MOST_ELEMENTS - value.type.elements, "on a GPU, a tensor must have under 2^31 elements")
-    if refused:
-        lines = [f"{kind} ({', '.join(list(names)[:3])})" if names else kind for kind, names in refused.items()]
-        raise UnsupportedError(f"there is no GPU schedule for {'; '.join(lines)}")
-
-
-def _without_schedule(value: Value) -> str | None:
-    op = value.op
-    return op.name if op.bodies or isinstance(op, Suppress | External) else None
 
 
 def gpu_family(operands: Operands, target: Target) -> KernelFamily[Any]:

@@ -4,9 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.partitions import partitions_of
 from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.core.errors import ModelError, UnsupportedError
 from tensorkiln.core.progress import Progress
+from tensorkiln.core.target import find_target
 from tensorkiln.frontend.protocol import Port
 from tensorkiln.frontend.refusals import listed_in
 from tensorkiln.frontend.source import Source, frontend_for
@@ -32,6 +34,8 @@ class Inspection:
     """A fault in the model or the options that stopped the import."""
     kernels: list[FusedGroup] = field(default_factory=list)
     near_misses: list[NearMiss] = field(default_factory=list)
+    partitions: list[FusedGroup] = field(default_factory=list)
+    """Each is named by its provider. There are none if the target's own kernels do everything."""
 
 
 def inspect_model(source: Source, options: Options, progress: Progress) -> Inspection:
@@ -44,12 +48,14 @@ def inspect_model(source: Source, options: Options, progress: Progress) -> Inspe
         return Inspection(*frontend.declared_ports(), operators, unsupported=listed_in(error))
     except ModelError as error:
         return Inspection(*frontend.declared_ports(), operators, error=str(error))
+    partitions = partitions_of(optimized.graph, optimized.groups, find_target(options.target).device)
     return Inspection(
         [_inferred(name, value) for name, value in optimized.graph.inputs.items()],
         [_inferred(name, value) for name, value in optimized.graph.outputs.items()],
         operators,
         kernels=[FusedGroup(name, group.origins) for group, name in kernel_names(optimized.groups).items()],
         near_misses=list(dict.fromkeys(optimized.near_misses)),
+        partitions=[FusedGroup(each.provider, each.nodes) for each in partitions],
     )
 
 

@@ -1,14 +1,17 @@
 """What a GPU library holds beside its plan, as C data in the structs of runtime/c/device_plan.h."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from tensorkiln.codegen.tables import print_plan
+import numpy as np
+
+from tensorkiln.codegen.tables import print_location, print_plan
 from tensorkiln.codegen.text import c_string
-from tensorkiln.codegen.tiers import Tier
-from tensorkiln.plan.plan import Call, Location, Plan, Space, Verb
+from tensorkiln.codegen.tiers import Tier, qualified_symbol
+from tensorkiln.plan.plan import Call, HostSide, Location, Plan, Space, Subgraph, Verb
+from tensorkiln.plan.weights import ALIGNMENT
 
 _ESCAPED = [c_string(chr(byte))[1:-1] if byte < 128 else f"\\{byte:03o}" for byte in range(256)]
 _BYTES_PER_LINE = 256
@@ -27,6 +30,8 @@ class Order(Enum):
     """The source of an action: a COPY's to its destination, and a CHECK's to the flags."""
     FETCH = auto()
     """Start to hand a port back, once the earlier kernels have finished."""
+    PERFORM = auto()
+    """All the actions of a split plan, as a CPU does them."""
 
 
 class Command(NamedTuple):
@@ -48,7 +53,8 @@ def order_commands(plan: Plan) -> list[Command]:
 
     All the sending comes first. It shares a stream with the fetching, and must not queue behind that.
     """
-    work = list(_work(plan))
+    all_ports = list(range(len(plan.inputs) + len(plan.outputs)))
+    work = [(Command(Order.PERFORM, 0), all_ports)] if plan.host else list(_work(plan))
     last_uses = {port: place for place, (_, ports) in enumerate(work) for port in ports}
     commands, arrived = [Command(Order.SEND, port) for port in last_uses], set[int]()
     for place, (command, ports) in enumerate(work):
@@ -91,27 +97,55 @@ def print_device_tables(tier: Tier, name: str, layout: bytes, codes: Sequence[Co
         "code_count": len(codes),
         "kernels": _list("tk_device_kernel", kernels),
         "setup_kernels": _list("int32_t", [numbers[call.function] for call in plan.setup]),
-        "step_kernels": _list("int32_t", [numbers[call.function] for call in plan.steps]),
+        "step_kernels": _list("int32_t", [-1 if call.on_host else numbers[call.function] for call in plan.steps]),
         "commands": _list("tk_command", commands),
         "codes": _list("tk_code", forms),
+        "weights_size": plan.weights.size,
+        **(_host_fields(plan.host) if plan.host else {}),
     }
-    hostless = replace(plan, setup=_without_functions(plan.setup), steps=_without_functions(plan.steps))
+    symbols = {old: qualified_symbol(old, name, tier.target.host_tier) for old in tier.host_functions}
+    linked = replace(plan, setup=_with_symbols(plan.setup, symbols), steps=_with_symbols(plan.steps, symbols))
     return "\n".join(
         [
+            *(f"tk_kernel {symbol};" for symbol in symbols.values()),
             *(f"_Alignas(16) static const char {label}[] ={_literal(image)};\n" for label, image in labelled.items()),
             f"const tk_device_plan {name}_device_plan = {{",
             *(f"    .{field} = {value}," for field, value in fields.items()),
             "};\n",
             f"const tk_plan *const {name}_compiled_plans[] = {{",
-            f"    &(const tk_plan){print_plan(hostless, tier.target, layout)},",
+            f"    &(const tk_plan){print_plan(linked, tier.target, layout)},",
             "    NULL,",
             "};\n",
         ]
     )
 
 
-def _without_functions(calls: Sequence[Call]) -> tuple[Call, ...]:
-    return tuple(replace(call, function="NULL") for call in calls)
+def _with_symbols(calls: Sequence[Call], on_host: Mapping[str, str]) -> tuple[Call, ...]:
+    return tuple(replace(call, function=on_host[call.function] if call.on_host else "NULL") for call in calls)
+
+
+def _host_fields(host: HostSide) -> dict[str, object]:
+    return {
+        "weights_size": host.weights_offset + ALIGNMENT,
+        "is_split": 1,
+        "host_arena_size": host.arena_bytes,
+        "host_weights": host.weights_offset,
+        "subgraph_count": len(host.subgraphs),
+        "subgraphs": _list("tk_subgraph", [_subgraph(each) for each in host.subgraphs]),
+    }
+
+
+def _subgraph(subgraph: Subgraph) -> str:
+    code = [subgraph.offset, len(subgraph.code), f"{_checksum(subgraph.code)}u"]
+    buffers, sizes = _list("tk_location", [*map(print_location, subgraph.buffers)]), _list("tk_slot", subgraph.sizes)
+    fields = [c_string(subgraph.provider), *code, len(subgraph.buffers), len(subgraph.sizes), buffers, sizes]
+    return f"{{{', '.join(map(str, fields))}}}"
+
+
+def _checksum(code: bytes) -> int:
+    """`tk_checksum`, in runtime/c/subgraphs.c."""
+    words = np.frombuffer(code + bytes(-len(code) % 4), "<u4")
+    return int(np.cumsum(words, dtype=np.uint64).sum())
 
 
 def _list(element: str, items: Sequence[object]) -> str:

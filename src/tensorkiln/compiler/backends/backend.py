@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from tensorkiln.codegen.tiers import Tier
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.translation_units import TranslationUnits
+from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
 from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Graph
+from tensorkiln.graph.rewrite import NearMiss
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.statements import Function
 from tensorkiln.passes.pipeline import Pass
@@ -48,8 +50,10 @@ class Backend(ABC):
     has_accelerator: ClassVar[bool] = False
     """Its kernels run on hardware other than the CPU, whose name, timers and limits only its driver knows."""
 
-    def check_options(self, options: Options) -> None:  # noqa: B027 (a CPU takes any)
+    def check_options(self, options: Options) -> None:
         """Refuse those that it cannot honour."""
+        if options.offload and self.target.device != "cuda":
+            raise UnsupportedError(f"offload to {options.offload[0]} needs the target cuda, not {options.target}")
 
     @abstractmethod
     def precision_passes(self, options: Options) -> Sequence[Pass]:
@@ -65,6 +69,14 @@ class Backend(ABC):
     def split_groups(self, groups: Sequence[Group]) -> Sequence[Group]:
         """Those that are too large for one of its kernels."""
         return groups
+
+    def choose_sides(self, graph: Graph, groups: Sequence[Group]) -> tuple[Sequence[Group], list[NearMiss]]:
+        """Give the host those that an accelerator cannot run, or should not, and say why."""
+        return groups, []
+
+    def needs_host(self, graph: Graph, groups: Sequence[Group]) -> bool:
+        """Whether the plan has two sides."""
+        return False
 
     @abstractmethod
     def families(self, operands: Operands, techniques: Set[Technique]) -> Iterable[KernelFamily[Any]]: ...

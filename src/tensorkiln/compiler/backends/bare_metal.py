@@ -25,6 +25,7 @@ class BareMetalBackend(CpuBackend):
     runtime_file = "bare_metal.c"
 
     def check_options(self, options: Options) -> None:
+        super().check_options(options)
         platform = self.target.platform
         if options.weights == "float16":
             raise OptionError(f"{platform} keeps the weights in flash, and float16 ones are widened in RAM: use int8")

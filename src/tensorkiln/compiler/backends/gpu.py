@@ -9,8 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tensorkiln.codegen.gpu.tables import Code, print_device_tables
-from tensorkiln.codegen.text import device_prelude
-from tensorkiln.codegen.tiers import Tier
+from tensorkiln.codegen.text import device_prelude, prelude
+from tensorkiln.codegen.tiers import Tier, qualified
 from tensorkiln.compiler.backends.backend import Backend, LibraryCode
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.translation_units import TranslationUnits
@@ -20,7 +20,7 @@ from tensorkiln.core.techniques import CPU_ONLY, Technique
 from tensorkiln.fusion.arguments import check_arguments, split_wide_groups
 from tensorkiln.fusion.group import Group
 from tensorkiln.graph.graph import Graph
-from tensorkiln.graph.rewrite import rewrite
+from tensorkiln.graph.rewrite import NearMiss, rewrite
 from tensorkiln.kernel.statements import Function
 from tensorkiln.passes import halves
 from tensorkiln.passes.pipeline import Pass
@@ -28,6 +28,7 @@ from tensorkiln.passes.single_precision import round_integers_directly
 from tensorkiln.passes.state import append_without_padding
 from tensorkiln.plan.kernels import CompiledKernel
 from tensorkiln.runtime.sources import c_source
+from tensorkiln.selection import sides
 from tensorkiln.support.cpus import usable_cpus
 from tensorkiln.toolchain import nvrtc
 
@@ -35,6 +36,9 @@ if TYPE_CHECKING:
     from tensorkiln.codegen.functions import CFunction
     from tensorkiln.schedules.family import KernelFamily
     from tensorkiln.selection.operands import Operands
+
+_MOST_ELEMENTS = 2**31 - 1
+"""A grid has no more blocks than this."""
 
 
 class GpuBackend(Backend):
@@ -45,6 +49,7 @@ class GpuBackend(Backend):
     """The most that a kernel takes with any driver."""
 
     def check_options(self, options: Options) -> None:
+        super().check_options(options)
         if options.freestanding:
             raise UnsupportedError("a library for a GPU opens its driver, so it cannot be freestanding")
         if options.precision == "int8":
@@ -59,13 +64,19 @@ class GpuBackend(Backend):
         )
 
     def legalize(self, graph: Graph) -> None:
-        from tensorkiln.selection.gpu import refuse_what_cannot_run
-
-        rewrite(graph, [round_integers_directly, append_without_padding])
-        refuse_what_cannot_run(graph)
+        for each in graph.family():
+            rewrite(each, [round_integers_directly, append_without_padding])
+            for value in (value for value in each.order() if value.data is None):
+                each.require(_MOST_ELEMENTS - value.type.elements, "on a GPU, a tensor must have under 2^31 elements")
 
     def split_groups(self, groups: Sequence[Group]) -> Sequence[Group]:
         return split_wide_groups(groups, self.argument_bytes)
+
+    def choose_sides(self, graph: Graph, groups: Sequence[Group]) -> tuple[Sequence[Group], list[NearMiss]]:
+        return sides.choose_sides(graph, groups)
+
+    def needs_host(self, graph: Graph, groups: Sequence[Group]) -> bool:
+        return sides.needs_host(graph, groups)
 
     def families(self, operands: Operands, techniques: Set[Technique]) -> Iterable[KernelFamily[Any]]:
         from tensorkiln.selection.gpu import gpu_family
@@ -94,7 +105,10 @@ class GpuBackend(Backend):
         (tier,), name = tiers, units.name
         codes = self.codes(units.prelude, [*tier.functions.values()], units.compilers.progress)
         tables = c_source("device_plan.h", name) + print_device_tables(tier, name, layout, codes)
-        return LibraryCode({tier.target: {}}, c_source(f"{self.target.device}.c", name), tables)
+        host = tier.target.host_tier
+        host_units = TranslationUnits(prelude(host), units.options, units.compilers)
+        kernels = host_units.finish(Tier(host, tier.plan, qualified(tier.host_functions, name, host)))
+        return LibraryCode({tier.target: kernels}, c_source(f"{self.target.device}.c", name), tables)
 
     @abstractmethod
     def codes(self, prelude: str, functions: Sequence[str], progress: Progress) -> list[Code]:

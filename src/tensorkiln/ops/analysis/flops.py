@@ -4,7 +4,7 @@ from tensorkiln.core.symbolic import Size, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.primitives.attention import Attention
 from tensorkiln.ops.primitives.byte_blocks import ByteMatMul
-from tensorkiln.ops.primitives.elementwise import Elementwise
+from tensorkiln.ops.primitives.elementwise import Elementwise, is_copy
 from tensorkiln.ops.primitives.float16 import Float16Layer
 from tensorkiln.ops.primitives.integer import IntegerConv, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
@@ -42,4 +42,4 @@ def nominal_flops(value: Value) -> Size:
             return product(shapes[0])
         case Softmax() | LogSoftmax() | Normalize() | RoundRows():
             return 5 * product(shapes[0])
-    return elements if isinstance(op, Elementwise) and op.label != "copy" else 0
+    return elements if isinstance(op, Elementwise) and not is_copy(value) else 0

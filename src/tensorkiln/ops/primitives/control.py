@@ -22,6 +22,7 @@ from tensorkiln.ops.primitives.reindex import reshape
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Control(Op):
+    has_results = True
     types: tuple[TensorType, ...]
     """Those of its results."""
     unknowns: tuple[Symbol, ...]

@@ -251,3 +251,7 @@ def bitcast(x: Value, dtype: DType) -> Value:
 def copy(x: Value) -> Value:
     """A value that is equal to `x` but never merged with it, nor folded."""
     return x.graph.add_unfolded(Elementwise("copy", np.array, lambda x: x, STORABLE), x)
+
+
+def is_copy(value: Value) -> bool:
+    return isinstance(value.op, Elementwise) and value.op.label == "copy"

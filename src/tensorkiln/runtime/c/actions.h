@@ -6,6 +6,11 @@
 /* Often enough for a person at a keyboard, and seldom enough to cost nothing. */
 #define TK_POLL_NANOSECONDS 20000000
 
+/* From run.c on a CPU, and split_run.c beside a GPU: a RUN, an OFFLOAD, or a copy that skips `offset` bytes of its
+ * destination. */
+static tensorkiln_status tk_work(NAME_context *context, const tk_memory *memory, const tk_action *action,
+                                 size_t offset);
+
 static int64_t tk_read_number(const void *address) {
     int64_t number;
     tk_memcpy(&number, address, sizeof number);
@@ -66,10 +71,11 @@ static tensorkiln_status tk_perform(NAME_context *context, const tk_memory *memo
     for (int64_t next = 0; next < plan->action_count;) {
         const tk_action *action = &plan->actions[next++];
         const char *source = tk_address(memory, values, action->source);
-        char *destination = tk_address(memory, values, action->destination);
         tensorkiln_status status = TENSORKILN_OK;
         switch (action->verb) {
-        case TK_RUN: tk_job_run(context->job, (int32_t)action->a, (int32_t)action->b); break;
+        case TK_RUN:
+        case TK_COPY:
+        case TK_OFFLOAD: status = tk_work(context, memory, action, 0); break;
         case TK_CHECK:
         case TK_REQUIRE:
             if (action->verb == TK_CHECK ? !*source : values[action->a] < 0)
@@ -84,13 +90,10 @@ static tensorkiln_status tk_perform(NAME_context *context, const tk_memory *memo
             next = action->a;
             break;
         case TK_JUMP_UNLESS: next = *source ? next : action->a; break;
-        case TK_COPY:
-            if (values[action->a] > 0) tk_memcpy(destination, source, (size_t)values[action->a]);
-            break;
         case TK_APPEND: {
-            int64_t count = tk_read_number(tk_address(memory, values, action->counter)), size = values[action->a];
+            int64_t count = tk_read_number(tk_address(memory, values, action->counter));
             if (count >= values[action->b]) status = tk_ask_for_capacity(context, action->capacity, count + 1);
-            else if (size > 0) tk_memcpy(destination + count * size, source, (size_t)size);
+            else status = tk_work(context, memory, action, (size_t)(count * values[action->a]));
         }
         }
         if (status != TENSORKILN_OK) return status;

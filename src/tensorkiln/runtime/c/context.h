@@ -6,6 +6,7 @@ struct NAME_context {
     const NAME_model *model;
     const tk_plan *plan;
     tk_job *job;
+    struct tk_device_job *device_job; /* on a GPU */
     void *own_memory; /* NULL where the caller supplied it */
     const char *message;
     bool prepared, sizes_are_current;

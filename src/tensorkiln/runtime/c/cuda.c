@@ -154,9 +154,16 @@ static void tk_buffer_destroy(const tk_device *device, tk_buffer buffer) {
     if (buffer) device->cuMemFree(tk_address_of(buffer));
 }
 
-static void tk_buffer_fill(tk_calls *calls, tk_stream stream, tk_buffer buffer, const void *content, size_t size) {
-    if (content) TK_CALL(cuMemcpyHtoDAsync, tk_address_of(buffer), content, size, stream);
-    else TK_CALL(cuMemsetD8Async, tk_address_of(buffer), 0, size, stream);
+static void tk_buffer_clear(tk_calls *calls, tk_stream stream, tk_buffer buffer, size_t size) {
+    TK_CALL(cuMemsetD8Async, tk_address_of(buffer), 0, size, stream);
+}
+
+static void tk_buffer_write(tk_calls *calls, tk_stream stream, tk_place to, const void *host, size_t size) {
+    TK_CALL(cuMemcpyHtoDAsync, tk_address_of(to.buffer) + to.offset, host, size, stream);
+}
+
+static void tk_buffer_read(tk_calls *calls, tk_stream stream, tk_place from, void *host, size_t size) {
+    TK_CALL(cuMemcpyDtoHAsync, host, tk_address_of(from.buffer) + from.offset, size, stream);
 }
 
 static void tk_buffer_copy(tk_calls *calls, tk_stream stream, tk_place to, tk_place from, size_t size) {
@@ -184,29 +191,39 @@ static void tk_buffer_read_rows(tk_calls *calls, tk_stream stream, tk_buffer buf
 
 static const char *tk_buffer_refusal(const tk_device *device, tk_buffer buffer, size_t size) {
     (void)device, (void)size;
+    if (NAME_device_plan.subgraph_count && !tk_is_aligned(buffer, TK_PROVIDERS_ALIGNMENT))
+        return "an input or output is not aligned to 256 bytes, as a provider needs";
     return tk_is_aligned(buffer, 16) ? NULL : "an input or output is not aligned to 16 bytes";
+}
+
+static void *tk_host_memory_create(tk_calls *calls, size_t size) {
+    void *memory = NULL;
+    TK_CALL(cuMemHostAlloc, &memory, size, 0);
+    return memory;
+}
+
+static void tk_host_memory_destroy(const tk_device *device, void *memory) {
+    if (memory) device->cuMemFreeHost(memory);
 }
 
 static void tk_port_create(tk_calls *calls, tk_stream stream, tk_port *port) {
     (void)stream;
-    void *host = NULL;
     port->buffer = tk_buffer_create(calls, port->room);
-    TK_CALL(cuMemHostAlloc, &host, port->room, 0);
-    port->host = host;
+    port->host = tk_host_memory_create(calls, port->room);
 }
 
 static void tk_port_destroy(const tk_device *device, tk_stream stream, tk_port *port) {
     (void)stream;
     tk_buffer_destroy(device, port->buffer);
-    if (port->host) device->cuMemFreeHost(port->host);
+    tk_host_memory_destroy(device, port->host);
 }
 
 static void tk_port_send(tk_calls *calls, tk_stream stream, tk_port *port, size_t size) {
-    if (size) TK_CALL(cuMemcpyHtoDAsync, tk_address_of(port->buffer), port->host, size, stream);
+    if (size) tk_buffer_write(calls, stream, (tk_place){port->buffer, 0}, port->host, size);
 }
 
 static void tk_port_fetch(tk_calls *calls, tk_stream stream, tk_port *port, size_t size) {
-    if (size) TK_CALL(cuMemcpyDtoHAsync, port->host, tk_address_of(port->buffer), size, stream);
+    if (size) tk_buffer_read(calls, stream, (tk_place){port->buffer, 0}, port->host, size);
 }
 
 static tk_stream tk_stream_create(tk_calls *calls) {

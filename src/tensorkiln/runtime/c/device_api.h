@@ -4,7 +4,36 @@
 extern "C" {
 #endif
 
-/* ---- This library runs on a GPU. It uses no pool and no workspace: prepare gets the device's memory instead. ---- */
+/* ---- Shared by every generated header for a GPU. ---- */
+#ifndef TENSORKILN_PROVIDER_VERSION
+#define TENSORKILN_PROVIDER_VERSION 1
+
+/* Runs the subgraphs that --offload gave to one provider. Each function is called with the model's CUDA context
+ * current, and returns NULL, or else why it failed. That text is copied at once. */
+typedef struct tensorkiln_provider {
+    int32_t version; /* TENSORKILN_PROVIDER_VERSION */
+    const char *name;
+    void *user;
+    /* For each subgraph, when a model is opened. The code stays where it is until the model is closed. */
+    const char *(*open)(void *user, const void *code, size_t size, void **subgraph);
+    void (*close)(void *subgraph);
+    /* For each subgraph of each context. One thread uses an instance at a time. */
+    const char *(*create)(void *subgraph, void **instance);
+    void (*destroy)(void *instance);
+    /* Gets the sizes that the provider asked for when compiling, and says how much device memory a run needs. */
+    const char *(*prepare)(void *instance, const int64_t *sizes, size_t *workspace_size);
+    /* Puts a run in the stream. The buffers are its operands and then its results. All the addresses are on the device,
+     * and multiples of 256. The workspace keeps no content between runs. */
+    const char *(*run)(void *instance, void *const *buffers, void *workspace, void *stream);
+} tensorkiln_provider;
+
+#endif
+
+/* ---- This library runs on a GPU. It uses no workspace: prepare gets its own memory instead. A pool serves only the
+ * kernels that stay on the CPU. ---- */
+
+/* Before a model with subgraphs is opened, give it their provider, which must outlive it. */
+tensorkiln_status NAME_set_provider(const tensorkiln_provider *provider);
 
 /* Lets OpenCL keep the program that its driver builds in this folder, so that later openings skip the build. The folder
  * must exist, and only those whom you trust to run code may write to it. The library keeps the pointer, and reads it
@@ -26,7 +55,9 @@ void NAME_context_trust_states(NAME_context *context, int32_t is_trusted);
 
 /* Starts a run on tensors that are on the device, and does not wait for it. The run follows the work that is in
  * `stream`, and what is put there later follows the run. The rules on overlapping are those of NAME_context_run.
- * CUDA:   device pointers, aligned to 16 bytes, and a CUstream or cudaStream_t, where NULL is the default stream.
+ * If the CPU has a part in the model, the call returns only when that part is done.
+ * CUDA:   device pointers, aligned to 16 bytes, or 256 with a provider, and a CUstream or cudaStream_t, where NULL is
+ *         the default stream.
  * OpenCL: cl_mem buffers and a cl_command_queue, of the context that the model was opened with. */
 tensorkiln_status NAME_context_enqueue(NAME_context *context, const void *const *inputs, void *const *outputs,
                                        void *stream);

@@ -2,6 +2,7 @@
 #include "launch.h"
 #include "open.c"
 #include "setup.h"
+#include "subgraphs.c"
 
 static void tk_derive(tk_calls *calls, NAME_model *model, tk_stream stream) {
     const tk_plan *plan = model->plan;
@@ -12,7 +13,7 @@ static void tk_derive(tk_calls *calls, NAME_model *model, tk_stream stream) {
         return;
     }
     tk_read_constant_slots(plan, values);
-    tk_buffer_fill(calls, stream, model->device_derived = tk_buffer_create(calls, size), NULL, size);
+    tk_buffer_clear(calls, stream, model->device_derived = tk_buffer_create(calls, size), size);
     tk_buffers buffers = {.weights = model->device_weights, .derived = model->device_derived};
     tk_launch *launches = (tk_launch *)(values + plan->slot_count);
     tk_launches_create(calls, launches, &plan->setup, NAME_device_plan.setup_kernels);
@@ -25,9 +26,10 @@ static void tk_derive(tk_calls *calls, NAME_model *model, tk_stream stream) {
 }
 
 static void tk_upload(tk_calls *calls, NAME_model *model) {
-    size_t size = (size_t)model->plan->weights_size;
+    size_t size = (size_t)NAME_device_plan.weights_size;
     tk_stream stream = tk_stream_create(calls);
-    tk_buffer_fill(calls, stream, model->device_weights = tk_buffer_create(calls, size), model->weights, size);
+    model->device_weights = tk_buffer_create(calls, size);
+    tk_buffer_write(calls, stream, (tk_place){model->device_weights, 0}, model->weights, size);
     if (model->plan->description.derived_size > 0) tk_derive(calls, model, stream);
     tk_stream_finish(calls, stream);
     tk_stream_destroy(model->device, stream);
@@ -36,10 +38,12 @@ static void tk_upload(tk_calls *calls, NAME_model *model) {
 static tensorkiln_status tk_model_start(NAME_model *model, const tensorkiln_open_options *options) {
     tk_calls calls = {.message = options->message, .room = options->message ? options->message_size : 0};
     model->process = tk_process();
-    model->device = tk_device_open(&calls, options);
+    tk_subgraphs_check(&calls, model);
+    if (calls.status == TENSORKILN_OK) model->device = tk_device_open(&calls, options);
     if (!model->device) tk_fail(&calls, TENSORKILN_NO_RESOURCES, "");
     if (tk_enter(&calls)) {
         tk_upload(&calls, model);
+        tk_subgraphs_open(&calls, model);
         tk_leave(model->device);
     }
     return calls.status;
@@ -56,12 +60,14 @@ static void tk_model_stop(NAME_model *model) {
     /* A forked child has none of the driver's threads, so calling it could hang. */
     if (model->device && model->process == tk_process()) {
         if (model->device_weights && tk_enter(&calls)) {
+            tk_subgraphs_close(model);
             tk_buffer_destroy(model->device, model->device_derived);
             tk_buffer_destroy(model->device, model->device_weights);
             tk_leave(model->device);
         }
         tk_device_close(model->device);
     }
+    tk_release(model->subgraphs);
     tk_release(model->device);
 }
 

@@ -7,7 +7,7 @@ typedef struct {
     int32_t threads, shared_bytes; /* what a launch gives each block */
 } tk_device_kernel;
 
-typedef enum { TK_SEND, TK_AWAIT, TK_LAUNCH, TK_DUPLICATE, TK_FETCH } tk_order;
+typedef enum { TK_SEND, TK_AWAIT, TK_LAUNCH, TK_DUPLICATE, TK_FETCH, TK_PERFORM } tk_order;
 
 typedef struct {
     tk_order order;
@@ -21,12 +21,28 @@ typedef struct {
     const char *const *images;
 } tk_code;
 
+/* What a provider runs. */
+typedef struct {
+    const char *provider;
+    uint64_t offset, size, checksum; /* of its code, in the host's weights */
+    int32_t buffer_count, size_count;
+    const tk_location *buffers;
+    const tk_slot *sizes;
+} tk_subgraph;
+
 typedef struct {
     int32_t kernel_count, command_count, code_count;
     const tk_device_kernel *kernels;
-    const int32_t *setup_kernels, *step_kernels; /* the number of each call's kernel */
+    const int32_t *setup_kernels, *step_kernels; /* the number of each call's kernel, or -1 if the host runs it */
     const tk_command *commands;
     const tk_code *codes; /* from the most preferred */
+    uint64_t weights_size; /* how much of their start the device needs */
+    /* If the host runs some steps, or takes decisions between them. */
+    int32_t is_split;
+    tk_slot host_arena_size;
+    uint64_t host_weights; /* where they start */
+    int32_t subgraph_count;
+    const tk_subgraph *subgraphs;
 } tk_device_plan;
 
 extern const tk_device_plan NAME_device_plan;

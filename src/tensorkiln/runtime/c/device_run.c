@@ -1,15 +1,8 @@
 /* A run on a GPU: the plan's commands, with the kernels in one stream and the copies in another. */
-#include "device_context.c"
-
-static tk_buffers tk_buffers_of(const NAME_context *context) {
-    const tk_job *job = context->job;
-    const tk_buffer *outputs = job->tensors + context->plan->description.input_count;
-    const NAME_model *model = context->model;
-    return (tk_buffers){job->tensors, outputs, job->arena, model->device_weights, model->device_derived};
-}
+#include "split_run.c"
 
 /* What is put in `later` from now on waits for all that is in `earlier`. */
-static void tk_hand_over(tk_calls *calls, tk_job *job, tk_stream earlier, tk_stream later) {
+static void tk_hand_over(tk_calls *calls, tk_device_job *job, tk_stream earlier, tk_stream later) {
     tk_event_record(calls, earlier, &job->fence);
     tk_event_await(calls, later, job->fence);
 }
@@ -18,15 +11,15 @@ static void tk_duplicate(tk_calls *calls, const NAME_context *context, int32_t n
     const tk_action *action = &context->plan->actions[number];
     tk_buffers buffers = tk_buffers_of(context);
     tk_place from = tk_locate(&buffers, context->values, action->source);
-    tk_place to = {context->job->ports[tk_tensor_count(context)].buffer, (size_t)number};
+    tk_place to = {context->device_job->ports[tk_tensor_count(context)].buffer, (size_t)number};
     if (action->verb == TK_COPY) to = tk_locate(&buffers, context->values, action->destination);
     int64_t size = action->verb == TK_COPY ? context->values[action->a] : 1;
     bool is_in_place = to.buffer == from.buffer && to.offset == from.offset;
-    if (size > 0 && !is_in_place) tk_buffer_copy(calls, context->job->kernels, to, from, (size_t)size);
+    if (size > 0 && !is_in_place) tk_buffer_copy(calls, context->device_job->kernels, to, from, (size_t)size);
 }
 
 static void tk_move_port(tk_calls *calls, const NAME_context *context, tk_command command) {
-    tk_job *job = context->job;
+    tk_device_job *job = context->device_job;
     tk_port *port = &job->ports[command.number];
     bool is_input = command.number < context->plan->description.input_count;
     size_t size = tk_port_size(context, command.number);
@@ -43,14 +36,15 @@ static void tk_move_port(tk_calls *calls, const NAME_context *context, tk_comman
 
 /* A launch may have no blocks. The caller's own buffers need no ports, and growing states move apart from the run. */
 static bool tk_is_needless(const NAME_context *context, tk_command command) {
-    if (command.order == TK_LAUNCH) return context->job->launches[command.number].blocks <= 0;
-    if (command.order == TK_DUPLICATE || command.number == tk_tensor_count(context)) return false;
-    return !context->job->uses_ports || tk_growing_state(context, command.number);
+    if (command.order == TK_LAUNCH) return context->device_job->launches[command.number].blocks <= 0;
+    if (command.order == TK_DUPLICATE || command.order == TK_PERFORM) return false;
+    if (command.number == tk_tensor_count(context)) return false;
+    return !context->device_job->uses_ports || tk_growing_state(context, command.number);
 }
 
 /* The copies branch off from the kernels and join them again, so that the one stream stands for the whole run. */
-static void tk_issue_commands(tk_calls *calls, const NAME_context *context) {
-    tk_job *job = context->job;
+static void tk_issue_commands(tk_calls *calls, NAME_context *context) {
+    tk_device_job *job = context->device_job;
     tk_hand_over(calls, job, job->kernels, job->copies);
     bool follows_kernel = false;
     for (int32_t i = 0; i < NAME_device_plan.command_count; i++) {
@@ -61,6 +55,8 @@ static void tk_issue_commands(tk_calls *calls, const NAME_context *context) {
             tk_function_launch(calls, job->kernels, &job->launches[command.number]);
         } else if (command.order == TK_DUPLICATE) {
             tk_duplicate(calls, context, command.number);
+        } else if (command.order == TK_PERFORM) {
+            tk_perform_split(calls, context);
         } else {
             tk_move_port(calls, context, command);
         }
@@ -71,7 +67,7 @@ static void tk_issue_commands(tk_calls *calls, const NAME_context *context) {
 
 /* To the caller's buffers, or with NULL to the ports. False if the launches had those already. */
 static bool tk_bind_tensors(tk_calls *calls, NAME_context *context, const tk_memory *callers) {
-    tk_job *job = context->job;
+    tk_device_job *job = context->device_job;
     bool is_same = job->is_bound && job->uses_ports == !callers;
     for (int32_t i = 0; i < tk_tensor_count(context); i++) {
         const tensorkiln_state *state = tk_growing_state(context, i);
@@ -87,36 +83,38 @@ static bool tk_bind_tensors(tk_calls *calls, NAME_context *context, const tk_mem
     return true;
 }
 
-/* Making a graph costs more than it saves in one run. So that waits until the sizes and buffers repeat. */
+/* Making a graph costs more than it saves in one run. So that waits until the sizes and buffers repeat.
+ * What the host does in a split plan cannot be replayed. */
 static void tk_submit(tk_calls *calls, NAME_context *context, const tk_memory *callers) {
-    tk_job *job = context->job;
+    tk_device_job *job = context->device_job;
     bool repeats = !tk_bind_tensors(calls, context, callers);
-    if (repeats && !job->graph && tk_graph_begin(calls, job->kernels)) {
+    if (repeats && !NAME_device_plan.is_split && !job->graph && tk_graph_begin(calls, job->kernels)) {
         tk_issue_commands(calls, context);
         job->graph = tk_graph_end(calls, job->kernels);
     }
     if (job->graph) tk_graph_launch(calls, job->kernels, job->graph);
     else tk_issue_commands(calls, context);
-    job->has_unread_flags = true;
+    job->has_unread_flags = !NAME_device_plan.is_split;
 }
 
 static void tk_read_timers(tk_calls *calls, const NAME_context *context) {
-    const tk_job *job = context->job;
+    const tk_device_job *job = context->device_job;
     const tk_launch *first = NULL;
-    for (int32_t i = 0; job->timeline && i < context->plan->steps.call_count; i++) {
+    for (int32_t i = 0; job->timeline && !NAME_device_plan.is_split && i < context->plan->steps.call_count; i++) {
         if (job->launches[i].blocks <= 0) continue;
-        int64_t *times = job->timeline + 2 * i;
+        int64_t *times = job->timeline + TK_TIMER_FIELDS * i;
         tk_function_times(calls, first = first ? first : &job->launches[i], &job->launches[i], times);
-        times[0]++, times[1]++; /* Zero stands for a step that did nothing. */
+        times[2] = 1;
     }
 }
 
 /* The outcome of the last run, which has finished. */
 static tensorkiln_status tk_conclude(NAME_context *context, const tk_calls *calls) {
-    tk_job *job = context->job;
+    tk_device_job *job = context->device_job;
     const char *flags = job->ports[tk_tensor_count(context)].host;
     bool has_run = job->has_unread_flags && calls->status == TENSORKILN_OK;
     job->has_unread_flags = false;
+    if (calls->status == TENSORKILN_OK && job->outcome != TENSORKILN_OK) return job->outcome;
     for (int32_t i = 0; has_run && i < context->plan->action_count; i++)
         if (context->plan->actions[i].verb == TK_CHECK && !flags[i])
             return tk_report(context, TENSORKILN_RUN_FAILED, context->plan->actions[i].message);
@@ -135,7 +133,7 @@ static tk_rows tk_positions(const NAME_context *context, const tensorkiln_state 
 
 /* Sends what is filled, unless the device has that from the last run. */
 static void tk_send_states(tk_calls *calls, const NAME_context *context, const void *const *inputs) {
-    const tk_job *job = context->job;
+    const tk_device_job *job = context->device_job;
     for (int32_t i = 0; i < context->plan->description.state_count; i++) {
         const tensorkiln_state *state = context->plan->description.states[i];
         if (state->axis < 0) continue;
@@ -150,11 +148,13 @@ static void tk_send_states(tk_calls *calls, const NAME_context *context, const v
 
 /* Fetches only what the run appends. */
 static void tk_fetch_states(tk_calls *calls, const NAME_context *context, void *const *outputs) {
-    const tk_job *job = context->job;
+    const tk_device_job *job = context->device_job;
     for (int32_t i = 0; i < context->plan->description.state_count; i++) {
         const tensorkiln_state *state = context->plan->description.states[i];
         if (state->axis < 0) continue;
         tk_port *port = &job->ports[state->input];
+        port->original = NULL;
+        if (job->outcome != TENSORKILN_OK) continue;
         int64_t end = NAME_context_state_length(context, i);
         tk_rows appended = tk_positions(context, state, context->dimensions[state->length], end);
         if (appended.width && appended.count)
@@ -172,16 +172,17 @@ tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inp
                                    void *workspace, size_t workspace_size) {
     (void)workspace, (void)workspace_size;
     if (!context) return TENSORKILN_BAD_ARGUMENT;
+    tk_forget_measured_sizes(context);
     const char *refusal = tk_check_memory(context, &(tk_memory){.inputs = inputs, .outputs = outputs}, 0);
     if (refusal) return tk_report(context, TENSORKILN_BAD_ARGUMENT, refusal);
-    tk_job *job = context->job;
+    tk_device_job *job = context->device_job;
     int32_t input_count = context->plan->description.input_count;
     int32_t output_count = context->plan->description.output_count;
     tk_port *output_ports = job->ports + input_count;
     tk_calls calls;
     if (!tk_begin_calls(context, &calls)) return tk_report_calls(context, &calls);
 
-    atomic_store(&job->cancelled, false);
+    tk_job_cancel(context->job, false);
     for (int32_t i = 0; i < input_count; i++)
         tk_copy_unless_same(job->ports[i].host, inputs[i], tk_port_size(context, i));
     for (int32_t i = 0; i < output_count; i++) output_ports[i].is_result = outputs[i] == output_ports[i].host;
@@ -194,7 +195,7 @@ tensorkiln_status NAME_context_run(NAME_context *context, const void *const *inp
 
     tensorkiln_status status = tk_conclude(context, &calls);
     if (status != TENSORKILN_OK) return status;
-    if (atomic_load(&job->cancelled)) return tk_report(context, TENSORKILN_CANCELLED, "the run was cancelled");
+    if (tk_job_is_cancelled(context->job)) return tk_report(context, TENSORKILN_CANCELLED, "the run was cancelled");
     for (int32_t i = 0; i < output_count; i++)
         if (!output_ports[i].is_result)
             tk_copy_unless_same(outputs[i], output_ports[i].host, tk_port_size(context, input_count + i));
@@ -215,15 +216,18 @@ tensorkiln_status NAME_context_enqueue(NAME_context *context, const void *const 
                                        void *stream) {
     if (!context) return TENSORKILN_BAD_ARGUMENT;
     tk_memory callers = {.inputs = inputs, .outputs = outputs};
+    tk_forget_measured_sizes(context);
     const char *refusal = tk_check_buffers(context, &callers);
     if (refusal) return tk_report(context, TENSORKILN_BAD_ARGUMENT, refusal);
-    tk_job *job = context->job;
+    tk_device_job *job = context->device_job;
     tk_calls calls;
     if (!tk_begin_calls(context, &calls)) return tk_report_calls(context, &calls);
+    tk_job_cancel(context->job, false);
     tk_hand_over(&calls, job, stream, job->kernels);
     tk_submit(&calls, context, &callers);
     tk_hand_over(&calls, job, job->kernels, stream);
     tk_end_calls(context, &calls);
+    if (calls.status == TENSORKILN_OK && job->outcome != TENSORKILN_OK) return job->outcome;
     return tk_report_calls(context, &calls);
 }
 
@@ -231,23 +235,18 @@ tensorkiln_status NAME_context_finish(NAME_context *context) {
     if (!context) return TENSORKILN_BAD_ARGUMENT;
     tk_calls calls;
     if (!tk_begin_calls(context, &calls)) return tk_report_calls(context, &calls);
-    tk_stream_finish(&calls, context->job->kernels);
+    tk_stream_finish(&calls, context->device_job->kernels);
     tk_end_calls(context, &calls);
     return tk_conclude(context, &calls);
 }
 
 void NAME_context_trust_states(NAME_context *context, int32_t is_trusted) {
-    if (context) context->job->trusts_states = is_trusted;
-}
-
-/* A device cannot be interrupted, so the run ends first. It then writes only what it appends to growing states. */
-void NAME_context_cancel(NAME_context *context) {
-    if (context) atomic_store(&context->job->cancelled, true);
+    if (context) context->device_job->trusts_states = is_trusted;
 }
 
 #ifdef TK_TIMED
-/* Not part of the API. Later runs fill `timeline`, as a single worker would. */
+/* Not part of the API. Later runs fill `timeline`, which TK_TIMER_FIELDS describes. */
 __attribute__((visibility("default"))) void NAME_context_record(NAME_context *context, int64_t *timeline) {
-    context->job->timeline = timeline;
+    context->device_job->timeline = timeline;
 }
 #endif

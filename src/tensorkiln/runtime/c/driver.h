@@ -109,14 +109,20 @@ static void tk_leave(const tk_device *device);
 
 static tk_buffer tk_buffer_create(tk_calls *calls, size_t size);
 static void tk_buffer_destroy(const tk_device *device, tk_buffer buffer);
-/* With zeros if `content` is NULL. Otherwise that must stay until the stream has finished. */
-static void tk_buffer_fill(tk_calls *calls, tk_stream stream, tk_buffer buffer, const void *content, size_t size);
+static void tk_buffer_clear(tk_calls *calls, tk_stream stream, tk_buffer buffer, size_t size);
 static void tk_buffer_copy(tk_calls *calls, tk_stream stream, tk_place to, tk_place from, size_t size);
-/* From or to the same rows of any host memory, which must stay until the stream has finished. They are not empty. */
+/* From or to any host memory, which must stay until the stream has finished. Rows lie alike on both sides. Nothing is
+ * empty. */
+static void tk_buffer_write(tk_calls *calls, tk_stream stream, tk_place to, const void *host, size_t size);
+static void tk_buffer_read(tk_calls *calls, tk_stream stream, tk_place from, void *host, size_t size);
 static void tk_buffer_write_rows(tk_calls *calls, tk_stream stream, tk_buffer buffer, const void *host, tk_rows rows);
 static void tk_buffer_read_rows(tk_calls *calls, tk_stream stream, tk_buffer buffer, void *host, tk_rows rows);
 /* Why a caller's buffer cannot hold a tensor of this size, or NULL. */
 static const char *tk_buffer_refusal(const tk_device *device, tk_buffer buffer, size_t size);
+
+/* The host's memory, of the kind that transfers fastest. It starts on a cache line. */
+static void *tk_host_memory_create(tk_calls *calls, size_t size);
+static void tk_host_memory_destroy(const tk_device *device, void *memory);
 
 /* Makes `buffer` and `host`, of `room` bytes. The host has them once the stream has finished. */
 static void tk_port_create(tk_calls *calls, tk_stream stream, tk_port *port);

@@ -32,6 +32,7 @@ static void tk_launches_create(tk_calls *calls, tk_launch *launches, const tk_pr
     tk_call next = {.first_buffer = program->buffer_count, .first_size = program->size_count};
     for (int32_t i = program->call_count; i--; next = program->calls[i]) {
         const tk_call *call = &program->calls[i];
+        if (call->kernel) continue; /* The host runs it. */
         int32_t first = 2 * call->first_buffer + call->first_size;
         launches[i] = (tk_launch){
             .function = tk_function_create(calls, kernels[i]),
@@ -55,21 +56,24 @@ static void tk_launches_destroy(const tk_device *device, const tk_launch *launch
     }
 }
 
-/* Prepare has checked that no tensor has 2^31 elements, so sizes and the number of blocks fit 32 bits. */
+/* The plan requires that no tensor has 2^31 elements, so sizes and the number of blocks fit 32 bits. */
+static void tk_launch_bind(tk_calls *calls, tk_launch *launch, const tk_program *program, int32_t number,
+                           const tk_buffers *buffers, const int64_t *values) {
+    const tk_call *call = &program->calls[number];
+    tk_argument *next = launch->arguments;
+    for (int32_t n = 0; n < launch->buffer_count; n++) {
+        tk_place place = tk_locate(buffers, values, program->buffers[call->first_buffer + n]);
+        *next++ = (tk_argument){.buffer = place.buffer, .bytes = sizeof place.buffer};
+        *next++ = (tk_argument){.offset = place.offset, .bytes = sizeof(uint64_t)};
+    }
+    for (int32_t n = call->first_size; next < launch->arguments + launch->argument_count; n++)
+        *next++ = (tk_argument){.size = (int32_t)values[program->sizes[n]], .bytes = sizeof(int32_t)};
+    launch->blocks = values[call->tasks];
+    tk_function_bind(calls, launch);
+}
+
 static void tk_launches_bind(tk_calls *calls, tk_launch *launches, const tk_program *program, const tk_buffers *buffers,
                              const int64_t *values) {
-    for (int32_t i = 0; i < program->call_count; i++) {
-        const tk_call *call = &program->calls[i];
-        tk_launch *launch = &launches[i];
-        tk_argument *next = launch->arguments;
-        for (int32_t n = 0; n < launch->buffer_count; n++) {
-            tk_place place = tk_locate(buffers, values, program->buffers[call->first_buffer + n]);
-            *next++ = (tk_argument){.buffer = place.buffer, .bytes = sizeof place.buffer};
-            *next++ = (tk_argument){.offset = place.offset, .bytes = sizeof(uint64_t)};
-        }
-        for (int32_t n = call->first_size; next < launch->arguments + launch->argument_count; n++)
-            *next++ = (tk_argument){.size = (int32_t)values[program->sizes[n]], .bytes = sizeof(int32_t)};
-        launch->blocks = values[call->tasks];
-        tk_function_bind(calls, launch);
-    }
+    for (int32_t i = 0; i < program->call_count; i++)
+        if (launches[i].function) tk_launch_bind(calls, &launches[i], program, i, buffers, values);
 }

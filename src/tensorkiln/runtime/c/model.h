@@ -13,10 +13,11 @@ struct NAME_model {
     /* On a GPU. */
     struct tk_device *device;
     void *device_weights, *device_derived;
+    void **subgraphs; /* what their provider opened */
     int process;
 };
 
-/* What runs the steps: job.h on a CPU, and device_context.c on a GPU. */
+/* What runs steps on the CPU: job.h or serial_job.h. */
 typedef struct tk_job tk_job;
 
 /* Where each tk_space starts. */

@@ -238,9 +238,16 @@ static void tk_buffer_destroy(const tk_device *device, tk_buffer buffer) {
     if (buffer) device->clReleaseMemObject(buffer);
 }
 
-static void tk_buffer_fill(tk_calls *calls, tk_stream stream, tk_buffer buffer, const void *content, size_t size) {
-    if (content) TK_CALL(clEnqueueWriteBuffer, stream, buffer, false, 0, size, content, 0, NULL, NULL);
-    else TK_CALL(clEnqueueFillBuffer, stream, buffer, "", 1, 0, size, 0, NULL, NULL);
+static void tk_buffer_clear(tk_calls *calls, tk_stream stream, tk_buffer buffer, size_t size) {
+    TK_CALL(clEnqueueFillBuffer, stream, buffer, "", 1, 0, size, 0, NULL, NULL);
+}
+
+static void tk_buffer_write(tk_calls *calls, tk_stream stream, tk_place to, const void *host, size_t size) {
+    TK_CALL(clEnqueueWriteBuffer, stream, to.buffer, false, to.offset, size, host, 0, NULL, NULL);
+}
+
+static void tk_buffer_read(tk_calls *calls, tk_stream stream, tk_place from, void *host, size_t size) {
+    TK_CALL(clEnqueueReadBuffer, stream, from.buffer, false, from.offset, size, host, 0, NULL, NULL);
 }
 
 static void tk_buffer_copy(tk_calls *calls, tk_stream stream, tk_place to, tk_place from, size_t size) {
@@ -264,6 +271,14 @@ static const char *tk_buffer_refusal(const tk_device *device, tk_buffer buffer, 
     device->clGetMemObjectInfo(buffer, TK_CL_MEM_SIZE, sizeof room, &room, NULL);
     return room >= size ? NULL : "the buffer of an input or output is too small";
 }
+
+static void *tk_host_memory_create(tk_calls *calls, size_t size) {
+    void *memory = tk_allocate(size);
+    if (!memory) tk_fail(calls, TENSORKILN_NO_RESOURCES, "the host has not enough memory");
+    return memory;
+}
+
+static void tk_host_memory_destroy(const tk_device *device, void *memory) { (void)device, tk_release(memory); }
 
 /* Where the device shares the host's memory, as on a phone, kernels use a port in place and mapping copies nothing. */
 static void tk_port_create(tk_calls *calls, tk_stream stream, tk_port *port) {

@@ -82,6 +82,7 @@ typedef struct _cl_event *tk_cl_event;
     X(int32_t, clReleaseEvent, (tk_cl_event))                                                                          \
     X(int32_t, clEnqueueMarkerWithWaitList, (tk_cl_queue, TK_CL_EVENTS))                                               \
     X(int32_t, clEnqueueBarrierWithWaitList, (tk_cl_queue, TK_CL_EVENTS))                                              \
+    X(int32_t, clEnqueueReadBuffer, (tk_cl_queue, tk_cl_buffer, uint32_t, size_t, size_t, void *, TK_CL_EVENTS))       \
     X(int32_t, clEnqueueWriteBuffer,                                                                                   \
       (tk_cl_queue, tk_cl_buffer, uint32_t, size_t, size_t, const void *, TK_CL_EVENTS))                               \
     X(int32_t, clEnqueueWriteBufferRect,                                                                               \

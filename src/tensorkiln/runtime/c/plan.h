@@ -18,6 +18,7 @@ typedef enum { TK_INPUT, TK_OUTPUT, TK_ARENA, TK_WEIGHTS, TK_DERIVED } tk_space;
 
 typedef struct {
     tk_space space;
+    int32_t is_on_host; /* beside a GPU */
     int64_t index;
 } tk_location;
 
@@ -43,7 +44,7 @@ typedef struct {
 } tk_requirement;
 
 typedef enum {
-    TK_RUN, TK_CHECK, TK_REQUIRE, TK_MEASURE, TK_JUMP, TK_JUMP_UNLESS, TK_COPY, TK_APPEND, TK_RESERVE
+    TK_RUN, TK_CHECK, TK_REQUIRE, TK_MEASURE, TK_JUMP, TK_JUMP_UNLESS, TK_COPY, TK_APPEND, TK_RESERVE, TK_OFFLOAD
 } tk_verb;
 
 typedef struct {

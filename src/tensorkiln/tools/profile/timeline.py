@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -32,22 +33,34 @@ class Timeline:
     """Of the actions just before each step: branching, looping and copying. With the steps they add up to the run."""
     calls: Array
     """How many times each step ran."""
+    actions: Timeline | None = None
+    """Beside a GPU, the same for each action of a split plan that copies or runs a subgraph."""
+
+    @classmethod
+    def of(cls, compilation: Compilation, timers: Array) -> Timeline:
+        """From what a run wrote to `new_timers`."""
+        plan = compilation.planned.plan
+        if not compilation.target.device:
+            return cls.of_timers(timers)
+        steps, actions = (cls.of_events(part, plan.host is None) for part in np.split(timers, [len(plan.steps)]))
+        return replace(steps, actions=actions)
 
     @classmethod
     def of_timers(cls, timers: Array) -> Self:
-        """From what a run on a CPU added to `new_timers`."""
+        """Those of a CPU."""
         waits, works = np.moveaxis(timers[len(timers) // 2 - 1 : -2], -1, 0)
         (elapsed, calls), control = timers[-2].T, timers[-1, :, 0]
         starts = np.where(works > 0, np.cumsum(control + elapsed) - elapsed + waits, np.nan)
         return cls(starts / 1e9, (starts + works) / 1e9, elapsed / 1e9, control / 1e9, calls.copy())
 
     @classmethod
-    def of_events(cls, timers: Array) -> Self:
-        """From a run on a GPU, which has no loops and fills only the first row."""
-        ran = timers[0, :, 1] > 0
-        starts, ends = np.where(ran, timers[0].T / 1e9, np.nan)[:, None]
+    def of_events(cls, timers: Array, with_gaps: bool) -> Self:
+        """Those of a GPU. The gaps between its kernels count only where nothing else runs in them."""
+        calls = timers[:, 2].copy()
+        starts, ends = np.where(calls > 0, timers[:, :2].T / 1e9, np.nan)[:, None]
         finished = np.maximum.accumulate(np.nan_to_num(ends[0]))
-        return cls(starts, ends, np.diff(finished, prepend=0), np.zeros(len(ran)), ran.astype(np.int64))
+        seconds = np.diff(finished, prepend=0) if with_gaps else np.nan_to_num(ends[0] - starts[0])
+        return cls(starts, ends, seconds, np.zeros(len(calls)), calls)
 
     @property
     def busy_seconds(self) -> Array:
@@ -56,8 +69,11 @@ class Timeline:
 
 
 def new_timers(compilation: Compilation, threads: int) -> Array:
-    """The nanoseconds that `tk_timer` in runtime/c/job.h describes."""
-    return np.zeros((2 * threads + 2, len(compilation.planned.plan.steps), 2), np.int64)
+    """The nanoseconds that `tk_timer` in runtime/c/job.h describes, or `TK_TIMER_FIELDS` in device_context.c."""
+    plan = compilation.planned.plan
+    if compilation.target.device:
+        return np.zeros((len(plan.steps) + len(plan.actions), 3), np.int64)
+    return np.zeros((2 * threads + 2, len(plan.steps), 2), np.int64)
 
 
 class TimedModel(AbstractContextManager["TimedModel"]):
@@ -77,7 +93,7 @@ class TimedModel(AbstractContextManager["TimedModel"]):
         sizes = self._native.sizes(self._context, len(symbols))
         self.dimensions = {symbol.name: size for symbol, size in zip(symbols, sizes, strict=True)}
         self._timers = new_timers(compilation, threads)
-        self._read = Timeline.of_events if manifest.device else Timeline.of_timers
+        self._read = partial(Timeline.of, compilation)
         self._native.record(self._context, self._timers)
 
     @property

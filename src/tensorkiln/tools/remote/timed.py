@@ -17,7 +17,7 @@ class RemoteTimedModel(AbstractContextManager["RemoteTimedModel"]):
         self._model = model = RemoteModel(machine, compilation.bundle, threads)
         first = [*model.run(feed).values()]
         self._filled = {cache.output: first[cache.output].shape for cache in compilation.bundle.manifest.caches}
-        self._zeros = new_timers(compilation, threads)
+        self._compilation, self._zeros = compilation, new_timers(compilation, threads)
         model.library.call("context_record", model.context.handle, model.library.store("marks", self._zeros))
 
     @property
@@ -32,7 +32,7 @@ class RemoteTimedModel(AbstractContextManager["RemoteTimedModel"]):
         library, zeros = self._model.library, self._zeros
         address = library.store("marks", zeros)
         self._model.context.run_again()
-        return Timeline.of_timers(library.read(address, zeros.dtype, zeros.size).reshape(zeros.shape))
+        return Timeline.of(self._compilation, library.read(address, zeros.dtype, zeros.size).reshape(zeros.shape))
 
     def __exit__(self, *exception: object) -> None:
         self._model.__exit__()

@@ -133,7 +133,8 @@ def start_measurer(*arguments: object) -> Worker:
 def _steps_by_key(compilation: Compilation) -> dict[str, list[int]]:
     steps: dict[str, list[int]] = {}
     for number, compiled in enumerate(compilation.planned.step_groups):
-        steps.setdefault(compiled.group.key, []).append(number)
+        if not compiled.group.on_host:  # The records of a GPU's tier say nothing to the CPU beside it.
+            steps.setdefault(compiled.group.key, []).append(number)
     return steps
 
 

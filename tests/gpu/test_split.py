@@ -1,0 +1,204 @@
+"""Models that a GPU and its host share."""
+
+import json
+import random
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import tensorkiln as tk
+from compiler.control import test_branches_and_loops as control
+from compiler.control import test_state as state
+from compiler.differential import assert_close
+from compiler.random_graphs import random_graph
+from compiler.random_shapes import random_shape_graph
+from gpu.environment import CUDA, TARGETS, needs_opencl, succeed
+from models import assert_same, f32, i64, normal, onnxruntime_outputs, parse
+from property_tests import seeds
+from tensorkiln import lang
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.partitions import partitions_of
+from tensorkiln.compiler.pipeline import compile_model, optimize
+from tensorkiln.core.progress import Progress
+from tensorkiln.selection import sides
+
+DETECTOR = parse(
+    """(float[1,8,32,32] x) => (float[?,4] found, float[?] strength) {
+        features = Conv<pads=[1,1,1,1]>(x, w)
+        heads = Reshape(features, flat)
+        corners, logits = Split<axis=1>(heads, parts)
+        boxes = Transpose<perm=[0,2,1]>(corners)
+        scores = Sigmoid(logits)
+        kept = NonMaxSuppression(boxes, scores, most, overlap, least)
+        numbers = Gather<axis=1>(kept, two)
+        all = Squeeze(boxes, zero)
+        found = Gather(all, numbers)
+        wide = MatMul(found, second)
+        wider = MatMul(wide, third)
+        strength = ReduceMean<axes=[1], keepdims=0>(wider)
+    }""",
+    w=normal(5, 8, 3, 3) / 8,
+    flat=i64([1, 5, -1]),
+    parts=i64([4, 1]),
+    most=i64([300]),
+    overlap=f32([0.5]),
+    least=f32([0.9]),
+    two=i64(2),
+    zero=i64([0]),
+    second=normal(4, 128),
+    third=normal(128, 128) / 11,
+)
+
+
+def cut_at_random(monkeypatch, seed):
+    """As if about half the groups had no GPU form, and transfers cost nothing."""
+    rng, needed, chosen = random.Random(seed), sides.why_not_on_gpu, {}
+
+    def why_not(group):
+        is_chosen = chosen.setdefault(group.output, rng.random() < 0.5) and not sides.must_stay_on_gpu(group)
+        return needed(group) or ("the test says so" if is_chosen else None)
+
+    monkeypatch.setattr(sides, "why_not_on_gpu", why_not)
+    monkeypatch.setattr(sides._Sides, "_is_too_small", lambda *_: False)
+
+
+def compiled_partitions(source, target, **options):
+    optimized = optimize(source, Options(target=target, **options), Progress())
+    return partitions_of(optimized.graph, optimized.groups, target.partition(":")[0])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_detector_suppresses_on_the_cpu_and_goes_on_with_what_is_left(target):
+    on_cpu = {node for each in compiled_partitions(DETECTOR, target) if each.provider == "cpu" for node in each.nodes}
+    assert on_cpu & {"features", "kept", "wider"} == {"kept"}
+    counts = []
+    with tk.compile(DETECTOR, target=target, threads=2) as model:
+        for scale in (0.75, 0, 1.2, 0.75):
+            feed = {"x": scale * normal(1, 8, 32, 32)}
+            assert_same(results := model.run(feed), onnxruntime_outputs(DETECTOR, feed))
+            counts.append(len(results["found"]))
+    assert counts[1] == 0 < counts[0] < 8 < counts[2], "it must outgrow its first capacity"
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("seed", [*seeds(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(100, 106))])
+def test_a_random_graph_cut_at_random_agrees_with_the_uncut_one(monkeypatch, target, seed):
+    model, feeds, _, shapes = (random_shape_graph if seed % 2 else random_graph)(seed)
+    uncut = tk.compile(model, shapes=shapes)
+    cut_at_random(monkeypatch, seed)
+    with tk.compile(model, shapes=shapes, target=target, threads=2) as cut:
+        for feed in feeds:
+            assert_close(cut.run(feed), uncut.run(feed).values(), "cut")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", [None, pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        control.test_branches_of_different_shapes,
+        control.test_a_loop_grows_its_state_and_collects_until_the_data_stops_it,
+        control.test_nested_loops_keep_what_they_read_from_outside,
+        control.test_a_loop_may_swap_its_state,
+        control.test_a_loop_collects_slices_whose_size_it_measures,
+    ],
+)
+def test_control_flow_works_wherever_it_is_cut(monkeypatch, scenario, seed):
+    def agrees(source, *feeds):
+        with tk.compile(source, target=CUDA) as model:
+            for feed in feeds:
+                assert_same(model.run(feed), onnxruntime_outputs(source, feed))
+
+    if seed is not None:
+        cut_at_random(monkeypatch, seed)
+    scenario(agrees)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_cache_grows_on_the_gpu_through_a_branch(monkeypatch, target):
+    compile_for_cpu = tk.compile
+    monkeypatch.setattr(tk, "compile", lambda *args, **options: compile_for_cpu(*args, target=target, **options))
+    state.test_a_cache_grows_in_place_through_a_branch_which_ignores_the_others_inputs()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_failed_check_stops_the_run_and_the_next_one_works(target):
+    source = parse(
+        "(float[9] x, int64[1] i) => (int64[1,?] y) { a = Gather(x, i) b = Sub(x, a) c = Relu(b) y = NonZero(c) }"
+    )
+    with tk.compile(source, target=target) as model:
+        with pytest.raises(tk.RunError, match="out of range"):
+            model(np.arange(9, dtype="f"), i64([9]))
+        assert model(np.arange(9, dtype="f"), i64([6])).tolist() == [[7, 8]]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_c_function_runs_between_two_kernels_of_the_gpu(tmp_path, target):
+    (tmp_path / "flip.c").write_text(
+        "#include <stdint.h>\n"
+        "void flip(const float *x, int64_t n, float *y) { for (int64_t i = 0; i < n; i++) y[i] = x[n - 1 - i]; }"
+    )
+
+    @lang.operator
+    def flip(x):
+        return lang.external("flip", x, x.shape[0] * x.shape[1], shape=x.shape, files=[tmp_path / "flip.c"])
+
+    x, w = normal(64, 128), normal(128, 128) / 11
+    source = parse("(float[64,128] x) => (float[64,128] y) { a = MatMul(x, w) b = my.Flip(a) y = MatMul(b, w) }", w=w)
+    options = {"target": target, "operators": {"my::Flip": flip}}
+    assert [each.provider == "cpu" for each in compiled_partitions(source, **options)] == [False, True, False]
+    np.testing.assert_allclose(tk.compile(source, **options)(x), (x @ w)[::-1, ::-1] @ w, atol=1e-4)
+
+
+def test_a_loop_keeps_its_counter_on_the_cpu_and_its_products_on_the_gpu():
+    source = parse(
+        """(float[256,256] x) => (float[256,256] y) {
+            y = Loop(passes, "", x) <body = step (int64 i, bool c, float[256,256] a) => (bool d, float[256,256] b) {
+                d = Identity(c)
+                b = MatMul(a, w)
+            }>
+        }""",
+        passes=i64(5),
+        w=normal(256, 256),
+    )
+    plan = compile_model(source, Options(target="opencl", emit="source")).planned.plan
+    assert {call.on_host for call in plan.steps} == {False, True}
+    assert not any(action.is_transfer for action in plan.actions)
+
+
+def test_a_model_that_needs_no_host_has_no_partitions_however_small():
+    source = parse("(float[2] x) => (float[2] y) { y = Neg(x) }")
+    assert compiled_partitions(source, "opencl") == []
+    assert compile_model(source, Options(target="opencl", emit="source")).planned.plan.host is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"offload": ["cutlass"]}, "offload to cutlass needs the target cuda, not host"),
+        ({"offload": ["cudnn"], "target": "cuda"}, "offload must be one of cutlass, tensorrt, not 'cudnn'"),
+        ({"offload": "cutlass", "target": "cuda"}, "offload must be a list"),
+    ],
+)
+def test_a_wrong_offload_is_refused(options, message):
+    with pytest.raises(tk.UnsupportedError, match=message):
+        tk.compile(DETECTOR, **options)
+
+
+@needs_opencl
+def test_the_commands_show_partitions_and_transfers(tmp_path):
+    def command(name, *flags):
+        words = [sys.executable, "-m", "tensorkiln", name, "detector.onnx", "--target", "opencl", *flags]
+        return succeed(words, tmp_path).stdout
+
+    onnx.save(DETECTOR, tmp_path / "detector.onnx")
+    assert "went to cpu: kept" in command("compile", "-o", "out")
+    shown = command("inspect")
+    assert "Partitions (3)" in shown and "Did not run on the GPU: non-maximum suppression has no GPU form." in shown
+    report = json.loads(command("profile", "--seconds", "0.01", "--json", "--trace", "trace.json"))
+    assert [each["provider"] for each in report["partitions"]] == ["opencl", "cpu", "opencl"]
+    assert all(each["seconds"] > 0 for each in (*report["partitions"], *report["transfers"]))
+    assert {(each["direction"], each["bytes"]) for each in report["transfers"]} >= {("to the CPU", 5 * 32 * 32 * 4)}
+    assert "to the GPU" in (tmp_path / "trace.json").read_text()
