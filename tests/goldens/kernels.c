@@ -1,4 +1,4 @@
-void tk_contraction_feb2cb65ccb5(void *const *buffers, const int64_t *sizes, int64_t task, void *scratch) {
+void tk_contraction_ef28404b8a22(void *const *buffers, const int64_t *sizes, int64_t task, void *scratch) {
   const float *const in_0 = buffers[0];
   const float *const weights_0 = buffers[1];
   float *const out_0 = buffers[2];
@@ -37,10 +37,8 @@ void tk_contraction_feb2cb65ccb5(void *const *buffers, const int64_t *sizes, int
         #pragma GCC unroll 2
         for (int64_t out_i2_i_o_0 = 0; out_i2_i_o_0 < 2; out_i2_i_o_0++) {
           const f32x8 v_4 = TK_LOAD(f32x8, &product_0[16*out_i1_i_0 + 8*out_i2_i_o_0]);
-          const i32x8 v_5 = __builtin_convertvector(v_4 != v_4, i32x8);
-          const f32x8 v_6 = TK_MAX_F32(v_4, TK_SPLAT(f32x8, 0.0f));
-          const f32x8 v_7 = TK_SELECT(i32x8, __builtin_convertvector(v_5, i32x8), v_4, v_6);
-          TK_STORE(f32x8, &out_0[16*out_i1_i_0 + 8*out_i2_i_o_0], v_7);
+          const f32x8 v_5 = TK_MAX_F32(TK_SPLAT(f32x8, 0.0f), v_4);
+          TK_STORE(f32x8, &out_0[16*out_i1_i_0 + 8*out_i2_i_o_0], v_5);
         }
       }
     }

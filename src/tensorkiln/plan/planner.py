@@ -92,7 +92,7 @@ def make_plan(
     sequence = Sequencer(groups, capacities, slots, in_place, weights, widenings, not least_memory, is_split)
     sequence.add_model(graph, {pair.output for pair in pairs if not pair.growth}, is_reordered)
     ports = _port_allocations(graph, pairs, sequence) if least_memory and not symbols else {}
-    arrangement = arrange([x for x in (*sequence.allocations, *ports.values()) if not x.on_host], least_memory)
+    arrangement = arrange([x for x in (*sequence.allocations, *ports.values()) if not x.on_host], thorough=least_memory)
     offsets, arena_bytes = slots.offsets(arrangement, _PROVIDERS_ALIGNMENT if sequence.subgraphs else ALIGNMENT)
 
     def locate(place: Place | None) -> Location:
