@@ -80,3 +80,34 @@ def test_other_windows_stay_after_the_enlargement(attributes):
 
 def test_large_filters_stay_after_the_enlargement():
     assert enlarged((2, 2), (64, 64, 3, 3), "pads=[1,1,1,1]").declined("too large")
+
+
+@pytest.mark.parametrize("pool", ["ReduceMean", "ReduceSum"])
+def test_a_global_pool_moves_before_a_pointwise_layer(pool):
+    result = layers(f"a = MatMul(x, wide) b = Add(a, bias) y = {pool}(b, rows)", rows=[0])
+    assert result.only("matmul").shape == (1, 32)
+
+
+@pytest.mark.parametrize(("other", "rows"), [("MatMul(b, narrow)", [1, 7]), ("Relu(b)", [7])])
+def test_it_does_so_only_if_that_frees_the_layer_for_its_other_reader(other, rows):
+    body = f"a = MatMul(x, wide) b = Add(a, bias) y = ReduceMean(b, rows) u = {other}"
+    result = Optimized(
+        f"(float[7,4] x) => (float[] y, float[] u) {{ {body} }}", wide=(4, 32), bias=(32,), narrow=(32, 3), rows=[0]
+    )
+    assert sorted(value.shape[0] for value in result.graph.order() if value.op.name == "matmul") == rows
+
+
+@pytest.mark.parametrize(
+    ("small", "mode", "channels", "pixels"),
+    [("1,1", "linear", 16, [1, 24]), ("2,3", "nearest", 16, [6, 24]), ("2,3", "nearest", 4, [24])],
+)
+def test_a_pointwise_layer_meets_a_repeated_pixel_once(small, mode, channels, pixels):
+    text = f"""(float[1,{channels},{small}] x, float[1,5,4,6] z) => (float[] y) {{
+        p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)
+        q = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(z)
+        e = Resize<mode="{mode}", coordinate_transformation_mode="asymmetric", nearest_mode="floor">(p, , , sizes)
+        j = Concat<axis=1>(q, e)
+        y = Conv(j, w)
+    }}"""
+    result = Optimized(text, sizes=[1, channels, 4, 6], w=(8, channels + 5, 1, 1))
+    assert sorted(value.type.elements // 8 for value in result.graph.order() if value.op.name == "matmul") == pixels

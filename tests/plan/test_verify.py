@@ -93,7 +93,7 @@ def test_a_result_must_be_written_on_both_sides_of_a_branch():
 
 
 def test_an_arena_that_holds_only_at_small_sizes_is_found(monkeypatch):
-    monkeypatch.setattr("tensorkiln.plan.slots.Slots._aligned", lambda slots, _: slots.of(64))
+    monkeypatch.setattr("tensorkiln.plan.slots.Slots._aligned", lambda slots, *_: slots.of(64))
     with pytest.raises(AssertionError, match=r"at the sizes \{n: \d+\}"):
         plan_of(CHAIN)
 

@@ -91,7 +91,7 @@ def _cycles(layers: Sequence[Value], cache_bytes: int) -> float:
         held += kept * _image_bytes(x) // highest(x.shape[1]) + sum(highest(each.type.bytes) for each in weights)
         repeated += highest(nominal_flops(layer)) / highest(layer.shape[0]) * _BANDS * overlap / highest(layer.shape[1])
     if len(layers) == 1 or is_band_pair([layer.op for layer in layers]):
-        return incoming * moving + repeated / _FLOPS_PER_CYCLE
+        return incoming * moving
     is_large = any(_image_bytes(layer) > cache_bytes for layer in layers[:-1])
     return (
         incoming * moving + repeated / _FLOPS_PER_CYCLE if is_large and held <= _CACHE_SHARE * cache_bytes else math.inf

@@ -8,13 +8,15 @@ import numpy as np
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.indexing import is_static, static_shape
+from tensorkiln.core.symbolic import product, symbols_of, typical
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.rewrite import Declined
-from tensorkiln.kernel.algorithm import axes_of
+from tensorkiln.kernel.algorithm import Reducer, axes_of
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.matmul import MatMul, matmul
 from tensorkiln.ops.primitives.movement import Concat, concat
-from tensorkiln.ops.primitives.reindex import Reindex, reshape, transpose
+from tensorkiln.ops.primitives.reduce import Reduce
+from tensorkiln.ops.primitives.reindex import Reindex, reindex, reshape, transpose
 from tensorkiln.ops.primitives.window import Conv, Window
 from tensorkiln.passes.affine import out_of_range, per_channel, split_bias, weights_of
 from tensorkiln.passes.patterns import is_only_used_once
@@ -22,6 +24,8 @@ from tensorkiln.passes.patterns import is_only_used_once
 _MOST_NODES_MERGED = 12
 _WORTHWHILE = 0.9
 """A merged layer must need less than this share of the products."""
+_FEWEST_SPARED = 16
+"""Channels. With fewer, adding the two parts would cost what splitting them saves."""
 _MOST_ADDED_WEIGHT_BYTES = 256 << 10
 
 
@@ -82,6 +86,62 @@ def merge_pointwise_layers(value: Value) -> Value | Declined | None:
         return declined
     merged = matmul(concat(list(matrices), value.rank - 1), value.graph.constant(stacked, value.dtype))
     return ew.add(merged, value.graph.constant(total_bias, value.dtype))
+
+
+def sum_before_layer(value: Value) -> Value | None:
+    """A global pool of a pointwise layer is that layer on the pooled input. Another reader may then merge with it."""
+    op = value.op
+    if not isinstance(op, Reduce) or op.reducer != Reducer.SUM or value.rank - 1 in op.axes:
+        return None
+    (biased,) = value.operands
+    layer, bias = split_bias(biased)
+    if not isinstance(layer.op, MatMul) or (weights := weights_of(layer)) is None:
+        return None
+    others = [user for user in biased.users if user is not value]
+    is_freed = not others or (len(others) == 1 and _would_merge(weights, others[0]))
+    if not is_freed or (bias is not None and (per_channel(bias, biased) is None or not is_only_used_once(layer))):
+        return None
+    graph, x = value.graph, layer.operands[0]
+    count = ew.cast(graph.sizes(product(x.shape[axis] for axis in op.axes)), value.dtype)
+    total = matmul(graph.add(op, x), layer.operands[1])
+    return total if bias is None else ew.add(total, ew.multiply(graph.constant(bias), count))
+
+
+def _would_merge(first: Array, reader: Value) -> bool:
+    second = weights_of(reader) if isinstance(reader.op, MatMul) else None
+    return second is not None and len(first) * second.shape[1] <= _WORTHWHILE * (first.size + second.size)
+
+
+def multiply_before_enlarging(value: Value) -> Value | None:
+    """A pointwise layer need not meet a repeated pixel again, even if only some of its input's channels are repeated."""
+    if not isinstance(value.op, MatMul) or (weights := weights_of(value)) is None:
+        return None
+    x, graph = value.operands[0], value.graph
+    parts = x.operands if _joins(x) else (x,)
+    repeated = next((n for n, part in enumerate(parts) if _repeats_pixels(part)), None)
+    if repeated is None or not is_only_used_once(value.operands[1]):
+        return None
+    shares = np.split(weights, np.cumsum(static_shape([part.shape[-1] for part in parts]))[:-1])
+    enlarged, share = parts[repeated], shares.pop(repeated)
+    if len(parts) > 1 and len(share) < _FEWEST_SPARED:
+        return None
+    view, small = enlarged.op, matmul(enlarged.operands[0], graph.constant(share))
+    assert isinstance(view, Reindex)
+    large = reindex(small, value.shape, lambda *i: (*view.source_of((*i[:-1], 0))[:-1], i[-1]))
+    if not shares:
+        return large
+    rest = concat([part for n, part in enumerate(parts) if n != repeated], value.rank - 1)
+    return ew.add(matmul(rest, graph.constant(np.concatenate(shares))), large)
+
+
+def _repeats_pixels(value: Value) -> bool:
+    """Whether it is a view with its operand's channels, and at least twice as many pixels."""
+    if not isinstance(value.op, Reindex) or value.operands[0].rank < 2:
+        return False
+    (*pixel, last), channel, (small,) = value.op.indices, axes_of(value.shape)[-1], value.operands
+    keeps_channels = last is channel and small.shape[-1] == value.shape[-1]
+    is_larger = 0 < 2 * typical(small.type.elements) <= typical(value.type.elements)
+    return keeps_channels and is_larger and not any(channel in symbols_of(at) for at in pixel)
 
 
 @np.errstate(all="ignore")

@@ -59,9 +59,10 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None, precisi
         yield Pass("affine", folds)
         yield Pass("requantize", (requantize.multiply_by_reciprocal, requantize.fold_offset_into_bias))
     if Technique.MERGED_LAYERS in techniques:
-        yield Pass("merge", (linear.merge_pointwise_layers, linear.merge_into_convolution, affine.merge_biases))
+        merges = (linear.merge_pointwise_layers, linear.merge_into_convolution, affine.merge_biases)
+        yield Pass("merge", (linear.sum_before_layer, *merges))
     if Technique.SUB_PIXEL in techniques:
-        yield Pass("sub_pixel", (linear.convolve_before_enlarging,))
+        yield Pass("sub_pixel", (linear.convolve_before_enlarging, linear.multiply_before_enlarging))
     if Technique.SIBLING_LAYERS in techniques:
         yield Pass("siblings", (siblings.merge_sibling_layers,))
     yield Pass("tied_weights", (tied.gather_from_tied_weights,))

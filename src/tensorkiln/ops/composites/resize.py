@@ -24,7 +24,7 @@ from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.elementwise import add, cast, divide, less, multiply, subtract, where
 from tensorkiln.ops.primitives.movement import Gather
 from tensorkiln.ops.primitives.reduce import reduce as reduce_axes
-from tensorkiln.ops.primitives.reindex import reindex
+from tensorkiln.ops.primitives.reindex import broadcast_to, reindex
 
 Interpolation: TypeAlias = Literal["nearest", "linear", "cubic"]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -102,6 +102,9 @@ def resize(x: Value, stretches: Sequence[Stretch], sampling: Sampling) -> Value:
             continue
         require_sizes(graph, [stretch.length])
         graph.require(old - minimum(stretch.length, 1), f"cannot resize the empty axis {axis} of {x.type}")
+        if old == 1 and not is_crop:
+            x = broadcast_to(x, (*x.shape[:axis], stretch.length, *x.shape[axis + 1 :]))
+            continue
         if factor := _repeat_factor(graph, old, stretch, sampling):
             x = _repeat(x, axis, factor)
             continue
