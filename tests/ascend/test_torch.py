@@ -29,7 +29,7 @@ def ascend_pair(x, y):
 def ops(machine, tmp_path_factory):
     folder = tmp_path_factory.mktemp("torch")
     bound = {
-        "ascend_norm": operators.rms_norm.bind(Input(("rows", "width")), Input(("columns",))),
+        "rms_norm": operators.rms_norm.bind(Input(("rows", "width")), Input(("columns",))),
         "ascend_pair": ascend_pair.bind(Input(("n",)), Input(("m",))),
     }
     kernels = Kernels(machine, folder, bound, with_gradients=bound)
@@ -59,7 +59,7 @@ def ops(machine, tmp_path_factory):
 
 def test_the_backward_pass_is_the_derived_gradient(ops):
     inputs = torch.randn(5, 9, requires_grad=True), torch.randn(9, requires_grad=True)
-    found, expected = ops.ascend_norm(*inputs), torch.rms_norm(inputs[0], (9,), inputs[1], 1e-5)
+    found, expected = ops.rms_norm(*inputs), torch.rms_norm(inputs[0], (9,), inputs[1], 1e-5)
     upstream = torch.randn(9, 5).T
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (found, expected)))
@@ -68,15 +68,15 @@ def test_the_backward_pass_is_the_derived_gradient(ops):
 @pytest.mark.slow
 def test_it_can_be_traced_with_symbolic_sizes(ops):
     inputs = torch.randn(5, 9, requires_grad=True), torch.randn(9)
-    assert set(torch.library.opcheck(ops.ascend_norm, inputs).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(ops.rms_norm, inputs).values()) == {"SUCCESS"}
     with pytest.raises(RuntimeError, match=r"must have the ranks \[2, 1\]"):
-        ops.ascend_norm(torch.empty(5, device="meta"), torch.empty(5, device="meta"))
+        ops.rms_norm(torch.empty(5, device="meta"), torch.empty(5, device="meta"))
 
 
 def test_autocast_gives_the_compiled_types(ops):
     x, gain = torch.randn(5, 9).bfloat16().requires_grad_(), torch.randn(9)
     with torch.autocast("cpu"):
-        found = ops.ascend_norm(x, gain)
+        found = ops.rms_norm(x, gain)
     torch.testing.assert_close(found, torch.rms_norm(x.float(), (9,), gain, 1e-5))
     assert torch.autograd.grad(found.sum(), x)[0].dtype == torch.bfloat16
 

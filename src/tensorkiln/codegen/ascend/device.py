@@ -65,7 +65,7 @@ def print_device_code(kernel: Kernel, names: Names) -> str:
 
 
 def _tiling(names: Names) -> str:
-    return f"const {names.title}Tiling& tiling"
+    return f"const {names.tiling}& tiling"
 
 
 class _PhasePrinter:

@@ -49,6 +49,8 @@ class Names:
         words = [word.replace("_", "") for word in words]
         self.stem = "_".join(words)
         self.title = "".join(word.capitalize() for word in words)
+        # The toolkit's headers declare RmsNormTiling and its like outside any namespace.
+        self.tiling = f"Tk{self.title}Tiling"
         buffers = [*kernel.arguments, *kernel.workspace]
         self.buffers = dict(zip(buffers, _distinct(buffer.name for buffer in buffers), strict=True))
         dimensions = kernel.operator.dimensions

@@ -53,6 +53,7 @@ def _kernel_words(kernel: Kernel, names: Names) -> dict[str, str]:
         "stem": names.stem,
         "STEM": names.stem.upper(),
         "Title": names.title,
+        "Tiling": names.tiling,
         "tiling_fields": print_tiling_fields(kernel, names),
         "device_code": print_device_code(kernel, names),
         "host_code": print_host_code(kernel, names),

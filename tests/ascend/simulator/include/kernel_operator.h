@@ -18,6 +18,9 @@ struct half {
     uint16_t bits;
 };
 
+/* Among the names that the toolkit takes for the records of its own operators. */
+struct RmsNormTiling {};
+
 constexpr auto KERNEL_TYPE_AIV_ONLY = simulator::KernelType::vector;
 constexpr auto KERNEL_TYPE_MIX_AIV_1_0 = simulator::KernelType::vector_with_barriers;
 constexpr auto KERNEL_TYPE_MIX_AIC_1_2 = simulator::KernelType::mixed;
