@@ -85,6 +85,35 @@ def gated_in_numpy(x):
     return np.tanh(x[:, :half]) * x[:, half : 2 * half]
 
 
+def rotary(x, angle):
+    def element(i, j):
+        partner = lang.select(j % 2 == 0, -x[i, j // 2 * 2 + 1], x[i, j // 2 * 2])
+        return x[i, j] + partner * angle[i, j // 2]
+
+    return stage(element, shape=(x.shape[0], x.shape[1] // 2 * 2))
+
+
+def rotary_in_numpy(x, angle):
+    j = np.arange(x.shape[1] // 2 * 2)
+    return x[:, j] + np.where(j % 2 == 0, -1, 1) * x[:, j ^ 1] * angle[:, j // 2]
+
+
+def shifted(mode):
+    def definition(x):
+        return stage(lambda i, j: lang.extend(x, mode)[i + 1, j - 2])
+
+    return definition, lambda x: np.pad(x, 2, mode)[3:-1, :-4], ["bc"]
+
+
+def sheared(x):
+    return stage(lambda i: lang.sum(lambda j: x[i, (i % 3 + j) // 3], x.shape[1:]), shape=x.shape[:1])
+
+
+def sheared_in_numpy(x):
+    i, j = np.indices(x.shape)
+    return x[i, (i % 3 + j) // 3].sum(1)
+
+
 def product(term):
     return lambda x, y: stage(lambda i, j: lang.sum(lambda k: term(x, y, i, j, k)))
 
@@ -100,6 +129,15 @@ CASES = {
     "permuted": (lambda x: stage(lambda i, j, k: x[k, j, i]), np.transpose, ["abc"]),
     "strided": (lambda x: stage(lambda i, j: x[i // 2, 2 * j]), lambda x: x.repeat(2, 0)[:, ::2], ["bc"]),
     "flipped_rows": (lambda x: stage(lambda i, j: x[x.shape[0] - 1 - i, j], shape=x.shape), np.flipud, ["bc"]),
+    "flipped": (lambda x: stage(lambda i, j: x[i, x.shape[1] - 1 - j], shape=x.shape), np.fliplr, ["BC"]),
+    "rotary": (rotary, rotary_in_numpy, ["bc", "bc"]),
+    "edge": shifted("edge"),
+    "sampled_edge": (
+        lambda x: stage(lambda i: lang.extend(x, "edge")[3 * i - 7], shape=x.shape),
+        lambda x: x.take(3 * np.arange(len(x)) - 7, mode="clip"),
+        ["c"],
+    ),
+    "sheared": (sheared, sheared_in_numpy, ["bc"]),
     "stencil": (stencil, stencil_in_numpy, ["bc"]),
     "gated": (gated, gated_in_numpy, ["bc"]),
     "softmax_down": (softmax_down, lambda x: softmax_in_numpy(x, 0), ["cb"]),
@@ -204,6 +242,7 @@ def random_case(seed):
 
 CASES |= {f"random{seed}": random_case(seed) for seed in range(12 * ROUNDS)}
 FIXED = {f"fixed_{name}": CASES[name] for name in ("softmax_down", "moments", "transposed", "plain_product", "total")}
+FIXED |= {f"fixed_{mode}": shifted(mode) for mode in ("wrap", "reflect")}
 DIFFERENTIATED = ["stencil", "gated", "softmax_down", "two_depths", *(f"random{seed}" for seed in range(2 * ROUNDS))]
 
 

@@ -151,7 +151,7 @@ REFUSED = {
     "total, which is scattered or updated": running_sum,
     "argmax, a reduction that is no sum": lambda x: stage(lambda: lang.argmax(lambda i: x[i]) * 1.0),
     "a read at an index from data": lambda x: stage(lambda i: x[x[i].astype("int32")]),
-    "a read of x that does not step evenly forwards": lambda x: stage(lambda i: x[i // 2]),
+    "an uneven read of x, whose neighbours": lambda x: stage(lambda i: lang.extend(x, "wrap")[i + 1]),
     "arithmetic in float64": lambda x: stage(lambda i: (x[i].astype("float64") / 3).astype("float32")),
     ">> on int32": lambda x: stage(lambda i: x[i] + (x[i].astype("int32") >> 1)),
     "output, which holds bool": lambda x: stage(lambda i: x[i] > 0),

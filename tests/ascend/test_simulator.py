@@ -81,6 +81,8 @@ BROKEN = [
     ("copies to one place need a barrier between them", VECTOR + "load(a, 1, 4); load(a, 1, 4);"),
     (PIPES, VECTOR + TAKE + "load(x, 1, 32); Abs(a, x, 8);"),
     (PIPES, VECTOR + "Abs(a, b, 8); PipeBarrier<PIPE_V>(); store(gm);"),
+    (PIPES, VECTOR + "a.ReinterpretCast<int32_t>().SetValue(0, 0); Abs(b, a, 8);"),
+    (PIPES, VECTOR + "Abs(b, a, 8); a.ReinterpretCast<int32_t>().SetValue(0, 0);"),
     (PIPES, CUBE + "multiply(16, 8); Fixpipe(gm, c, FixpipeParamsV220(16, 16, 16, 16, false));"),
     ("a scalar read needs a flag after the write", VECTOR + "Abs(a, b, 8); PipeBarrier<PIPE_V>(); a.GetValue(0);"),
     ("a flag must be waited for before it is set again", VECTOR + FLAG + FLAG),

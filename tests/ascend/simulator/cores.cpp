@@ -125,12 +125,12 @@ void barrier(Pipe pipe) {
     }
 }
 
-void set_flag(Pipe from, Pipe) {
+void set_flag(Pipe from) {
     require(core().flags.empty(), "a flag must be waited for before it is set again");
     core().flags.push_back(signal(from));
 }
 
-void wait_flag(Pipe, Pipe to) {
+void wait_flag(Pipe to) {
     require(!core().flags.empty(), "a flag must be set before it is waited for");
     wait(to, core().flags.front());
     core().flags.pop_front();

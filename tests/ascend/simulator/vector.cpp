@@ -1,4 +1,5 @@
 /* The calls of a vector core. */
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -163,7 +164,12 @@ void reduce(Op op, Local result, Local x, Local work, int64_t count) {
     start_vector_call(count);
     const int64_t room = ceil_div(2 * ceil_div(count, REPEAT), 8) * 8; /* A value and a position for each repeat. */
     require(!overlap(work, room, x, count), "a reduction's work buffer must lie apart from its terms");
-    const float total = tree(op, elements(x, count, Access::read), count);
+    /* A repeat is folded as a tree, and the repeats one after another. */
+    const float* terms = elements(x, count, Access::read);
+    float total = tree(op, terms, std::min(count, REPEAT));
+    for (int64_t n = REPEAT; n < count; n += REPEAT) {
+        total = apply(op, total, tree(op, terms + n, std::min(count - n, REPEAT)));
+    }
     std::memset(elements(work, room, Access::write), 0xFF, room * sizeof(float));
     std::memcpy(touch(result, Memory::unified, 0, sizeof total, Access::write, sizeof total), &total, sizeof total);
 }
@@ -171,6 +177,13 @@ void reduce(Op op, Local result, Local x, Local work, int64_t count) {
 float read_scalar(Local x) {
     start_call(Pipe::S, true);
     return load(touch(x, Memory::unified, 0, sizeof(float), Access::read, sizeof(float)), x.type, 0);
+}
+
+/* Such writes land in order. */
+void write_scalar(Local x, int32_t value) {
+    start_call(Pipe::STORE, true);
+    std::memcpy(touch(x, Memory::unified, 0, sizeof value, Access::write, sizeof value), &value, sizeof value);
+    barrier(Pipe::STORE);
 }
 
 }  // namespace simulator

@@ -34,7 +34,8 @@ _REDUCTIONS = {Reducer.SUM: "ReduceSum", Reducer.MAX: "ReduceMax", Reducer.MIN: 
 _BARRIERS = {
     Barrier.VECTOR: "AscendC::PipeBarrier<PIPE_V>();",
     Barrier.CUBE: "AscendC::PipeBarrier<PIPE_M>();",
-    Barrier.SCALAR: "wait_for_vector_unit(pipe);",
+    Barrier.SCALAR: "set_and_wait<AscendC::HardEvent::V_S>(pipe);",
+    Barrier.ASSIGNED: "set_and_wait<AscendC::HardEvent::S_V>(pipe);",
 }
 
 
@@ -126,7 +127,7 @@ class _PhasePrinter:
             else:
                 yield self._line(statement)
 
-    def _line(self, it: tiles.VectorWork | tiles.Transfer | tiles.Multiply | tiles.Queue | Barrier | tiles.Let) -> str:
+    def _line(self, it: tiles.Line) -> str:
         match it:
             case tiles.Let():
                 return f"const int64_t {it.variable.name} = {self._size(it.value)};"
@@ -138,6 +139,9 @@ class _PhasePrinter:
                 return self._vector(it)
             case tiles.Iota():
                 return self._call("CreateVecIndex", it.result, 0.0, it.count)
+            case tiles.Assign():
+                value = f"static_cast<{_TYPES[it.result.tile.dtype]}>({self._size(it.value)})"
+                return f"{it.result.tile.name}.SetValue({self._size(it.result.offset)}, {value});"
             case tiles.Gather():
                 offsets = f"{self._argument(it.byte_offsets)}.ReinterpretCast<uint32_t>()"
                 return self._call("Gather", it.result, it.source, offsets, "0U", it.count)

@@ -57,6 +57,8 @@ def _line(it: Statement) -> str:
             return f"{_operand(it.result)} = {it.op.value}({', '.join(map(_operand, it.operands))}) x {it.count}"
         case tiles.Iota():
             return f"{_operand(it.result)} = iota x {it.count}"
+        case tiles.Assign():
+            return f"{_operand(tiles.Element(it.result))} = {it.value}"
         case tiles.Gather():
             return f"{_operand(it.result)} = gather({_operand(it.source)}, {_operand(it.byte_offsets)}) x {it.count}"
         case tiles.Reduce():

@@ -138,6 +138,14 @@ class Iota:
 
 
 @dataclass(frozen=True)
+class Assign:
+    """The scalar unit writes one integer, between a `Barrier.SCALAR` and a `Barrier.ASSIGNED`."""
+
+    result: View
+    value: Size
+
+
+@dataclass(frozen=True)
 class Gather:
     result: View
     source: View
@@ -229,6 +237,8 @@ class Barrier(Enum):
     CUBE = "cube"
     SCALAR = "scalar"
     """The scalar unit waits for the vector unit."""
+    ASSIGNED = "assigned"
+    """The vector unit waits for the scalar unit."""
 
 
 @dataclass(frozen=True)
@@ -249,7 +259,8 @@ class For:
 
 VectorWork: TypeAlias = Vector | Iota | Gather | Reduce
 Transfer: TypeAlias = CopyIn | CopyOut | CopyMatrix | LoadFractals | CopyProduct
-Statement: TypeAlias = VectorWork | Transfer | Multiply | Queue | Barrier | Let | For
+Line: TypeAlias = VectorWork | Assign | Transfer | Multiply | Queue | Barrier | Let
+Statement: TypeAlias = Line | For
 Block: TypeAlias = tuple[Statement, ...]
 
 

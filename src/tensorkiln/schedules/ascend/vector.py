@@ -23,12 +23,11 @@ from tensorkiln.schedules.ascend.nests import Axes, Fold, Form, Total, VectorNes
 from tensorkiln.schedules.ascend.positions import position_value
 from tensorkiln.schedules.ascend.program import Program
 from tensorkiln.schedules.ascend.tiles import Phase, VectorOp
-from tensorkiln.schedules.ascend.transfers import GATHERED_PITCH, Transfers, gathered_rows
+from tensorkiln.schedules.ascend.transfers import GATHERED_PITCH, LEAST_ELEMENTS, Transfers, gathered_rows
 from tensorkiln.schedules.ascend.values import LEAST_PITCH, MOST_ROWS, Frame, Operand, TileValues, Value
 
 _MOST_ELEMENTS = 8192
 """Of a tile. A reduction needs two floats for each repeat, which a buffer for a value with no columns can hold."""
-_LEAST_ELEMENTS = GATHERED_PITCH * LEAST_PITCH
 _LEAST_SHARE = 512
 """Fewer elements are not worth another core."""
 _WIDEST_COLUMNS = 512
@@ -47,14 +46,14 @@ def schedule_vector(nest: VectorNest) -> list[Phase]:
 def _fitted(nest: VectorNest, is_resident: bool, is_wanted: Size = 1) -> tuple[Phase, int]:
     """With the largest tiles whose buffers fit, and their capacity."""
     capacity = _MOST_ELEMENTS
-    while capacity >= _LEAST_ELEMENTS:
+    while capacity >= LEAST_ELEMENTS:
         wanted = _fits(nest, capacity) if is_resident else is_wanted
         phase = with_reused_temporaries(_Scheduler(nest, capacity, is_resident, wanted).phase())
         if phase.local_bytes <= UNIFIED_BUFFER_BYTES:
             assert sum(buffer.copies for buffer in phase.buffers) <= MOST_BUFFERS
             return with_barriers(phase), capacity
         estimate = capacity * UNIFIED_BUFFER_BYTES // phase.local_bytes // REPEAT * REPEAT
-        capacity = estimate if capacity == _LEAST_ELEMENTS else max(estimate, _LEAST_ELEMENTS)
+        capacity = estimate if capacity == LEAST_ELEMENTS else max(estimate, LEAST_ELEMENTS)
     raise NoAscendForm(f"{nest.name}, which needs more values at a time than the unified buffer holds,")
 
 

@@ -39,7 +39,7 @@ using LoadData2DParams = simulator::Fractals;
 using MmadParams = simulator::Product;
 using FixpipeParamsV220 = simulator::Result;
 enum class SELMODE { VSEL_TENSOR_TENSOR_MODE };
-enum class HardEvent { V_S };
+enum class HardEvent { V_S, S_V };
 
 template <class T>
 struct DataCopyPadExtParams {};
@@ -56,6 +56,7 @@ struct LocalTensor : simulator::Local {
         : Local{slot, offset, type_of(static_cast<T*>(nullptr))} {}
     LocalTensor operator[](uint32_t start) const { return LocalTensor(slot, offset + start * sizeof(T)); }
     T GetValue(uint32_t position) const { return simulator::read_scalar((*this)[position]); }
+    void SetValue(uint32_t position, T value) const { simulator::write_scalar((*this)[position], value); }
     template <class Other>
     LocalTensor<Other> ReinterpretCast() const {
         return LocalTensor<Other>(slot, offset);
@@ -123,13 +124,13 @@ template <bool only_vector_cores>
 void SyncAll() {
     simulator::meet(only_vector_cores);
 }
-template <HardEvent>
+template <HardEvent event>
 void SetFlag(int) {
-    simulator::set_flag(simulator::Pipe::V, simulator::Pipe::S);
+    simulator::set_flag(event == HardEvent::V_S ? simulator::Pipe::V : simulator::Pipe::STORE);
 }
-template <HardEvent>
+template <HardEvent event>
 void WaitFlag(int) {
-    simulator::wait_flag(simulator::Pipe::V, simulator::Pipe::S);
+    simulator::wait_flag(event == HardEvent::V_S ? simulator::Pipe::S : simulator::Pipe::V);
 }
 
 using Floats = const LocalTensor<float>&;

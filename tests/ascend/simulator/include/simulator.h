@@ -7,7 +7,8 @@
 namespace simulator {
 
 enum class Type { f32, f16, i32, u32, u8 };
-enum class Pipe { S, V, M, MTE1, MTE2, MTE3, FIX, ALL };
+/* STORE is where the scalar unit's writes wait to land. */
+enum class Pipe { S, STORE, V, M, MTE1, MTE2, MTE3, FIX, ALL };
 enum class Position { VECIN, VECOUT, VECCALC, A1, B1, A2, B2, CO1 };
 enum class KernelType { vector, vector_with_barriers, mixed };
 enum class Op { add, sub, mul, div, min, max, abs, sqrt, exp, ln };
@@ -78,8 +79,8 @@ int64_t block_index();
 int64_t block_count();
 void meet(bool only_vector_cores);
 void barrier(Pipe pipe);
-void set_flag(Pipe from, Pipe to);
-void wait_flag(Pipe from, Pipe to);
+void set_flag(Pipe from);
+void wait_flag(Pipe to);
 
 template <class Kernel>
 void launch(int64_t blocks, Kernel kernel) {
@@ -113,6 +114,7 @@ void select(Local result, Local mask, Local yes, Local no, int64_t count);
 void gather(Local result, Local source, Local offsets, int64_t base, int64_t count);
 void reduce(Op op, Local result, Local x, Local work, int64_t count);
 float read_scalar(Local x);
+void write_scalar(Local x, int32_t value);
 
 /* cube.cpp */
 void copy_matrix(Local target, Global source, Matrix matrix);
