@@ -118,7 +118,7 @@ def _fake_rule(kernel: Kernel, names: Names) -> Iterator[str]:
 
 def _manual_words(kernel: Kernel, names: Names, gradients: Gradients) -> dict[str, str]:
     operator = kernel.operator
-    notes = [each if isinstance(each, str) else "Derived" for each in gradients] + [""] * len(operator.outputs)
+    notes = [each if isinstance(each, str) else "Yes" for each in gradients] + [""] * len(operator.outputs)
     rows = [
         f"| `{port.name}` | {port.stored.value} | `[{', '.join(map(str, port.tensor.shape))}]` | {note} |"
         for port, note in zip((*operator.inputs, *operator.outputs), notes, strict=True)
