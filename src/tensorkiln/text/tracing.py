@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.export import Dim, ExportedProgram
@@ -13,8 +12,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderD
 
 from tensorkiln.core import dim
 from tensorkiln.core.errors import UnsupportedError
-from tensorkiln.frontend.torch.reader import calling_torch
-from tensorkiln.frontend.torch.synonyms import rename_operators
+from tensorkiln.frontend.torch.reader import calling_torch, export
 from tensorkiln.text.decoder import SOURCE
 from tensorkiln.text.sources import Network, decoder_dimensions
 
@@ -127,16 +125,7 @@ def _has_other_state(model: Any) -> UnsupportedError:
 
 
 def _export(module: Any, inputs: tuple[Any, ...], shapes: tuple[Any, ...]) -> ExportedProgram:
-    # With symbolic sizes, PyTorch's cache of fake tensors makes tracing a quarter slower.
-    with (
-        mock.patch("torch.fx.config.do_not_emit_stack_traces", True),
-        mock.patch("torch._dynamo.config.fake_tensor_cache_enabled", False),
-    ):
-        program = torch.export.export(
-            module, inputs, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
-        )
-    rename_operators(program)
-    return program
+    return export(module, inputs, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True)
 
 
 def _along(layers: Layers, length: Any) -> list[dict[str, dict[int, Any]]]:

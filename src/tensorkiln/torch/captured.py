@@ -18,7 +18,7 @@ from tensorkiln.frontend.inputs import InputOptions
 from tensorkiln.frontend.torch.dimensions import declare_inputs
 from tensorkiln.frontend.torch.layouts import is_symbolic
 from tensorkiln.frontend.torch.program import Program
-from tensorkiln.frontend.torch.reader import calling_torch
+from tensorkiln.frontend.torch.reader import calling_torch, export
 from tensorkiln.frontend.torch.tensors import as_array, as_tensor
 from tensorkiln.graph.graph import Graph
 from tensorkiln.runtime.model import Model
@@ -138,7 +138,7 @@ class Captured:
         # Tensors that are made in inference mode do not count their versions.
         exporting = calling_torch(UnsupportedError, "PyTorch cannot export the graph")
         with exporting, torch.inference_mode(False), torch.no_grad():
-            return Program(torch.export.export(Flat(), (given,), dynamic_shapes=(dynamic,), strict=False))
+            return Program(export(Flat(), (given,), dynamic_shapes=(dynamic,), strict=False))
 
 
 class _Source(GraphSource):

@@ -29,12 +29,12 @@ _ON_ONE_TENSOR: dict[str, Callable[..., torch.Tensor]] = {
 """Any other `_foreach_` operator applies PyTorch's function of the same name."""
 
 
-def decompositions(kept_whole: Collection[str]) -> Any:
-    """`kept_whole` names custom operators."""
+def decompositions(kept_whole: Collection[str], untranslated: Collection[OpOverload] = ()) -> Any:
+    """`kept_whole` names custom operators. Those in `untranslated` are decomposed although they have translations."""
     table = torch.export.default_decompositions()
     for overload in list(table):
         name = operator_name(overload)
-        if name in OPERATORS or name.partition(".")[0] in kept_whole:
+        if (name in OPERATORS and overload not in untranslated) or name.partition(".")[0] in kept_whole:
             del table[overload]
     for overload in _foreach_overloads():
         table[overload] = partial(_for_each, overload)

@@ -10,6 +10,9 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils._pytree import TreeSpec
 
+ORIGIN = "tensorkiln_origin"
+"""In a node's `meta`, where the decomposition was not PyTorch's."""
+
 Path = tuple[str | int, ...]
 
 
@@ -33,6 +36,8 @@ def output_names(spec: TreeSpec) -> list[str]:
 
 def origin(node: fx.Node) -> str:
     """The name, in the user's program, of the node that this one was decomposed from."""
+    if ORIGIN in node.meta:
+        return str(node.meta[ORIGIN])
     sources = node.meta.get("from_node")
     return str(sources[0].name) if sources and node.op == "call_function" else node.name
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
@@ -20,8 +21,8 @@ from tensorkiln.frontend.torch.importer import Importer, returned
 from tensorkiln.frontend.torch.keys import Keys
 from tensorkiln.frontend.torch.layouts import restore_layouts
 from tensorkiln.frontend.torch.names import distinct, input_names, origin, output_names
+from tensorkiln.frontend.torch.piecewise import decomposed_piecewise
 from tensorkiln.frontend.torch.reader import calling_torch
-from tensorkiln.frontend.torch.synonyms import is_renamed
 from tensorkiln.graph.graph import Graph, Value
 
 _WEIGHT_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -31,8 +32,7 @@ _WEIGHT_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 class Program:
     def __init__(self, exported: ExportedProgram, kept_whole: Iterable[str] = (), inputs: Sequence[str] = ()) -> None:
         """`kept_whole` names the custom operators, and `inputs` renames the inputs. `exported` stays as it is."""
-        functional = _decomposed(exported, {*kept_whole, *REGISTERED_WITH_TORCH})
-        self._module = functional.graph_module
+        functional, self._module = _decomposed(exported, {*kept_whole, *REGISTERED_WITH_TORCH})
         self._ranges = with_empty_caches(exported.range_constraints, self._module.graph)
         self._guards = exported._guards_code
         self._examples = {node.name: node.meta.get("val") for node in exported.graph.nodes}
@@ -107,18 +107,25 @@ class Program:
         return {name: known[name] for name in chosen_outputs(outputs, known, self._outputs)}
 
 
-def _decomposed(exported: ExportedProgram, custom: set[str]) -> ExportedProgram:
-    if is_renamed(exported):
-        return exported
+def _decomposed(exported: ExportedProgram, custom: set[str]) -> tuple[ExportedProgram, fx.GraphModule]:
+    """The program that has the signature and the weights, and the graph to import."""
     with calling_torch(UnsupportedError, "PyTorch cannot decompose the program"):
+        if quick := decomposed_piecewise(exported.graph_module, custom):
+            return exported, quick
         functional: ExportedProgram = with_buffers_for_written_constants(exported).run_decompositions(
-            decompositions(custom)
+            decompositions(custom, _hidden_views(exported.graph))
         )
     restore_layouts(functional.graph, exported.graph)
     for module in functional.graph_module.modules():
         if isinstance(module, fx.GraphModule):
             _unwrap_checks(module.graph)
-    return functional
+    return functional, functional.graph_module
+
+
+def _hidden_views(graph: fx.Graph) -> list[OpOverload]:
+    """`einsum` of one tensor may be a view of it. PyTorch follows writes through that only if it is decomposed."""
+    einsum = torch.ops.aten.einsum.default
+    return [einsum] * any(len(node.args[1]) == 1 for node in graph.find_nodes(op="call_function", target=einsum))
 
 
 def _unwrap_checks(graph: fx.Graph) -> None:

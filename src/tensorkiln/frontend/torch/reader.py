@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 import torch.ao.quantization.fx._decomposed  # Defines the operators that a quantised program names.
@@ -33,6 +35,18 @@ def calling_torch(failure: type[TensorkilnError], what: str) -> Iterator[None]:
         raise failure(f"{what}: {_gist(error)}") from error
     finally:
         log.disabled = was_disabled
+
+
+def export(module: torch.nn.Module, inputs: tuple[Any, ...], **options: Any) -> ExportedProgram:
+    """`torch.export.export`, without what only costs time here.
+
+    With symbolic sizes, PyTorch's cache of fake tensors makes tracing a quarter slower.
+    """
+    with (
+        mock.patch("torch.fx.config.do_not_emit_stack_traces", True),
+        mock.patch("torch._dynamo.config.fake_tensor_cache_enabled", False),
+    ):
+        return torch.export.export(module, inputs, **options)
 
 
 def _gist(error: Exception) -> str:
