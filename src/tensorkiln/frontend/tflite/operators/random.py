@@ -9,6 +9,7 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import random
 from tensorkiln.ops.composites.shaping import require_sizes
 from tensorkiln.ops.primitives.elementwise import cast
+from tensorkiln.ops.primitives.reduce import softmax
 
 _LIMITS = "The same numbers on every run, which are not LiteRT's."
 
@@ -29,4 +30,4 @@ def draw(shape: Shape, *, node: Node) -> Value:
 def multinomial(logits: Value, count: Size, *, node: Node) -> Value:
     require_rank(2, logits)
     require_sizes(node.graph, [count])
-    return cast(random.categorical(_key(node), logits, count), node.dtype)
+    return cast(random.categorical(_key(node), softmax(logits, 1), count), node.dtype)
