@@ -54,7 +54,6 @@ class FunctionPrinter:
         self._scopes = scopes
         self._values = ValuePrinter(self._scopes)
         self._cursors: ChainMap[tuple[Buffer, int], str] = ChainMap()
-        self._unrolled: set[Symbol] = set()
 
     def function(self, function: Function) -> list[str]:
         self._start(function)
@@ -101,7 +100,7 @@ class FunctionPrinter:
             case Store():
                 self._values.store(statement, None)
             case For(kind=LoopKind.VECTOR, body=(Store() as store,)):
-                is_known = symbols_of(statement.extent) <= self._unrolled
+                is_known = symbols_of(statement.extent) <= self._values.unrolled
                 self._values.store(store, Lanes(statement.variable, statement.extent, statement.width, is_known))
             case For(kind=LoopKind.TRANSPOSED, body=(For(kind=LoopKind.VECTOR, body=(Store(),)),)):
                 self._transposed_loop(statement)
@@ -137,7 +136,7 @@ class FunctionPrinter:
     def _loop(self, loop: For, name: str | None = None) -> None:
         name, extent = name or self._scopes.fresh(loop.variable.name), self._scopes.size(loop.extent)
         if is_unrolled := loop.kind.is_unrolled:
-            self._unrolled.add(loop.variable)
+            self._values.unrolled.add(loop.variable)
         pragma, kind = [f"{self.UNROLL} {loop.width}"] * is_unrolled, self._scopes.type_of(loop.extent)
         # A constant trip count lets the C compiler unroll early, and so keep what the loop indexes in registers.
         stop = loop.width if is_unrolled else extent

@@ -118,6 +118,8 @@ class ValuePrinter:
         """The vectors that the loop around has loaded already."""
         self.private: set[Buffer] = set()
         """The buffers that no other thread sees."""
+        self.unrolled: set[Symbol] = set()
+        """The variables that the C compiler will know, once it has unrolled their loops."""
 
     def forget(self) -> None:
         """Called wherever the names printed so far go out of scope or out of date."""
@@ -254,6 +256,8 @@ class ValuePrinter:
                 return vector
             case Guard() if (margin := self._uniform_margin(node.margin)) is not None:
                 return self._choose(node, [f"if ({self._scopes.size(margin)} >= 0)", "else"])
+            case Guard() if vector := self._guard_first_lanes(node):
+                return vector
             case Case() if not (self._lanes and self._lanes.variable in symbols_of(node.position)):
                 tests = [f"if ({self._scopes.size(node.position)} == {n})" for n in range(len(node.options) - 1)]
                 return self._choose(
@@ -382,6 +386,22 @@ class ValuePrinter:
         for head, side in zip(heads, node.children, strict=True):
             with self._branch(head):
                 self._scopes.line(f"{result} = {(self._vector if self._varies(node) else self._value)(side)};")
+        return result
+
+    def _guard_first_lanes(self, guard: Guard) -> str | None:
+        """Padding that starts inside the vector. What is before it is computed as a short vector is."""
+        lanes, known = self._lanes, self._known
+        assert lanes
+        if stride_along(guard.margin, lanes.variable) != -1 or self._varies(guard.outside) or guard.dtype == BOOL:
+            return None
+        count = minimum(maximum(lanes.first(guard.margin) + 1, 0), lanes.count)
+        kind, result, first = self._type(guard), self._scopes.fresh("v"), self._scopes.size(count)
+        self._scopes.line(f"{kind} {result} = {self._vector(guard.outside)};")
+        self._lanes = Lanes(lanes.variable, count, lanes.width, symbols_of(count) <= self.unrolled)
+        self._known = ChainMap()
+        with self._scopes.block(f"if ({first} > 0)"):
+            self._scopes.line(f"{result} = TK_FIRST_OF({kind}, {self._vector(guard.inside)}, {result}, {first});")
+        self._lanes, self._known = lanes, known
         return result
 
     def _look_up(self, node: Lookup) -> str:

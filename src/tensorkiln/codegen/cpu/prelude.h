@@ -163,8 +163,20 @@ TK_VECTORS(_Float16, f16)
     if ((count) == TK_LANES(T)) TK_STORE(T, address, part); \
     else LANES(T, count) (address)[lane] = part[lane];      \
   } while (0)
-#define TK_LOAD_FIRST(...) TK_LOAD_BY(TK_EACH_LANE, __VA_ARGS__)
-#define TK_STORE_FIRST(...) TK_STORE_BY(TK_EACH_LANE, __VA_ARGS__)
+/* The optimiser joins the moves of neighbouring lanes only if those have 32 bits or more. */
+#define TK_LOAD_FIRST(T, address, count)                                                 \
+  ({                                                                                     \
+    T first = {0};                                                                       \
+    if (sizeof first[0] < 4) __builtin_memcpy(&first, address, sizeof first[0] * tk_max(count, 0)); \
+    else first = TK_LOAD_BY(TK_EACH_LANE, T, address, count);                            \
+    first;                                                                               \
+  })
+#define TK_STORE_FIRST(T, address, value, count)                                         \
+  do {                                                                                   \
+    const T first = (value);                                                             \
+    if (sizeof first[0] < 4) __builtin_memcpy(address, &first, sizeof first[0] * tk_max(count, 0)); \
+    else TK_STORE_BY(TK_EACH_LANE, T, address, first, count);                            \
+  } while (0)
 /* AVX2 has masked moves too, but they take over ten cycles on AMD cores. */
 #if defined(__AVX512BW__) && defined(__clang__)
 #if __has_builtin(__builtin_masked_load)
@@ -191,12 +203,12 @@ TK_VECTORS(_Float16, f16)
     TK_EACH_LANE(T, TK_LANES(T)) all[lane] = (address)[(offsets)[lane]];          \
     all;                                                                          \
   })
+#define TK_FIRST_OF(T, first, rest, count)                 \
+  ({                                                       \
+    T ramp = {0};                                          \
+    TK_EACH_LANE(T, TK_LANES(T)) ramp[lane] = lane;        \
+    const __auto_type keep = ramp < TK_SPLAT(T, count);    \
+    TK_SELECT(__typeof__(keep), keep, (T)(first), (rest)); \
+  })
 /* For a thread's own padded buffers: writing a whole vector lets it stay in a register. */
-#define TK_BLEND_FIRST(T, address, value, count)                                        \
-  do {                                                                                  \
-    T ramp = {0};                                                                       \
-    TK_EACH_LANE(T, TK_LANES(T)) ramp[lane] = lane;                                     \
-    const __auto_type keep = ramp < TK_SPLAT(T, count);                                 \
-    const T part = (value), before = TK_LOAD(T, address);                               \
-    TK_STORE(T, address, TK_SELECT(__typeof__(keep), keep, part, before));              \
-  } while (0)
+#define TK_BLEND_FIRST(T, address, value, count) TK_STORE(T, address, TK_FIRST_OF(T, value, TK_LOAD(T, address), count))
