@@ -1,5 +1,7 @@
 """For each kind of kernel, a function that draws a graph of that kind with sizes at the edges of its tiles."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tensorkiln.core.dtypes import BOOL, F32, F64, I8, I32, I64, U8
@@ -157,6 +159,31 @@ def planes(s):
 def depthwise(s):
     window = window_of(s, s.pick(1, 2, 2, 3)) if s.random.random() < 0.8 else window_of(s, 1, sizes=(7, 11, 13))
     return _convolution(s, window, max(_columns(s), 2), 1, s.pick(1, 1, 2))
+
+
+def _narrow(s):
+    """A window, few channels, and an image on which they give rows of whole vectors."""
+    window, channels = window_of(s, s.pick(1, 2, 2), steps=(1, 1, 1, 2, 3)), s.lanes // s.pick(2, 2, 4)
+    width = s.pick(1, 3, 13) * s.lanes // channels
+    padding = (*window.padding[:-1], (window.size[-1] // 2, 0))
+    window = replace(window, padding=padding)
+    last = (width - 1) * window.strides[-1] + window.reach[-1] - padding[-1][0]
+    return window, channels, [*image_shape(s, window)[:-1], last]
+
+
+def few_outputs(s):
+    (window, outputs, image), inputs = _narrow(s), s.pick(1, 3, 8)
+    return finished(s, conv(source(s, *image, inputs), s.weights(outputs, inputs, *window.size), window))
+
+
+def few_channels(s):
+    window, channels, image = _narrow(s)
+    x, filters = source(s, *image, channels), s.operand(channels, 1, *window.size)
+    return finished(s, s.pick(conv(x, filters, window, channels), pool(Reducer.MAX, x, window)))
+
+
+def tall_channels(s):
+    return _convolution(s, window_of(s, 2), max(_columns(s), 2), 1, 1)
 
 
 def pooling(s):

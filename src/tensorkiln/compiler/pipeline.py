@@ -99,7 +99,9 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
                 grow_in_place(graph)
         with progress.piece("pass", "fusion") as facts, verifying_after("fusion", graph):
             cache_bytes = backend.target.l2_bytes * (Technique.LAYER_CHAINS in options.techniques)
-            groups, unfused = fuse(graph, Technique.BAND_FUSION in options.techniques, cache_bytes)
+            groups, unfused = fuse(
+                graph, Technique.BAND_FUSION in options.techniques, cache_bytes, backend.integer_bands
+            )
             groups = share_kernels(backend.split_groups(groups), graph.unknowns)
             facts.update(nodes=graph.node_count, groups=len(groups))
         placed, left_out = backend.choose_sides(graph, groups)

@@ -18,7 +18,7 @@ from tensorkiln.ops.primitives.control import Result
 from tensorkiln.ops.primitives.custom import External
 from tensorkiln.ops.primitives.elementwise import Elementwise, copy
 from tensorkiln.ops.primitives.halves import Rounding, from_half
-from tensorkiln.ops.primitives.integer import IntegerLayer
+from tensorkiln.ops.primitives.integer import IntegerLayer, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.movement import Concat, Gather, Iota, Pad
 from tensorkiln.ops.primitives.packed import Unpack
@@ -45,16 +45,18 @@ _SHALLOW = 64
 Beyond this many input channels, that costs more than the copy that fusion saves."""
 
 
-def fuse(graph: Graph, bands: bool, cache_bytes: int = 0) -> tuple[list[Group], list[NearMiss]]:
+def fuse(
+    graph: Graph, bands: bool, cache_bytes: int = 0, integer_bands: bool = False
+) -> tuple[list[Group], list[NearMiss]]:
     """Each graph's groups in an order that can run, and why some elementwise nodes are in no epilogue.
 
-    With `cache_bytes`, layers on images larger than that form chains.
+    With `cache_bytes`, layers on images larger than that form chains. With `integer_bands`, `bands` are of bytes too.
     """
-    fused = [_fuse_one(each, bands, cache_bytes) for each in graph.family()]
+    fused = [_fuse_one(each, bands, cache_bytes, integer_bands) for each in graph.family()]
     return [group for groups, _ in fused for group in groups], [miss for _, misses in fused for miss in misses]
 
 
-def _fuse_one(graph: Graph, bands: bool, cache_bytes: int) -> tuple[list[Group], list[NearMiss]]:
+def _fuse_one(graph: Graph, bands: bool, cache_bytes: int, integer_bands: bool) -> tuple[list[Group], list[NearMiss]]:
     _give_results_their_own_nodes(graph)
     order = [value for value in graph.order() if _needs_kernel(value)]
     place = {value: number for number, value in enumerate(order)}
@@ -68,7 +70,7 @@ def _fuse_one(graph: Graph, bands: bool, cache_bytes: int) -> tuple[list[Group],
             claimed.update(chain)
             chains[chain[-1]] = chain
     members = _assign(order, chains)
-    pairs = _band_pairs(chains, members) if bands else []
+    pairs = _band_pairs(chains, members, integer_bands) if bands else []
     layers = layer_chains(chains, cache_bytes)
     pairs = [pair for pair in pairs if not any(set(pair) & set(each) for each in layers)]
     pairs += [(consumer, producer) for each in layers for producer, consumer in pairwise(each)]
@@ -180,18 +182,23 @@ def _intricacy_by_group(readings: _Readings) -> Counter[Value]:
     return totals
 
 
-def _band_pairs(chains: dict[Value, list[Value]], members: dict[Value, list[Value]]) -> list[tuple[Value, Value]]:
+def _band_pairs(
+    chains: dict[Value, list[Value]], members: dict[Value, list[Value]], integers: bool
+) -> list[tuple[Value, Value]]:
     """Groups that slide a window over each channel, with a pointwise layer that feeds nothing else.
 
     The window needs a padded copy of its input anyway. Computing that in place of copying it keeps it in cache.
     """
-    pairs = []
+    pairs, narrow = [], (ScaledMatMul, IntegerMatMul) if integers else (ScaledMatMul,)
     for output, (window, *_) in chains.items():
         is_window = isinstance(window.op, Depthwise | Pool) and not window.op.window.has_wide_padding
         source = window.operands[0] if is_window else None
-        if source and source in chains and list(source.users) == [window]:
+        reader = window
+        if source and isinstance(source.op, Decoding) and list(source.users) == [window]:
+            reader, source = source, source.operands[0]
+        if source and source in chains and list(source.users) == [reader]:
             layer, *after = chains[source]
-            is_pointwise = type(layer.op) is ScaledMatMul or (
+            is_pointwise = type(layer.op) in narrow or (
                 isinstance(layer.op, MatMul) and layer.operands[1].rank == 2 and layer.operands[1].data is not None
             )
             is_plain = len(members[source]) == len(chains[source]) and all(isinstance(x.op, Elementwise) for x in after)

@@ -36,7 +36,7 @@ from tensorkiln.kernel.partition import boxes
 from tensorkiln.kernel.placement import Placement, update_region
 from tensorkiln.kernel.point import Point, decides_a_case
 from tensorkiln.kernel.products_first import products_first
-from tensorkiln.kernel.schedule import Loop, Schedule, ScheduleError, Split, Tail
+from tensorkiln.kernel.schedule import Fuse, Loop, Schedule, ScheduleError, Split, Tail
 from tensorkiln.kernel.sliding import Slide
 from tensorkiln.kernel.spans import Region, Span
 from tensorkiln.kernel.specialize import specialized
@@ -262,7 +262,8 @@ class _FunctionBuilder:
     ) -> Point:
         layout, loops = _layout(self._schedule, stage), self._schedule.loops(stage)
         lanes = max((loop.lanes for loop in loops if not loop.is_reduction), default=1)
-        if stage.axes and _is_shifted(loops[-1]) and loops[-1].axis is not stage.axes[layout.order[-1]]:
+        spans_pixels = stage.axes and (_is_shifted(loops[-1]) or isinstance(loops[-1].axis, Fuse))
+        if spans_pixels and loops[-1].axis is not stage.axes[layout.order[-1]]:
             lanes = 1  # Vectors along a row of pixels need no room after each pixel's channels.
         stored = Storage.local(stage, self._names[stage], layout, region, lanes, folded)
         size = stored.buffer.size * stage.dtype.bytes

@@ -57,7 +57,9 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None, precisi
     folds = (affine.fold_scale_into_weights, affine.merge_biases)
     if Technique.FOLDED_SCALES in techniques:
         yield Pass("affine", folds)
-        yield Pass("requantize", (requantize.multiply_by_reciprocal, requantize.fold_offset_into_bias))
+        yield Pass("requantize", (requantize.multiply_by_reciprocal, requantize.fold_offset_into_bias, *folds))
+        # After those, which look for the quantisations that this spells out.
+        yield Pass("truncate", (requantize.round_by_truncating,))
     if Technique.MERGED_LAYERS in techniques:
         merges = (linear.merge_pointwise_layers, linear.merge_into_convolution, affine.merge_biases)
         yield Pass("merge", (linear.sum_before_layer, *merges))

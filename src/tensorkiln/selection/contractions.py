@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from tensorkiln.core.dtypes import I16
@@ -12,6 +12,7 @@ from tensorkiln.core.symbolic import Shape, product
 from tensorkiln.core.target import Target
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Stage, Tensor, alias, axes_of, compute
+from tensorkiln.kernel.expr import Operand
 from tensorkiln.kernel.instructions import (
     MATRIX_MULTIPLY_ADD,
     RUN_DOT_PRODUCT,
@@ -31,12 +32,14 @@ from tensorkiln.ops.primitives.scaled import ScaledConv, ScaledMatMul
 from tensorkiln.ops.primitives.window import ClampedWindow, Conv, Window
 from tensorkiln.schedules.cpu.clamped import ClampedContraction
 from tensorkiln.schedules.cpu.contraction import Contraction, constants_behind
+from tensorkiln.schedules.cpu.folded import FoldedContraction
 from tensorkiln.schedules.cpu.open_batch import for_any_batch
 from tensorkiln.schedules.cpu.row_pairs import in_row_pairs
 from tensorkiln.schedules.cpu.word_runs import in_word_runs
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.byte_blocks import ByteProducts
 from tensorkiln.selection.float16 import float16_factors
+from tensorkiln.selection.folding import Folding
 from tensorkiln.selection.integer import Words
 from tensorkiln.selection.operands import Operands, is_view
 from tensorkiln.selection.windows import halo_of, padded_source, tap_bounds, window_forms
@@ -64,6 +67,9 @@ def _contractions(operands: Operands, target: Target, may_transform: bool) -> It
             # An empty image is never read, and Winograd's schedule is built around that read.
             if may_transform and 0 not in x.shape:
                 yield from winograd_convolutions(target, epilogue, op.window, x, weights)
+            # Its zeros spread a NaN to the neighbouring pixels, as Winograd's tiles do.
+            if may_transform and weights.is_constant:
+                yield from _folded(target, epilogue, multiply_add_for(target), op.window, x, weights)
         case Float16MatMul():
             after, times, left, right = float16_factors(target, epilogue, x, weights, *others)
             yield _matmul(target, after, times, op, left, right)
@@ -102,7 +108,26 @@ def _of_words(
     if isinstance(op, IntegerMatMul):
         return [_matmul(target, after, instruction, MatMul(), left, right)]
     sums = Conv(op.window).algorithm(left, right, times=instruction, fill=words.fill(fill[0][()]))
-    return list(_direct_convolutions(target, after, instruction, sums, op.window, right))
+    direct = list(_direct_convolutions(target, after, instruction, sums, op.window, right))
+    return [*_folded(target, after, instruction, op.window, left, right, words.fill(fill[0][()])), *direct]
+
+
+def _folded(
+    target: Target,
+    epilogue: Epilogue,
+    instruction: Instruction,
+    window: Window,
+    x: Tensor,
+    filters: Tensor,
+    fill: Operand = 0,
+) -> Iterator[Contraction]:
+    """A convolution with few outputs, for several pixels at once."""
+    folding = Folding.of(window.result_shape(x.shape, filters.shape[-1]), min(target.lanes(x.dtype), 16))
+    if folding and filters.shape[0] == 1 and window.dilations[-1] == 1 and not window.has_wide_padding:
+        wide, right = folding.window(window), folding.filters(filters, window)
+        sums = Conv(wide).algorithm(x, right, times=instruction, fill=fill)
+        for layer in _direct_convolutions(target, folding.epilogue(epilogue), instruction, sums, wide, right):
+            yield FoldedContraction(**{field.name: getattr(layer, field.name) for field in fields(layer)})
 
 
 def _is_read_from_weights(right: Value, tensor: Tensor) -> bool:

@@ -18,7 +18,7 @@ from tensorkiln.ops.primitives.conversions import converts_float16
 from tensorkiln.ops.primitives.custom import Custom
 from tensorkiln.ops.primitives.float16 import Float16Rows
 from tensorkiln.ops.primitives.forest import Forest
-from tensorkiln.ops.primitives.integer import IntegerLayer
+from tensorkiln.ops.primitives.integer import IntegerLayer, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.ops.primitives.reduce import LogSoftmax, Normalize, Reduce, Softmax
 from tensorkiln.ops.primitives.scaled import RoundRows, ScaledLayer, ScaledMatMul
@@ -27,7 +27,8 @@ from tensorkiln.ops.primitives.stepwise import RowByRow, Stepwise
 from tensorkiln.ops.primitives.window import ClampedWindow, Conv, Depthwise, Pool
 from tensorkiln.schedules.cpu.automatic import Automatic
 from tensorkiln.schedules.cpu.clamped import ClampedDepthwise
-from tensorkiln.schedules.cpu.depthwise import DepthwiseWindow, PointwiseThenDepthwise
+from tensorkiln.schedules.cpu.depthwise import DepthwiseWindow, PointwiseThenDepthwise, RollingWindow
+from tensorkiln.schedules.cpu.folded import FoldedWindow
 from tensorkiln.schedules.cpu.maps import Map
 from tensorkiln.schedules.cpu.microkernel import in_two_levels
 from tensorkiln.schedules.cpu.planar import PlanarWindow
@@ -40,6 +41,8 @@ from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.attention import attentions
 from tensorkiln.selection.chains import chain, is_chain
 from tensorkiln.selection.contractions import contractions
+from tensorkiln.selection.folding import Folding
+from tensorkiln.selection.integer import Words
 from tensorkiln.selection.operands import Operands, appending, is_view
 from tensorkiln.selection.windows import halo_of, orders_of, padded_source, tap_bounds, window_forms
 
@@ -54,6 +57,9 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         if isinstance(member.op, ScaledMatMul) and member is not anchor:  # The pointwise layer before a window.
             sums = member.op.algorithm(*operands.of(member), times=(instruction := dot_product_for(target, I16)))
             operands.tensors[member] = in_two_levels(sums)
+        elif isinstance(member.op, IntegerMatMul) and member is not anchor:
+            words = Words(instruction := dot_product_for(target, has_small_pairs=member.op.has_small_pairs))
+            operands.tensors[member] = words.product(*operands.of(member))
         elif member not in operands.group.epilogue and (converted := _by_instruction(member, operands, target)):
             operands.tensors[member] = converted
     if anchor is None:
@@ -132,6 +138,11 @@ def _depthwise(
         elif isinstance(window, ClampedWindow):
             yield ClampedDepthwise(*common, taps=tap_bounds(window, totals.axes))
         else:
-            yield DepthwiseWindow(*common, source_is_view=is_view(source, contiguous=True))
+            yield DepthwiseWindow(*common, source_is_view=(in_place := is_view(source, contiguous=True)))
+            if len(window.size) == 2 and not in_place:
+                yield RollingWindow(*common)
+            if folding := Folding.of(totals.shape, min(target.lanes(totals.dtype), 16)):
+                folded = folding.epilogue(epilogue), folding.totals(totals), *common[3:]
+                yield FoldedWindow(target, *folded, source_is_view=in_place)
             if orders.cycles_along(-2) < orders.cycles_along(-1) and not target.is_scalar:
                 yield PlanarWindow(target, epilogue, totals, source, halo_of(window), orders)

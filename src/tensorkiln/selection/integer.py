@@ -10,6 +10,7 @@ from tensorkiln.core.symbolic import Shape, Size
 from tensorkiln.kernel.algorithm import Stage, Tensor, compute
 from tensorkiln.kernel.expr import Expr, Index, guard
 from tensorkiln.kernel.instructions import DotProduct, Word, part
+from tensorkiln.ops.primitives.matmul import MatMul
 from tensorkiln.schedules.family import Epilogue
 
 
@@ -69,6 +70,15 @@ class Words:
 
         shape = (*words.shape[:-2], self._count(x), words.shape[-1])
         return compute("widened", shape, element) if self.instruction.right == I16 else compute("joined", shape, joined)
+
+    def product(self, x: Tensor, weights: Tensor, totals: Tensor) -> Stage:
+        """A whole pointwise layer, for a kernel that goes on with its sums."""
+        sums = MatMul().algorithm(self.activations(x), self.weights(weights, x), times=self.instruction)
+        return (
+            compute("sums", sums.shape, lambda *i: sums[i] + (totals[i[-1]] << 7))
+            if self.instruction.left == I8
+            else sums
+        )
 
     def epilogue(self, epilogue: Epilogue, totals: Tensor) -> Epilogue:
         """An instruction with no unsigned operand saw each activation as 128 less."""

@@ -15,6 +15,7 @@ _CONVOLUTIONS = [
     ((6, 6), 10, 6, (3, 3), 1, 2),
     ((7, 9), 5, 5, (3, 3), 1, 5),
     ((21,), 18, 16, (3,), 1, 1),
+    ((5, 32), 3, 2, (3, 3), 2, 1),
 ]
 """The image, inputs, outputs, window, stride and groups."""
 

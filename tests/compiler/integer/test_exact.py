@@ -16,6 +16,7 @@ from tensorkiln.selection.operands import Operands
 
 NATIVE = [target.name for target in PLATFORMS[host().platform] if target.tier in host().features]
 FAMILIES = DIRECT, SMALL_TILES, LARGE_TILES = "contraction", "winograd points=(4", "winograd points=(6"
+FOLDED = "folded"
 
 
 def assert_exact(results, expected):
@@ -49,6 +50,7 @@ def test_the_layers_become_integer_ones_with_the_same_meaning():
 def test_each_family_is_exact_at_extreme_values(target):
     model, feed, expected = integer_model()
     families = FAMILIES if target == NATIVE[-1] else (DIRECT, SMALL_TILES) if "avx2" in target else (DIRECT,)
+    families += (FOLDED,) * (target in (NATIVE[0], NATIVE[-1]))
     bundles = dict(with_each_family(optimize(model, Options(), Progress()), target, families))
     assert len(bundles) == len(families)
     for bundle in bundles.values():

@@ -98,6 +98,22 @@ def test_quantising_rounds_ties_to_even_before_the_zero_point_and_saturates():
         np.testing.assert_array_equal(tk.compile(model)(x), expected, strict=True)
 
 
+@pytest.mark.parametrize(("scale", "is_truncated"), [(0.0123, True), (2**-4, False), (1e7, False)])
+def test_a_layer_truncates_unless_it_has_exact_ties_or_could_overflow(scale, is_truncated):
+    text = """(uint8[256, 1] x) => (y) {
+        a = DequantizeLinear(x, s)
+        b = DequantizeLinear(w, one)
+        c = MatMul(a, b)
+        y = QuantizeLinear(c, one, z)
+    }"""
+    x, w = np.arange(256, dtype=np.uint8)[:, None], np.arange(-127, 127, 7, dtype=np.int8)[None]
+    model = parse(text, s=np.float32(scale), one=np.float32(1), z=np.uint8(101), w=w)
+    assert ("quantize" not in [x.op.name for group in groups_of(model) for x in group.members]) == is_truncated
+    exact = x.astype(int) * w * float(np.float32(scale))
+    is_clear = (np.abs(exact % 1 - 0.5) > 1e-4) | (not is_truncated)
+    np.testing.assert_array_equal(tk.compile(model)(x)[is_clear], (np.rint(exact) + 101).clip(0, 255)[is_clear])
+
+
 def test_a_layer_whose_sums_could_overflow_stays_float():
     depth = 2**31 // (255 * 127) + 1
     text = f"""(uint8[1, {depth}] x) => (y) {{

@@ -30,6 +30,20 @@ def classifier(dtype="int8"):
     return b.give(x)
 
 
+def separable():
+    """Pointwise layers that each feed a window: of whole words and not, with a stride, and a pool of bytes."""
+    b, hidden = Builder(), levels("int8", 0.05, zero=-100)
+    spec = levels("int8", 0.02, 2, 9, 14, 8)
+    x, inputs = b.add(spec, "image"), 8
+    for outputs, stride in ((22, 1), (40, 2), (24, None)):
+        x = layer(b, "CONV_2D", x, spec, weights("int8", outputs, 1, 1, inputs, axis=0), hidden, **sliding("SAME"))
+        spec, inputs, filters = hidden, outputs, weights("int8", 1, 3, 3, outputs, axis=3)
+        if stride:
+            window = sliding("SAME", stride, stride)
+            x = layer(b, "DEPTHWISE_CONV_2D", x, hidden, filters, hidden, depth_multiplier=1, **window)
+    return b.give(b.op("MAX_POOL_2D", x, filter_height=2, filter_width=2, **sliding("SAME")))
+
+
 def handle(builder, name):
     return builder.op("VAR_HANDLE", out=RESOURCE, container="", shared_name=name)
 

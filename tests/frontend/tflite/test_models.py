@@ -44,6 +44,15 @@ def test_integer_layers_use_the_integer_kernels_and_no_double_precision(dtype):
     assert F64 not in {value.dtype for value in values}
 
 
+@pytest.mark.parametrize("target", ["host", pytest.param("x86_64-linux:sse2", marks=pytest.mark.slow)])
+def test_pointwise_layers_share_the_kernel_of_the_window_after_them(target):
+    builder = models.separable()
+    groups = optimize(bytes(builder), Options(target=target), Progress()).groups
+    assert [group.anchor.op.name for group in groups if group.anchor] == ["depthwise", "depthwise", "pool"]
+    results = tk.compile(bytes(builder), target=target, threads=1).run(builder.feed)
+    assert_agree(list(results.values()), LiteRT(builder)(builder.feed))
+
+
 def test_bytes_are_converted_only_at_the_ends_and_no_sum_is_stored():
     optimized = optimize(bytes(models.classifier()), Options(), Progress())
     names = [value.op.name for value in optimized.graph.order()]

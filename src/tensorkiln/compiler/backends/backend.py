@@ -63,6 +63,11 @@ class Backend(ABC):
         """Whether the file holds the large float32 weights as float16, to be widened when the model opens."""
         return options.weights == "float16"
 
+    @property
+    def integer_bands(self) -> bool:
+        """Whether an integer pointwise layer is to share a kernel with the window after it."""
+        return False
+
     def legalize(self, graph: Graph) -> None:  # noqa: B027 (most graphs suit a CPU as they are)
         """Rewrite or refuse what it cannot run, after the passes."""
 

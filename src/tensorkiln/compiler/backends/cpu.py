@@ -13,7 +13,7 @@ from tensorkiln.compiler.backends.backend import Backend, LibraryCode
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.translation_units import TranslationUnits
 from tensorkiln.core.techniques import GPU_ONLY, Technique
-from tensorkiln.kernel.instructions import FLOAT16_MULTIPLY_ADD
+from tensorkiln.kernel.instructions import FLOAT16_MULTIPLY_ADD, MATRIX_MULTIPLY_ADD
 from tensorkiln.kernel.statements import Function
 from tensorkiln.passes.byte_blocks import multiply_in_int8, multiply_in_int8_where_allowed
 from tensorkiln.passes.pipeline import Pass
@@ -44,6 +44,12 @@ class CpuBackend(Backend):
         able = [tier for tier in self.target.bundled_tiers if FLOAT16_MULTIPLY_ADD.needs in tier.features]
         target, half = (able[0], FLOAT16) if able else (self.target, INT16)
         return Pass("half", scaled_rules(partial(layer_cycles, target, frozenset(techniques)), half))
+
+    @property
+    def integer_bands(self) -> bool:
+        """Such a kernel takes a word of one row at a time, and would forgo `smmla` and Helium, which take more."""
+        has_matrices = any(MATRIX_MULTIPLY_ADD.needs in tier.features for tier in self.target.bundled_tiers)
+        return not (has_matrices or self.target.is_scalar)
 
     def stores_halves(self, options: Options) -> bool:
         return options.weights == "float16" or options.precision == "half"

@@ -296,14 +296,14 @@ class Contraction(KernelFamily[Blocking]):
         return self._outer_sums, self._outer_sums
 
     def _stage_left(self, s: Schedule, task: Loop | None, tile: Tile) -> None:
-        stage_copy(s, self.left, task, self.lanes(self.left.dtype), any_order=True)
+        is_ungrouped = self._left_length == self.left.shape[-1]
+        stage_copy(s, self.left, task, self.lanes(self.left.dtype), any_order=True, whole_pixels=is_ungrouped)
 
     def _lay_out_right(self, s: Schedule, tile: Tile) -> None:
-        for tensor in self.packed or [self.right]:
-            pack_panels(s, tensor, 1 if self.packed else len(self.sums.reduced), tile)
-        sources = self.right.sources if isinstance(self.right, Stage) and not self.packed else []
-        for source in (x for x in sources if x.is_constant and len(x.shape) == len(self.right.shape)):
-            pack_panels(s, source, len(self.sums.reduced), tile)
+        for tensor in self.packed:
+            pack_panels(s, tensor, 1, tile)
+        if not self.packed:
+            pack_weights(s, self.right, len(self.sums.reduced), tile)
 
     def _unpacks_panels(self, config: Blocking) -> bool:
         """Into scratch, if several tiles will use them as floats. Otherwise each tile unpacks in its registers."""
@@ -361,6 +361,13 @@ def pack_panels(s: Schedule, right: Tensor, depth_axes: int, tile: Tile) -> None
         extents = (*right.shape[:first], (right.shape[-1] + tile.columns - 1) // tile.columns)
         depth = math.prod(map(sized, right.shape[first:last]))
         spread(s, list(zip((*outer[:first], panels), extents, strict=True)), 2 * depth * tile.vectors)
+
+
+def pack_weights(s: Schedule, right: Tensor, depth_axes: int, tile: Tile) -> None:
+    """With the constants that it is made from, which another tier may read as they are."""
+    sources = right.sources if isinstance(right, Stage) else []
+    for tensor in (right, *(x for x in sources if x.is_constant and len(x.shape) == len(right.shape))):
+        pack_panels(s, tensor, depth_axes, tile)
 
 
 def prefetch_next_panel(s: Schedule, right: Tensor, panel: Loop, passes: Loop, read_each_pass: int, tiles: int) -> None:

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from tensorkiln.core.symbolic import Size, at_most
 from tensorkiln.kernel.algorithm import Stage, Tensor
 from tensorkiln.kernel.expr import Operation
-from tensorkiln.kernel.instructions import Instruction
+from tensorkiln.kernel.instructions import DotProduct, Instruction
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized
-from tensorkiln.schedules.cpu.contraction import FLUSH_OPERATIONS, Halo, pack_panels, prefetch_next_panel
+from tensorkiln.schedules.cpu.contraction import FLUSH_OPERATIONS, Halo, pack_weights, prefetch_next_panel
 from tensorkiln.schedules.cpu.microkernel import (
     Tile,
     accumulate,
@@ -33,6 +33,8 @@ from tensorkiln.schedules.family import KernelFamily
 
 _CLAMPING_CYCLES = 16
 """For a tile that may run past the end of its pixels: each of its rows has an address and a test of its own."""
+_ROLLING_CYCLES = 150
+"""For a row: finding what is new and where it goes, and starting the loops of its copy."""
 _SCATTERED_CYCLES = 1
 """For an element that is moved by itself."""
 
@@ -104,16 +106,22 @@ class DepthwiseWindow(KernelFamily[Patch]):
         # Each input row is used under every row of the window, and should wait in L1 meanwhile.
         row += width * 0.1 * self.halo.reach[0] * (self.halo.positions(1, block_width) * pixel_bytes > l1)
         scattered_writes = rows * width * channel_blocks * 2 * (channel_blocks > 1)
-        patch = self.halo.positions(config.band, block_width) * pixel_bytes
-        traffic = patch * (0 if patch < l1 else 1 / 32 if patch < self.target.l2_bytes / 2 else 1 / 8)
+        patch, held = (
+            self.halo.positions(n, block_width) * pixel_bytes for n in (config.band, self._rows_held(config))
+        )
+        traffic = patch * (0 if held < l1 else 1 / 32 if held < self.target.l2_bytes / 2 else 1 / 8)
         each_task = traffic + self._fill_cycles(config, block_width, block_vectors)
         each_task += (block_width < width) * self.halo.height(config.band) * costs.PART_ROW_CYCLES / 3
         work = rows * vectors * row + scattered_writes + tasks * each_task
         return as_tasks(work, tasks) + self.orders.cycles_along(-1)
 
+    def _rows_held(self, config: Patch) -> int:
+        """Those of the result whose source is in scratch at once."""
+        return config.band
+
     def staged_bytes(self, config: Patch) -> int:
         *_, width, channels = map(sized, self.totals.shape)
-        positions = self.halo.positions(config.band, min(config.tiles * config.pixels, width))
+        positions = self.halo.positions(self._rows_held(config), min(config.tiles * config.pixels, width))
         channels = min(config.vectors * self.lanes(self.totals.dtype), channels)
         return 0 if self.source_is_view else positions * channels * self.source.dtype.bytes
 
@@ -136,12 +144,32 @@ class DepthwiseWindow(KernelFamily[Patch]):
         s.parallel(*batch, bands, tile_blocks, channel_blocks)
         s.unroll(pixel)
         self._kernel.accumulate(s, vector, config.slides)
-        self._schedule_source(s, channel_blocks, config)
+        self._schedule_source(s, channel_blocks, in_band, config)
         return s
 
-    def _schedule_source(self, s: Schedule, task: Loop, config: Patch) -> None:
+    def _schedule_source(self, s: Schedule, task: Loop, image_row: Loop, config: Patch) -> None:
         if not self.source_is_view:
             stage_copy(s, self.source, task, self.lanes(self.totals.dtype))
+
+
+@dataclass(frozen=True)
+class RollingWindow(DepthwiseWindow):
+    """A task copies each row of the source just before it is needed, and keeps only those under the window."""
+
+    name = "rolling_window"
+
+    def configs(self) -> Iterator[Patch]:
+        return (config for config in super().configs() if config.band > 1)
+
+    def _rows_held(self, config: Patch) -> int:
+        return 1
+
+    def _fill_cycles(self, config: Patch, width: int, vectors: int) -> float:
+        return super()._fill_cycles(config, width, vectors) + config.band * _ROLLING_CYCLES
+
+    def _schedule_source(self, s: Schedule, task: Loop, image_row: Loop, config: Patch) -> None:
+        stage_copy(s, self.source, image_row, self.lanes(self.totals.dtype))
+        s.store_at(self.source, task)
 
 
 @dataclass(frozen=True)
@@ -158,6 +186,13 @@ class PointwiseThenDepthwise(DepthwiseWindow):
 
     def arithmetic_share(self, config: Patch) -> float:
         return self.instruction.slots_per_product
+
+    @cached_property
+    def _words(self) -> Stage | None:
+        """An integer layer's input, unless the instruction takes it as it lies in memory."""
+        left = self.sums.sources[0]
+        is_words = self.sums.dtype.is_integer and isinstance(self.instruction, DotProduct)
+        return left if isinstance(left, Stage) and is_words and not Access(left).viewed else None
 
     def _product_cycles(self, tile: Tile, pixels: Size, channels: int) -> float:
         flushing = FLUSH_OPERATIONS * bool(inner_sums(self.sums))
@@ -180,6 +215,7 @@ class PointwiseThenDepthwise(DepthwiseWindow):
         read, weights = rows * pixels * depth, vectors * tile.lanes * depth
         far = read * (read > half_l2) + weights * (sized(channels) * depth > half_l2)
         memory = 0.25 * far / costs.SHARED_BYTES_PER_CYCLE + 0.1 * read / costs.L2_BYTES_PER_CYCLE
+        memory += 4 * read / costs.L2_BYTES_PER_CYCLE * bool(self._words)
         clamps = 0 if self._spans_rows(config) else pixels / tile.rows * vectors / tile.vectors * _CLAMPING_CYCLES
         return rows * (self._product_cycles(tile, pixels, vectors * tile.lanes) + clamps) + memory
 
@@ -187,8 +223,8 @@ class PointwiseThenDepthwise(DepthwiseWindow):
         """Only then is the number of pixels constant, so that the last tile can have a size of its own."""
         return at_most(self.totals.shape[-2], config.tiles * config.pixels)
 
-    def _schedule_source(self, s: Schedule, task: Loop, config: Patch) -> None:
-        tile, weights = config.pointwise, next(x for x in reversed(self.sums.sources) if x.is_constant)
+    def _schedule_source(self, s: Schedule, task: Loop, image_row: Loop, config: Patch) -> None:
+        tile, weights = config.pointwise, self.sums.sources[-1]
         assert tile
         *outer, pixels, channels = s.loops(self.source)
         row_tiles, row = split_rows(s, pixels, self.sums.shape[-2] if self._spans_rows(config) else 0, tile)
@@ -197,6 +233,8 @@ class PointwiseThenDepthwise(DepthwiseWindow):
         s.compute_at(self.source, task)
         s.partition(self.source)
         passes, terms = accumulate(s, self.sums, row_tiles, tile)
-        pack_panels(s, weights, len(weights.shape) - 1, tile)
+        pack_weights(s, weights, len(weights.shape) - 1, tile)
+        if self._words:
+            stage_copy(s, self._words, task, tile.lanes, whole_pixels=True)
         count = config.band * blocks(min(config.tiles * config.pixels, sized(self.sums.shape[-2])), tile.rows)
         prefetch_next_panel(s, weights, panels, passes, terms * tile.columns, count)
