@@ -73,11 +73,40 @@ def test_a_session_describes_itself_alike(plain):
     )
 
 
+def test_so_do_the_private_attributes_that_libraries_read(plain):
+    def seen(session):
+        ports = [(each.name, each.type, each.shape) for each in (*session._inputs_meta, *session._outputs_meta)]
+        return ports, session._providers, session._provider_options, session._model_meta.domain, session._model_path
+
+    assert seen(plain[1]) == seen(plain[0])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "given", [("CPUExecutionProvider",), ({"CPUExecutionProvider"},), ([None],), (["A", "CPUExecutionProvider"], [{}])]
+)
+def test_malformed_providers_leave_the_cpu(given):
+    theirs, ours = (engine.InferenceSession(PLAIN, None, *given).get_providers() for engine in ENGINES)
+    assert ours == theirs
+
+
+def test_a_session_takes_the_global_pools_size_if_it_asks_for_that(monkeypatch):
+    monkeypatch.setattr(ort.environment.defaults, "shared_threads", 0)
+    ort.set_global_thread_pool_sizes(3, 1)
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": 0}))
+    options = (ort.SessionOptions(intra_op_num_threads=5, use_per_session_threads=own) for own in (True, False))
+    assert [ort.InferenceSession(PLAIN, each)._recent.threads for each in options] == [5, 3]
+
+
 def test_every_name_is_one_of_onnx_runtimes_and_has_its_default():
     assert [name for name in ort.__all__ if not hasattr(onnxruntime, name) and not hasattr(THEIR_ERRORS, name)] == [
         "install"
     ]
-    for kind in ("InferenceSession", "IOBinding", "OrtValue", "SessionOptions", "RunOptions", "GraphOptimizationLevel"):
+    for kind in ("GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder", "OrtAllocatorType", "OrtMemType"):
+        theirs, ours = ({name: x.value for name, x in getattr(each, kind).__members__.items()} for each in ENGINES)
+        assert ours == theirs
+    for kind in ("InferenceSession", "IOBinding", "OrtValue", "SessionOptions", "RunOptions"):
         own = {name for name in vars(getattr(ort, kind)) if not name.startswith("_")}
         assert own <= set(dir(getattr(onnxruntime, kind)))
     for kind in ("SessionOptions", "RunOptions"):
@@ -86,7 +115,7 @@ def test_every_name_is_one_of_onnx_runtimes_and_has_its_default():
             assert getattr(ours, name) == getattr(getattr(theirs, name), "value", getattr(theirs, name))
 
 
-@pytest.mark.parametrize("names", [None, [], ["count", "y", "y"]])
+@pytest.mark.parametrize("names", [None, [], "", ["count", "y", "y"]])
 @pytest.mark.parametrize(
     "changes",
     [
@@ -153,6 +182,18 @@ def test_ranks_optionals_and_broadcasts_follow_the_feed():
     assert_runs_alike(sessions, {"x": normal(1), "z": normal(4), "rate": i64([8]), "extra": None})
     with pytest.raises(ort.Fail):
         sessions[1].run(None, {"x": normal(3), "z": normal(2), "rate": i64([8])})
+
+
+def test_a_model_that_needs_fixed_sizes_is_compiled_for_each_feed(monkeypatch):
+    monkeypatch.setattr(ort.variants, "_MOST_OPEN", 1)
+    graph = "(float[1, 2, n] x, float[3, 2, k] filters) => (float[1, 3, ?] y) { a = Conv(x, filters) y = %s(a) }"
+    with pytest.warns(UserWarning, match="again for each new shape: Conv"):
+        sessions = [engine.InferenceSession(model(graph % "Relu")) for engine in ENGINES]
+        for width in (1, 2, 1):
+            assert_runs_alike(sessions, {"x": normal(1, 2, 5), "filters": normal(3, 2, width)})
+    assert len(sessions[1]._variants._models) == 1
+    with pytest.raises(ort.NotImplemented, match="Invented"):  # No sizes would help, so it does not wait for a run.
+        ort.InferenceSession(model(graph % "Invented"))
 
 
 def test_an_old_model_has_no_overridable_initializers():
@@ -225,7 +266,7 @@ def test_an_asynchronous_run_calls_back(plain):
 
 def test_each_run_draws_other_numbers_unless_the_seed_is_set(monkeypatch):
     source = model("(float[n] x) => (float[n] y) { y = RandomNormalLike(x) }")
-    monkeypatch.setattr(ort.environment, "_seeds", [])
+    monkeypatch.setattr(ort.environment.defaults, "seed", None)
 
     def two_runs():
         session = ort.InferenceSession(source)
@@ -239,9 +280,10 @@ def test_each_run_draws_other_numbers_unless_the_seed_is_set(monkeypatch):
 
 def test_what_cannot_be_honoured_says_so(plain):
     options = ort.SessionOptions(enable_profiling=True, optimized_model_filepath="out.onnx")
+    options.add_session_config_entry("session.intra_op_thread_affinities", "1")
     with pytest.warns(UserWarning) as caught:
         ort.InferenceSession(PLAIN, options, [("CUDAExecutionProvider", {}), "CPUExecutionProvider"])
-    for warning, word in zip(caught, ["CUDAExecutionProvider", "profile", "out.onnx"], strict=True):
+    for warning, word in zip(caught, ["CUDAExecutionProvider", "profile", "out.onnx", "pins"], strict=True):
         assert word in str(warning.message) and warning.filename == __file__
     with pytest.raises(ort.NotImplemented, match=r"ops\.so"):
         options.register_custom_ops_library("ops.so")

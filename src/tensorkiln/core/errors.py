@@ -17,6 +17,10 @@ class UnsupportedError(TensorkilnError):
     """The model or target is valid, but needs something that tensorkiln does not implement."""
 
 
+class SymbolicSizeError(UnsupportedError):
+    """What is unsupported is only that a size is symbolic, so fixing the inputs' shapes may be enough."""
+
+
 class InputError(TensorkilnError):
     """An array or argument passed to a model has the wrong name, type or shape."""
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln.core.dim import LARGEST_DIMENSION, Dim
 from tensorkiln.core.dtypes import Array, DType
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.errors import ModelError, SymbolicSizeError, UnsupportedError
 from tensorkiln.core.symbolic import Size, Symbol, symbol
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Input
@@ -53,12 +53,10 @@ def not_known(name: str, value: Value) -> UnsupportedError:
         behind |= found
         stack += found
     ports = sorted(source.op.port for source in behind if isinstance(source.op, Input))
-    cause = (
-        f"depends on the input {quoted(ports)}; fix that with constants="
-        if ports
-        else "depends on symbolic dimensions; fix them with shapes= or constants="
-    )
-    return UnsupportedError(f"{name!r} must be known at compile time, but {cause}")
+    start = f"{name!r} must be known at compile time, but depends on"
+    if ports:
+        return UnsupportedError(f"{start} the input {quoted(ports)}; fix that with constants=")
+    return SymbolicSizeError(f"{start} symbolic dimensions; fix them with shapes= or constants=")
 
 
 class InputOptions:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
 
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.errors import ModelError, SymbolicSizeError, UnsupportedError
 from tensorkiln.frontend.inputs import quoted
 
 _ITEM = "\n  "
@@ -28,6 +28,7 @@ class Refusals:
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], dict[str, None]] = {}
         """Of what was refused, by its kind and the reason."""
+        self._are_all_of_sizes = True
 
     def __bool__(self) -> bool:
         return bool(self._names)
@@ -35,6 +36,7 @@ class Refusals:
     def add(self, kind: str, name: str, reason: UnsupportedError) -> None:
         """`kind` is an operator's name, or a word such as "input"."""
         self._names.setdefault((kind, str(reason)), {})[name] = None
+        self._are_all_of_sizes &= isinstance(reason, SymbolicSizeError)
 
     @contextmanager
     def blaming(self, kind: str, name: str, malformed: type[ModelError] | None = None) -> Iterator[None]:
@@ -65,7 +67,8 @@ class Refusals:
         lines = [f"{kind} {quoted(names, most=3)}: {reason}" for (kind, reason), names in self._names.items()]
         if lines:
             heading = [f"{len(lines)} things in the model are unsupported:"] if len(lines) > 1 else []
-            raise UnsupportedError(_ITEM.join([*heading, *lines]))
+            refusal = SymbolicSizeError if self._are_all_of_sizes else UnsupportedError
+            raise refusal(_ITEM.join([*heading, *lines]))
 
 
 def listed_in(error: UnsupportedError) -> list[str]:

@@ -1,6 +1,13 @@
 """What inference code uses of ONNX Runtime's Python API, over compiled models. The names in `__all__` are public."""
 
 from tensorkiln.ort import standing_in
+from tensorkiln.ort.allocators import (
+    OrtAllocatorType,
+    OrtArenaCfg,
+    OrtMemoryInfo,
+    OrtMemType,
+    create_and_register_allocator,
+)
 from tensorkiln.ort.binding import IOBinding, OrtValue
 from tensorkiln.ort.environment import (
     VERSION,
@@ -14,6 +21,7 @@ from tensorkiln.ort.environment import (
     preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
     set_seed,
 )
 from tensorkiln.ort.errors import (
@@ -52,11 +60,16 @@ __all__ = [
     "NoSuchFile",
     "NodeArg",
     "NotImplemented",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtMemType",
+    "OrtMemoryInfo",
     "OrtValue",
     "RunOptions",
     "RuntimeException",
     "SessionOptions",
     "__version__",
+    "create_and_register_allocator",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
@@ -68,6 +81,7 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
     "set_seed",
 ]
 

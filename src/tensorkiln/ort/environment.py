@@ -1,8 +1,8 @@
 """The module's functions, and the one provider."""
 
-import random
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import tensorkiln
@@ -13,7 +13,21 @@ CPU = "CPUExecutionProvider"
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, object]]]
 
-_seeds: list[int] = []
+
+@dataclass
+class Defaults:
+    """For the sessions that this process makes from now on."""
+
+    seed: int | None = None
+    shared_threads: int = 0
+    """For one whose `use_per_session_threads` is off."""
+    compile_options: Mapping[str, object] = field(
+        default_factory=lambda: {"strict_math": False, "precision": "float32"}
+    )
+    """For one that has no such config entry."""
+
+
+defaults = Defaults()
 
 
 def get_available_providers() -> list[str]:
@@ -38,11 +52,12 @@ def get_build_info() -> str:
 
 def set_seed(seed: int) -> None:
     """Sessions that are made from now on draw the same random numbers in every process."""
-    _seeds[:] = [seed]
+    defaults.seed = seed
 
 
-def new_generator() -> random.Random:
-    return random.Random(*_seeds)
+def set_global_thread_pool_sizes(intra_op_num_threads: int = 0, inter_op_num_threads: int = 0) -> None:
+    """Each session that asks for the global pool gets this many threads of its own."""
+    defaults.shared_threads = intra_op_num_threads
 
 
 def set_default_logger_severity(severity: int) -> None:
@@ -65,14 +80,9 @@ def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, direc
     """A compiled model needs none of those libraries."""
 
 
-def check_providers(providers: Providers | None, options: Sequence[Mapping[str, object]] | None) -> None:
-    """As ONNX Runtime does with a provider that it lacks, this warns and goes on with the CPU."""
-    if providers is None:
-        return
-    if isinstance(providers, str) or not isinstance(providers, Sequence):
-        raise ValueError(f"providers must be a list, such as [{CPU!r}], not {providers!r}")
-    if options is not None and len(options) != len(providers):
-        raise ValueError(f"there are {len(providers)} providers and {len(options)} provider_options")
-    names = [each if isinstance(each, str) else each[0] for each in providers]
+def check_providers(providers: Providers | None) -> None:
+    """As ONNX Runtime does with a provider that it lacks, or a malformed list, this warns and goes on with the CPU."""
+    listed = [providers] if isinstance(providers, str) else providers or ()
+    names = [str(each[0] if isinstance(each, tuple | list) else each) for each in listed]
     if others := [name for name in names if name != CPU]:
         warnings.warn(f"tensorkiln.ort has no {' or '.join(others)}, so the model runs on the CPU", stacklevel=3)

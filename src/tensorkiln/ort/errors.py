@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tensorkiln.core.errors import InputError, ModelError, RunError, UnsupportedError
+from tensorkiln.core.errors import InputError, ModelError, RunError, SymbolicSizeError, UnsupportedError
 
 
 class Fail(RunError):
@@ -58,6 +58,10 @@ class _Unsupported(NotImplemented, InvalidGraph, Fail):
     pass
 
 
+class NeedsFixedSizes(_Unsupported):
+    pass
+
+
 @contextmanager
 def refusing_as_onnx_runtime() -> Iterator[None]:
     """Around a compile."""
@@ -67,5 +71,7 @@ def refusing_as_onnx_runtime() -> Iterator[None]:
         raise
     except ModelError as error:
         raise _BadModel(str(error)) from None
+    except SymbolicSizeError as error:
+        raise NeedsFixedSizes(str(error)) from None
     except UnsupportedError as error:
         raise _Unsupported(str(error)) from None

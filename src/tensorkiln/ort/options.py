@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.ort import errors
+from tensorkiln.ort.environment import defaults
 
 _OWN = "tensorkiln."
 _SWITCH = {"0": False, "1": True}
@@ -23,9 +24,7 @@ _OWN_ENTRIES: dict[str, Mapping[str, object]] = {
 }
 """The options of `compile` that a session takes, with their values by the text of a config entry."""
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-
-process_defaults: dict[str, Any] = {"strict_math": False, "precision": "float32"}
-"""For a session that has no such entry."""
+_AFFINITIES = "session.intra_op_thread_affinities"
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -118,10 +117,13 @@ class SessionOptions:
             warnings.warn("tensorkiln.ort writes no profile; use `tensorkiln profile MODEL`", stacklevel=3)
         if self.optimized_model_filepath:
             warnings.warn(f"tensorkiln.ort writes no optimised model to {self.optimized_model_filepath}", stacklevel=3)
+        if _AFFINITIES in self._entries:
+            warnings.warn(f"tensorkiln.ort pins no threads, so {_AFFINITIES} has no effect", stacklevel=3)
+        threads = self.intra_op_num_threads if self.use_per_session_threads else defaults.shared_threads
         given = {name: self._entries.get(_OWN + name, "") for name in _OWN_ENTRIES}
         return Settings(
-            self.intra_op_num_threads if self.intra_op_num_threads > 0 else None,
-            {name: _OWN_ENTRIES[name].get(text, process_defaults[name]) for name, text in given.items()},
+            threads if threads > 0 else None,
+            {name: _OWN_ENTRIES[name].get(text, defaults.compile_options[name]) for name, text in given.items()},
             dict(self._sizes_by_name),
             dict(self._sizes_by_denotation),
             dict(self._initializers),
@@ -149,7 +151,7 @@ class RunOptions:
 def set_process_defaults(strict_math: bool, precision: str) -> None:
     if precision not in _PRECISIONS:
         raise errors.InvalidArgument(f"precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}")
-    process_defaults.update(strict_math=bool(strict_math), precision=precision)
+    defaults.compile_options = {"strict_math": bool(strict_math), "precision": precision}
 
 
 def _entry(entries: Mapping[str, str], key: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import random
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import InputError, RunError
 from tensorkiln.ort import errors
 from tensorkiln.ort.binding import IOBinding, OrtValue
-from tensorkiln.ort.environment import CPU, Providers, check_providers, new_generator
+from tensorkiln.ort.environment import CPU, Providers, check_providers, defaults
 from tensorkiln.ort.interface import SEED, ModelMetadata, NodeArg, Port, shapes_output
 from tensorkiln.ort.options import RunOptions, SessionOptions
 from tensorkiln.ort.source import Source
@@ -39,21 +40,24 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
-        check_providers(providers, provider_options)
+        check_providers(providers)
         given = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
-        # Libraries read these two, although they are private in ONNX Runtime too.
-        self._model_path = given if isinstance(given, str) else None
-        self._model_bytes = given if isinstance(given, bytes) else None
-        self._options = copy.copy(sess_options or SessionOptions())
-        settings = self._options._settings()
+        self._sess_options = copy.copy(sess_options or SessionOptions())
+        settings = self._sess_options._settings()
         self._variants = Variants(Source(given, settings.data_folder), settings)
         self._interface = self._variants.interface
         self._inputs = {port.name: port for port in (*self._interface.inputs, *self._interface.overridable)}
         self._outputs = {port.name: port for port in self._interface.outputs}
-        self._random = new_generator()
-        declared = self._variants.declared()
-        self._recent = None if declared is None else self._variants.model(declared)
+        self._random = random.Random(defaults.seed)
+        self._recent = self._variants.declared()
         """The variant that a run tries first."""
+        # Libraries read these, although they are private in ONNX Runtime too.
+        self._model_path = given if isinstance(given, str) else None
+        self._model_bytes = given if isinstance(given, bytes) else None
+        self._providers, self._provider_options = [CPU], {CPU: dict[str, str]()}
+        self._inputs_meta = [port.node_arg() for port in self._interface.inputs]
+        self._outputs_meta = [port.node_arg() for port in self._interface.outputs]
+        self._model_meta = self._interface.metadata
 
     def get_inputs(self) -> list[NodeArg]:
         return [port.node_arg() for port in self._interface.inputs]
@@ -68,7 +72,7 @@ class InferenceSession:
         return self._interface.metadata
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
         return [CPU]
@@ -79,7 +83,7 @@ class InferenceSession:
     def set_providers(
         self, providers: Providers | None = None, provider_options: Sequence[Mapping[str, object]] | None = None
     ) -> None:
-        check_providers(providers, provider_options)
+        check_providers(providers)
 
     def disable_fallback(self) -> None:
         """There is no other provider to fall back to."""
@@ -149,7 +153,7 @@ class InferenceSession:
         options: RunOptions | None,
         out: Mapping[str, Array] | None,
     ) -> list[Any]:
-        if isinstance(names, str):
+        if names and isinstance(names, str):
             raise TypeError(f"output_names must be a list, such as [{names!r}], or None")
         try:
             ports = [self._outputs[name] for name in names] if names else self._interface.outputs

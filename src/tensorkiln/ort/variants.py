@@ -7,6 +7,7 @@ compiled model relies on them. For each kind of such a feed the session compiles
 from __future__ import annotations
 
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -30,11 +31,15 @@ from tensorkiln.toolchain.cache import Cache, key_of
 Variant: TypeAlias = tuple[tuple[str, Axes], ...]
 """The inputs that are fed, each with its axes."""
 
+_MOST_OPEN = 8
+"""Each has its own copy of the weights. One that was dropped comes back from the cache."""
+
 
 class Variants:
     def __init__(self, source: Source, settings: Settings) -> None:
         self._source, self._settings = source, settings
-        self._models: dict[Variant, Model | errors.InvalidGraph] = {}
+        self._models: dict[Variant, Model] = {}
+        self._refusals: dict[Variant, errors.InvalidGraph] = {}
         self._compiling = threading.Lock()
         weights = [(name, x.dtype, x.shape, digest_of(_bytes_of(x))) for name, x in settings.initializers.items()]
         edits = repr((settings.sizes_by_name, settings.sizes_by_denotation, weights))
@@ -43,10 +48,10 @@ class Variants:
         self._data_digests = source.data_digests(self.interface.data_files)
         self._key = key_of(model_key, *self._data_digests, repr(settings.compile_options), _machine())
 
-    def declared(self) -> Variant | None:
-        """None if an input has no rank, which only a feed can then give."""
+    def declared(self) -> Model | None:
+        """None if it needs what only a feed can give: the rank of an input, or its sizes."""
         known = tuple((port.name, port.axes) for port in self.interface.inputs if port.axes is not None)
-        return known if len(known) == len(self.interface.inputs) else None
+        return None if len(known) < len(self.interface.inputs) or self._needs_sizes(known) else self.model(known)
 
     def for_feed(self, feed: Mapping[str, Array]) -> Iterator[Variant]:
         """Those that may take it, the most general first. Its ranks and fixed sizes must have been checked."""
@@ -60,6 +65,9 @@ class Variants:
         general = tuple(
             (name, tuple(None if axis in unequal else axis for axis in axes)) for name, axes in declared.items()
         )
+        if self._needs_sizes(general):
+            yield tuple((name, feed[name].shape) for name in declared)
+            return
         yield general
         # A size that is known to be 1 can be broadcast, or squeezed, where a symbolic one cannot always.
         with_ones = tuple(
@@ -71,20 +79,32 @@ class Variants:
 
     def model(self, variant: Variant) -> Model:
         """Raises InvalidGraph if the model is not valid with these shapes, or is not supported."""
-        if variant not in self._models:
-            with self._compiling:
-                if variant not in self._models:
-                    self._models[variant] = self._open(variant)
-        if isinstance(model := self._models[variant], errors.InvalidGraph):
-            raise model.with_traceback(None)
-        return model
+        if isinstance(found := self._find(variant), errors.InvalidGraph):
+            raise found.with_traceback(None)
+        return found
+
+    def _needs_sizes(self, variant: Variant) -> bool:
+        """A size may also be symbolic because it depends on the data, and then no shapes help."""
+        is_symbolic = any(not isinstance(axis, int) for _, axes in variant for axis in axes)
+        if is_symbolic and isinstance(refusal := self._find(variant), errors.NeedsFixedSizes):
+            warnings.warn(f"tensorkiln.ort compiles this model again for each new shape: {refusal}", stacklevel=1)
+            return True
+        return False
+
+    def _find(self, variant: Variant) -> Model | errors.InvalidGraph:
+        if found := self._models.get(variant) or self._refusals.get(variant):
+            return found
+        with self._compiling:
+            return self._models.get(variant) or self._refusals.get(variant) or self._open(variant)
 
     def _open(self, variant: Variant) -> Model | errors.InvalidGraph:
         try:
             bundle = store.get_or_make(key_of(self._key, repr(variant)), lambda: self._compile(variant))
         except errors.InvalidGraph as refusal:
-            return refusal
-        return Model(bundle, self._settings.threads)
+            return self._refusals.setdefault(variant, refusal)
+        if len(self._models) == _MOST_OPEN:
+            del self._models[next(iter(self._models))]
+        return self._models.setdefault(variant, Model(bundle, self._settings.threads))
 
     def _describe(self) -> bytes:
         from tensorkiln.ort.describing import describe  # With a warm cache, none of the compiler is imported.

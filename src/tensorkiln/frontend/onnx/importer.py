@@ -96,7 +96,7 @@ def import_onnx(
             results = importer.import_nodes(model.graph.node, wanted, scope)
     except UnsupportedError as error:
         if others := [name for name in wanted if isinstance(scope.names.get(name), Value)]:
-            raise UnsupportedError(f"{error}\nTo compile only what does not need that, pass outputs={others}") from None
+            raise type(error)(f"{error}\nTo compile only what does not need that, pass outputs={others}") from None
         raise
     for name, result in zip(wanted, results, strict=True):
         with importer.refusals.blaming("output", name), importer.graph.deriving_from([name]):

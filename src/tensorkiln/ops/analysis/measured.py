@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import I64
-from tensorkiln.core.errors import UnsupportedError
+from tensorkiln.core.errors import SymbolicSizeError, UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.symbolic import Shape, Size, highest, product, typical
 from tensorkiln.graph.graph import Value
@@ -36,9 +36,8 @@ def scalars_of(vector: Value) -> list[Value]:
         vector = with_shape(vector, tuple(map(highest, vector.shape)), f"the list of sizes {vector.type} is too short")
     count = vector.type.elements
     if not isinstance(count, int) or count > _MOST_SIZES:
-        raise UnsupportedError(
-            f"a list of sizes must have a fixed length of at most {_MOST_SIZES}, unlike {vector.type}"
-        )
+        refusal = UnsupportedError if isinstance(count, int) else SymbolicSizeError
+        raise refusal(f"a list of sizes must have a fixed length of at most {_MOST_SIZES}, unlike {vector.type}")
     return [_element(vector, place, _DEEPEST_FORMULA) for place in np.ndindex(static_shape(vector.shape))]
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import BOOL, I32, I64
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.errors import ModelError, SymbolicSizeError, UnsupportedError
 from tensorkiln.core.symbolic import Shape, Size, at_most, maximum, product
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
@@ -86,7 +86,8 @@ def unique(x: Value, axis: int, ascending: bool) -> Unique:
     """The different slices along an axis, in lexicographic order or else in that of their first occurrences."""
     graph, length, width = x.graph, x.shape[axis], product((*x.shape[:axis], *x.shape[axis + 1 :]))
     if not isinstance(width, int) or not 1 <= width <= WIDEST_UNIQUE_SLICE:
-        raise UnsupportedError(f"a slice must have a fixed size from 1 to {WIDEST_UNIQUE_SLICE}, not {width}")
+        refusal = UnsupportedError if isinstance(width, int) else SymbolicSizeError
+        raise refusal(f"a slice must have a fixed size from 1 to {WIDEST_UNIQUE_SLICE}, not {width}")
     keys = reshape(move_axis(sort_keys(x), axis, 0), (length, width))
     last, *others = (reshape(column, (length,)) for column in reversed(split(keys, 1, [1] * width)))
     # Each sort is stable, so the less significant columns break its ties.

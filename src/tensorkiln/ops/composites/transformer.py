@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from tensorkiln.core.dtypes import I64
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.errors import ModelError, SymbolicSizeError
 from tensorkiln.core.symbolic import Size
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import Reducer
@@ -58,7 +58,7 @@ def scores(
 
 def default_scale(queries: Value) -> float:
     if not isinstance(size := queries.shape[-1], int):
-        raise UnsupportedError(f"the size of a head must be fixed, not {size}; fix it with shapes=")
+        raise SymbolicSizeError(f"the size of a head must be fixed, not {size}; fix it with shapes=")
     return 1 / math.sqrt(size)
 
 

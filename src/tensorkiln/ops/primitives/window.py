@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensorkiln.core.dtypes import Array, dtype_of
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.errors import ModelError, SymbolicSizeError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.symbolic import (
     Shape,
@@ -255,7 +255,7 @@ def conv(x: Value, filters: Value, window: Window, groups: int = 1) -> Value:
     """`x` is channels last, and the filters are `[outputs, inputs per group, *window]`."""
     _require_fit(x, window)
     if not is_static(filters.shape):
-        raise UnsupportedError(f"the filters of a convolution must have a fixed shape, not {filters.type}")
+        raise SymbolicSizeError(f"the filters of a convolution must have a fixed shape, not {filters.type}")
     outputs, inputs, *size = static_shape(filters.shape)
     message = (
         f"filters {filters.type} in {groups} groups do not fit a {window} window on {x.shape[-1]} {x.dtype} channels"

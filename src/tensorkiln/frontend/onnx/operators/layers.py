@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from tensorkiln.core.dtypes import F32, DType
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.errors import ModelError, SymbolicSizeError, UnsupportedError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.symbolic import Size, ceil_div, maximum
 from tensorkiln.frontend.onnx.registry import Ints, Node, translates, with_attributes_of
@@ -82,7 +82,7 @@ def _auto_padded(x: Value, plain: Window, auto_pad: AutoPad) -> Window:
 
 def _kernel_shape(filters: Value, declared: Ints) -> Ints:
     if not is_static(filters.shape):
-        raise UnsupportedError(f"the filters must have a fixed shape, not {filters.type}; fix it with shapes=")
+        raise SymbolicSizeError(f"the filters must have a fixed shape, not {filters.type}; fix it with shapes=")
     if declared and declared != filters.shape[2:]:
         raise ModelError(f"kernel_shape is {list(declared)}, but the filters are {filters.type}")
     return static_shape(filters.shape[2:])

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from tensorkiln.core.dtypes import F32
-from tensorkiln.core.errors import ModelError, UnsupportedError
+from tensorkiln.core.errors import ModelError, SymbolicSizeError
 from tensorkiln.core.indexing import is_static, static_shape
 from tensorkiln.core.symbolic import Shape
 from tensorkiln.frontend.inputs import not_known
@@ -96,7 +96,7 @@ def resize_(
 
 def _keeping_aspect(old: Shape, new: Shape, policy: AspectPolicy) -> tuple[float, Shape]:
     if not is_static(old + new):
-        raise UnsupportedError(f"the policy {policy!r} needs fixed sizes; fix them with shapes=")
+        raise SymbolicSizeError(f"the policy {policy!r} needs fixed sizes; fix them with shapes=")
     ratios = [after / before for before, after in zip(static_shape(old), static_shape(new), strict=True)]
     scale = min(ratios) if policy == "not_larger" else max(ratios)
     return scale, tuple(int(np.floor(scale * size + 0.5)) for size in static_shape(old))
