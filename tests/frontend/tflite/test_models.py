@@ -12,6 +12,7 @@ import tensorkiln as tk
 from frontend.tflite import models
 from frontend.tflite.builder import Builder, LiteRT, Spec, assert_agree, f32, fixed, fresh_state, stepped
 from frontend.tflite.cases import levels, weights
+from property_tests import seeds
 from tensorkiln import lang
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import optimize
@@ -51,6 +52,23 @@ def test_pointwise_layers_share_the_kernel_of_the_window_after_them(target):
     assert [group.anchor.op.name for group in groups if group.anchor] == ["depthwise", "depthwise", "pool"]
     results = tk.compile(bytes(builder), target=target, threads=1).run(builder.feed)
     assert_agree(list(results.values()), LiteRT(builder)(builder.feed))
+
+
+@pytest.mark.parametrize("seed", seeds(8))
+def test_sums_of_bytes_are_exact_for_every_pair(seed):
+    """The first seed has scales of few digits, and so exact ties."""
+    random, builder = np.random.default_rng(seed), Builder()
+    dtype, kind = ("int8", "uint8")[seed % 2], ("ADD", "SUB")[seed // 2 % 2]
+    scales = (0.25, 0.5, 1) if seed == 0 else np.exp(random.uniform(-5, -2, 3))
+    a, b, out = (levels(dtype, scale, zero=int(random.integers(-128, 128))) for scale in scales)
+    every = np.arange(256) + np.iinfo(dtype).min
+    operands = (Spec(dtype, at.shape, x.scale, x.zero, values=at) for x, at in ((a, every[:, None]), (b, every)))
+    builder.give(builder.op(kind, *operands, out=out, fused_activation_function=("NONE", "RELU")[seed // 4 % 2]))
+    assert_agree(imported(builder), LiteRT(builder)(builder.feed))
+
+
+def test_a_residual_sum_takes_one_step():
+    assert "weighted_sum" in {value.op.name for value in import_model(bytes(models.classifier())).order()}
 
 
 def test_bytes_are_converted_only_at_the_ends_and_no_sum_is_stored():

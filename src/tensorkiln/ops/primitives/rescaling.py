@@ -36,3 +36,12 @@ CENTER_AND_RESCALE = Decoding(
     result=I32,
 )
 """As a decoding it is computed where it is read, so the bytes are stored and not the int32s."""
+
+
+WEIGHTED_SUM = Mixed(
+    "weighted_sum",
+    lambda a, b, p, q: a.astype(np.int32) * p + b.astype(np.int32) * q,
+    lambda a, b, p, q: a.cast(I32) * p + b.cast(I32) * q,
+    result=I32,
+)
+"""Of two bytes. It is one node so that neither product joins its operand's kernel, to be stored as an int32."""

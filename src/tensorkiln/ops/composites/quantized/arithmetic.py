@@ -1,5 +1,6 @@
 """Sums, products and means of quantised tensors."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,14 +8,18 @@ import numpy as np
 
 from tensorkiln.core.dtypes import F32, I8, I16, I32, I64
 from tensorkiln.core.symbolic import product as product_of_sizes
-from tensorkiln.graph.graph import Value
+from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.ops.composites.activations import clip
 from tensorkiln.ops.composites.quantized import fixed_point
-from tensorkiln.ops.composites.quantized.fixed_point import Multiplier, rescale, shift_left
+from tensorkiln.ops.composites.quantized.fixed_point import Multiplier, parameter, rescale, shift_left, shift_right
 from tensorkiln.ops.composites.quantized.tensors import Encoding, Quantized
 from tensorkiln.ops.primitives import elementwise as ew
+from tensorkiln.ops.primitives.quantization import unsigned
 from tensorkiln.ops.primitives.reduce import reduce
+from tensorkiln.ops.primitives.rescaling import WEIGHTED_SUM
+
+_NEIGHBOURS = sorted(itertools.product((-1, 0, 1), repeat=2), key=np.count_nonzero)
 
 
 def _on_one_scale(x: Quantized, scale: float, fraction_bits: int) -> Value:
@@ -23,11 +28,44 @@ def _on_one_scale(x: Quantized, scale: float, fraction_bits: int) -> Value:
 
 
 def add(a: Quantized, b: Quantized, out: Encoding, combine: ew.Elementwise = ew.add) -> Value:
-    """Both go to twice the larger scale, with as many fractional bits as int32 has room for. It may also subtract."""
+    """It may also subtract."""
+    are_bytes = all(each.dtype.bytes == 1 for each in (a.encoding, b.encoding, out))
+    if not (are_bytes and (plane := _plane_of_sums(a.encoding, b.encoding, out, combine))):
+        return _add_in_three_steps(a, b, out, combine)
+    p, q, offset, shift = (parameter(a.levels.graph, number) for number in plane)
+    return out.narrowed(shift_right(ew.add(WEIGHTED_SUM(unsigned(a.levels), unsigned(b.levels), p, q), offset), shift))
+
+
+def _add_in_three_steps(a: Quantized, b: Quantized, out: Encoding, combine: ew.Elementwise) -> Value:
+    """The definition: both go to twice the larger scale, with as many fractional bits as int32 has room for."""
     common, bits = 2 * float(max(a.scale, b.scale)), 15 if out.dtype == I16 else 20
     total = combine(_on_one_scale(a, common, bits), _on_one_scale(b, common, bits))
     largest = max(a.encoding.reach, b.encoding.reach) << bits
     return out.rescaled(total, Multiplier.of(common / (float(out.scale) * 2**bits)), largest)
+
+
+def _plane_of_sums(a: Encoding, b: Encoding, out: Encoding, combine: ew.Elementwise) -> tuple[int, ...] | None:
+    """`p, q, r, n` such that `(p * x + q * y + r) >> n`, clamped, is the definition's result for every two uint8.
+
+    It takes a fifth of the instructions. Near the ratios of the scales there are usually such weights.
+    """
+    graph, (x, y) = Graph(), np.indices((256, 256)).reshape(2, -1)
+    left, right = (Quantized(graph.constant(at + e.dtype.limits[0], e.dtype), e) for at, e in ((x, a), (y, b)))
+    results = unsigned(_add_in_three_steps(left, right, out, combine)).data
+    assert results is not None
+    ratios = np.array([a.scale, b.scale if combine is ew.add else -b.scale], np.float64) / float(out.scale)
+    shift = 31 - int(255 * np.abs(ratios).sum() + 257).bit_length()
+    if shift < 10:  # The weights' own rounding could then carry a sum past int32.
+        return None
+    floors, (low, high) = results.astype(np.int64) << shift, (limit - out.dtype.limits[0] for limit in out.limits)
+    above, below = results > low, results < high
+    nearest = np.rint(ratios * 2**shift).astype(np.int64)
+    for p, q in (nearest + steps for steps in _NEIGHBOURS):
+        room = floors - p * x - q * y
+        least, most = room[above].max(initial=I32.limits[0]), room[below].min(initial=I32.limits[1]) + (1 << shift) - 1
+        if least <= most and above.any():
+            return int(p), int(q), int(least), shift
+    return None
 
 
 def add_by_shifts(a: Quantized, b: Quantized, out: Encoding, combine: ew.Elementwise) -> Value:

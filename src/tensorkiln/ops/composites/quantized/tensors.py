@@ -64,19 +64,24 @@ class Encoding:
     def matches(self, other: Encoding) -> bool:
         return np.array_equal(self.scales, other.scales) and np.array_equal(self.zeros, other.zeros)
 
+    def narrowed(self, biased: Value) -> Value:
+        """Wider integers, clamped and in the type. Those for int8 are given as 128 more."""
+        inside = clip(biased, *(limit + _bias_of(self.dtype) for limit in self.limits))
+        return quantization.signed(ew.cast(inside, U8)) if self.dtype == I8 else ew.cast(inside, self.dtype)
+
     def saturated(self, levels: Value) -> Value:
         """Wider integers, clamped and in the type."""
-        return _narrowed(ew.add(levels, _bias_of(self.dtype)) if self.dtype == I8 else levels, self)
+        return self.narrowed(ew.add(levels, _bias_of(self.dtype)) if self.dtype == I8 else levels)
 
     def from_steps(self, steps: Value) -> Value:
         """Integers that count from the zero point, as levels."""
         zeros = parameter(steps.graph, self.zeros + _bias_of(self.dtype), steps.dtype)
-        return _narrowed(steps if zeros.scalar == 0 else ew.add(steps, zeros), self)
+        return self.narrowed(steps if zeros.scalar == 0 else ew.add(steps, zeros))
 
     def rescaled(self, x: Value, by: Multiplier, largest: ArrayLike, plus: ArrayLike = 0) -> Value:
         """`from_steps` of `rescale`, in fewer operations."""
         zero = np.asarray(plus) + self.zero + _bias_of(self.dtype)
-        return _narrowed(rescale(x, by, largest, zero, clamps_negatives=self.limits[0] >= self.zero), self)
+        return self.narrowed(rescale(x, by, largest, zero, clamps_negatives=self.limits[0] >= self.zero))
 
     def quantized(self, x: Value) -> Value:
         """Floats as the nearest levels, with ties away from zero."""
@@ -91,12 +96,6 @@ class Encoding:
 def _bias_of(dtype: DType) -> int:
     """Kernels compute bytes as uint8."""
     return 128 * (dtype == I8)
-
-
-def _narrowed(biased: Value, encoding: Encoding) -> Value:
-    low, high = (limit + _bias_of(encoding.dtype) for limit in encoding.limits)
-    inside = clip(biased, low, high)
-    return quantization.signed(ew.cast(inside, U8)) if encoding.dtype == I8 else ew.cast(inside, encoding.dtype)
 
 
 @dataclass(frozen=True)
