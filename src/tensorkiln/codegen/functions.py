@@ -128,8 +128,7 @@ class FunctionPrinter:
 
     def _transposed_loop(self, loop: For) -> None:
         name = self._scopes.fresh(loop.variable.name)
-        tiles = load_transposed(self._scopes, loop, self._values.buffer)
-        self._values.transposed = {load: f"{tile}[{name}]" for load, tile in tiles.items()}
+        self._values.transposed = load_transposed(self._scopes, loop, name, self._values.buffer)
         self._loop(loop, name)
         self._values.transposed = {}
 

@@ -18,17 +18,19 @@ from tensorkiln.codegen.cpu.gathers import gather_parts, with_lookups_inside
 from tensorkiln.codegen.cpu.positions import as_arithmetic, fits_int32
 from tensorkiln.codegen.cpu.shared_loads import SharedLoads
 from tensorkiln.codegen.cpu.shuffles import (
-    MOST_VECTORS,
+    WORD_SHUFFLE_LANES,
     covering_loads,
+    is_worth_shuffling,
     lane_pattern,
     shuffled,
+    shuffled_bytes,
 )
+from tensorkiln.codegen.operations import integer_division, scalar_operation, vector_operation
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.core.dtypes import BOOL, F32, F64, I32, I64, DType
 from tensorkiln.core.indexing import coarse_margin, stride_along
-from tensorkiln.core.symbolic import Size, Substitution, Symbol, maximum, minimum, symbols_of
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, lowest, maximum, minimum, symbols_of
 from tensorkiln.kernel.expr import (
-    COMPARISONS,
     Case,
     Constant,
     Expr,
@@ -44,22 +46,6 @@ from tensorkiln.kernel.expr import (
 )
 from tensorkiln.kernel.instructions import Dot, DotAddition, Float16Conversion, RowPair, Word
 from tensorkiln.kernel.statements import WIDEST_VECTOR_BYTES, Buffer, Store
-
-_INFIX = {
-    Opcode.ADD: "+",
-    Opcode.SUB: "-",
-    Opcode.MUL: "*",
-    Opcode.DIV: "/",
-    Opcode.LT: "<",
-    Opcode.LE: "<=",
-    Opcode.EQ: "==",
-    Opcode.NE: "!=",
-    Opcode.AND: "&",
-    Opcode.OR: "|",
-    Opcode.XOR: "^",
-    Opcode.SHL: "<<",
-    Opcode.SHR: ">>",
-}
 
 
 @dataclass(frozen=True)
@@ -100,10 +86,6 @@ def literal(dtype: DType, value: float) -> str:
 
 def clamped(position: str, last: str) -> str:
     return f"tk_min(tk_max({position}, 0), {last})"
-
-
-def _mask_of(dtype: DType) -> DType:
-    return I32 if dtype == BOOL else DType(f"int{8 * dtype.bytes}")
 
 
 class ValuePrinter:
@@ -228,7 +210,7 @@ class ValuePrinter:
                 return self._value(_quotient_in_floats(*node.operands))
             case Operation():
                 a, b = map(self._vector, node.operands)
-                return self._gather(node, lambda lane: _integer_division(node.dtype, f"{a}[{lane}]", f"{b}[{lane}]"))
+                return self._gather(node, lambda lane: integer_division(node.dtype, f"{a}[{lane}]", f"{b}[{lane}]"))
             case Index() if not self._varies(node):
                 return self._define(I64.c_name, self._scopes.size(node.size))
             case Index() if ramp := self._ramp(node, I64):
@@ -337,7 +319,7 @@ class ValuePrinter:
     def _load_shuffled(self, load: Load, lanes: Lanes) -> str | None:
         """If the lanes lie in a fixed pattern within a few vectors."""
         pattern = lane_pattern(load.offset, lanes.variable, lanes.width)
-        if not pattern or not 0 < max(pattern) - min(pattern) < MOST_VECTORS * lanes.width:
+        if not pattern or not is_worth_shuffling(pattern, lanes.width):
             return None
         first, stride = lanes.first(load.offset), stride_along(load.offset, lanes.variable)
         starts, width = covering_loads(pattern, lanes.width)
@@ -359,6 +341,8 @@ class ValuePrinter:
         kind = f"{self._memory_type(load.dtype).partition('x')[0]}x{width}"
         vectors = [f"TK_LOAD({kind}, &{self._element(load.buffer, first + place)})" for place in places]
         picks = [next((n, at - start) for n, start in enumerate(starts) if at < start + width) for at in pattern]
+        if load.dtype.bytes == 1 and width == lanes.width >= WORD_SHUFFLE_LANES:
+            return self._as_loaded(load, shuffled_bytes(vectors, kind, picks))
         return self._as_loaded(load, shuffled(vectors, width, picks))
 
     def _ramp(self, node: Index, dtype: DType) -> str | None:
@@ -422,7 +406,11 @@ class ValuePrinter:
             return None
         load, offsets = parts
         address = "&" + self._element(load.buffer, load.offset)
-        return self._as_loaded(node, f"TK_GATHER({self._memory_type(load.dtype)}, {address}, {self._vector(offsets)})")
+        kind = self._memory_type(load.dtype)
+        text = f"TK_GATHER({kind}, {address}, {self._vector(offsets)})"
+        if tests := [f"{self._scopes.size(at.high)} >= 0" for at in node.chain[0] if lowest(at.high) < 0]:
+            text = f"({' && '.join(tests)} ? {text} : ({kind}){{0}})"
+        return self._as_loaded(node, text)
 
     def _look_up_lanes(self, node: Lookup) -> str:
         """The positions are computed as vectors, and only the loads go lane by lane."""
@@ -457,59 +445,13 @@ class ValuePrinter:
         return result
 
     def _scalar_operation(self, node: Operation) -> str:
-        a, b, c = (*map(self._value, node.operands), "", "")[:3]
-        source = node.operands[0].dtype
-        match node.opcode:
-            case Opcode.DIV if not source.is_float:
-                return _integer_division(source, a, b)
-            case Opcode.MUL | Opcode.SHL if source.is_integer:
-                return f"(uint64_t){a} {_INFIX[node.opcode]} {b}"  # Unsigned, so that overflow wraps.
-            case Opcode.FMA:
-                return f"TK_FMA({a}, {b}, {c})"
-            case Opcode.NEG:
-                return f"-{a}"
-            case Opcode.MIN | Opcode.MAX:
-                return f"{a} {'<' if node.opcode == Opcode.MIN else '>'} {b} ? {a} : {b}"
-            case Opcode.SQRT:
-                return f"TK_SQRT({a})"
-            case Opcode.SELECT:
-                return f"{a} ? {b} : {c}"
-            case Opcode.CAST:
-                return f"({node.dtype.c_name}){a}"
-            case Opcode.BITCAST:
-                return f"TK_BITS({node.dtype.c_name}, {source.c_name}, {a})"
-        return f"{a} {_INFIX[node.opcode]} {b}"
+        return scalar_operation(node, *map(self._value, node.operands))
 
     def _vector_operation(self, node: Operation) -> str:
-        a, b, c = (*map(self._vector, node.operands), "", "")[:3]
-        kind, mask, source = self._type(node), self._vector_type(_mask_of(node.dtype)), node.operands[0].dtype
-        match node.opcode:
-            case Opcode.FMA:
-                return f"TK_FMA({a}, {b}, {c})"
-            case Opcode.NEG:
-                return f"-{a}"
-            case Opcode.MIN | Opcode.MAX if source == BOOL:
-                return f"{a} {'&' if node.opcode == Opcode.MIN else '|'} {b}"
-            case Opcode.MIN | Opcode.MAX:
-                if node.dtype == F32:
-                    return f"TK_{node.opcode.name}_F32({a}, {b})"
-                return f"TK_SELECT({mask}, {a} {'<' if node.opcode == Opcode.MIN else '>'} {b}, {a}, {b})"
-            case Opcode.SQRT:
-                return f"TK_SQRT({a})"
-            case Opcode.SELECT:
-                return f"TK_SELECT({mask}, __builtin_convertvector({a}, {mask}), {b}, {c})"
-            case Opcode.CAST if isinstance(at := node.operands[0], Index) and fits_int32(at.size):
-                # Below AVX-512, no instruction converts a vector of int64.
-                return f"__builtin_convertvector({self._ramp(at, I32) or a}, {kind})"
-            case Opcode.CAST:
-                return f"__builtin_convertvector({a}{' & 1' * (source == BOOL)}, {kind})"
-            case Opcode.BITCAST:
-                return f"({kind}){a}"
-        if node.opcode in COMPARISONS:
-            if source == BOOL:
-                a, b = f"-{a}", f"-{b}"  # True is -1 in a mask, and must compare as 1.
-            return f"__builtin_convertvector({a} {_INFIX[node.opcode]} {b}, {kind})"
-        return f"{a} {_INFIX[node.opcode]} {b}"
+        at, operands = node.operands[0], list(map(self._vector, node.operands))
+        if node.opcode == Opcode.CAST and isinstance(at, Index) and fits_int32(at.size):
+            operands = [self._ramp(at, I32) or operands[0]]  # Below AVX-512, no instruction converts a vector of int64.
+        return vector_operation(node, self._vector_type, *operands)
 
 
 def _is_positive(divisor: Expr) -> bool:
@@ -521,8 +463,3 @@ def _quotient_in_floats(a: Expr, b: Expr) -> Expr:
     is_special = equal(b, 0) | equal(b, -1) if a.dtype.is_signed else equal(b, 0)
     quotient = (a.cast(F64) / select(is_special, 1, b).cast(F64)).cast(a.dtype)
     return select(is_special, a * b, quotient)
-
-
-def _integer_division(dtype: DType, a: str, b: str) -> str:
-    negated = f"{b} == -1 ? ({dtype.c_name})(0 - (uint64_t){a}) : " * dtype.is_signed
-    return f"({b} == 0 ? 0 : {negated}{a} / {b})"

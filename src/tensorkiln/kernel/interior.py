@@ -30,7 +30,7 @@ from tensorkiln.core.symbolic import (
     symbols_of,
     terms_of,
 )
-from tensorkiln.kernel.expr import Expr, Load, Lookup, substitute, walk
+from tensorkiln.kernel.expr import Expr, Load, Lookup, walk
 from tensorkiln.kernel.likely import Likely
 from tensorkiln.kernel.statements import Block, For, If, Let, LoopKind, Prefetch, StartPrefetch, Statement, Store, when
 
@@ -98,12 +98,7 @@ def _named(name: str, value: Size, block: list[Statement]) -> Size:
 
 def _vectors(stores: list[Store], variable: Symbol, first: Size, lanes: int) -> Block:
     lane = index(f"{variable.name}.lane", lanes)
-    return tuple(For(lane, lanes, LoopKind.VECTOR, lanes, (_at(store, variable, first + lane),)) for store in stores)
-
-
-def _at(store: Store, variable: Symbol, position: Size) -> Store:
-    values = {variable: position}
-    return replace(store, offset=Substitution(values)(store.offset), value=substitute(store.value, values))
+    return tuple(For(lane, lanes, LoopKind.VECTOR, lanes, (store.at({variable: first + lane}),)) for store in stores)
 
 
 def _period(stores: list[Store], variable: Symbol, lanes: int) -> int:
@@ -201,7 +196,7 @@ def _unrolled(block: Block) -> list[Store] | None:
             case Store():
                 stores.append(statement)
             case For(kind=LoopKind.UNROLLED, extent=int(count)) if body := _unrolled(statement.body):
-                stores += [_at(store, statement.variable, n) for n in range(count) for store in body]
+                stores += [store.at({statement.variable: n}) for n in range(count) for store in body]
             case _:
                 return None
     return stores

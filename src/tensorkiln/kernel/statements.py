@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TypeAlias
 
 from tensorkiln.core.dtypes import DType
-from tensorkiln.core.symbolic import Size, Symbol, at_most, symbols_of
-from tensorkiln.kernel.expr import Expr, Load, walk
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, at_most, symbols_of
+from tensorkiln.kernel.expr import Expr, Load, substitute, walk
 from tensorkiln.kernel.tuples import as_word, parts_of, tuple_of
 
 WIDEST_VECTOR_BYTES = 64
@@ -94,6 +94,9 @@ class Store:
     """It may run twice for one element, so it must not overwrite what it reads."""
     spares_loads: bool = False
     """The stores that follow it in its block read nothing that it writes, so they can share its loads."""
+
+    def at(self, values: Mapping[Symbol, Size]) -> Store:
+        return replace(self, offset=Substitution(values)(self.offset), value=substitute(self.value, values))
 
     def by_plane(self) -> list[Store]:
         pairs = zip(self.buffer.places(self.offset), parts_of(self.value), strict=True)

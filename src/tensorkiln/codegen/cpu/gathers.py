@@ -33,7 +33,10 @@ def with_lookups_inside(lookup: Lookup) -> Expr:
 
 
 def gather_parts(lookup: Lookup, lane: Symbol) -> tuple[Load, Expr] | None:
-    """A load at positions from data, as one that is the same in all lanes and each lane's distance from it."""
+    """A load at positions from data, as one that is the same in all lanes and each lane's distance from it.
+
+    The distances mean nothing if an axis is empty.
+    """
     values, load = lookup.chain
     if not isinstance(load, Load) or any(not values.keys().isdisjoint(value.symbols) for value in values.values()):
         return None
@@ -42,7 +45,7 @@ def gather_parts(lookup: Lookup, lane: Symbol) -> tuple[Load, Expr] | None:
     dtype = I32 if fits_int32(distance) else I64
     offsets = Index(Substitution(dict.fromkeys(values, 0))(distance)).cast(dtype)
     for position, value in values.items():
-        if (slope := stride_along(distance, position)) is None or not _is_plain(position):
+        if (slope := stride_along(distance, position)) is None or not fits_int32(position):
             return None
         offsets = offsets + _clamped(value, position).cast(dtype) * Index(slope).cast(dtype)
     return Load(load.dtype, load.buffer, first), offsets

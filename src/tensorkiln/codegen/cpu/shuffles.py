@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,13 +12,20 @@ from tensorkiln.core.symbolic import Size, Substitution, Symbol, symbols_of
 from tensorkiln.kernel.statements import Block, For, LoopKind, Statement, Store, loads_in
 
 MOST_VECTORS = 4
-"""That one vector's lanes are spread over. With more, moving each lane by itself costs about as much."""
+"""That stores are interleaved from, and that any vector may be shuffled from."""
+WORD_SHUFFLE_LANES = 32
+"""x86 has no shuffle of bytes across the 16-byte parts of a wider register, short of VBMI."""
 
 
 def lane_pattern(size: Size, lane: Symbol, width: int) -> list[int] | None:
     """How far each lane's value is from that of the first, if those distances are constants."""
     distance = size - Substitution({lane: 0})(size)
     return evaluate_over(distance, {lane: np.arange(width)}).tolist() if symbols_of(distance) == {lane} else None
+
+
+def is_worth_shuffling(pattern: Sequence[int], width: int) -> bool:
+    """Each vector that the lanes are spread over takes a shuffle, which costs about what moving two lanes does."""
+    return 0 < max(pattern) - min(pattern) < width * min(max(width // 2, MOST_VECTORS), 2 * MOST_VECTORS)
 
 
 def covering_loads(pattern: Sequence[int], width: int) -> tuple[list[int], int]:
@@ -40,17 +48,37 @@ def shuffled(vectors: Sequence[str], lanes: int, picks: Sequence[tuple[int, int]
     return text
 
 
+def shuffled_bytes(vectors: Sequence[str], kind: str, picks: Sequence[tuple[int, int]]) -> str:
+    """The same for bytes: pick the 16-bit words that hold them, and shift down those in a high half."""
+    lanes, half = len(picks), len(picks) // 2
+    words = [f"(u16x{half}){vector}" for vector in (*vectors, vectors[-1])]
+    pairs = [_shuffle(low, high, range(lanes)) for low, high in zip(words[::2], words[1::2], strict=False)]
+    picked = shuffled(pairs, lanes, [(number // 2, number % 2 * half + lane // 2) for number, lane in picks])
+    shifts = ", ".join(str(lane % 2 * 8) for _, lane in picks)
+    return f"__builtin_convertvector({picked} >> (u16x{lanes}){{{shifts}}}, {kind})"
+
+
 def _shuffle(first: str, second: str, places: Sequence[int]) -> str:
     return f"__builtin_shufflevector({first}, {second}, {', '.join(map(str, places))})"
 
 
 def interleaving_runs(block: Block) -> Iterator[Sequence[Statement]]:
     """The statements one at a time, but together where strided vector stores fill the gaps between each other."""
-    place = 0
+    place, block = 0, tuple(each for statement in block for each in _over_channels(statement))
     while place < len(block):
         count = _interleaved_count(block[place : place + MOST_VECTORS])
         yield block[place : place + count]
         place += count
+
+
+def _over_channels(statement: Statement) -> Block:
+    """An unrolled loop whose iterations are such stores, as those. Any other statement stays as it is."""
+    match statement:
+        case For(channel, int(count), LoopKind.UNROLLED, _, (For(body=(Store() as store,)) as vector,)):
+            if 1 < count <= MOST_VECTORS and stride_along(store.offset, channel) == 1:
+                stores = tuple(replace(vector, body=(store.at({channel: n}),)) for n in range(count))
+                return stores if _interleaved_count(stores) == count else (statement,)
+    return (statement,)
 
 
 def _interleaved_count(block: Block) -> int:

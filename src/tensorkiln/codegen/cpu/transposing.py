@@ -8,6 +8,7 @@ from tensorkiln.codegen.cpu.shuffles import MOST_VECTORS
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.core.dtypes import BOOL
 from tensorkiln.core.indexing import stride_along
+from tensorkiln.core.symbolic import Substitution
 from tensorkiln.kernel.expr import Application, Load, walk
 from tensorkiln.kernel.statements import WIDEST_VECTOR_BYTES, Buffer, For, Store
 
@@ -15,18 +16,21 @@ _SEGMENT_BYTES = 16
 """On x86, an instruction that interleaves two vectors does so within each part of this length."""
 
 
-def load_transposed(scopes: Scopes, loop: For, name_of: Callable[[Buffer], str]) -> dict[Load, str]:
-    """For each load that gains by it, an array with its vector for every iteration of the loop."""
+def load_transposed(scopes: Scopes, loop: For, iteration: str, name_of: Callable[[Buffer], str]) -> dict[Load, str]:
+    """For each load that gains by it, its vector in an iteration of the loop, which is an element of an array."""
     (vector,) = loop.body
     assert isinstance(vector, For)
     (store,) = vector.body
     assert isinstance(store, Store)
     tiles = {}
     for load in walk(store.value, enter=lambda node: isinstance(node, Application)):  # No guard may protect it.
-        if isinstance(load, Load) and load.buffer is not store.buffer and stride_along(load.offset, loop.variable) == 1:
-            stride = stride_along(load.offset, vector.variable)
-            if not isinstance(stride, int) or abs(stride) >= MOST_VECTORS:
-                tiles[load] = _load_tile(scopes, load, name_of(load.buffer), loop, vector)
+        if isinstance(load, Load) and load.buffer is not store.buffer:
+            step, stride = (stride_along(load.offset, each.variable) for each in (loop, vector))
+            if step in (1, -1) and (not isinstance(stride, int) or abs(stride) >= MOST_VECTORS):
+                first = 0 if step == 1 else loop.extent - 1
+                start = Load(load.dtype, load.buffer, Substitution({loop.variable: first})(load.offset))
+                row = iteration if step == 1 else f"{scopes.size(first)} - {iteration}"
+                tiles[load] = f"{_load_tile(scopes, start, name_of(load.buffer), loop, vector)}[{row}]"
     return tiles
 
 
@@ -39,7 +43,7 @@ def _load_tile(scopes: Scopes, load: Load, buffer: str, loop: For, vector: For) 
     with scopes.block(*rows):
         # The rows of the lanes that do not count repeat the last one that does.
         scopes.bind(vector.variable, row if vector.extent == lanes else f"tk_min({row}, {count} - 1)")
-        address = f"&{buffer}[{scopes.size(load.offset - loop.variable)}]"
+        address = f"&{buffer}[{scopes.size(load.offset)}]"
         if loop.extent == lanes or (load.buffer.is_padded and lanes * load.dtype.bytes <= WIDEST_VECTOR_BYTES):
             scopes.line(f"{tile}[{row}] = TK_LOAD({kind}, {address});")
         else:
