@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln.core.dtypes import BOOL, F32, F64, I8, I32, I64, U8
+from tensorkiln.core.dtypes import BOOL, F32, F64, I8, I16, I32, I64, U8
 from tensorkiln.core.indexing import is_static
 from tensorkiln.kernel.algorithm import Reducer
 from tensorkiln.kernel.attention_stages import KeyWindow
@@ -305,6 +305,25 @@ def attention(s):
             operands += [s.input(*mask_shape, dtype=BOOL, edit=_mask_first_row), s.graph.constant(-np.inf, F32)]
             adjustments.append(Adjustment(ew.where, (1, None, 2)))
     return finished(s, s.graph.add(Attention(tuple(adjustments), s.pick(False, True)), *operands))
+
+
+def transposition(s):
+    """Large enough for squares that are transposed in registers, and for several tiles of them."""
+    dtype, rows, columns = s.pick(F32, F64, I16, U8, U8, BOOL), *(s.free(16, 256, least=16) for _ in range(2))
+    x = transpose(s.input(2, columns, rows, dtype=dtype), s.pick((0, 2, 1), (2, 0, 1)))
+    for axis in s.pick((), (1,), (0, 2)):
+        x = slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x if dtype == BOOL else s.pick(x, ew.add(x, s.input(*x.shape, dtype=dtype)))
+
+
+def pixels(s):
+    """Long rows of a few interleaved channels, or of none."""
+    dtype, width, channels = s.pick(F32, I16, U8, U8), s.free(256, least=256), s.pick(1, 2, 3, 4)
+    if s.pick(False, True):
+        x = transpose(s.input(channels, 2, width, dtype=dtype), (1, 2, 0))
+    else:
+        x = slice_axis(s.input(2, width, channels, dtype=dtype), 2, channels - 1, channels, -1)
+    return ew.cast(ew.add(x, s.operand(channels, dtype=dtype)), s.pick(dtype, F32))
 
 
 def movement(s):

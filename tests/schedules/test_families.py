@@ -40,6 +40,8 @@ FAMILIES = [
     (graph_generators.attention, "attention"),
     (graph_generators.windowed_attention, "attention"),
     (graph_generators.movement, "map"),
+    (graph_generators.transposition, "map"),
+    (graph_generators.pixels, "map"),
 ]
 
 

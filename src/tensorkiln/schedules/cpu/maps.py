@@ -13,10 +13,14 @@ from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules.access import Access, atoms_in, without_divisions
 from tensorkiln.schedules.costs import TASK_WORK_CYCLES, sized
 from tensorkiln.schedules.cpu.moves import spread
+from tensorkiln.schedules.cpu.stage_loops import MOST_CHANNELS
 from tensorkiln.schedules.family import Streaming
 
 _SHORTEST_TRANSPOSED = 8
 """With fewer elements on either side, most of a tile would be empty."""
+_CACHE_LINE_BYTES = 64
+_LONG_RUN = 256
+"""With fewer elements, the tail of wide or shuffled vectors costs more than the others save."""
 
 
 @dataclass(frozen=True)
@@ -48,15 +52,43 @@ class Map(Streaming):
         outer = [(run.loop, run.extent) for run in others]
         if lanes > 1 and (source := next((run for run in reversed(others) if _is_transposed(access, run, last)), None)):
             outer.remove((source.loop, source.extent))
-            tiles = _in_tiles(s, source, last, lanes, [loop for loop, _ in outer])
-            spread(s, [*outer, *tiles], cycles * lanes)
+            is_large = min(sized(source.extent), sized(last.extent)) >= _LONG_RUN
+            side = max(_CACHE_LINE_BYTES // (lanes * out.dtype.bytes), 1) if is_large else 1
+            tiles = _in_tiles(s, source, last, lanes, side, [loop for loop, _ in outer])
+            spread(s, [*outer, *tiles], cycles * lanes * side**2)
         elif _has_boundaries(access, last.innermost, lanes):
             _with_free_interior(s, outer, last, lanes, cycles)
         else:
+            channels = []
+            if others and lanes > 1 and _holds_pixels(access, others[-1], last):
+                channels, cycles, last, outer = [last.loop], cycles * sized(last.extent), others[-1], outer[:-1]
+            s.unroll(*channels)
+            lanes = self._narrow_lanes(access, last) or lanes
             vectors, lane = s.vectorize(last.loop, lanes)
-            _put_in_order(s, [*(loop for loop, _ in outer), vectors], [lane])
+            _put_in_order(s, [*(loop for loop, _ in outer), vectors], [*channels, lane])
             spread(s, [*outer, (vectors, ceil_div(last.extent, lanes))], cycles)
         return s
+
+    def _narrow_lanes(self, access: Access, run: _Run) -> int | None:
+        """A long run of narrow integers that only streams fills whole registers."""
+        dtypes = [node.dtype for node in access.nodes]
+        if _streams(access, run, range(2)) and all(dtype.bytes <= 2 and not dtype.is_float for dtype in dtypes):
+            return max(map(self.target.lanes, dtypes))
+        return None
+
+
+def _holds_pixels(access: Access, columns: _Run, last: _Run) -> bool:
+    """Whether the last run is a pixel's few channels, and vectors along the columns would need only shuffles."""
+    is_short = isinstance(last.extent, int) and 1 < last.extent <= MOST_CHANNELS
+    return is_short and _streams(access, columns, range(-MOST_CHANNELS, MOST_CHANNELS + 1))
+
+
+def _streams(access: Access, run: _Run, strides: range) -> bool:
+    """Whether a run is long, and every read and the store go along it with one of these strides."""
+    assert access.stage.scatter
+    is_plain = sized(run.extent) >= _LONG_RUN and not any(isinstance(node, Guard | Lookup) for node in access.nodes)
+    offsets = (*access.offsets, access.stage.scatter.offset)
+    return is_plain and all(stride_along(at, run.innermost) in strides for at in offsets)
 
 
 def _runs(s: Schedule, access: Access) -> list[_Run]:
@@ -80,16 +112,25 @@ def _is_transposed(access: Access, source: _Run, last: _Run) -> bool:
         return False
     strides = ((stride_along(at, source.innermost), stride_along(at, last.innermost)) for at in access.offsets)
     is_plain = not any(isinstance(node, Guard | Lookup) for node in access.nodes)
-    return is_plain and any(near == 1 and far not in range(-3, 4) for near, far in strides)
+    return is_plain and any(near in (1, -1) and far not in range(-3, 4) for near, far in strides)
 
 
-def _in_tiles(s: Schedule, source: _Run, last: _Run, lanes: int, outer: list[Loop]) -> list[tuple[Loop, Size]]:
-    """The loops over tiles. The shorter is inside, so that memory is passed over once."""
+def _in_tiles(
+    s: Schedule, source: _Run, last: _Run, lanes: int, side: int, outer: list[Loop]
+) -> list[tuple[Loop, Size]]:
+    """The loops over tiles. The shorter is inside, so that memory is passed over once.
+
+    They go in squares of `side` tiles, so that narrow elements use all of a cache line while it is at hand.
+    """
     (rows, row), (columns, lane) = s.transpose(source.loop, lanes), s.vectorize(last.loop, lanes, Tail.SHORTEN)
     tiles = [(rows, ceil_div(source.extent, lanes)), (columns, ceil_div(last.extent, lanes))]
     if isinstance(source.extent, int) and (not isinstance(last.extent, int) or source.extent < last.extent):
         tiles.reverse()
-    _put_in_order(s, [*outer, *(loop for loop, _ in tiles)], [row, lane])
+    within: list[Loop] = []
+    for place, (loop, count) in enumerate(tiles if side > 1 else ()):
+        squares, inner = s.split(loop, side)
+        tiles[place], within = (squares, ceil_div(count, side)), [*within, inner]
+    _put_in_order(s, [*outer, *(loop for loop, _ in tiles)], [*within, row, lane])
     return tiles
 
 
