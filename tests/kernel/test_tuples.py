@@ -20,6 +20,7 @@ from tensorkiln.kernel.schedule import Schedule, ScheduleError
 from tensorkiln.kernel.tuples import tuple_of
 from tensorkiln.ops.primitives.reduce import Peak, numpy_softmax
 from tensorkiln.schedules.cpu.automatic import Automatic
+from tensorkiln.schedules.cpu.strips import Grouping
 from tensorkiln.schedules.family import Epilogue
 from tensorkiln.schedules.gpu.blocks import Blocks
 from tensorkiln.schedules.vectors import unrolled_vectors, vector_total
@@ -130,7 +131,7 @@ def register_tile(out, totals):
 
 
 def automatic(out, totals):
-    return Automatic(host(), PLAIN_STORE, out, None).schedule(1.0)
+    return Automatic(host(), PLAIN_STORE, out, None).schedule(Grouping())
 
 
 def assert_correct(kernel, expected, note):

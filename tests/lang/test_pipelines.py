@@ -7,20 +7,15 @@ import numpy as np
 import pytest
 
 from kernel.shared_library import PendingKernel, build_together
-from lang.nests import loop_nests
+from lang.nests import automatic_family, loop_nests
 from property_tests import seeds
 from tensorkiln import lang
 from tensorkiln.core.dtypes import F32, U8
-from tensorkiln.core.indexing import flatten
 from tensorkiln.core.symbolic import symbol
 from tensorkiln.core.target import SSE2, host
 from tensorkiln.graph.types import TensorType
-from tensorkiln.kernel.copying import copied
 from tensorkiln.kernel.lowering import lower
-from tensorkiln.lang.calls import spelled_out
 from tensorkiln.schedules.cpu import strips
-from tensorkiln.schedules.cpu.automatic import Automatic
-from tensorkiln.schedules.family import Epilogue
 
 HEIGHT, WIDTH = symbol("height", 1, 5000, 256), symbol("width", 1, 5000, 256)
 MARGIN = 8
@@ -70,6 +65,17 @@ def pipeline(language, image, seed):
         edge, side = extended(source), rng.choice([3, 9])
         return lambda y, x, *c: language.sum(lambda j, i: edge[y + j - side // 2, x + i - side // 2, *c], (side, side))
 
+    def weighted(source):
+        edge = extended(source)
+
+        def total(term):
+            return language.sum(lambda j, i: term(j - 4, i - 4), (9, 9))
+
+        return lambda y, x, *c: (
+            total(lambda j, i: (edge[y + j, x + i, *c] >> 2) * edge[y, x + i, *c])
+            - total(lambda j, i: edge[y + j, x + i, *c] >> 2)
+        )
+
     def detail(source):
         edge, shape = extended(source), (*((size + 1) // 2 for size in source.shape[:2]), *channels)
         half = extended(
@@ -88,7 +94,7 @@ def pipeline(language, image, seed):
         return lambda *i: curve[source[i] & 31] + source[i]
 
     for _ in range(rng.randint(2, 5)):
-        kind, other = rng.choice([stencil, stencil, stencil, window, detail, mosaic, table]), rng.choice(made)
+        kind, other = rng.choice([stencil, stencil, stencil, window, weighted, detail, mosaic, table]), rng.choice(made)
         formula = kind(made[-1])
         made.append(language.stage(lambda *i, formula=formula, other=other: formula(*i) - other[i], image.shape))
     return made[-1]
@@ -100,8 +106,7 @@ def test_random_pipelines(seed, monkeypatch):
     channels, sizes = rng.choice([(), (), (3,)]), rng.choice([(HEIGHT, WIDTH)] * 3 + [(37, 150)])
     definition = lang.operator(lambda image: pipeline(InLang, image, seed))._definition
     algorithm = definition.trace([TensorType(U8, (*sizes, *channels))], {})
-    result = copied(algorithm.results[0], {}, spelled_out)
-    family = Automatic(target, Epilogue(lambda at, value: (value, flatten(at, result.shape)), 0), result, None)
+    family = automatic_family(algorithm, target)
     config = rng.choice(list(family.configs()))
     if seed % 2:  # So that these small images are cut into tiles of columns too.
         monkeypatch.setattr(strips, "_NARROWEST_TILE", 16)
@@ -132,8 +137,7 @@ def test_the_code_for_a_chain_of_stencils_grows_in_proportion_and_its_stages_sli
 
 
 def test_every_config_that_tune_may_try_can_be_scheduled():
-    (result,) = chain._definition.trace([TensorType(F32, (HEIGHT, WIDTH))], {"length": 4}).results
-    family = Automatic(host(), Epilogue(lambda at, value: (value, flatten(at, result.shape)), 0), result, None)
+    family = automatic_family(chain._definition.trace([TensorType(F32, (HEIGHT, WIDTH))], {"length": 4}), host())
     passes = {family.describe(config): len(lower(family.schedule(config)).functions) for config in family.configs()}
     assert passes["custom scale=1.0"] == 1 and passes["custom scale=1.0 cache=0.0"] == 4
 

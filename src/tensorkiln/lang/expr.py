@@ -276,6 +276,8 @@ def _divided(a: Operand, b: Operand) -> tuple[Expr, Expr]:
     if size is not None and divisor is not None and divisor != 0 and at_most(0, divisor):
         return Expr(size // divisor), Expr(size % divisor)
     x, y = numbers(a, b)
+    if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1 and x.dtype.is_integer:
+        return Expr(x >> divisor.bit_length() - 1), Expr(x & divisor - 1)
     quotient = calls.FLOOR(x / y) if x.dtype.is_float else x / y
     if x.dtype.is_integer and x.dtype.is_signed:
         rest = x - quotient * y

@@ -12,6 +12,7 @@ from tensorkiln.graph.types import TensorType
 from tensorkiln.kernel.algorithm import Stage, Tensor, define, extent_of, tensors_behind
 from tensorkiln.kernel.copying import copied, digest
 from tensorkiln.kernel.expr import Constant, Expr, Operation, Read, substitute, transform
+from tensorkiln.kernel.saturation import narrowed
 from tensorkiln.kernel.schedule import Scheduler
 from tensorkiln.lang.bounds import OutsideResult
 from tensorkiln.lang.calls import spelled_out
@@ -55,7 +56,7 @@ def add_nodes(
 
     def kernel(stage: Tensor, rows: PaddedRows | None = None) -> Value:
         assert isinstance(stage, Stage)
-        result = copied(stage, {}, spelled_out)
+        result = copied(stage, {}, lambda formula: narrowed(spelled_out(formula)))
         read = {tensor: value_of(tensor) for tensor in tensors_behind(result) if not isinstance(tensor, Stage)}
         fusible = None if algorithm.scheduler or rows else _pointwise(name, result, read)
         sizes = sorted_symbols((*symbols, rows.stride)) if rows else symbols

@@ -59,8 +59,9 @@ class Variants:
         """A size is only made an int if the definition needs it, so PyTorch's symbolic ones mostly stay so."""
         settings = tuple([(name, *_hashable(name, value)) for name, value in attributes.items()])
         channels = tuple([(number, len(shape) - 1) for number, shape in enumerate(shapes) if _has_channels(shape)])
+        matrices = [(n, a) for n, shape in enumerate(shapes) if channels and _mixes_channels(shape) for a in (0, 1)]
         while True:
-            fixed = (*self._fixed.get((kinds, settings), ()), *channels)
+            fixed = (*self._fixed.get((kinds, settings), ()), *channels, *matrices)
             try:
                 sizes = tuple([(at, int(shapes[at[0]][at[1]])) for at in fixed])
                 return self._variant(kinds, settings, sizes, channels, padding)
@@ -132,6 +133,11 @@ def _hashable(name: str, value: object) -> tuple[Any, Any]:
     except TypeError:
         raise InputError(f"the attribute {name} cannot hold a {type(value).__name__}; pass arrays as inputs") from None
     return value, (type(value), isinstance(value, float | np.floating) and math.copysign(1, value))
+
+
+def _mixes_channels(shape: Sequence[Any]) -> bool:
+    """Whether it may be a colour matrix, whose rows are then the channels of a result."""
+    return len(shape) == 2 and all(type(size) is int and size <= MOST_CHANNELS for size in shape)
 
 
 def _has_channels(shape: Sequence[Any]) -> bool:

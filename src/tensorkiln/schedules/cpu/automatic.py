@@ -93,7 +93,7 @@ class Automatic(KernelFamily[Grouping]):
             stages = {stage.name: stage for stage in s.stages}
             return s, consumers, self.scheduler(s, stages, self.target) if self.scheduler else set()
 
-        recasting = Recasting.of(self.core, writes_out=self.scheduler is None)
+        recasting = Recasting.of(self.core, is_unscheduled=self.scheduler is None)
         if self.scheduler and recasting != Recasting():
             recasting = recasting.beside(*attempt(Recasting()), self.target)
         return attempt(recasting)

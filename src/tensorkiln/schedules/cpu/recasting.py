@@ -11,11 +11,12 @@ from functools import reduce
 from tensorkiln.core.dtypes import I8, I16, I32, U8, DType
 from tensorkiln.core.symbolic import ceil_div, highest, index, product
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, define, extent_of, tensors_behind
+from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, define, extent_of, reads, tensors_behind
 from tensorkiln.kernel.copying import copied
-from tensorkiln.kernel.expr import Constant, Expr, Opcode, Operation, fma, guard, substitute, transform, walk
+from tensorkiln.kernel.expr import Constant, Expr, Opcode, Operation, Read, fma, guard, substitute, transform, walk
 from tensorkiln.kernel.factoring import as_reduction, factored
 from tensorkiln.kernel.instructions import Word, dot_product_for
+from tensorkiln.kernel.regrouping import as_scatter, in_one_pass, terms_at
 from tensorkiln.kernel.schedule import Schedule
 from tensorkiln.kernel.statements import LoopKind
 from tensorkiln.kernel.updates import Update
@@ -29,11 +30,13 @@ _SMALL_TABLE = 4096
 """Elements whose copies cost too little to matter, if the update turns out to be short."""
 _FEWEST_TERMS = 8
 _MOST_UNROLLED_NODES = 600
+_MOST_JOINT_TERMS = 1024
+"""A sum in a tuple is not added in blocks, so it must be too short to need that."""
 
 
 @dataclass(frozen=True)
 class Recasting:
-    """Each field names the stages that get one change."""
+    """Each set names the stages that get one change."""
 
     factored: frozenset[str] = frozenset()
     """An associative update takes its parallel form."""
@@ -41,15 +44,16 @@ class Recasting:
     """A product of narrow integers becomes one of words, for the target's dot-product instruction."""
     written_out: frozenset[str] = frozenset()
     """A short reduction becomes a plain formula."""
+    regroups: bool = False
+    """Any sum by key becomes a scatter, and reductions whose terms share work become one."""
 
     @staticmethod
-    def of(output: Stage, writes_out: bool) -> Recasting:
+    def of(output: Stage, is_unscheduled: bool) -> Recasting:
         def names(gains: Callable[[Stage], object]) -> frozenset[str]:
             return frozenset(x.name for x in tensors_behind(output) if isinstance(x, Stage) and gains(x))
 
-        return Recasting(
-            names(_is_worth_factoring), names(_narrow_factors), names(lambda x: writes_out and _is_small(x))
-        )
+        small = names(lambda x: is_unscheduled and _is_small(x))
+        return Recasting(names(_is_worth_factoring), names(_narrow_factors), small, is_unscheduled)
 
     def beside(self, s: Schedule, consumers: Mapping[Stage, Stage], own: Set[Stage], target: Target) -> Recasting:
         """Without the changes that a user's schedule, made on the algorithm as it is written, would not survive."""
@@ -63,13 +67,19 @@ class Recasting:
 
     def apply(self, output: Stage, target: Target) -> Stage:
         def wrap(original: Stage, stage: Stage) -> Stage:
+            if self.regroups and (bins := as_scatter(stage)):
+                return factored(bins, _STRIPS) if _is_worth_factoring(bins) else bins
             if stage.name in self.factored and _is_worth_factoring(stage):
                 return factored(stage, _STRIPS)
             if stage.name in self.in_words and (factors := _narrow_factors(stage)):
                 return _in_words(stage, *factors, target)
             if stage.name in self.written_out and _is_small(stage):
                 return _written_out(stage)
-            return stage if stage.updates or stage.reducer else replace(stage, body=transform(stage.body, _fused))
+            if stage.updates or stage.reducer:
+                return stage
+            if self.regroups and len(totals := _sharing_work(stage)) > 1:
+                stage = in_one_pass(stage, totals)
+            return replace(stage, body=transform(stage.body, _fused))
 
         return copied(output, {}, wrap=wrap)
 
@@ -85,6 +95,26 @@ def _fused(node: Expr) -> Expr:
 
 def _is_power_of_two(factor: Expr) -> bool:
     return isinstance(factor, Constant) and abs(math.frexp(factor.value)[0]) == 0.5 and factor.value != 1
+
+
+def _sharing_work(reader: Stage) -> list[Stage]:
+    """The short reductions that it reads element for element, and whose terms have much in common with the first's.
+
+    A weighted mean is the usual case: both of its sums need the weight.
+    """
+    own = (read.tensor for read in reads(reader.body) if read.indices == reader.axes)
+    totals = [x for x in own if isinstance(x, Stage) and isinstance(x.reducer, Reducer) and x.shape == reader.shape]
+    totals = [x for x in totals if highest(product(map(extent_of, x.reduced))) <= _MOST_JOINT_TERMS]
+
+    def shares(total: Stage) -> bool:
+        first = totals[0]
+        if (total.dtype, *map(extent_of, total.reduced)) != (first.dtype, *map(extent_of, first.reduced)):
+            return False
+        common = set(walk(terms_at(total, first))) & set(walk(first.body))
+        moving = [node for node in common if not node.symbols.isdisjoint(first.reduced)]
+        return shared_axis(total) is None and any(isinstance(node, Read) for node in moving)
+
+    return list(filter(shares, totals))
 
 
 def _is_worth_factoring(stage: Stage) -> bool:

@@ -9,12 +9,13 @@ from tensorkiln.core.indexing import flatten, stride_along
 from tensorkiln.core.symbolic import Quotient, Symbol, highest, symbols_of, terms_of
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Stage, Tensor, reads
-from tensorkiln.kernel.expr import Constant, Expr, Guard, Lookup, Opcode, Operation, Read, walk
+from tensorkiln.kernel.expr import Constant, Expr, Guard, Index, Lookup, Opcode, Operation, Read, walk
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.likely import Likely
 from tensorkiln.kernel.schedule import MOST_LANES, Loop, Schedule, Tail
 from tensorkiln.kernel.spans import unclamped
 from tensorkiln.kernel.statements import LoopKind
+from tensorkiln.kernel.tuples import parts_of
 from tensorkiln.kernel.updates import Update
 from tensorkiln.schedules.consumers import runs_along_terms
 from tensorkiln.schedules.costs import blocks, sized
@@ -22,6 +23,7 @@ from tensorkiln.schedules.cpu.microkernel import Tile, split_columns, split_rows
 
 MOST_CHANNELS = 4
 _TILE_ROWS = 6
+_LOOKUPS_AT_ONCE = 8
 _WIDEST = 4
 """Vectors side by side. With 6 rows, two of them fill 16 registers and four fill 32."""
 
@@ -42,12 +44,17 @@ class StageLoops:
         lanes = min(lanes_for(target, stage.body), target.lanes(stage.dtype))
         if total:
             floats = (node.dtype for node in walk(total.body) if node.dtype.is_float)
-            lanes = min(32, *map(target.lanes, (total.dtype, *floats)))
+            lanes = min(MOST_LANES, *map(target.lanes, (total.dtype, *floats)))
+            if any(value.dtype.bytes < total.dtype.bytes for value in parts_of(total.body)):
+                lanes = min(2 * lanes, target.lanes(U8))  # A tuple's narrower values then fill a register too.
         self.row_lanes = lanes if total and self._row is None and runs_along_terms(total, self.column) else 0
         """If the vectors run along the reduction, their lanes."""
-        vectors = (
-            min(target.registers // (_TILE_ROWS + 1), _WIDEST) if self._row is not None else _WIDEST if total else 1
-        )
+        self._channel = channel_axis(stage)
+        vectors = _WIDEST if total else 1
+        if self._row is not None:
+            vectors = min(target.registers // (_TILE_ROWS + 1), _WIDEST)
+        elif total and self._channel is not None:
+            vectors = _WIDEST // 2
         columns = sized(stage.shape[long[-1]]) if long else 1
         self._tile = Tile(1 if self._row is None else _TILE_ROWS, min(vectors, blocks(columns, lanes)), lanes)
 
@@ -89,6 +96,9 @@ class StageLoops:
             if self._row is not None and axes[self._row].kind == LoopKind.SERIAL:
                 row_tiles, row = split_rows(s, axes[self._row], stage.shape[self._row], tile)
                 inner = [row_tiles, row, *inner]
+            elif self._row is None and self._channel is not None:
+                s.unroll(self._in_planes(s, axes))
+                inner.insert(-1, axes[self._channel])
             inner.insert(0, panels)
         s.reorder(*(loop for loop in s.loops(stage) if loop not in inner), *inner)
 
@@ -98,26 +108,35 @@ class StageLoops:
         stage, columns, unrolled = self._stage, axes[self.column], list[Loop]()
         if stage in s.layouts:
             return list(s.vectorize(columns, self._tile.lanes))
-        extent, channel = highest(stage.shape[self.column]), channel_axis(stage)
+        extent, channel = highest(stage.shape[self.column]), self._channel
         if channel is not None and is_flat:
             s.reorder(
                 *(loop for loop in s.loops(stage) if loop not in (columns, axes[channel])), columns, axes[channel]
             )
             columns, extent = s.fuse(columns, axes[channel]), extent * highest(stage.shape[channel])
         elif channel is not None:
-            unrolled.append(axes[channel])
-            if stage is not s.output:
-                order = [place for place in range(len(axes)) if place != self.column]
-                s.store_as(stage, Layout((*order, self.column)))
+            unrolled.append(self._in_planes(s, axes))
         if (channel is None or stage in s.layouts) and _is_enlarged(body, stage.axes[self.column]):
             columns, pair = s.split(columns, 2, Tail.PEEL)
             unrolled, extent = [*unrolled, pair], extent // 2
         if s.placements[stage] and isinstance(stage.body, Guard) and channel is None:
             s.partition(stage)
         s.unroll(*unrolled)
+        if _only_looks_up(body, stage.axes[self.column]):
+            runs, element = s.split(columns, _LOOKUPS_AT_ONCE, Tail.PEEL)
+            s.unroll(element)
+            return [runs, element, *unrolled]
         lanes = min(lanes_for(self._target, body), 1 << max(extent // 2, 4).bit_length())
         vectors, lane = s.vectorize(columns, lanes, Tail.SHIFT)
         return [vectors, *unrolled, lane]
+
+    def _in_planes(self, s: Schedule, axes: Sequence[Loop]) -> Loop:
+        """Store each channel's row apart, unless the layout is the caller's. Returns the loop over the channels."""
+        assert self.column is not None and self._channel is not None
+        if self._stage is not s.output:
+            order = [place for place in range(len(axes)) if place != self.column]
+            s.store_as(self._stage, Layout((*order, self.column)))
+        return axes[self._channel]
 
 
 def channel_axis(stage: Tensor) -> int | None:
@@ -131,6 +150,8 @@ def keeps_pixels_whole(bodies: Mapping[Stage, Expr], own: Set[Stage]) -> bool:
     """Whether every stage treats a pixel's channels alike, so that a row of pixels is one run that needs no shuffle."""
 
     def runs_along(node: Expr, x: Symbol, c: Symbol) -> bool:
+        if isinstance(node, Index):
+            return node.symbols.isdisjoint((x, c))
         if not isinstance(node, Read) or node.symbols.isdisjoint((x, c)):
             return not any(c in symbols_of(size) for size in node.sizes)
         offset = Likely(x, lambda _: True).size(flatten(node.indices, node.tensor.shape))
@@ -174,6 +195,12 @@ def shared_axis(total: Stage) -> int | None:
 
 def _long_axes(stage: Stage) -> list[int]:
     return [place for place, size in enumerate(stage.shape[: channel_axis(stage)]) if size != 1]
+
+
+def _only_looks_up(body: Expr, column: Symbol) -> bool:
+    """A table is read lane by lane, so with no arithmetic to share, vectors only add moves into and out of lanes."""
+    casts = (node.opcode == Opcode.CAST for node in walk(body) if isinstance(node, Operation))
+    return isinstance(body, Lookup) and column in body.value.symbols and all(casts)
 
 
 def _is_enlarged(body: Expr, column: Symbol) -> bool:

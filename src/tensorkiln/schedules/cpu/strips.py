@@ -31,7 +31,7 @@ _SHARED_ROWS = 24
 _FEWEST_ROWS, _MOST_ROWS = 16, 96
 """In a strip that slides. The tallest still gives a frame of 1,080 rows a dozen tasks."""
 _ROWS_PER_HALO = 16
-_NARROWEST_TILE, _WIDEST_TILE = 512, 4096
+_NARROWEST_TILE, _WIDEST_TILE = 128, 4096
 """In columns. A narrower one starts the hardware prefetcher too often, and few images are wider than the widest."""
 _MOST_MEMBERS = 16
 """The formulas for a footprint grow along a chain, and so would the time to compile it."""
