@@ -79,7 +79,7 @@ def _shares(compilation: "Compilation") -> dict[str, list[str]]:
 
     optimized, device, shares = compilation.optimized, compilation.target.device, dict[str, list[str]]()
     for partition in partitions_of(optimized.graph, optimized.groups, device):
-        if partition.provider != device and partition.nodes:
+        if partition.provider != device:
             shares[partition.provider] = list(dict.fromkeys([*shares.get(partition.provider, ()), *partition.nodes]))
     return shares
 

@@ -150,7 +150,7 @@ def _print_partitions(report: "DeviceProfile") -> None:
         print(f"\nTransfers between them take {format_seconds(sum(each.seconds for each in report.transfers))}")
         print_table(
             [
-                (f"  {x.direction}", f"{x.calls} of {format_bytes(x.bytes)}", format_seconds(x.seconds))
+                (f"  {x.direction}", f"{x.calls} of {x.bytes:,} bytes", format_seconds(x.seconds))
                 for x in report.transfers
             ],
             text_columns=1,

@@ -21,8 +21,11 @@ class Partition:
 
 
 def partitions_of(graph: Graph, groups: Sequence[Group], device: str) -> list[Partition]:
-    """Each graph's in an order that can run. There are none if the target's own kernels do everything."""
-    found = [partition for each in graph.family() if device for partition in _partitions(each, groups, device)]
+    """Each graph's in an order that can run, but for those that hold only the compiler's own copies and counters.
+
+    There are none if the target's own kernels do everything.
+    """
+    found = [x for each in graph.family() if device for x in _partitions(each, groups, device) if x.nodes]
     return found if any(partition.provider != device for partition in found) else []
 
 
