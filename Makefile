@@ -13,7 +13,7 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(PYTEST) -m 'not slow'
 
-test-full: test $(VENV)/.torch-npu
+test-full: test $(VENV)/.torch-npu $(VENV)/.tensorrt
 	TORCH_NPU_FOLDER=$(VENV)/torch-npu $(PYTEST) -m slow
 
 lint: $(VENV)/.dev
@@ -29,6 +29,11 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# Only slow tests use it, and it is 230 MB.
+$(VENV)/.tensorrt: $(VENV)/.dev
+	$(INSTALL) --editable '.[tensorrt]'
 	touch $@
 
 # A test needs only its headers. It lies apart, since PyTorch would load it on import, and fail with no toolkit.

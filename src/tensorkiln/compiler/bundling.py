@@ -44,6 +44,8 @@ def assemble(tiers: Sequence[Tier], units: TranslationUnits) -> Bundle:
     backend, layout = backend_for(lowest), _fingerprint(tiers, units.prelude)
     kernels, runtime, tables = backend.library_code(tiers, units, layout)
     plan, manifest = tiers[0].plan, _manifest(tiers, name, options)
+    providers = [provider for provider in providers_for(options) if provider.name in manifest.providers]
+    adapters = {file: content for provider in providers for file, content in provider.bundle_files(name).items()}
     others = {f"{name}_runtime.c": units.runtime(runtime), f"{name}_plan.c": Source.data(tables)}
     with ThreadPoolExecutor(1) as background:
         packing = background.submit(build_weights_file, plan.weights.size, plan.weights.write_into, layout)
@@ -53,19 +55,17 @@ def assemble(tiers: Sequence[Tier], units: TranslationUnits) -> Bundle:
             content = {f"{name}.weights": packing.result().data}
             others[f"{name}_weights.c"] = Source.data(c_source("weights.c", name), content)
         if options.emit == "source":
-            library, extras = _project(kernels, others, units, backend)
+            library, extras = _project(kernels, others, units, backend, [x for x in adapters if x.endswith(".cmake")])
         else:
             library, extras = _binary(kernels, others, units, backend, manifest.files["library"])
         with progress.phase("pack weights"):
             weights = packing.result()
 
-    extras |= javascript_files(manifest) | module_map(manifest)
-    for provider in (provider for provider in providers_for(options) if provider.name in manifest.providers):
-        extras |= provider.bundle_files(name)
+    extras |= javascript_files(manifest) | module_map(manifest) | adapters
     digest = hashlib.sha256(library).hexdigest()
     manifest = replace(manifest, library_sha256=digest, weights_id=str(content_id(weights)), extra_files=tuple(extras))
     marks = ["EMBEDS_WEIGHTS"] * options.embed_weights + ["FREESTANDING"] * options.freestanding
-    constants = dict.fromkeys([*marks, *backend.header_marks], 1)
+    constants = dict.fromkeys([*marks, *backend.header_marks, *(each.name.upper() for each in providers)], 1)
     if lowest.is_bare_metal:
         memory = StaticMemory.of(plan)
         constants |= memory.constants
@@ -125,7 +125,9 @@ def _binary(
     return library, dict(zip(link.results[1:], extras, strict=True))
 
 
-def _project(kernels: _Kernels, others: Mapping[str, Source], units: TranslationUnits, backend: Backend) -> _Library:
+def _project(
+    kernels: _Kernels, others: Mapping[str, Source], units: TranslationUnits, backend: Backend, scripts: Sequence[str]
+) -> _Library:
     lowest, name, options = backend.target, units.name, units.options
     outside = read_outside(units.outside_files, lowest, portable=True)
     theirs = [*((".c", text.encode(errors="surrogateescape")) for text in outside.sources), *outside.binaries]
@@ -139,6 +141,7 @@ def _project(kernels: _Kernels, others: Mapping[str, Source], units: Translation
         libraries=["-pthread"] * (lowest.system == "linux" and not options.freestanding)
         + ["m", *backend.cmake_libraries],
         embedded=f"{name}.weights" if options.embed_weights and not lowest.is_bare_metal else None,
+        scripts=scripts,
     )
     ours = {file: source.text.encode() for files in (*kernels.values(), others) for file, source in files.items()}
     return project.encode(), ours | added

@@ -14,13 +14,15 @@ from tensorkiln.compiler.bundling import assemble
 from tensorkiln.compiler.kernel_cache import KernelCompiler
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.providers import providers_for
+from tensorkiln.compiler.providers.provider import Provider
 from tensorkiln.compiler.records import recorded_choices
 from tensorkiln.compiler.translation_units import TranslationUnits
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.symbolic import highest
 from tensorkiln.core.target import Target, find_target
 from tensorkiln.core.techniques import Technique
-from tensorkiln.frontend.source import Source, default_name, import_model
+from tensorkiln.frontend.protocol import Frontend
+from tensorkiln.frontend.source import Source, default_name, frontend_for, import_model
 from tensorkiln.fusion.fusing import fuse
 from tensorkiln.fusion.group import Group, format_groups
 from tensorkiln.fusion.sharing import share_kernels
@@ -66,26 +68,14 @@ class Compilation:
 def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
     backend = backend_for(find_target(options.target))
     backend.check_options(options)
+    providers = providers_for(options)
     with progress.phase("import"):
-        graph = import_model(
-            source,
-            options.shapes,
-            options.constants,
-            options.outputs,
-            options.operators,
-            options.passes,
-            options.pixels,
-            options.strict_math,
-            options.signature,
-            fixes_batch=backend.target.is_bare_metal,
-        )
+        graph, near_misses = _import(source, options, providers)
         with verifying_after("import", graph):
             state = declare_state(graph, options.state)
         progress.artifact("imported.txt", lambda: format_graph(graph))
     with progress.phase("optimise"):
-        providers, log = providers_for(options), RewriteLog(options.rewrite_budget)
-        with verifying_after("offload", graph):
-            near_misses = [miss for provider in providers for miss in provider.take_subgraphs(source, graph)]
+        log = RewriteLog(options.rewrite_budget)
         passes = graph_passes(options.techniques, options.weights, options.precision)
         for each in (*passes, *backend.precision_passes(options)):
             with progress.piece("pass", each.name) as facts:
@@ -110,6 +100,28 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
             left_out += declined
         progress.artifact("fusion.txt", lambda: format_groups(graph, placed))
     return Optimized(graph, list(placed), near_misses + unfused + left_out, state)
+
+
+def _import(source: Source, options: Options, providers: Sequence[Provider]) -> tuple[Graph, list[NearMiss]]:
+    def load(frontend: Frontend) -> Graph:
+        return import_model(
+            frontend,
+            options.shapes,
+            options.constants,
+            options.outputs,
+            options.operators,
+            pixels=options.pixels,
+            strict_math=options.strict_math,
+            signature=options.signature,
+            fixes_batch=find_target(options.target).is_bare_metal,
+        )
+
+    frontend, near_misses = frontend_for(source), []
+    frontend.run_passes(options.passes)
+    for provider in providers:
+        frontend, left_out = provider.take_subgraphs(frontend, load)
+        near_misses += left_out
+    return load(frontend), near_misses
 
 
 @contextmanager

@@ -56,12 +56,14 @@ FRONTENDS: tuple[type[Frontend], ...] = (_GraphFrontend, KerasFrontend, TfliteFr
 """The first that recognises a source reads it. ONNX is last, as it takes whatever is left."""
 
 
-def frontend_for(source: Source) -> Frontend:
+def frontend_for(source: Source | Frontend) -> Frontend:
+    if isinstance(source, Frontend):
+        return source
     return next(frontend for kind in FRONTENDS if (frontend := kind.recognize(source)))
 
 
 def import_model(
-    source: Source,
+    source: Source | Frontend,
     shapes: Mapping[str, Sequence[SizeOption]] | None = None,
     constants: Mapping[str, object] | None = None,
     outputs: Iterable[str] | None = None,

@@ -24,7 +24,7 @@ from tensorkiln.ops.primitives.reindex import Reindex
 from tensorkiln.ops.primitives.state import Append
 from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
 
-_FEWEST_TERMS = 16
+FEWEST_TERMS = 16
 """Shorter sums gain nothing, and are often of positions, such as a rotary embedding's, that need all their digits."""
 _COPIED_TOGETHER = (4, 8)
 """Halves in the asynchronous copies that are worth having."""
@@ -38,8 +38,8 @@ def multiply_in_half(value: Value) -> Value | Declined | None:
         operands = (from_half(_as_half(x, is_read_once=True)) for x in value.operands[:3])
         return graph.add(op, *operands, *value.operands[3:])
     x, weights = value.operands
-    if typical(product(weights.shape[1:-1]) if isinstance(op, Conv) else x.shape[-1]) < _FEWEST_TERMS:
-        return Declined(f"its sums have under {_FEWEST_TERMS} terms, so they stay in float32")
+    if typical(product(weights.shape[1:-1]) if isinstance(op, Conv) else x.shape[-1]) < FEWEST_TERMS:
+        return Declined(f"its sums have under {FEWEST_TERMS} terms, so they stay in float32")
     if weights.data is None:
         weights, scales = _packed_in_range(weights) if isinstance(weights.op, Unpack) else (weights, None)
         halves = _as_half(weights)

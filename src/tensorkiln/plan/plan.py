@@ -153,6 +153,8 @@ class Subgraph:
     buffers: tuple[Location, ...]
     """Its operands, and then its results."""
     sizes: tuple[Slot, ...]
+    result_bytes: Slot
+    """Of all its results. Where that is 0, the provider is not called."""
 
 
 @dataclass(frozen=True)

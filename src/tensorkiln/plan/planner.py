@@ -102,7 +102,8 @@ def make_plan(
 
     def subgraph(pending: PendingSubgraph) -> Subgraph:
         op, buffers = pending.op, tuple(map(locate, (*pending.operands, *pending.results)))
-        return Subgraph(op.provider, op.code, pending.offset, buffers, tuple(map(slots.of, op.arguments)))
+        sizes, result_bytes = tuple(map(slots.of, op.arguments)), slots.of(sum(type.bytes for type in op.types))
+        return Subgraph(op.provider, op.code, pending.offset, buffers, sizes, result_bytes)
 
     host = None
     if is_split:

@@ -126,7 +126,12 @@ class Sequencer:
         for unknown, source in undefined.items():
             defined_by[source].append(unknown)
         require_what_is_known()
+        checks, made = graph.checks, set[Value]()
         for value in order or graph.order():
+            if isinstance(value.op, Offloaded):  # Our kernels clamp an index that is out of range. A provider may not.
+                self._check([check for check in checks if check[0] in made])
+                checks = [check for check in checks if check[0] not in made]
+            made.add(value)
             if value in self._groups:
                 self._add_kernel(self._groups[value])
             elif value.op.has_results:
@@ -136,10 +141,13 @@ class Sequencer:
                 self._measure([unknown], [] if value.op.bodies else [self._places[value]])
                 del undefined[unknown]
                 require_what_is_known()
-        flags = [self._for_decision(self._places[passed], BOOL) for passed, _ in graph.checks]
-        for flag, (_, message) in zip(flags, graph.checks, strict=True):
-            self._act(Action(Verb.CHECK, message=message), flag)
+        self._check(checks)
         return [self._places[value] for value in graph.outputs.values()]
+
+    def _check(self, checks: Sequence[tuple[Value, str]]) -> None:
+        flags = [self._for_decision(self._places[passed], BOOL) for passed, _ in checks]
+        for flag, (_, message) in zip(flags, checks, strict=True):
+            self._act(Action(Verb.CHECK, message=message), flag)
 
     def _add_kernel(self, compiled: CompiledGroup) -> None:
         output, on_host = compiled.group.output, compiled.group.on_host

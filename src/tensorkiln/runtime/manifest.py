@@ -22,6 +22,8 @@ NAME_PATTERN = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,199}")
 """A model's name starts C symbols and is part of file names."""
 
 DEVICES = ("opencl", "cuda")
+TENSORRT = "tensorrt"
+"""Among a manifest's providers."""
 EMITS = ("shared", "static", "source")
 _SHARED_SUFFIXES = {"aarch64-macos": "dylib", "x86_64-windows": "dll", "wasm32": "wasm"}
 _FILE_PATTERN = re.compile(r"\w[\w.]*", re.ASCII)

@@ -9,10 +9,11 @@ import numpy as np
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.errors import BundleError, RunError
+from tensorkiln.runtime import tensorrt
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.context import NEEDS_CAPACITY, Context
 from tensorkiln.runtime.description import Description, LibraryMemory, mismatch
-from tensorkiln.runtime.manifest import Manifest, Shape
+from tensorkiln.runtime.manifest import TENSORRT, Manifest, Shape
 from tensorkiln.runtime.memory import allocate_pages, with_room_to_grow
 from tensorkiln.runtime.program_cache import program_folder
 from tensorkiln.support.machine import this_platform
@@ -87,6 +88,8 @@ class _Api:
             self.model_device_name = function("model_device_name", c_char_p, pointer)
             self.context_enqueue = function("context_enqueue", status, pointer, pointer, pointer, pointer)
             self.context_finish = function("context_finish", status, pointer)
+        if manifest.providers:
+            self.set_provider = function("set_provider", status, pointer)
         if manifest.device and manifest.caches:  # Older libraries have no caches on a GPU, and lack this.
             self.context_trust_states = function("context_trust_states", None, pointer, c_int32)
 
@@ -203,6 +206,8 @@ class OpenModel:
         if manifest.device == "opencl" and (keep := getattr(self._library, f"{manifest.name}_set_cache_folder", None)):
             self._program_folder = program_folder()  # The library keeps the pointer.
             keep(self._program_folder)
+        if TENSORRT in manifest.providers:
+            self._api.set_provider(byref(tensorrt.provider()))
         image, model = (weights.ctypes.data if weights.size else None, weights.size), byref(self._model)
         detail = ctypes.create_string_buffer(_MESSAGE_BYTES)
         if manifest.freestanding:

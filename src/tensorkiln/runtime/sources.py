@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from tensorkiln.core.target import BARE_METAL, split_platform
-from tensorkiln.runtime.manifest import Manifest
+from tensorkiln.runtime.manifest import TENSORRT, Manifest
 
 _FOLDER = Path(__file__).parent / "c"
 _LOCAL_INCLUDE = re.compile(r'^#include "(?!NAME)(.+)"\n', re.MULTILINE)
@@ -66,8 +66,12 @@ def _how_to_build(manifest: Manifest) -> str:
     if manifest.emit == "source":
         build = "../NAME-build"  # A bundle that holds a folder cannot be saved over.
         return f"cmake -B {build} && cmake --build {build} -t NAME_example && cp {build}/NAME_example example"
+    sources, libraries = "example.c", ""
+    if TENSORRT in manifest.providers:
+        sources += ' NAME_tensorrt.cpp -I"$TENSORRT_ROOT/include" -I"$CUDA_HOME/include"'
+        libraries += ' -L"$TENSORRT_ROOT/lib" -ltensorrt_rtx -lstdc++'
     if manifest.emit == "static":
-        libraries = " -pthread -lm" + " -ldl" * bool(manifest.device) if system == "linux" else ""
+        libraries += " -pthread -lm" + " -ldl" * bool(manifest.device) if system == "linux" else ""
         libraries += " -lm" * (manifest.platform in BARE_METAL)
-        return f"{compiler} example.c libNAME.a{libraries} -o example"
-    return f"{compiler} example.c {_SHARED_LINKS[system]} -o example"
+        return f"{compiler} {sources} libNAME.a{libraries} -o example"
+    return f"{compiler} {sources} {_SHARED_LINKS[system]}{libraries} -o example"

@@ -17,8 +17,6 @@ from tensorkiln.support.atomic import replacing_file
 
 _Arguments = TypeVarTuple("_Arguments")
 
-_SHARDS = 64
-"""Each keeps its own part of the limit, so that a write lists one small folder rather than the whole cache."""
 _CHECKSUM_BYTES = 32
 
 
@@ -33,6 +31,8 @@ def key_of(*parts: str) -> str:
 class Cache:
     folder: Path
     limit_bytes: int = 512 << 20
+    shards: int = 64
+    """Each keeps its own part of the limit, so that a write lists one small folder rather than the whole cache."""
 
     @classmethod
     def default(cls) -> Self:
@@ -56,7 +56,7 @@ class Cache:
         with suppress(OSError):
             with replacing_file(path, sync=False) as file:  # After a power cut, the checksum tells.
                 file.write(_checksum(key, content) + content)
-            trim(path.parent, self.limit_bytes // _SHARDS)
+            trim(path.parent, self.limit_bytes // self.shards)
 
     def get_or_make(self, key: str, make: Callable[[*_Arguments], bytes], *arguments: *_Arguments) -> bytes:
         content = self.get(key)
@@ -66,7 +66,7 @@ class Cache:
         return content
 
     def _path(self, key: str) -> Path:
-        return self.folder / f"{int(key, 16) % _SHARDS:02x}" / key
+        return self.folder / f"{int(key, 16) % self.shards:02x}" / key
 
 
 def _checksum(key: str, content: bytes) -> bytes:

@@ -13,8 +13,12 @@ def print_project(
     archives: Sequence[str],
     libraries: Sequence[str],
     embedded: str | None,
+    scripts: Sequence[str] = (),
 ) -> str:
-    """`kernels` and `others` are files to build, `libraries` are linker flags, and `embedded` is a file to embed."""
+    """`kernels` and `others` are files to build, `libraries` are linker flags, and `embedded` is a file to embed.
+
+    `scripts` are CMake files that add to the library.
+    """
     library, folder = f"{name}_library", "${CMAKE_CURRENT_SOURCE_DIR}"
     files = [*others, *(file for tier in kernels.values() for file in tier)]
     lowest = next(iter(kernels))
@@ -37,6 +41,7 @@ def print_project(
             f'    COMPILE_DEFINITIONS "TK_WEIGHTS_FILE=\\"{folder}/{embedded}\\"")',
         ]
     lines += [
+        *(f"include({_in_folder(script)})" for script in scripts),
         "",
         f"add_executable({name}_example EXCLUDE_FROM_ALL example.c)",
         f"target_link_libraries({name}_example PRIVATE {library})",

@@ -139,7 +139,7 @@ def _subgraph(subgraph: Subgraph) -> str:
     code = [subgraph.offset, len(subgraph.code), f"{_checksum(subgraph.code)}u"]
     buffers, sizes = _list("tk_location", [*map(print_location, subgraph.buffers)]), _list("tk_slot", subgraph.sizes)
     fields = [c_string(subgraph.provider), *code, len(subgraph.buffers), len(subgraph.sizes), buffers, sizes]
-    return f"{{{', '.join(map(str, fields))}}}"
+    return f"{{{', '.join(map(str, fields))}, {subgraph.result_bytes}}}"
 
 
 def _checksum(code: bytes) -> int:

@@ -2,8 +2,9 @@
 
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.providers.provider import Provider
+from tensorkiln.compiler.providers.tensorrt import TensorRt
 
-_BY_NAME: dict[str, type[Provider]] = {}
+_BY_NAME: dict[str, type[Provider]] = {TensorRt.name: TensorRt}
 
 
 def providers_for(options: Options) -> list[Provider]:

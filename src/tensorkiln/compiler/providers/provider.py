@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
     from tensorkiln.compiler.options import Options
-    from tensorkiln.frontend.source import Source
+    from tensorkiln.frontend.protocol import Frontend
     from tensorkiln.fusion.group import Group
     from tensorkiln.graph.graph import Graph
     from tensorkiln.graph.rewrite import NearMiss
@@ -21,14 +21,17 @@ class Provider:
     options: Options
     name: ClassVar[str]
 
-    def take_subgraphs(self, source: Source, graph: Graph) -> list[NearMiss]:
-        """Put `Offloaded` nodes in the place of parts of a graph that has just been imported."""
-        return []
+    def take_subgraphs(self, frontend: Frontend, load: Callable[[Frontend], Graph]) -> tuple[Frontend, list[NearMiss]]:
+        """The model, with parts that import as `Offloaded` nodes. `load` imports one with the user's options."""
+        return frontend, []
 
     def take_groups(self, groups: Sequence[Group]) -> tuple[Sequence[Group], list[NearMiss]]:
         """The same groups, with its name on those that it has kernels for."""
         return groups, []
 
     def bundle_files(self, name: str) -> dict[str, bytes]:
-        """What a C program needs beside the library of the model with this name, to run its subgraphs."""
+        """What a C program needs beside the library of the model with this name, to run its subgraphs.
+
+        A bundle's CMake project includes those whose names end in `.cmake`.
+        """
         return {}

@@ -44,7 +44,7 @@ _MOST_QUESTIONS = 8
 """So does each `IsItOne`. Past this many, the answer is no, and a run with a size of 1 is refused."""
 HIGHEST_RANK = 16
 """NumPy, which folds constants, broadcasts up to 32 axes, and operators such as Tile double the rank on the way."""
-_STANDARD_DOMAINS = ("", "ai.onnx")
+STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 Binding: TypeAlias = Carried | pb.TensorProto | pb.SparseTensorProto | Unknown | None
@@ -78,10 +78,14 @@ def import_onnx(
     *,
     seed_input: str | None = None,
     shapes_output: Callable[[str], str] | None = None,
+    first: Sequence[str] = (),
+    values: dict[str, Value] | None = None,
 ) -> Graph:
     """With `seed_input`, a model that draws random numbers gets a last int64 input of that name, which varies them.
 
     With `shapes_output`, a sequence may be an output. It gives its elements, and its shapes under that second name.
+    The values named in `first` are imported before any other, and so before any node that puts the rest in branches.
+    `values` is filled with the tensors outside all branches, by name. Some are no longer in the graph.
     """
     wanted = _wanted_outputs(model.graph, outputs)
     if not all(isinstance(name, str) and name for name in (*wanted, *(value.name for value in model.graph.input))):
@@ -93,7 +97,7 @@ def import_onnx(
     importer.add_inputs(model.graph.input, options, scope)
     try:
         with importer.refusals.reporting():
-            results = importer.import_nodes(model.graph.node, wanted, scope)
+            results = importer.import_nodes(model.graph.node, wanted, scope, first)
     except UnsupportedError as error:
         if others := [name for name in wanted if isinstance(scope.names.get(name), Value)]:
             raise type(error)(f"{error}\nTo compile only what does not need that, pass outputs={others}") from None
@@ -111,6 +115,8 @@ def import_onnx(
             importer.graph.add_output(shapes_output(name), packed.shapes)
             value = packed.elements
         importer.graph.add_output(name, value)
+    if values is not None:
+        values |= {name: value for name, value in scope.names.items() if isinstance(value, Value)}
     return importer.graph
 
 
@@ -125,11 +131,11 @@ def _wanted_outputs(graph: pb.GraphProto, outputs: Iterable[str] | None) -> list
 
 
 def _standard_opset(imports: Iterable[pb.OperatorSetIdProto]) -> int | None:
-    return max((entry.version for entry in imports if entry.domain in _STANDARD_DOMAINS), default=None)
+    return max((entry.version for entry in imports if entry.domain in STANDARD_DOMAINS), default=None)
 
 
-def _qualified_name(node: pb.NodeProto) -> str:
-    return node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
+def qualified_name(node: pb.NodeProto) -> str:
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
 
 
 class _Importer:
@@ -165,8 +171,10 @@ class _Importer:
                     declared[value.name] = read_input(value)
         scope.names.update(options.bind(self.graph, list(declared.values())))
 
-    def import_nodes(self, nodes: Iterable[pb.NodeProto], wanted: Sequence[str], scope: _Scope) -> list[Carried]:
-        needed = needed_nodes(nodes, wanted, scope.names)
+    def import_nodes(
+        self, nodes: Iterable[pb.NodeProto], wanted: Sequence[str], scope: _Scope, first: Sequence[str] = ()
+    ) -> list[Carried]:
+        needed = needed_nodes(nodes, [*first, *wanted], scope.names)
         used = {*wanted, *(name for node in needed for name in names_read(node))}
         for place, node in enumerate(needed):  # noqa: B007 (it is read after a break)
             results: dict[str, Binding] = dict.fromkeys(node.output, Unknown.REFUSED)
@@ -218,7 +226,7 @@ class _Importer:
     def _translate(self, node: pb.NodeProto, scope: _Scope) -> Sequence[Carried | Withheld | None]:
         attributes = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
         given = {name: attribute for name, attribute in attributes.items() if attribute is not None}
-        if custom := self._custom.get(_qualified_name(node)):
+        if custom := self._custom.get(qualified_name(node)):
             plain = {name: plain_attribute(attribute) for name, attribute in given.items()}
             return custom._translate(self.graph, tensors_only(self._read(node.input, scope), "its inputs"), plain)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
@@ -248,7 +256,7 @@ class _Importer:
                 raise UnsupportedError(f"{ML_DOMAIN} is implemented only up to opset {NEWEST_ML_OPSET}")
             return ML_OPERATORS[node.op_type], self._ml_opset
         contrib = CONTRIB_OPERATORS.get((node.domain, node.op_type))
-        if node.domain not in _STANDARD_DOMAINS and not contrib:
+        if node.domain not in STANDARD_DOMAINS and not contrib:
             raise UnsupportedError(f"this operator of the domain {node.domain!r} is not implemented; see operators=")
         if scope.opset is None:
             raise ModelError("the model names no opset for the standard operators")

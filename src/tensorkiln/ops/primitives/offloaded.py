@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from tensorkiln.core.dtypes import BOOL, Array
 from tensorkiln.core.errors import UnsupportedError
@@ -25,12 +24,8 @@ class Offloaded(Op):
     """Those of its results."""
     arguments: Shape
     """The sizes that the provider's `prepare` gets. None may depend on the data."""
-    build: Callable[[], bytes]
-    """Makes what the provider's `open` gets. That may take long, and `inspect` does without it."""
-
-    @cached_property
-    def code(self) -> bytes:
-        return self.build()
+    code: bytes
+    """What the provider's `open` gets."""
 
     @property
     def name(self) -> str:

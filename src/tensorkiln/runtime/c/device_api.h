@@ -8,23 +8,29 @@ extern "C" {
 #ifndef TENSORKILN_PROVIDER_VERSION
 #define TENSORKILN_PROVIDER_VERSION 1
 
+/* How a provider's function ended. It starts as a failure, so that a function that is cut short counts as one. */
+typedef struct tensorkiln_outcome {
+    tensorkiln_status status;
+    char message[512];
+} tensorkiln_outcome;
+
 /* Runs the subgraphs that --offload gave to one provider. Each function is called with the model's CUDA context
- * current, and returns NULL, or else why it failed. That text is copied at once. */
+ * current. While a subgraph's results have no elements, it is neither prepared nor run. */
 typedef struct tensorkiln_provider {
     int32_t version; /* TENSORKILN_PROVIDER_VERSION */
     const char *name;
     void *user;
     /* For each subgraph, when a model is opened. The code stays where it is until the model is closed. */
-    const char *(*open)(void *user, const void *code, size_t size, void **subgraph);
+    void (*open)(void *user, const void *code, size_t size, void **subgraph, tensorkiln_outcome *outcome);
     void (*close)(void *subgraph);
     /* For each subgraph of each context. One thread uses an instance at a time. */
-    const char *(*create)(void *subgraph, void **instance);
+    void (*create)(void *subgraph, void **instance, tensorkiln_outcome *outcome);
     void (*destroy)(void *instance);
     /* Gets the sizes that the provider asked for when compiling, and says how much device memory a run needs. */
-    const char *(*prepare)(void *instance, const int64_t *sizes, size_t *workspace_size);
+    void (*prepare)(void *instance, const int64_t *sizes, size_t *workspace_size, tensorkiln_outcome *outcome);
     /* Puts a run in the stream. The buffers are its operands and then its results. All the addresses are on the device,
-     * and multiples of 256. The workspace keeps no content between runs. */
-    const char *(*run)(void *instance, void *const *buffers, void *workspace, void *stream);
+     * and multiples of 256. The workspace is never NULL, and keeps no content between runs. */
+    void (*run)(void *instance, void *const *buffers, void *workspace, void *stream, tensorkiln_outcome *outcome);
 } tensorkiln_provider;
 
 #endif

@@ -28,6 +28,7 @@ typedef struct {
     int32_t buffer_count, size_count;
     const tk_location *buffers;
     const tk_slot *sizes;
+    tk_slot results_size; /* Where it is 0, the provider is not called. */
 } tk_subgraph;
 
 typedef struct {

@@ -161,6 +161,10 @@ int main(int argc, char **argv) {
 #ifdef NAME_FREESTANDING
     open_in_own_memory(find_weights(argv[0]), &model, &context);
 #else
+#ifdef NAME_TENSORRT
+    extern const tensorkiln_provider NAME_tensorrt; /* in NAME_tensorrt.cpp */
+    check(NAME_set_provider(&NAME_tensorrt), "provider");
+#endif
     check(NAME_pool_create(THREADS, &pool), "pool");
     char why[1024];
     tensorkiln_open_options options = {.pool = pool, .message = why, .message_size = sizeof why};

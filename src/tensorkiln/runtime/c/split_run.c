@@ -42,6 +42,9 @@ static void tk_run_subgraph(tk_calls *calls, const NAME_context *context, int32_
     const tk_subgraph *subgraph = &NAME_device_plan.subgraphs[number];
     const tk_instance *instance = &job->instances[number];
     tk_buffers buffers = tk_buffers_of(context);
+    /* A provider may be the host's own code, as in Python, which a pending signal would cut short. */
+    if (context->should_stop && context->should_stop(context->should_stop_user)) tk_job_cancel(context->job, true);
+    if (tk_job_is_cancelled(context->job) || !context->values[subgraph->results_size]) return;
     for (int32_t i = 0; i < subgraph->buffer_count; i++) {
         tk_place place = tk_locate(&buffers, context->values, subgraph->buffers[i]);
         instance->buffers[i] = (void *)((uintptr_t)place.buffer + place.offset);

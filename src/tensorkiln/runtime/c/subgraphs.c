@@ -38,15 +38,18 @@ static const tensorkiln_provider *tk_provider_of(int32_t number) {
     return entry ? *entry : NULL;
 }
 
-/* A `reason` of NULL is no failure. */
 static void tk_blame_provider(tk_calls *calls, int32_t number, tensorkiln_status status, const char *reason) {
-    if (reason && tk_fail(calls, status, NAME_device_plan.subgraphs[number].provider))
+    if (status != TENSORKILN_OK && tk_fail(calls, status, NAME_device_plan.subgraphs[number].provider))
         tk_say(calls, ": "), tk_say(calls, reason);
 }
 
 #define TK_PROVIDER_CALL(number, function, ...)                                                                        \
-    if (calls->status == TENSORKILN_OK)                                                                                \
-    tk_blame_provider(calls, number, TENSORKILN_DEVICE_FAILED, tk_provider_of(number)->function(__VA_ARGS__))
+    do {                                                                                                               \
+        tensorkiln_outcome outcome = {TENSORKILN_DEVICE_FAILED, "its " #function " was cut short"};                    \
+        if (calls->status == TENSORKILN_OK) tk_provider_of(number)->function(__VA_ARGS__, &outcome);                   \
+        outcome.message[sizeof outcome.message - 1] = '\0';                                                            \
+        tk_blame_provider(calls, number, outcome.status, outcome.message);                                             \
+    } while (0)
 
 /* Fletcher's second sum. Damaged weights only give wrong numbers, but a provider may crash on damaged code.
  * The pool has zeros after the code, up to a whole word. */
@@ -79,10 +82,8 @@ static void tk_subgraphs_open(tk_calls *calls, NAME_model *model) {
     model->subgraphs = tk_allocate(NAME_device_plan.subgraph_count * sizeof(void *));
     if (!model->subgraphs) tk_fail(calls, TENSORKILN_NO_RESOURCES, "");
     for (int32_t i = 0; i < NAME_device_plan.subgraph_count && calls->status == TENSORKILN_OK; i++) {
-        const tensorkiln_provider *provider = tk_provider_of(i);
         size_t size = (size_t)NAME_device_plan.subgraphs[i].size;
-        const char *reason = provider->open(provider->user, tk_code_of(model, i), size, &model->subgraphs[i]);
-        tk_blame_provider(calls, i, TENSORKILN_NO_DEVICE, reason);
+        TK_PROVIDER_CALL(i, open, tk_provider_of(i)->user, tk_code_of(model, i), size, &model->subgraphs[i]);
     }
 }
 
@@ -122,6 +123,7 @@ static size_t tk_instances_prepare(tk_calls *calls, const tk_instance *instances
     for (int32_t i = 0; i < NAME_device_plan.subgraph_count; i++) {
         const tk_subgraph *subgraph = &NAME_device_plan.subgraphs[i];
         size_t size = 0;
+        if (!values[subgraph->results_size]) continue;
         for (int32_t n = 0; n < subgraph->size_count; n++) instances[i].sizes[n] = values[subgraph->sizes[n]];
         TK_PROVIDER_CALL(i, prepare, instances[i].handle, instances[i].sizes, &size);
         if (size > most) most = size;
