@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from tensorkiln.codegen.text import device_prelude
+from tensorkiln.codegen.text import cuda_module, device_prelude
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import Compilation, compile_model
 from tensorkiln.runtime.model import Model
@@ -30,13 +30,12 @@ def spilled_bytes(compilation: Compilation) -> int:
     """In any of the target's architectures."""
     sources = {routine.source for each in compilation.planned.step_groups for routine in each.kernel.routines}
     architectures, prelude = compilation.target.architectures, device_prelude("cuda")
-    return sum(
-        nvrtc.compile_cuda(f"{prelude}\n{text}", each).spilled_bytes for text in sources for each in architectures
-    )
+    modules = [cuda_module(prelude, text) for text in sources]
+    return sum(nvrtc.compile_cuda(module, each).spilled_bytes for module in modules for each in architectures)
 
 
-def check(file: Path, target: str, precision: str) -> bool:
-    options = Options(target=target, precision=precision)
+def check(file: Path, options: Options) -> bool:
+    precision = options.precision
     compilation = compile_model(file, options)
     feed = complete_inputs(compilation.bundle.manifest, {})
     with Model(compilation.bundle) as model, emulator.recording() as launches:
@@ -63,12 +62,13 @@ def main() -> int:
     parser.add_argument("files", nargs="+", type=Path, metavar="MODEL", help="an ONNX file")
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--precision", choices=TOLERANCES, action="append")
+    parser.add_argument("--offload", choices=["cutlass"], action="append")
     arguments = parser.parse_args()
     emulator.install()
     columns = f"Error | In mma | Spills | Conflicts in loops | Under {FULL_GRID} blocks | Most threads in those"
     print(f"| Model | Precision | {columns} |\n{'|---' * 8}|")
     are_right = [
-        check(file, arguments.target, precision)
+        check(file, Options(target=arguments.target, precision=precision, offload=arguments.offload))
         for file in arguments.files
         for precision in arguments.precision or TOLERANCES
     ]

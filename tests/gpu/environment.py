@@ -51,6 +51,7 @@ has_opencl = ctypes.util.find_library("OpenCL") and any(Path("/etc/OpenCL/vendor
 needs_opencl = pytest.mark.skipif(not has_opencl, reason="no OpenCL driver")
 needs_oclgrind = pytest.mark.skipif(not OCLGRIND.exists(), reason="Oclgrind is not installed")
 needs_cuda_wheels = pytest.mark.skipif(not importlib.util.find_spec("nvidia"), reason="NVIDIA's wheels are missing")
+needs_cutlass = pytest.mark.skipif(not importlib.util.find_spec("cutlass_library"), reason="CUTLASS is not installed")
 needs_ziglang = pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="CC cannot build this")
 needs_nvidia_gpu = pytest.mark.skipif(not has_nvidia_gpu(), reason="no NVIDIA GPU, and the emulator will not do")
 DEVICES = [pytest.param("opencl", marks=needs_opencl), pytest.param("cuda", marks=pytest.mark.cuda)]

@@ -10,7 +10,7 @@ import pytest
 from gpu.environment import cuda_driver
 from kernel.direct_calls import CANARY
 from tensorkiln.codegen.gpu.functions import device_function
-from tensorkiln.codegen.text import device_prelude
+from tensorkiln.codegen.text import cuda_module, device_prelude
 from tensorkiln.graph.types import Dimensions
 from tensorkiln.kernel.lowering import lower
 from tensorkiln.kernel.threads import for_threads
@@ -26,7 +26,7 @@ class _Kernel:
         self.kernel = lower(schedule)
         self.functions = [for_threads(function) for function in self.kernel.functions]
         self.printed = [device_function(function, "test") for function in self.functions]
-        self.source = device_prelude(self.device) + "".join({each.symbol: each.text for each in self.printed}.values())
+        self.texts = {each.symbol: each.text for each in self.printed}
 
     def __call__(self, arrays, sizes, shape):
         dimensions, memory = Dimensions(sizes), {}
@@ -37,7 +37,7 @@ class _Kernel:
             if tensor := self.kernel.arguments.get(buffer):
                 self.kernel.layouts[buffer].pack(np.asarray(arrays[tensor]), raw[MARGIN:].view(buffer.dtype.numpy))
         launches = [
-            (function, printed.symbol, blocks, dimensions.shape(function.sizes))
+            (function, printed.symbol, blocks, dimensions.shape([function.bindings.get(x, x) for x in function.sizes]))
             for function, printed in zip(self.functions, self.printed, strict=True)
             if (blocks := dimensions.size(function.tasks))
         ]
@@ -56,10 +56,9 @@ def _opencl():
 
 
 class OpenClKernel(_Kernel):
-    device = "opencl"
-
     def __init__(self, schedule):
         super().__init__(schedule)
+        self.source = device_prelude("opencl") + "".join(self.texts.values())
         cl, queue = _opencl()
         program = cl.Program(queue.context, self.source).build()
         self._entries = {each.symbol: cl.Kernel(program, each.symbol) for each in self.printed}
@@ -86,26 +85,33 @@ def _call(name, *arguments):
 
 
 class CudaKernel(_Kernel):
-    device = "cuda"
-
     def __init__(self, schedule, architecture=80, edit=lambda source: source):
         super().__init__(schedule)
-        self.ptx = nvrtc.compile_cuda(edit(self.source), architecture, ptx_only=True).ptx
+        # CUTLASS's kernels are slow to compile, so each has a module that the cache can find again.
+        apart = {symbol: text for symbol, text in self.texts.items() if "TK_CUTLASS" in text}
+        together = "".join(text for symbol, text in self.texts.items() if symbol not in apart)
+        sources = {symbol: cuda_module(device_prelude("cuda"), apart.get(symbol, together)) for symbol in self.texts}
+        self._modules = {
+            symbol: nvrtc.compile_cuda(edit(source), architecture, ptx_only=True).ptx
+            for symbol, source in sources.items()
+        }
+        self.ptx = b"".join(dict.fromkeys(self._modules.values()))
 
     def run(self, launches, memory, output):
-        context, module, pinned = c_void_p(), c_void_p(), c_void_p()
+        context, pinned, modules = c_void_p(), c_void_p(), {ptx: c_void_p() for ptx in self._modules.values()}
         addresses = {buffer: c_uint64() for buffer in memory}
         _call("cuInit", 0)
         _call("cuDevicePrimaryCtxRetain", byref(context), 0)
         _call("cuCtxPushCurrent_v2", context)
         try:
-            _call("cuModuleLoadData", byref(module), self.ptx)
+            for ptx, module in modules.items():
+                _call("cuModuleLoadData", byref(module), ptx)
             for buffer, raw in memory.items():
                 _call("cuMemAlloc_v2", byref(addresses[buffer]), c_size_t(raw.size))
                 _call("cuMemcpyHtoDAsync_v2", addresses[buffer], c_void_p(raw.ctypes.data), c_size_t(raw.size), None)
             for function, symbol, blocks, sizes in launches:
                 places = [part for buffer in function.buffers for part in (addresses[buffer], c_uint64(MARGIN))]
-                self._launch(module, function, symbol, blocks, [*places, *map(c_int32, sizes)])
+                self._launch(modules[self._modules[symbol]], function, symbol, blocks, [*places, *map(c_int32, sizes)])
             result = memory[output]
             _call("cuMemHostAlloc", byref(pinned), c_size_t(result.size), 0)
             _call("cuMemcpyDtoHAsync_v2", pinned, addresses[output], c_size_t(result.size), None)
@@ -115,7 +121,8 @@ class CudaKernel(_Kernel):
             cuda_driver().cuMemFreeHost(pinned)
             for address in addresses.values():
                 cuda_driver().cuMemFree_v2(address)
-            cuda_driver().cuModuleUnload(module)
+            for module in modules.values():
+                cuda_driver().cuModuleUnload(module)
             cuda_driver().cuCtxPopCurrent_v2(byref(context))
             cuda_driver().cuDevicePrimaryCtxRelease_v2(0)
 

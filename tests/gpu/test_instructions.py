@@ -1,6 +1,5 @@
 """The meaning of instructions, against NumPy and CUTLASS. On a GPU, these check what the emulator is held to."""
 
-import importlib.metadata
 import re
 from functools import cache
 from pathlib import Path
@@ -10,18 +9,12 @@ import numpy as np
 import pytest
 
 from gpu.cuda_kernel import launch
+from gpu.environment import needs_cutlass
 from tensorkiln.toolchain import nvrtc
-from tensorkiln.toolchain.cache import Cache, key_of
 
 pytestmark = pytest.mark.cuda
 
 COUNT = 1024
-_HEADERS = {
-    "nvidia-cutlass": "cutlass_library/source/include",
-    "nvidia-cuda-runtime-cu12": "nvidia/cuda_runtime/include",
-    "nvidia-cuda-cccl-cu12": "nvidia/cuda_cccl/include",
-    "nvidia-cuda-nvcc-cu12": "nvidia/cuda_nvcc/include",
-}
 
 
 def signed(value, bits):
@@ -233,17 +226,10 @@ def test_atomics_in_a_grid_of_three_axes():
 
 @cache
 def cutlass_ptx():
-    try:
-        wheels = {importlib.metadata.distribution(name): folder for name, folder in _HEADERS.items()}
-    except importlib.metadata.PackageNotFoundError as error:
-        pytest.skip(f"{error.name} is not installed")
-    flags = ["--gpu-architecture=compute_80", "-std=c++17", "-default-device", "-DNDEBUG"]
-    flags += [f"-I{wheel.locate_file(folder)}" for wheel, folder in wheels.items()]
-    source = Path(__file__).with_name("cutlass_products.cu").read_text()
-    key = key_of(source, *flags, *(wheel.version for wheel in wheels))
-    return Cache.default().get_or_make(key, lambda: nvrtc._compile(source, flags)[1])
+    return nvrtc.compile_cuda(Path(__file__).with_name("cutlass_products.cu").read_text(), 80, ptx_only=True).ptx
 
 
+@needs_cutlass
 def test_cutlass_multiplies_matrices():
     """One test, so that one process compiles them. Sums of these whole numbers are exact in any order."""
     random = np.random.default_rng(0)

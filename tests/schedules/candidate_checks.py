@@ -100,14 +100,17 @@ class GraphBuilder:
 
 
 class ScheduledGraph:
-    def __init__(self, builder, result, wanted="", kernel=PendingKernel, rules=()):
-        """Where some of a group's candidates have `wanted` in their label, one of those is taken."""
+    def __init__(self, builder, result, wanted="", kernel=PendingKernel, rules=(), place=lambda groups: groups):
+        """Where some of a group's candidates have `wanted` in their label, one of those is taken.
+
+        `place` may give some of the groups to a provider.
+        """
         builder.graph.add_output("y", result)
         builder.graph.prune()
         if rules:
             rewrite(builder.graph, rules)
         self.builder, self.kernels, self.labels = builder, [], []
-        for group in fuse(builder.graph, not builder.target.device, CACHE_BYTES * (wanted == "chain"))[0]:
+        for group in place(fuse(builder.graph, not builder.target.device, CACHE_BYTES * (wanted == "chain"))[0]):
             operands = Operands(group)
             options = backend_for(builder.target).candidates(operands, set(Technique))
             options = [option for option in options if wanted in option.label] or options

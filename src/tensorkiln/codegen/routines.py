@@ -59,7 +59,7 @@ def _routines(
             printed.text,
             reads=tuple(map(operand, read)),
             writes=operand(written),
-            sizes=function.sizes,
+            sizes=tuple(function.bindings.get(size, size) for size in function.sizes),
             tasks=function.tasks * is_chosen,
             scratch_bytes=function.scratch_bytes,
             runs_once=written in fixed,

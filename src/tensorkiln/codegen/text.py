@@ -32,6 +32,12 @@ def device_prelude(device: str) -> str:
     return "".join((Path(__file__).parent / f"gpu/prelude_{name}.h").read_text() for name in names)
 
 
+def cuda_module(prelude: str, kernel: str) -> str:
+    """Only a kernel that calls CUTLASS gets its headers, which take seconds to read."""
+    library = (Path(__file__).parent / "gpu/prelude_cutlass.h").read_text() if "TK_CUTLASS_" in kernel else ""
+    return f"{library}{prelude}\n{kernel}"
+
+
 def prelude(target: Target | None = None) -> str:
     """What goes above the kernels in each C file, by default for a 64-bit CPU with vectors."""
     names = ["prelude"]

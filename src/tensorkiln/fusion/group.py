@@ -23,6 +23,7 @@ from tensorkiln.ops.primitives.reindex import Reindex
 
 HOST = "cpu"
 """The provider of last resort for a GPU target."""
+CUTLASS = "cutlass"
 
 
 def reduces(value: Value) -> bool:
@@ -95,6 +96,7 @@ class Group:
             sorted((symbol.name, symbol.low, str(symbol.high), typical(symbol)) for symbol in self.dimensions),
             [(str(x.type), str(x.op) if is_literal(x) else x.data is None) for x in self.inputs],
             [(repr(x.op), x.shape, x in self.epilogue, *map(numbers.__getitem__, x.operands)) for x in self.members],
+            *[self.provider] * bool(self.provider),  # It has other candidates, and so tuning records of its own.
         )
         return hashlib.sha256(ascii(description).encode()).hexdigest()[:24]
 

@@ -16,7 +16,7 @@ from typing import TypeAlias
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.gpu import Gpu
 from tensorkiln.core.indexing import flatten, unflatten
-from tensorkiln.core.symbolic import Size, Substitution, Symbol, at_most, highest, index, product, round_up
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, at_most, highest, index, product, round_up, symbol
 from tensorkiln.kernel.algorithm import Monoid, Stage, Tensor, axes_of, extent_of
 from tensorkiln.kernel.expr import Expr, Load, Read, transform
 from tensorkiln.kernel.long_sums import Blocks, Carry, by_length
@@ -25,6 +25,8 @@ from tensorkiln.kernel.storage import Storage
 
 WIDEST_ACCESS_BYTES = 16
 """What one thread moves in one instruction. Every buffer starts on a multiple of it."""
+_LARGEST_ARGUMENT = 2**31 - 2048
+"""An index below it is still printed with 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,13 @@ class Array:
 
 
 class BlockProgram:
-    def __init__(self, gpu: Gpu, threads: int, grid: Mapping[str, Size]) -> None:
+    def __init__(self, gpu: Gpu, threads: int, grid: Mapping[str, Size], grid_as_arguments: bool = False) -> None:
         """`grid` has the extents of the blocks' coordinates. The last varies fastest."""
         self.gpu, self.threads, self.tasks = gpu, threads, product(grid.values())
-        self.task, self.thread = index("task", self.tasks), index("thread", threads)
+        self.bindings: dict[Symbol, Size] = {}
+        if grid_as_arguments:
+            grid = {name: self.argument(extent) for name, extent in grid.items()}
+        self.task, self.thread = index("task", product(grid.values())), index("thread", threads)
         self.shared_bytes = self._shared_in_use = 0
         self._blocks: list[list[Statement]] = [[]]
         self.block = self.coordinates(self.task, grid)
@@ -90,6 +95,12 @@ class BlockProgram:
     @property
     def body(self) -> Block:
         return (For(self.thread, self.threads, LoopKind.THREAD, 1, tuple(self._blocks[0])),)
+
+    def argument(self, size: Size) -> Symbol:
+        """Stands for a size that the host passes, so that the code is the same whatever that is."""
+        made = symbol(f"passed.{len(self.bindings):02}", -(not at_most(0, size)) * _LARGEST_ARGUMENT, _LARGEST_ARGUMENT)
+        self.bindings[made] = size
+        return made
 
     def emit(self, *statements: Statement) -> None:
         self._blocks[-1] += statements

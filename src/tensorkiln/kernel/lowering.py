@@ -93,7 +93,7 @@ def lower(schedule: Schedule) -> Kernel:
             return _FunctionBuilder(schedule, placement, names).build(stage, storage)
         program = schedule.programs[stage](Formulas(placement.expand, storage))
         function = _function(stage, storage, program.task, program.tasks, program.shared_bytes, program.body)
-        return replace(function, threads=program.threads)
+        return replace(function, threads=program.threads, bindings=program.bindings)
 
     arguments = {storage[tensor].buffer: tensor for tensor in inputs}
     layouts = {storage[tensor].buffer: storage[tensor].layout for tensor in inputs}

@@ -34,8 +34,9 @@ def format_functions(names: Mapping[Function, str]) -> str:
 
 def format_function(function: Function, name: str) -> str:
     *read, written = map(_declaration, function.buffers)
+    sizes = (f"{x} = {function.bindings[x]}" if x in function.bindings else str(x) for x in function.sizes)
     lines = [
-        f"{name}({', '.join([*read, *map(str, function.sizes)])}) -> {written}:",
+        f"{name}({', '.join([*read, *sizes])}) -> {written}:",
         f"  parallel {function.task} < {function.tasks}:",
         *(f"  {line}" for line in _indented(function.body)),
     ]
@@ -79,6 +80,7 @@ def _lines(statement: Statement) -> Iterator[str]:
             yield "barrier"
         case Intrinsic():
             arguments = [*map(str, statement.numbers), *(f"&{_format_node(place, [])}" for place in statement.places)]
+            arguments += map(str, statement.sizes)
             tests = _predicate(statement.margins or ())
             yield f"{statement.name}({', '.join(arguments)}){f' if {tests}' if tests else ''}"
         case _:

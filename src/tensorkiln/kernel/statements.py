@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TypeAlias
 
@@ -163,6 +163,8 @@ class Intrinsic:
     """The first element that it writes, and then that of each operand."""
     margins: tuple[Size, ...] | None = None
     """If it takes a predicate: that holds where none of these is negative."""
+    sizes: tuple[Size, ...] = ()
+    """Integers that need not be constant. They follow the places."""
 
 
 AWAIT_EARLIER_KERNELS = Intrinsic("await_earlier_kernels")
@@ -185,6 +187,8 @@ class Function:
     body: Block
     threads: int = 0
     """On a GPU: how many run each task."""
+    bindings: Mapping[Symbol, Size] = field(default_factory=dict)
+    """What to pass for those of `sizes` that are no dimensions of the model."""
 
 
 def when(margins: Sequence[Size], block: Block, is_guard: bool = False) -> Block:
@@ -245,7 +249,8 @@ def free_symbols(block: Block) -> set[Symbol]:
             case StartPrefetch():
                 free |= symbols_of(statement.offset)
             case Intrinsic():
-                free = free.union(*(x.symbols for x in statement.places), *map(symbols_of, statement.margins or ()))
+                sizes = (*statement.sizes, *(statement.margins or ()))
+                free = free.union(*(x.symbols for x in statement.places), *map(symbols_of, sizes))
     return free
 
 

@@ -132,9 +132,9 @@ class _Verifier:
                 assert self._function.threads, "a barrier is in a function for a CPU"
                 assert not scope.is_divergent, "a barrier is where only some threads may reach it"
                 self._used_since_barrier.clear()
-            case Intrinsic(name, _, places, margins):
+            case Intrinsic(name, _, places, margins, sizes):
                 assert self._function.threads, f"the intrinsic {name} is in a function for a CPU"
-                _check_sizes(scope, *margins or ())
+                _check_sizes(scope, *sizes, *margins or ())
                 for place in places[1:]:
                     self._value(place, scope.when(*margins or ()))
                 for place in places[:1]:

@@ -63,6 +63,8 @@ class KernelFamily(ABC, Generic[Config]):
     """One way to compute one fused group."""
 
     name: ClassVar[str]
+    is_preferred: ClassVar[bool] = False
+    """The user has asked for it, so only a measurement can put another family in its place."""
     target: Target
     epilogue: Epilogue
 

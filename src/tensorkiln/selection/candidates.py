@@ -54,7 +54,9 @@ def schedule_group(
 
     One that cannot be scheduled gives way to the next. That is a fault of its family, so the verifier reports it.
     """
-    preferred = sorted(options, key=lambda option: (label is not None and option.label != label, option.cycles))
+    preferred = sorted(
+        options, key=lambda x: (label is not None and x.label != label, not x.family.is_preferred, x.cycles)
+    )
     failures: list[tuple[Candidate, ScheduleError]] = []
     for candidate in chain(preferred, last_resort):
         try:

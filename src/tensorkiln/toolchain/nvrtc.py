@@ -15,6 +15,7 @@ from pathlib import Path
 
 from tensorkiln.core.errors import ToolchainError
 from tensorkiln.core.target import Target
+from tensorkiln.toolchain import cutlass
 from tensorkiln.toolchain.cache import Cache, key_of
 from tensorkiln.toolchain.process import LINES_OF_DIAGNOSTICS
 
@@ -67,12 +68,13 @@ def compile_all(
 
 def compile_cuda(source: str, architecture: int, ptx_only: bool = False) -> Compiled:
     flags = (f"--gpu-architecture={'compute' if ptx_only else 'sm'}_{architecture}", *_FLAGS)
-    key = key_of(f"NVRTC of {_file().stat().st_size} bytes", *flags, source)
+    headers = cutlass.headers() if cutlass.is_included_by(source) else cutlass.Headers((), ())
+    key = key_of(f"NVRTC of {_file().stat().st_size} bytes", *flags, *headers.identity, source)
 
     def make() -> bytes:
         if architecture in _LATER_ARCHITECTURES and _version() < (first := _LATER_ARCHITECTURES[architecture][0]):
             raise ToolchainError(f"sm_{architecture} needs NVRTC {first[0]}.{first[1]}, and {_file()} is older")
-        return pickle.dumps(_compile(source, flags))
+        return pickle.dumps(_compile(source, (*flags, *headers.flags)))
 
     # The cache also supplies the machine code that is about to run, so it is trusted already.
     cubin, ptx, report = pickle.loads(Cache.default().get_or_make(key, make))

@@ -73,6 +73,7 @@ class _DevicePrinter(FunctionPrinter):
 
     def _intrinsic(self, call: Intrinsic) -> None:
         arguments = [*map(str, call.numbers), *map(self._values.address, call.places)]
+        arguments += map(self._scopes.size, call.sizes)
         if call.margins is not None:
             arguments.append(" && ".join(f"{self._scopes.size(margin)} >= 0" for margin in call.margins) or "1")
         self._scopes.line(f"TK_{call.name.upper()}" + (f"({', '.join(arguments)});" if arguments else ";"))

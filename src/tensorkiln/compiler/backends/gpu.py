@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tensorkiln.codegen.gpu.tables import Code, print_device_tables
-from tensorkiln.codegen.text import device_prelude, prelude
+from tensorkiln.codegen.text import cuda_module, device_prelude, prelude
 from tensorkiln.codegen.tiers import Tier, qualified
 from tensorkiln.compiler.backends.backend import Backend, LibraryCode
 from tensorkiln.compiler.options import Options
@@ -79,9 +79,9 @@ class GpuBackend(Backend):
         return sides.needs_host(graph, groups)
 
     def families(self, operands: Operands, techniques: Set[Technique]) -> Iterable[KernelFamily[Any]]:
-        from tensorkiln.selection.gpu import gpu_family
+        from tensorkiln.selection.gpu import gpu_families
 
-        return [gpu_family(operands, self.target)]
+        return gpu_families(operands, self.target)
 
     def finish_function(self, function: Function) -> Function:
         from tensorkiln.kernel.threads import for_threads
@@ -134,7 +134,7 @@ class CudaBackend(GpuBackend):
         with progress.phase("compile CUDA"):
             report = partial(progress.report, "compile CUDA", total=len(functions))
             kernels = nvrtc.compile_all(
-                [f"{prelude}\n{text}" for text in functions], self.target, usable_cpus(), report
+                [cuda_module(prelude, text) for text in functions], self.target, usable_cpus(), report
             )
         machine_code, text, release = [], [], nvrtc.major_release()
         for number, architecture in reversed(list(enumerate(self.target.architectures))):

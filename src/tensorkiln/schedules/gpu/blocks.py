@@ -56,7 +56,7 @@ class Blocks(Streaming):
             return None
         s, consumers = schedule_with_consumers(self.epilogue.joined(self.core))
         own = self.scheduler(s, {stage.name: stage for stage in s.stages}, self.target)
-        return self._completed(s, consumers, own, scale) if own else None
+        return self.completed(s, consumers, own, scale) if own else None
 
     def automatic(self, scale: float, tiling: Tiling | None = None) -> Schedule:
         """Unless a `tiling` is given, each contraction gets the one with the lowest estimate."""
@@ -87,13 +87,14 @@ class Blocks(Streaming):
                 s.compute_root(stage)
             (sites.store if stage in s.placements else sites.inline)(stage)
         consumers = {copies[total]: copies[consumer] for total, consumer in consumers.items()}
-        return self._completed(s, consumers, {*s.programs, *s.inside_programs}, scale)
+        return self.completed(s, consumers, {*s.programs, *s.inside_programs}, scale)
 
     def _finished(self, stage: Stage) -> Stage:
         moved = Substitution(dict(zip(self.core.axes, stage.axes, strict=True)))
         return self.epilogue.joined(stage, [*map(moved, self.position or self.core.axes)])
 
-    def _completed(self, s: Schedule, consumers: Mapping[Stage, Stage], done: set[Stage], scale: float) -> Schedule:
+    def completed(self, s: Schedule, consumers: Mapping[Stage, Stage], done: set[Stage], scale: float) -> Schedule:
+        """With loops for the stored stages that are not `done`."""
         bodies, own_loops, done = Placement(s, is_complete=False).bodies, done, set(done)
         for root in reversed(bodies):
             if root not in done and not root.reducer:

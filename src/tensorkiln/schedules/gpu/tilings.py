@@ -64,7 +64,7 @@ class ProductWorkload(Workload[Tiling]):
         sides = _sides(instruction.rows, self.rows), _sides(instruction.columns, self.columns)
         for rows, columns in itertools.product(*sides):
             tiles = self.batch * blocks(self.rows, rows) * blocks(self.columns, columns)
-            for (down, across, slices), splits in itertools.product(_teams(self, rows, columns), self._splits(tiles)):
+            for (down, across, slices), splits in itertools.product(_teams(self, rows, columns), self.splits(tiles)):
                 length = blocks(self.depth, splits)
                 for depth in (
                     _depths(instruction, slices, length) if slices == 1 or tiles <= 8 * gpu.multiprocessors else ()
@@ -81,7 +81,7 @@ class ProductWorkload(Workload[Tiling]):
         copies = tiling.rows * tiling.depth // (piece * LANES * tiling.warps)
         return math.prod(tiling.warp_tile) // LANES + _REGISTERS_FOR_A_COPY * copies > _MOST_HELD_REGISTERS
 
-    def _splits(self, tiles: int) -> list[int]:
+    def splits(self, tiles: int) -> list[int]:
         """Only while there are too few tiles to fill the GPU."""
         most = min(self.depth // _FEWEST_SPLIT_TERMS, 3 * self.gpu.multiprocessors // tiles)
         return [1, *(n for n in (2, 3, 4, 6, 8, 12, 16, 32) if n <= most and tiles < self.gpu.multiprocessors)]
