@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.codegen.cpu.gathers import gather_parts, with_lookups_inside
+from tensorkiln.codegen.cpu.gathers import gather_parts, is_table_of_bytes, with_lookups_inside
 from tensorkiln.codegen.cpu.positions import as_arithmetic, fits_int32
 from tensorkiln.codegen.cpu.shared_loads import SharedLoads
 from tensorkiln.codegen.cpu.shuffles import (
@@ -406,8 +406,9 @@ class ValuePrinter:
             return None
         load, offsets = parts
         address = "&" + self._element(load.buffer, load.offset)
+        how = "LOOK_UP" if is_table_of_bytes(load, offsets) and lanes.width == 16 else "GATHER"
         kind = self._memory_type(load.dtype)
-        text = f"TK_GATHER({kind}, {address}, {self._vector(offsets)})"
+        text = f"TK_{how}({kind}, {address}, {self._vector(offsets)})"
         if tests := [f"{self._scopes.size(at.high)} >= 0" for at in node.chain[0] if lowest(at.high) < 0]:
             text = f"({' && '.join(tests)} ? {text} : ({kind}){{0}})"
         return self._as_loaded(node, text)

@@ -20,7 +20,7 @@ from tensorkiln.ops.primitives.elementwise import Elementwise, copy
 from tensorkiln.ops.primitives.halves import Rounding, from_half
 from tensorkiln.ops.primitives.integer import IntegerLayer, IntegerMatMul
 from tensorkiln.ops.primitives.matmul import MatMul
-from tensorkiln.ops.primitives.movement import Concat, Gather, Iota, Pad
+from tensorkiln.ops.primitives.movement import Concat, Gather, Iota, Pad, is_table_lookup
 from tensorkiln.ops.primitives.packed import Unpack
 from tensorkiln.ops.primitives.quantization import Decoding
 from tensorkiln.ops.primitives.reduce import Normalize
@@ -196,6 +196,8 @@ def _band_pairs(
         reader = window
         if source and isinstance(source.op, Decoding) and list(source.users) == [window]:
             reader, source = source, source.operands[0]
+        if source and is_table_lookup(source) and source in members[output] and list(source.users) == [reader]:
+            reader, source = source, source.operands[1]
         if source and source in chains and list(source.users) == [reader]:
             layer, *after = chains[source]
             is_pointwise = type(layer.op) in narrow or (

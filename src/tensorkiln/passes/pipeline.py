@@ -19,6 +19,7 @@ from tensorkiln.passes import (
     reductions,
     requantize,
     siblings,
+    tables,
     tied,
     windows,
 )
@@ -51,6 +52,7 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None, precisi
     yield Pass("pointwise", (windows.absorb_wide_padding, affine.pointwise_conv_to_matmul))
     on_bytes = (quantized.use_integer_layer, quantized.merge_offsets) if Technique.INTEGER_LAYERS in techniques else ()
     yield Pass("integer", (*on_bytes, quantized.pool_before_decoding, quantized.cancel_requantization))
+    yield Pass("tables", (tables.extend_table,))
     # What is left has float inputs. Its weights are decoded now, so that the scales below can fold into them.
     yield Pass("packed", (quantized.keep_weights_packed,))
     yield Pass("decode", (quantized.decode_constants,))

@@ -31,13 +31,16 @@ def classifier(dtype="int8"):
 
 
 def separable():
-    """Pointwise layers that each feed a window: of whole words and not, with a stride, and a pool of bytes."""
+    """Pointwise layers that each feed a window: of whole words and not, with a stride and a swish, and a pool of bytes."""
     b, hidden = Builder(), levels("int8", 0.05, zero=-100)
     spec = levels("int8", 0.02, 2, 9, 14, 8)
     x, inputs = b.add(spec, "image"), 8
     for outputs, stride in ((22, 1), (40, 2), (24, None)):
         x = layer(b, "CONV_2D", x, spec, weights("int8", outputs, 1, 1, inputs, axis=0), hidden, **sliding("SAME"))
         spec, inputs, filters = hidden, outputs, weights("int8", 1, 3, 3, outputs, axis=3)
+        if stride == 2:
+            gate = b.op("LOGISTIC", x, out=levels("int8", 1 / 256, zero=-128))
+            x = b.op("MUL", x, gate, out=hidden, fused_activation_function="NONE")
         if stride:
             window = sliding("SAME", stride, stride)
             x = layer(b, "DEPTHWISE_CONV_2D", x, hidden, filters, hidden, depth_multiplier=1, **window)

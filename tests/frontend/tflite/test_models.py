@@ -11,7 +11,7 @@ from flatbuffers import flexbuffers
 import tensorkiln as tk
 from frontend.tflite import models
 from frontend.tflite.builder import Builder, LiteRT, Spec, assert_agree, f32, fixed, fresh_state, stepped
-from frontend.tflite.cases import levels, weights
+from frontend.tflite.cases import every, levels, weights
 from property_tests import seeds
 from tensorkiln import lang
 from tensorkiln.compiler.options import Options
@@ -65,6 +65,18 @@ def test_sums_of_bytes_are_exact_for_every_pair(seed):
     operands = (Spec(dtype, at.shape, x.scale, x.zero, values=at) for x, at in ((a, every[:, None]), (b, every)))
     builder.give(builder.op(kind, *operands, out=out, fused_activation_function=("NONE", "RELU")[seed // 4 % 2]))
     assert_agree(imported(builder), LiteRT(builder)(builder.feed))
+
+
+@pytest.mark.parametrize("is_own_gate", [True, False])
+def test_a_gated_byte_is_one_table_if_it_is_its_own_gate(is_own_gate):
+    builder = Builder()
+    x, other = (builder.add(every("int8", 0.04), name) for name in "xy")
+    gate = builder.op("LOGISTIC", x, out=levels("int8", 1 / 256, zero=-128))
+    factor = x if is_own_gate else other
+    builder.give(builder.op("MUL", factor, gate, out=levels("int8", 0.02, zero=-99), fused_activation_function="NONE"))
+    names = [value.op.name for value in optimize(bytes(builder), Options(), Progress()).graph.order()]
+    assert (names.count("gather"), "multiply" in names) == (1, not is_own_gate)
+    assert_agree(list(tk.compile(bytes(builder)).run(builder.feed).values()), LiteRT(builder)(builder.feed))
 
 
 def test_a_residual_sum_takes_one_step():

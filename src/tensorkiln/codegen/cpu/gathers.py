@@ -51,6 +51,11 @@ def gather_parts(lookup: Lookup, lane: Symbol) -> tuple[Load, Expr] | None:
     return Load(load.dtype, load.buffer, first), offsets
 
 
+def is_table_of_bytes(load: Load, offsets: Expr) -> bool:
+    """Whether the parts of a gather are those of a whole table of 256 bytes, which four of AVX-512's registers hold."""
+    return load.dtype in (I8, U8) and load.buffer.size == 256 and load.offset == 0 and offsets.dtype == I32
+
+
 def _is_plain(position: Symbol) -> bool:
     """Whether its axis is never empty, and int32 holds it."""
     return lowest(position.high) >= 0 and fits_int32(position)

@@ -203,6 +203,17 @@ TK_VECTORS(_Float16, f16)
     TK_EACH_LANE(T, TK_LANES(T)) all[lane] = (address)[(offsets)[lane]];          \
     all;                                                                          \
   })
+/* TK_GATHER of 16 lanes from 256 bytes: each lane picks the word that holds its byte. */
+#if defined(__AVX512F__) && defined(__clang__)
+#define TK_WORD_AMONG_32(address, n) __builtin_ia32_vpermi2vard512(TK_LOAD(i32x16, address), n, TK_LOAD(i32x16, address + 64))
+#define TK_LOOK_UP(T, address, offsets)                                                                  \
+  ({                                                                                                     \
+    const i32x16 at = (offsets), low = TK_WORD_AMONG_32(address, at >> 2), high = TK_WORD_AMONG_32(address + 128, at >> 2); \
+    __builtin_convertvector(TK_SELECT(i32x16, at < 128, low, high) >> (at << 3 & 24), T);                \
+  })
+#else
+#define TK_LOOK_UP TK_GATHER
+#endif
 #define TK_FIRST_OF(T, first, rest, count)                 \
   ({                                                       \
     T ramp = {0};                                          \

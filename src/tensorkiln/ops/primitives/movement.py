@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorkiln.core.dtypes import I64, Array
+from tensorkiln.core.dtypes import I64, U8, Array
 from tensorkiln.core.errors import ModelError
 from tensorkiln.core.indexing import flatten, is_static
 from tensorkiln.core.symbolic import Shape, Size, at_most
@@ -160,6 +160,14 @@ class Gather(Primitive):
 
         end = self.axis + len(positions.shape)
         return compute("gathered", self._shape(table.shape, positions.shape), element)
+
+
+def is_table_lookup(value: Value) -> bool:
+    """Whether it is a function of one byte, its last operand, by a table of the results."""
+    if value.op != Gather(0):
+        return False
+    table, positions = value.operands
+    return table.data is not None and table.rank == 1 and positions.dtype == U8
 
 
 @dataclass(frozen=True)
