@@ -27,7 +27,7 @@ LANES = hl.get_jit_target_from_environment().natural_vector_size(hl.Float(32))
 x, y, z, c, strip, row = (hl.Var() for _ in range(6))
 
 Reader = Callable[..., Any]
-Pipeline = tuple[lang.Operator, np.ndarray, hl.Func]
+Pipeline = tuple[Callable[..., np.ndarray], np.ndarray, hl.Func]
 
 
 class Ours:
@@ -65,6 +65,8 @@ def line_buffered(stencil: Callable[[Any, Reader], Reader], image: np.ndarray) -
     f[x, y] = stencil(theirs, lambda y, x: edge[x, y])(y, x)
     lanes = LANES * 4 // image.itemsize
     f.split(y, strip, row, 64).vectorize(x, lanes)
+    if image.itemsize == 1:  # Halide would gather bytes one by one from the clamped input.
+        edge.store_at(f, strip).compute_at(f, row).vectorize(hl._0, lanes)
     for stage in theirs.stages:
         stage.store_at(f, strip).compute_at(f, row).vectorize(x, lanes)
     return ours, image, f
@@ -246,6 +248,65 @@ def bilateral_grid(cell: int = 8, levels: int = 10) -> Pipeline:
     return ours, FLOATS, f.vectorize(x, LANES)
 
 
+def gaussian(taps: int = 15) -> Pipeline:
+    """Separable, on interleaved pixels, written as reductions."""
+    weights = np.exp(-(np.linspace(-2, 2, taps, dtype=np.float32) ** 2))
+    weights, reach = weights / weights.sum(), taps // 2
+
+    @lang.operator
+    def ours(im, k):
+        edge = lang.extend(im, "edge")
+        down = lang.stage(lambda y, x, c: lang.sum(lambda j: k[j] * edge[y + j - reach, x, c]))
+        return lang.stage(lambda y, x, c: lang.sum(lambda i: k[i] * down[y, x + i - reach, c]), shape=im.shape)
+
+    source, k, edge, down, f = hl.Buffer(RGB), hl.Buffer(weights), *(hl.Func() for _ in range(3))
+    edge[c, x, y] = hl.f32(source[c, hl.clamp(hl.likely(x), 0, WIDTH - 1), hl.clamp(y, 0, HEIGHT - 1)])
+    down[c, x, y] = sum(k[hl.i32(j)] * edge[c, x, y + j - reach] for j in range(taps))
+    f[c, x, y] = sum(k[hl.i32(i)] * down[c, x + i - reach, y] for i in range(taps))
+    f.split(y, strip, row, 64).bound(c, 0, 3).unroll(c).vectorize(x, 2 * LANES)
+    f.output_buffer().dim(0).set_extent(3).dim(1).set_stride(3)
+    for stage in (edge.store_at(f, strip), down):
+        stage.compute_at(f, row).reorder_storage(x, c, y).unroll(c).vectorize(x, 2 * LANES)
+    return partial(ours, k=weights), RGB, f
+
+
+def non_local_means(side: int = 7) -> Pipeline:
+    """On 640 x 480, with a search area and patches of one size."""
+    image, near = FLOATS[:480, :640].copy(), range(-(side // 2), side // 2 + 1)
+
+    @lang.operator
+    def ours(im):
+        edge = lang.extend(im, "edge")
+
+        def other(j, i, y, x):
+            return edge[y + j - side // 2, x + i - side // 2]
+
+        error = lang.stage(lambda j, i, y, x: (edge[y, x] - other(j, i, y, x)) ** 2)
+        down = lang.stage(lambda j, i, y, x: sum(error[j, i, y + k, x] for k in near))
+        weight = lang.stage(lambda j, i, y, x: lang.exp(-2 * sum(down[j, i, y, x + k] for k in near)))
+
+        def pixel(y, x):
+            total = lang.sum(lambda j, i: weight[j, i, y, x] * other(j, i, y, x), (side, side))
+            return total / lang.sum(lambda j, i: weight[j, i, y, x], (side, side))
+
+        return lang.stage(pixel, shape=im.shape)
+
+    edge, r = hl.BoundaryConditions.repeat_edge(hl.Buffer(image)), hl.RDom([(near[0], side)] * 2)
+    (error, down, sums, f), (i, j, tile) = (hl.Func() for _ in range(4)), (hl.Var() for _ in range(3))
+    error[x, y, i, j] = hl.pow(edge[x, y] - edge[x + i, y + j], 2)
+    down[x, y, i, j] = sum(error[x, y + k, i, j] for k in near)
+    weight = hl.exp(-2 * sum(down[x + k, y, r.x, r.y] for k in near))
+    sums[x, y] = hl.f32(0), hl.f32(0)
+    sums[x, y] = sums[x, y][0] + weight * edge[x + r.x, y + r.y], sums[x, y][1] + weight
+    f[x, y] = sums[x, y][0] / sums[x, y][1]
+    f.tile(x, y, tile, strip, x, y, 128, 16).vectorize(x, LANES)
+    sums.compute_at(f, tile).vectorize(x, LANES).update().reorder(x, y, r.x, r.y).vectorize(x, LANES)
+    for stage in (error, down):
+        stage.compute_at(sums, r.x).vectorize(x, LANES)
+    edge.compute_at(f, tile).vectorize(hl._0, LANES)
+    return ours, image, f
+
+
 PIPELINES: dict[str, Callable[[], Pipeline]] = {
     "harris": partial(line_buffered, harris, FLOATS),
     "median": partial(line_buffered, median_of_nine, GREY),
@@ -254,6 +315,8 @@ PIPELINES: dict[str, Callable[[], Pipeline]] = {
     "equalization": equalization,
     "recursive-blur": recursive_blur,
     "bilateral-grid": bilateral_grid,
+    "gaussian": gaussian,
+    "non-local-means": non_local_means,
 }
 
 

@@ -163,7 +163,7 @@ def develop(raw, *, contrast=0.4, detail=0.6, sharpness=0.6):
 
 
 FULL_HD = develop.bind(lang.Input((1080, 1920), "uint16"))
-"""For the commands, as in `tensorkiln tune camera.py:FULL_HD`."""
+"""For the commands, as in `tensorkiln tune examples/camera.py:FULL_HD`."""
 
 
 def record(scene, exposure=1.0):

@@ -42,6 +42,10 @@ def interior_tiles(s):
     s["down"].split("x", "tile", "x", 2 * s.lanes).vectorize("x").unroll("x").specialize("tile")
 
 
+def only_a_prefetch(s):
+    s["down"].prefetch(s["image"], at="x", after="y", stride=4)
+
+
 def packed_panels(s):
     c = s["c"].split("i", "rows", "row", 4).split("j", "panel", "column", 2 * s.lanes).vectorize("column")
     c.reorder("panel", "rows", "row", "column").parallel("panel").unroll("row", "column")
@@ -65,6 +69,7 @@ def one_result(s):
         ("blur", separate),
         ("blur", sliding),
         ("blur", interior_tiles),
+        ("blur", only_a_prefetch),
         ("matmul", packed_panels),
         ("matmul", partial_totals),
         ("matmul", register_tile),

@@ -154,7 +154,10 @@ class StageSchedule:
                 source = source.body.tensor
             readers = (stage for stage in self._s.stages if self._stage in tensors_behind(stage))
             outer = next((loop for stage in readers for loop in self._s.loops(stage) if loop.name == after), None)
-            self._s.prefetch(source, outer or self._named(after), self._named(at), stride)
+            loops = outer or self._named(after), self._named(at)
+            # The automatic schedule would replace a plain stage's loops. It keeps those over a reduction's terms.
+            self._owner._changed.update(loop.stage for loop in loops if not loop.is_reduction)
+            self._s.prefetch(source, *loops, stride)
 
         if tensor._name in self._owner._stages:
             self._owner._deferred.append(move)
