@@ -10,11 +10,12 @@ import pytest
 
 import tensorkiln as tk
 from compiler.control import test_branches_and_loops as control
+from compiler.control import test_measured_sizes as measured
 from compiler.control import test_state as state
 from compiler.differential import assert_close
 from compiler.random_graphs import random_graph
 from compiler.random_shapes import random_shape_graph
-from gpu.environment import CUDA, TARGETS, needs_opencl, succeed
+from gpu.environment import CUDA, TARGETS, needs_opencl, needs_ziglang, succeed
 from models import assert_same, f32, i64, normal, onnxruntime_outputs, parse
 from property_tests import seeds
 from tensorkiln import lang
@@ -23,6 +24,7 @@ from tensorkiln.compiler.partitions import partitions_of
 from tensorkiln.compiler.pipeline import compile_model, optimize
 from tensorkiln.core.progress import Progress
 from tensorkiln.selection import sides
+from tensorkiln.selection.sides import why_not_on_gpu
 
 DETECTOR = parse(
     """(float[1,8,32,32] x) => (float[?,4] found, float[?] strength) {
@@ -53,15 +55,26 @@ DETECTOR = parse(
 
 
 def cut_at_random(monkeypatch, seed):
-    """As if about half the groups had no GPU form, and transfers cost nothing."""
-    rng, needed, chosen = random.Random(seed), sides.why_not_on_gpu, {}
+    rng = random.Random(seed)
+    cut(monkeypatch, lambda _: rng.random() < 0.5)
+
+
+def cut(monkeypatch, choose):
+    """As if the groups that are chosen, by their numbers, had no GPU form, and transfers cost nothing."""
+    chosen = {}
 
     def why_not(group):
-        is_chosen = chosen.setdefault(group.output, rng.random() < 0.5) and not sides.must_stay_on_gpu(group)
-        return needed(group) or ("the test says so" if is_chosen else None)
+        is_chosen = chosen.setdefault(group.output, choose(len(chosen))) and not sides.must_stay_on_gpu(group)
+        return why_not_on_gpu(group) or ("the test says so" if is_chosen else None)
 
     monkeypatch.setattr(sides, "why_not_on_gpu", why_not)
     monkeypatch.setattr(sides._Sides, "_is_too_small", lambda *_: False)
+
+
+def agrees_on_cuda(source, *feeds):
+    with tk.compile(source, target=CUDA) as model:
+        for feed in feeds:
+            assert_same(model.run(feed), onnxruntime_outputs(source, feed))
 
 
 def compiled_partitions(source, target, **options):
@@ -88,9 +101,9 @@ def test_a_random_graph_cut_at_random_agrees_with_the_uncut_one(monkeypatch, tar
     model, feeds, _, shapes = (random_shape_graph if seed % 2 else random_graph)(seed)
     uncut = tk.compile(model, shapes=shapes)
     cut_at_random(monkeypatch, seed)
-    with tk.compile(model, shapes=shapes, target=target, threads=2) as cut:
+    with tk.compile(model, shapes=shapes, target=target, threads=2) as split:
         for feed in feeds:
-            assert_close(cut.run(feed), uncut.run(feed).values(), "cut")
+            assert_close(split.run(feed), uncut.run(feed).values(), "cut")
 
 
 @pytest.mark.cuda
@@ -106,14 +119,30 @@ def test_a_random_graph_cut_at_random_agrees_with_the_uncut_one(monkeypatch, tar
     ],
 )
 def test_control_flow_works_wherever_it_is_cut(monkeypatch, scenario, seed):
-    def agrees(source, *feeds):
-        with tk.compile(source, target=CUDA) as model:
-            for feed in feeds:
-                assert_same(model.run(feed), onnxruntime_outputs(source, feed))
-
     if seed is not None:
         cut_at_random(monkeypatch, seed)
-    scenario(agrees)
+    scenario(agrees_on_cuda)
+
+
+@pytest.mark.cuda
+def test_a_sort_may_be_over_a_product_of_dimensions():
+    measured.test_a_sort_over_a_product_of_many_dimensions(agrees_on_cuda)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("parity", [0, 1])
+def test_either_side_reads_and_writes_halves(monkeypatch, parity):
+    source = parse(
+        """(float[n,32] x) => (float[n,32] y) {
+            a = MatMul(x, w) b = Softmax(a) c = MatMul(b, w) d = Relu(c) y = MatMul(d, w)
+        }""",
+        w=normal(32, 32) / 3,
+    )
+    uncut = tk.compile(source, target=CUDA, precision="half")(x := normal(5, 32))
+    cut(monkeypatch, lambda number: number % 2 == parity)
+    compilation = compile_model(source, Options(target=CUDA, precision="half"))
+    assert {group.on_host for group in compilation.optimized.groups} == {False, True}
+    np.testing.assert_allclose(tk.Model(compilation.bundle)(x), uncut, atol=1e-3)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -175,6 +204,27 @@ def test_a_model_that_needs_no_host_has_no_partitions_however_small():
 
 
 @pytest.mark.parametrize(
+    ("target", "emit"),
+    [("aarch64-android:opencl", "shared"), ("x86_64-windows:opencl", "shared"), ("aarch64-macos:opencl", "static")],
+)
+@needs_ziglang
+@pytest.mark.slow
+def test_the_hosts_kernels_link_for_other_platforms(target, emit):
+    assert compile_model(DETECTOR, Options(target=target, emit=emit)).bundle.manifest.providers == ("cpu",)
+
+
+@pytest.mark.slow
+@needs_opencl
+def test_the_c_example_runs_a_split_model_from_source(tmp_path):
+    tk.compile(DETECTOR, target="opencl", emit="source", name="net").save(tmp_path / "net")
+    normal(1, 8, 32, 32).tofile(tmp_path / "net/x.bin")
+    succeed(["cmake", "-B", "../build"], tmp_path / "net")
+    succeed(["cmake", "--build", "../build", "-t", "net_example"], tmp_path / "net")
+    count = len(onnxruntime_outputs(DETECTOR, {"x": normal(1, 8, 32, 32)})[0])
+    assert f"[{count}, 4]" in succeed(["../build/net_example", "x.bin"], tmp_path / "net").stdout
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"offload": ["cutlass"]}, "offload to cutlass needs the target cuda, not host"),
@@ -187,6 +237,7 @@ def test_a_wrong_offload_is_refused(options, message):
         tk.compile(DETECTOR, **options)
 
 
+@pytest.mark.slow
 @needs_opencl
 def test_the_commands_show_partitions_and_transfers(tmp_path):
     def command(name, *flags):

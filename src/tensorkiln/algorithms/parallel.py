@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
+from tensorkiln.core.dim import LARGEST_DIMENSION
 from tensorkiln.core.dtypes import I32, I64, U32
 from tensorkiln.core.symbolic import Shape, Size, ceil_div, highest, index, maximum, minimum
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, axes_of, compute, lesser
@@ -22,6 +23,11 @@ _MERGED_RUNS = (256, 16, 16, 16)
 """How many runs each level but the last joins. A run of one takes one comparison, and a longer one a search."""
 
 
+def _longest(length: Size) -> int:
+    """A product of dimensions has a far larger bound than any tensor on a GPU has elements."""
+    return min(highest(length), LARGEST_DIMENSION)
+
+
 def replaced(position: Shape, axis: int, at: Size) -> Shape:
     return (*position[:axis], at, *position[axis + 1 :])
 
@@ -32,8 +38,8 @@ def running_totals(reducer: Reducer, terms: Tensor, axis: int, segments: Tensor 
     `segments` broadcast to the terms, and are sorted along the axis. The total starts afresh wherever they change.
     """
     length, identity = terms.shape[axis], reducer.identity(terms.dtype)
-    width = _SCAN_BLOCKS[level] if level < len(_SCAN_BLOCKS) else highest(length)
-    is_one_block = highest(length) <= width
+    width = _SCAN_BLOCKS[level] if level < len(_SCAN_BLOCKS) else _longest(length)
+    is_one_block = _longest(length) <= width
 
     def start(position: Shape) -> Size:
         return 0 if is_one_block else position[axis] // width * width
@@ -102,8 +108,8 @@ def sorted_rows(keys: Tensor, count: Size) -> Stage:
 
     levels = [_Runs(compute("unsorted", (*outer, len(Field), length), unsorted), 1, 1, length)]
     for ways in (*_MERGED_RUNS, None):
-        if (span := levels[-1].span) < highest(length):
-            levels.append(_merged(levels[-1], ways or -(-highest(length) // span), length, max(highest(count), 1)))
+        if (span := levels[-1].span) < _longest(length):
+            levels.append(_merged(levels[-1], ways or -(-_longest(length) // span), length, max(_longest(count), 1)))
 
     def lowest(*i: Size) -> Expr:
         entry = levels[-1].entries[i]
@@ -118,7 +124,7 @@ def _merged(runs: _Runs, ways: int, key_count: Size, most_kept: int) -> _Runs:
     *outer, _, _ = runs.entries.shape
     is_needed = minimum(maximum(key_count - runs.span, 0), 1)
     span, joined = runs.span * ways, runs.width * ways
-    width, is_last = min(span, most_kept), highest(key_count) <= span
+    width, is_last = min(span, most_kept), _longest(key_count) <= span
 
     def group(at: Size) -> Size:
         return 0 if is_last else at // joined

@@ -30,6 +30,7 @@ from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.core.dtypes import BOOL, F32, F64, I32, I64, DType
 from tensorkiln.core.indexing import coarse_margin, stride_along
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, lowest, maximum, minimum, symbols_of
+from tensorkiln.kernel.builtins import Builtin, spelled_out
 from tensorkiln.kernel.expr import (
     Case,
     Constant,
@@ -223,6 +224,8 @@ class ValuePrinter:
                 return self._onto(node.total, node.instruction.addition, products=self._vector(node.products))
             case Float16Conversion():
                 return self._convert_float16(node)
+            case Builtin():
+                return self._value(spelled_out(node))
             case RowPair():
                 return self._row_pair(node)
             case Word():

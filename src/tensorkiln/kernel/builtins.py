@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensorkiln.core.dtypes import F16, F32, I32, U32, DType
+from tensorkiln.kernel.conversions import narrow_float, widen
 from tensorkiln.kernel.expr import Application, Constant, Expr, Guard, constant, guard
 
-_FROM_HALF = "from_half"
+_FROM_HALF, _TO_HALF = "from_half", "to_half"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +31,14 @@ def to_half(x: Expr) -> Expr:
             return constant(F16, x.value)
         case Guard():
             return guard([x.margin], to_half(x.inside), to_half(x.outside))
-    return Builtin(F16, "to_half", (x,))
+    return Builtin(F16, _TO_HALF, (x,))
+
+
+def spelled_out(conversion: Builtin) -> Expr:
+    """One of those two, for a kernel that runs on the CPU beside the GPU."""
+    assert conversion.name in (_FROM_HALF, _TO_HALF), f"only a GPU has {conversion.name}"
+    (x,) = conversion.operands
+    return widen(x) if conversion.name == _FROM_HALF else narrow_float(x, F16, saturate=False)
 
 
 def holds_halves(x: Expr) -> bool:

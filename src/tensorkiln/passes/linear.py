@@ -113,7 +113,7 @@ def _would_merge(first: Array, reader: Value) -> bool:
 
 
 def multiply_before_enlarging(value: Value) -> Value | None:
-    """A pointwise layer need not meet a repeated pixel again, even if only some of its input's channels are repeated."""
+    """A pointwise layer need not meet a repeated pixel again, even if only some of its channels are repeated."""
     if not isinstance(value.op, MatMul) or (weights := weights_of(value)) is None:
         return None
     x, graph = value.operands[0], value.graph

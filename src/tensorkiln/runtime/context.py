@@ -11,7 +11,11 @@ from tensorkiln.runtime.manifest import Manifest, Shape, Tensor
 
 NewOutput = Callable[[Tensor, Shape], Array]
 
-_BAD_DIMENSIONS, NEEDS_CAPACITY = 7, 9
+_NO_RESOURCES, _BAD_DIMENSIONS, NEEDS_CAPACITY = 2, 7, 9
+
+
+class _LackOfMemory(RunError, MemoryError):
+    """A GPU's. Like the host's, it may pass with smaller capacities."""
 
 
 class Context(ABC):
@@ -34,7 +38,7 @@ class Context(ABC):
         self.input_shapes = None
         if status := self._prepare([*dimensions.values()]):
             given = ", ".join(f"{name}={value}" for name, value in dimensions.items())
-            error = InputError if status == _BAD_DIMENSIONS else RunError
+            error = {_BAD_DIMENSIONS: InputError, _NO_RESOURCES: _LackOfMemory}.get(status, RunError)
             raise error(f"{self._message()}; got {given}" if given else self._message())
 
     def read_output_shapes(self) -> list[Shape]:
