@@ -37,7 +37,7 @@ from tensorkiln.schedules.costs import blocks, sized
 from tensorkiln.schedules.family import Epilogue
 from tensorkiln.schedules.gpu.blocks import Blocks
 from tensorkiln.schedules.gpu.costs import BlockWork
-from tensorkiln.schedules.gpu.cutlass_layers import Layer
+from tensorkiln.schedules.gpu.cutlass_layers import Factor, Layer
 from tensorkiln.schedules.gpu.tilings import ProductWorkload, Tiling
 from tensorkiln.schedules.gpu.workloads import TiledFamily
 
@@ -158,11 +158,7 @@ class _Kernel:
         if parts != 1:
             length = layer.alignment * program.argument(extent_of(self.sums.reduced[-1]) // layer.alignment)
             terms, first = minimum(terms - part * length, length), part * length
-        axis = self.sums.axes[1]
-        operands = (
-            _moved(_Strides(program, [axis], self.dimensions).of_place(x.start(formulas, axis, first)), {axis: batch})
-            for x in (layer.left, layer.right)
-        )
+        operands = (self._start(program, formulas, factor, batch, first) for factor in (layer.left, layer.right))
         call, tile = layer.call(formulas), (tiling.rows, tiling.columns, tiling.depth, *tiling.warp_tile, tiling.stages)
         constants = 8 * layer.instruction.operand.bytes, layer.alignment, lanes, *tile, shared_bytes, *call.constants
         sizes = at["band"] * tiling.rows, at["panel"] * tiling.columns, terms, *map(program.argument, call.sizes)
@@ -170,6 +166,14 @@ class _Kernel:
         program.emit(AWAIT_EARLIER_KERNELS, Intrinsic(layer.function, constants, memory, sizes=sizes))
         self._finish(program, formulas, part, batch, totals, places)
         return program
+
+    def _start(self, program: BlockProgram, formulas: Formulas, factor: Factor, batch: Size, first: Size) -> Load:
+        """Of its first line, from the term `first` on."""
+        own, *lines, term = factor.stage.axes
+        start = {own: batch if own.high != 0 else 0, term: first}
+        fixed = dict.fromkeys((*lines, *(axis for axis, at in start.items() if at == 0)), 0)
+        place = _moved(factor.place(formulas), fixed)
+        return _moved(_Strides(program, [*start], self.dimensions).of_place(place), start)
 
     def _finish(
         self, program: BlockProgram, formulas: Formulas, part: Size, batch: Size, totals: Array, places: Array

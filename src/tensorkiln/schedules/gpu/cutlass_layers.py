@@ -64,25 +64,18 @@ class Factor:
         element = self.stage[batch if self.stage.shape[0] != 1 else 0, *rest]
         return from_half(element) if element.dtype == F16 else element
 
-    def start(self, formulas: Formulas, batch: Size, term: Size) -> Load:
-        """Its first line, from this term on."""
-        place = self._place(formulas)
-        own, *lines, terms = self.stage.axes
-        moved = substitute(place, {own: batch if own.high != 0 else 0, **dict.fromkeys(lines, 0), terms: term})
-        assert isinstance(moved, Load)
-        return moved
-
-    def strides(self, formulas: Formulas) -> Shape:
-        """Along each axis after the batch."""
-        offset = self._place(formulas).offset
-        strides = [stride_along(offset, axis) for axis in self.stage.axes[1:]]
-        assert None not in strides, f"{self.stage.name} is read at {offset}"
-        return tuple(stride for stride in strides if stride is not None)
-
-    def _place(self, formulas: Formulas) -> Load:
+    def place(self, formulas: Formulas) -> Load:
+        """Of the element on its stage's axes."""
         place = formulas.resolve(self.stage[self.stage.axes])
         assert isinstance(place, Load)
         return Load(place.dtype, place.buffer, recombine(place.offset))
+
+    def strides(self, formulas: Formulas) -> Shape:
+        """Along each axis after the batch."""
+        offset = self.place(formulas).offset
+        strides = [stride_along(offset, axis) for axis in self.stage.axes[1:]]
+        assert None not in strides, f"{self.stage.name} is read at {offset}"
+        return tuple(stride for stride in strides if stride is not None)
 
 
 def _is_strided(offset: Size, axes: Sequence[Symbol], run: Symbol, alignment: int) -> bool:
