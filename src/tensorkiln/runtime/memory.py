@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from typing import Any
 
 import numpy as np
 
@@ -45,10 +46,12 @@ class Recycler:
     def __init__(self) -> None:
         # `y = model(x)` in a loop alternates between two blocks.
         self._spares: deque[Array] = deque(maxlen=2)
+        self._lent: dict[int, tuple[weakref.ref[Array], Array]] = {}
         self._last_size = 0
 
-    def take(self, size: int) -> Array:
-        """`size` bytes with arbitrary content."""
+    def take(self, count: int, dtype: np.dtype[Any]) -> Array:
+        """A vector with arbitrary content."""
+        size = count * dtype.itemsize
         try:
             block: Array | None = self._spares.pop()
         except IndexError:
@@ -57,6 +60,10 @@ class Recycler:
             block = allocate_pages(with_room_to_grow(size, self._last_size))
         self._last_size = size
         # NumPy makes views refer to the first array over a foreign buffer, so the lease outlives them all.
-        lease = np.frombuffer(block.data, np.uint8, size)
-        weakref.finalize(lease, self._spares.append, block).atexit = False
+        lease = np.frombuffer(block.data, dtype, count)
+        watch = weakref.ref(lease, self._take_back)  # weakref.finalize would add a tenth to a copy of this size.
+        self._lent[id(watch)] = watch, block
         return lease
+
+    def _take_back(self, watch: "weakref.ref[Array]") -> None:
+        self._spares.append(self._lent.pop(id(watch))[1])

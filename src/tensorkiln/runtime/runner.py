@@ -62,7 +62,7 @@ class Runner:
 
 
 def _recycled(recyclers: Mapping[str, Recycler], tensor: Tensor, shape: Shape) -> Array:
-    size = math.prod(shape) * tensor.dtype.itemsize
-    if size < Recycler.WORTHWHILE_BYTES:
-        return np.empty(shape, tensor.dtype)
-    return recyclers[tensor.name].take(size).view(tensor.dtype).reshape(shape)
+    count, dtype = math.prod(shape), tensor.dtype
+    if count * dtype.itemsize < Recycler.WORTHWHILE_BYTES:
+        return np.empty(shape, dtype)
+    return recyclers[tensor.name].take(count, dtype).reshape(shape)
