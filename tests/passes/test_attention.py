@@ -36,6 +36,11 @@ def test_attention_is_one_kernel(body, description):
     assert result.kernels == [["reindex", "attention"]]
 
 
+def test_rows_that_are_zeroed_after_the_softmax_are_zeroed_after_the_attention():
+    result = optimized(PRODUCT + "l = Add(s, mask) p = Softmax(l) w = Where(keep, zero, p) y = MatMul(w, v)")
+    assert result.kernels == [["reindex", "attention", "where"]]
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [

@@ -88,15 +88,14 @@ def recognize_attention(value: Value) -> Value | Declined | None:
     if not isinstance(value.op, MatMul):
         return None
     weights, values = value.operands
-    softmax, zeroes_nan = weights, False
+    softmax, zeroes_nan, is_blind = weights, False, None
     for condition, zero, kept in operands_of(weights, ew.where):
-        if (
-            condition.op is ew.is_nan
-            and condition.operands == (kept,)
-            and zero.scalar == 0
-            and is_only_used_once(condition)
-        ):
+        if zero.scalar != 0 or kept.type != weights.type:
+            continue
+        if condition.op is ew.is_nan and condition.operands == (kept,) and is_only_used_once(condition):
             softmax, zeroes_nan = kept, True
+        elif condition.shape[-1:] == (1,):  # Whole rows are zeroed, such as those of queries that see no key.
+            softmax, is_blind = kept, condition
     if not isinstance(softmax.op, Softmax) or not (path := _path_to_scores(softmax.operands[0], _MOST_ADJUSTMENTS)):
         return None
     if len(softmax.users) > 1 + zeroes_nan or not all(map(is_only_used_once, (weights, *path))):
@@ -122,7 +121,8 @@ def recognize_attention(value: Value) -> Value | Declined | None:
     if scale != 1:
         adjustments.insert(0, Adjustment(ew.multiply, (None, len(extras))))
         extras.append(value.graph.constant(scale, value.dtype))
-    return value.graph.add(Attention(tuple(adjustments), zeroes_nan), queries, keys, values, *extras)
+    attended = value.graph.add(Attention(tuple(adjustments), zeroes_nan), queries, keys, values, *extras)
+    return ew.where(is_blind, 0, attended) if is_blind else attended
 
 
 def _unscaled(value: Value) -> tuple[float, Value]:
