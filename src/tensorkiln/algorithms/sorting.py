@@ -164,14 +164,16 @@ def by_digits(entries: Entries) -> Order:
 
     counts = compute("counts", (*outer, digits, _BUCKETS), lambda *_: constant(I32, 0))
     place = index("place", digits)
-    target = (*row, place, digit(keys[*row, entry], place))
-    add_update(counts, (*row, entry, place), target, lambda count: count + 1, row, fetched=fetched)
+    own_digit = digit(keys[*row, entry], place)
+    add_update(counts, (*row, entry, place), (*row, place, own_digit), lambda count: count + 1, row, fetched=fetched)
+
+    def alike(row: Shape, key: Expr, place: int) -> Expr:
+        return lookup("digit", digit(key, place), _BUCKETS, lambda at: counts[*row, place, at])
 
     def places_needed(*row: Size) -> Expr:
         length = (entries.length(row) if entries.length else Index(room)).cast(I32)
         first = guard([room - 1], keys[*row, 0], 0)
-        alike = (lookup("digit", digit(first, n), _BUCKETS, lambda at, n=n: counts[*row, n, at]) for n in range(digits))
-        needs = (select(count < length, constant(I32, n + 1), 0) for n, count in enumerate(alike))
+        needs = (select(alike(row, first, n) < length, constant(I32, n + 1), 0) for n in range(digits))
         return reduce(Reducer.MAX.combine, needs)
 
     needed = compute("needed", outer, places_needed)

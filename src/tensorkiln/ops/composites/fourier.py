@@ -191,8 +191,9 @@ def _times(x: Value, factors: Value) -> Value:
 
 def _counting(graph: Graph, length: Size) -> Value:
     """Folding makes no large constant out of small ones, but it does carry on from a large one."""
-    is_stored = isinstance(length, int) and length <= _LARGEST_TABLE
-    return graph.constant(np.arange(length)) if is_stored else positions(graph, length)
+    if isinstance(length, int) and length <= _LARGEST_TABLE:
+        return graph.constant(np.arange(length))
+    return positions(graph, length)
 
 
 def _products(graph: Graph, rows: Size, columns: Size) -> Value:

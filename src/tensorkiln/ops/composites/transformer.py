@@ -18,7 +18,7 @@ from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.movement import concat
 from tensorkiln.ops.primitives.reduce import reduce, softmax
-from tensorkiln.ops.primitives.reindex import move_axis, reindex, reshape, slice_axis, transpose, with_shape
+from tensorkiln.ops.primitives.reindex import move_axis, reindex, reshape, transpose, with_shape
 from tensorkiln.ops.primitives.state import Extend
 
 
@@ -94,15 +94,19 @@ def rotate(x: Value, cosines: Value, sines: Value, interleaved: bool) -> Value:
     """
     pairs = cosines.shape[-1]
     turned, rest = split(x, 3, (2 * pairs, x.shape[3] - 2 * pairs))
-    distance, step = (1, 2) if interleaved else (pairs, 1)
-    first, second = (slice_axis(turned, 3, start, pairs, step) for start in (0, distance))
     cos, sin = unsqueeze(cosines, [1]), unsqueeze(sines, [1])
+    if interleaved:
+        # One formula for both of a pair, so that they can share a vector.
+        cos, sin = (reindex(each, (*each.shape[:3], 2 * pairs), lambda *i: (*i[:3], i[3] // 2)) for each in (cos, sin))
+        partners = reindex(turned, turned.shape, lambda *i: (*i[:3], i[3] + 1 - 2 * (i[3] % 2)))
+        is_first = ew.equal(ew.bit_and(positions(x.graph, 2 * pairs), 1), 0)
+        crossed = ew.multiply(partners, sin)
+        return concat([ew.add(ew.multiply(turned, cos), ew.where(is_first, ew.negate(crossed), crossed)), rest], 3)
+    first, second = split(turned, 3, (pairs, pairs))
     parts = [
         ew.subtract(ew.multiply(first, cos), ew.multiply(second, sin)),
         ew.add(ew.multiply(first, sin), ew.multiply(second, cos)),
     ]
-    if interleaved:
-        parts = [reshape(concat([unsqueeze(part, [4]) for part in parts], 4), turned.shape)]
     return concat([*parts, rest], 3)
 
 

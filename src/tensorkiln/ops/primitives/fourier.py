@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 
 import numpy as np
 
@@ -88,8 +89,7 @@ class Fourier(RowByRow):
         return 2
 
     def algorithm(self, *operands: Tensor) -> Stage:
-        sign = 1 if self.inverse else -1
-        return self._around(lambda *arguments: fourier.to_and_fro(*arguments, sign), *operands)
+        return self._around(partial(fourier.to_and_fro, sign=1 if self.inverse else -1), *operands)
 
     def algorithm_across_rows(self, *operands: Tensor) -> Stage:
         return self.algorithm(*operands)

@@ -71,7 +71,9 @@ def global_average(
     x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Zero, *, channels_last: bool = False
 ) -> Value:
     space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
-    return _around(lambda y: mean(y, space), x, scale, zero, y_scale, y_zero)
+    level = mean(ew.cast(x, F32), space)  # Decoded once, and not for each pixel.
+    level = ew.subtract(level, reshape(ew.cast(zero, F32), ())) if zero else level
+    return _encoded(ew.multiply(level, reshape(scale, ())), y_scale, y_zero, x)
 
 
 @contrib("QLinearAveragePool")
