@@ -3,6 +3,9 @@
 Each case runs at a realistic size and at ten times that, compiled for fixed sizes and for symbolic ones. The measure is
 CPU time on one thread, with the two taking turns. A line gives our time over ONNX Runtime's in each of the
 four settings. The cases that are slower, grow too fast or disagree are listed again at the end.
+
+With `--guesses`, the peer is our own symbolic model, compiled with the true sizes as its typical ones. The ratio is
+then what the compiler's guess costs.
 """
 
 import argparse
@@ -19,12 +22,13 @@ import onnx
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from sweep_cases import CASES
-from sweep_cases.notation import Case
+from sweep_cases.notation import Case, Free
 
 import tensorkiln as tk
 
 SCALE = 10
 MOST_RATIO = 1.25
+MOST_COST_OF_GUESS = 1.3
 MOST_EXCESS_GROWTH = 2.0
 """Over the scale, or over ONNX Runtime's growth if that is more. Leaving a cache can cost nearly this much."""
 MOST_ERROR = 0.02
@@ -96,10 +100,28 @@ def sweep(case: Case, is_symbolic: bool) -> list[Timing]:
     return timings
 
 
-def faults_of(usual: Timing, large: Timing) -> set[str]:
+def sweep_guesses(case: Case) -> list[Timing]:
+    """At the usual size and at the larger one, beside a model that was told that size."""
+    model = case.model(case.arrays(1), is_symbolic=True)
+    guessed, timings = tk.compile(model, threads=1), []
+    for scale in (1, SCALE):
+        feed = case.feed(case.arrays(scale))
+        shapes = {
+            name: [
+                tk.Dim(axis.name, typical=size) if isinstance(axis, Free) else size
+                for axis, size in zip(case.tensors[name].shape, array.shape, strict=True)
+            ]
+            for name, array in feed.items()
+        }
+        runs = [partial(each.run, feed) for each in (guessed, tk.compile(model, shapes=shapes, threads=1))]
+        timings.append(Timing(*cpu_times(runs, 3 * SECONDS), True))
+    return timings
+
+
+def faults_of(usual: Timing, large: Timing, most_ratio: float) -> set[str]:
     allowed = MOST_EXCESS_GROWTH * np.fmax(SCALE, large.theirs / usual.theirs)
     tests = {
-        "SLOWER": usual.ratio > MOST_RATIO or large.ratio > MOST_RATIO,
+        "SLOWER": usual.ratio > most_ratio or large.ratio > most_ratio,
         "GROWS": large.ours / usual.ours > allowed,
         "DIFFERS": not (usual.agrees and large.agrees),
     }
@@ -109,10 +131,11 @@ def faults_of(usual: Timing, large: Timing) -> set[str]:
 def report(case: Case, kinds: list[str]) -> tuple[str, bool]:
     """A line, and whether it has a fault."""
     try:
-        pairs = [sweep(case, kind == "symbolic") for kind in kinds]
+        pairs = [sweep_guesses(case) if kind == "guessed" else sweep(case, kind == "symbolic") for kind in kinds]
     except tk.TensorkilnError as error:
         return f"{case.name:40}FAILS {error}", True
-    faults = sorted(set().union(*(faults_of(*pair) for pair in pairs)))
+    most_ratio = MOST_COST_OF_GUESS if "guessed" in kinds else MOST_RATIO
+    faults = sorted(set().union(*(faults_of(*pair, most_ratio) for pair in pairs)))
     cells = (f"{each.ours * 1e6:10.0f} {each.ratio:6.2f}".replace("nan", "  -") for pair in pairs for each in pair)
     return f"{case.name:40}{''.join(cells)}  {' '.join(faults)}".rstrip(), bool(faults)
 
@@ -120,14 +143,17 @@ def report(case: Case, kinds: list[str]) -> tuple[str, bool]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", help="regular expressions; a case runs if one is found in its name")
-    parser.add_argument("--only", choices=["fixed", "symbolic"], help="compile for one kind of sizes")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--only", choices=["fixed", "symbolic"], help="compile for one kind of sizes")
+    kind.add_argument("--guesses", action="store_true", help="measure what guessing the typical sizes costs")
     arguments = parser.parse_args()
     cases = [case for case in CASES if any(re.search(each, case.name) for each in arguments.patterns or [""])]
     if not cases:
         parser.error("no case has such a name")
-    kinds = [arguments.only] if arguments.only else ["fixed", "symbolic"]
+    kinds = ["guessed"] if arguments.guesses else [arguments.only] if arguments.only else ["fixed", "symbolic"]
     titles = (f"{kind}{larger:>4}".rstrip().rjust(17) for kind in kinds for larger in ("", f"x{SCALE}"))
-    print(f"{'microseconds, and over ONNX Runtime':40}{''.join(titles)}")
+    heading = f"microseconds, and over {'true sizes' if arguments.guesses else 'ONNX Runtime'}"
+    print(f"{heading:40}{''.join(titles)}")
     faulty = []
     for case in cases:
         line, has_fault = report(case, kinds)
