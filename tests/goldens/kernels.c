@@ -1,4 +1,4 @@
-void tk_contraction_ef28404b8a22(void *const *buffers, const int64_t *sizes, int64_t task, void *scratch) {
+void tk_contraction_3c2ca80f40d7(void *const *buffers, const int64_t *sizes, int64_t task, void *scratch) {
   const float *const in_0 = buffers[0];
   const float *const weights_0 = buffers[1];
   float *const out_0 = buffers[2];
@@ -18,7 +18,6 @@ void tk_contraction_ef28404b8a22(void *const *buffers, const int64_t *sizes, int
         ahead_0 += 64;
         #pragma GCC unroll 4
         for (int64_t product_k_i_0 = 0; product_k_i_0 < 4; product_k_i_0++) {
-          TK_KEEP_ORDER;
           #pragma GCC unroll 4
           for (int64_t product_i1_1 = 0; product_i1_1 < 4; product_i1_1++) {
             #pragma GCC unroll 2
@@ -30,6 +29,7 @@ void tk_contraction_ef28404b8a22(void *const *buffers, const int64_t *sizes, int
               TK_STORE(f32x8, &product_0[8*product_i2_o_1 + 16*product_i1_1], v_3);
             }
           }
+          TK_KEEP_ORDER;
         }
       }
       #pragma GCC unroll 4

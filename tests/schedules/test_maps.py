@@ -5,6 +5,8 @@ import pytest
 
 import tensorkiln as tk
 from models import assert_same, i64, normal, onnxruntime_outputs, parse
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.pipeline import compile_model
 from tensorkiln.core.target import find_target
 
 TIERS = ["host", "x86_64-linux:sse2"] + ["x86_64-linux:avx2"] * ("avx512" in find_target("host").lineage)
@@ -53,6 +55,36 @@ def test_boundaries_and_repeats_at_symbolic_sizes():
         repeats=i64([2, 3]),
     )
     check(model, *({"x": normal(3, w)} for w in (4, 16, 37, 70_001)))
+
+
+@pytest.mark.parametrize("target", TIERS)
+def test_the_last_vector_of_an_enlarged_row(target):
+    model = parse(
+        """(float[1, 2, 3, w] x, uint8[1, 1, 2, 13] u) => (a, b, c) {
+            a = Resize(x, "", twice)
+            b = Resize(x, "", fourfold)
+            c = Resize(u, "", twice)
+        }""",
+        twice=np.float32([1, 1, 2, 2]),
+        fourfold=np.float32([1, 1, 1, 4]),
+    )
+    u = np.arange(26, dtype=np.uint8).reshape(1, 1, 2, 13)
+    check(model, *({"x": normal(1, 2, 3, w), "u": u} for w in (1, 8, 11, 23)), target=target)
+
+
+def test_a_wide_result_with_its_channels_first_is_transposed_after_its_layer():
+    model = parse("(float[n, 5, h, w] x) => (y) { y = Conv(x, filters) }", filters=normal(20, 5, 1, 1))
+    labels = [each.kernel.label.split()[0] for each in compile_model(model, Options()).planned.step_groups]
+    assert labels == ["contraction", "map"]
+    check(model, *({"x": normal(2, 5, h, w)} for h, w in [(1, 1), (7, 9)]))
+
+
+def test_narrow_rows_are_gathered_from_a_copy_where_finding_them_takes_divisions():
+    model = parse("(float[n, 3, h, w] x, float[n, h, w, 2] grid) => (y) { y = GridSample(x, grid) }")
+    groups = compile_model(model, Options()).optimized.groups
+    (sampling,) = (group for group in groups if any(member.op.name == "gather" for member in group.members))
+    assert not any(value.op.name == "input" for value in sampling.inputs)
+    check(model, {"x": normal(2, 3, 5, 7), "grid": normal(2, 5, 7, 2)})
 
 
 def test_integers_are_divided_exactly():

@@ -142,10 +142,10 @@ class FunctionPrinter:
         with self._scopes.block(*pragma, f"for ({kind} {name} = 0; {name} < {stop}; {name}++)"):
             if is_unrolled and loop.extent != loop.width:
                 self._scopes.line(f"if ({name} >= {extent}) continue;")
-            if loop.kind == LoopKind.SEQUENCED:
-                self._scopes.line("TK_KEEP_ORDER;")
             self._scopes.bind(loop.variable, name)
             self._block(loop.body)
+            if loop.kind == LoopKind.SEQUENCED:  # Last, since clang hoists no division that comes after it.
+                self._scopes.line("TK_KEEP_ORDER;")
 
     def _branches(self, branch: If) -> None:
         test = " && ".join(f"{self._scopes.size(margin)} >= 0" for margin in branch.margins)

@@ -329,6 +329,8 @@ class ValuePrinter:
         is_own = lanes.fit_padding(load.buffer) and not load.buffer.is_constant
         places: Sequence[Size] = starts
         if lanes.count != lanes.width:
+            if pattern == sorted(pattern) and all(at <= lane for lane, at in enumerate(pattern)):
+                return self._load_repeated(load, lanes, pattern)
             if not (is_own and stride == pattern[1] > 1):
                 return None
             starts = list(range(0, pattern[1] * width, width))
@@ -347,6 +349,14 @@ class ValuePrinter:
         if load.dtype.bytes == 1 and width == lanes.width >= WORD_SHUFFLE_LANES:
             return self._as_loaded(load, shuffled_bytes(vectors, kind, picks))
         return self._as_loaded(load, shuffled(vectors, width, picks))
+
+    def _load_repeated(self, load: Load, lanes: Lanes, pattern: Sequence[int]) -> str:
+        """Part of a vector in which neighbouring lanes share elements, from one short load of those."""
+        kind, first = self._memory_type(load.dtype), lanes.first(load.offset)
+        last = Substitution({lanes.variable: maximum(lanes.count - 1, 0)})(load.offset)
+        count = self._scopes.size(minimum(last - first + 1, lanes.count))
+        vector = self._define(kind, f"TK_LOAD_{lanes.part}({kind}, &{self._element(load.buffer, first)}, {count})")
+        return self._as_loaded(load, shuffled([vector], lanes.width, [(0, at) for at in pattern]))
 
     def _ramp(self, node: Index, dtype: DType) -> str | None:
         """A position as a vector, if its lanes keep fixed distances."""

@@ -28,7 +28,7 @@ from tensorkiln.ops.primitives.regions import PoolRegions
 from tensorkiln.ops.primitives.reindex import DEEPEST_NESTING, Reindex
 from tensorkiln.ops.primitives.scaled import RoundRows, ScaledMatMul
 from tensorkiln.ops.primitives.state import is_filled_buffer, is_grown
-from tensorkiln.ops.primitives.window import Depthwise, Pool
+from tensorkiln.ops.primitives.window import Conv, Depthwise, Pool
 
 _Readings = dict[tuple[Value, Value], int]
 """By group, and by the node in it that decides at which positions a value is read: how intricate that read is."""
@@ -50,7 +50,8 @@ def fuse(
 ) -> tuple[list[Group], list[NearMiss]]:
     """Each graph's groups in an order that can run, and why some elementwise nodes are in no epilogue.
 
-    With `cache_bytes`, layers on images larger than that form chains. With `integer_bands`, `bands` are of bytes too.
+    With `cache_bytes`, layers on images larger than that form chains, and a result may be transposed after its layer.
+    With `integer_bands`, `bands` are of bytes too.
     """
     fused = [_fuse_one(each, bands, cache_bytes, integer_bands) for each in graph.family()]
     return [group for groups, _ in fused for group in groups], [miss for _, misses in fused for miss in misses]
@@ -66,7 +67,7 @@ def _fuse_one(graph: Graph, bands: bool, cache_bytes: int, integer_bands: bool) 
     # Last first, so that a sum of two anchors joins the later one, and only one of them waits in memory.
     for anchor in reversed(order):
         if reduces(anchor):
-            chain = _epilogue_of(anchor, place, claimed)
+            chain = _epilogue_of(anchor, place, claimed, cache_bytes)
             claimed.update(chain)
             chains[chain[-1]] = chain
     members = _assign(order, chains)
@@ -112,7 +113,7 @@ def _must_be_stored(value: Value) -> bool:
     return any(user is value.graph.results or _takes_buffers(user) for user in value.users)
 
 
-def _epilogue_of(anchor: Value, place: dict[Value, int], claimed: set[Value]) -> list[Value]:
+def _epilogue_of(anchor: Value, place: dict[Value, int], claimed: set[Value], cache_bytes: int) -> list[Value]:
     """The anchor and the longest run of nodes after it, from which nothing but the last is used elsewhere."""
     chain, best = [anchor], 1
     positions: dict[Value, Shape] = {anchor: axes_of(anchor.shape)}
@@ -130,22 +131,34 @@ def _epilogue_of(anchor: Value, place: dict[Value, int], claimed: set[Value]) ->
         chain.append(value)
         positions[value] = epilogue_positions(inside[0], [value], positions[inside[0]])[value]
         waiting.remove(value)
-        if not waiting and _is_worth_storing(value, positions[value], anchor):
+        if not waiting and _is_worth_storing(value, positions[value], anchor, cache_bytes):
             best = len(chain)
         waiting.update(value.users)
     return chain[:best]
 
 
-def _is_worth_storing(value: Value, position: Shape, anchor: Value) -> bool:
+def _is_worth_storing(value: Value, position: Shape, anchor: Value, cache_bytes: int) -> bool:
     """An epilogue that scatters single elements is slow. It pays only where it spares a copy into an output."""
-    if _must_be_stored(value) or not anchor.rank:
+    if not anchor.rank:
         return True
+    if _must_be_stored(value):
+        return not _is_better_transposed(value, position, anchor, cache_bytes)
     if isinstance(value.op, Decoding):
         return False  # Its readers decode the bytes, which are a quarter of the memory.
     last = axes_of(anchor.shape)[-1]
     lane = index("lane", _USUAL_LANES)
     in_vector = Substitution({last: index("vector", ceil_div(anchor.shape[-1], _USUAL_LANES)) * _USUAL_LANES + lane})
     return last.high == 0 or stride_along(in_vector(flatten(position, value.shape)), lane) == 1
+
+
+def _is_better_transposed(value: Value, position: Shape, anchor: Value, cache_bytes: int) -> bool:
+    """Whether a copy by tiles beats scattering a product's lanes, as it does from a cache or at a symbolic stride."""
+    if not (cache_bytes and isinstance(anchor.op, MatMul | Conv)) or typical(anchor.shape[-1]) < 2 * _USUAL_LANES:
+        return False
+    stride = stride_along(flatten(position, value.shape), axes_of(anchor.shape)[-1])
+    if not isinstance(stride, int):
+        return stride is not None
+    return stride >= 2 * _USUAL_LANES and cache_bytes // 8 <= typical(value.type.bytes) <= 4 * cache_bytes
 
 
 def _assign(order: Sequence[Value], chains: dict[Value, list[Value]]) -> dict[Value, list[Value]]:
@@ -249,18 +262,25 @@ def _can_inline(value: Value, readings: _Readings, members: dict[Value, list[Val
 
 
 def _is_scattered_table(value: Value, view: Reindex) -> bool:
-    """Whether many rows are gathered from a view in which a row is not contiguous. Transposing it first costs less."""
-    if value.rank < 2 or highest(value.shape[-1]) < _USUAL_LANES:
-        return False
-    picked = 0
+    """Whether much is gathered from a view whose rows are not contiguous, or take divisions to find.
+
+    Transposing it first then costs less.
+    """
+    picked, gathered = 0, set[int]()
     for user in (user for user in value.users if user.operands[:1] == (value,)):
         if isinstance(user.op, PoolRegions):
-            picked += typical(user.op.operations(*(operand.shape for operand in user.operands)))
+            # An open number of regions is typically 1 only because it is the first axis.
+            work = user.op.operations(*(operand.shape for operand in user.operands))
+            picked += typical(work if isinstance(user.shape[0], int) else value.type.elements)
         elif isinstance(user.op, Gather) and user.op.axis < value.rank - 1:
             picked += typical(user.type.elements)
+            gathered.add(user.op.axis)
     if not picked or 2 * picked < typical(value.type.elements):
         return False
-    return stride_along(flatten(view.indices, value.operands[0].shape), axes_of(value.shape)[-1]) not in (0, 1)
+    strides = [stride_along(flatten(view.indices, value.operands[0].shape), axis) for axis in axes_of(value.shape)]
+    if highest(value.shape[-1]) >= _USUAL_LANES:
+        return strides[-1] not in (0, 1)
+    return any(strides[axis] is None for axis in gathered)
 
 
 def _is_round_of_joining(value: Value) -> bool:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorkiln.core.symbolic import Shape, Size, maximum, round_up
-from tensorkiln.kernel.algorithm import Tensor
+from tensorkiln.core.symbolic import Shape, Size, at_most, highest, maximum, round_up
+from tensorkiln.kernel.algorithm import Stage, Tensor
 from tensorkiln.kernel.expr import Expr
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.spans import Region
-from tensorkiln.kernel.statements import Buffer
+from tensorkiln.kernel.statements import STACK_BYTES, Buffer
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ class Storage:
             innermost = None
         elif innermost is not None:
             shape[innermost] = round_up(shape[innermost], lanes)
+        # Accumulators that a symbolic size cuts short keep the room of a whole tile, so that they stay in registers.
+        whole: list[Size] = [*map(highest, shape)]
+        is_small = at_most(tensor.planes * layout.size(whole) * tensor.dtype.bytes, STACK_BYTES)
+        shape = whole if is_small and isinstance(tensor, Stage) and tensor.reducer else shape
         buffer = Buffer(name, tensor.dtype, tensor.planes * layout.size(shape), is_padded=True, planes=tensor.planes)
         return Storage(buffer, layout, tuple(span.start for span in region), tuple(shape), innermost, folded)
 

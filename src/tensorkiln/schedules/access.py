@@ -12,6 +12,7 @@ from tensorkiln.core.symbolic import (
     Size,
     Substitution,
     Symbol,
+    highest,
     index,
     symbols_of,
     terms_of,
@@ -48,8 +49,25 @@ class Access:
         """The stride through memory of a view, or None if the stage is no view or the stride varies."""
         return stride_along(self.offsets[0], axis) if self.viewed else None
 
+    def picks_along(self, axis: Symbol) -> bool:
+        """Whether some gather has an index of its own for each position on it."""
+        return any(isinstance(node, Lookup) and axis in node.value.symbols for node in self.nodes)
+
+    @property
+    def gathered_axis(self) -> Symbol | None:
+        """One along which all its gathers read whole rows, and those are long enough for vectors."""
+        positions = {node.position for node in self.nodes if isinstance(node, Lookup)}
+        gathered = [at for at, read in zip(self.offsets, self.reads, strict=True) if read.symbols & positions]
+        for axis in self.stage.axes if gathered else ():
+            is_free = highest(extent_of(axis)) >= _SHORTEST_PART and not self.picks_along(axis)
+            if is_free and all(stride_along(at, axis) == 1 for at in gathered):
+                return axis
+        return None
+
     def contiguous_axis(self) -> int:
-        """The axis along which most reads are contiguous. The last one wins a tie."""
+        """That of gathered rows, or else the one along which most reads are contiguous. The last one wins a tie."""
+        if rows := self.gathered_axis:
+            return self.stage.axes.index(rows)
 
         def score(axis: Symbol) -> int:
             return sum(stride_along(offset, axis) == 1 for offset in self.offsets) if axis.high != 0 else -1

@@ -318,7 +318,8 @@ class Contraction(KernelFamily[Blocking]):
         has_weights = bool(self.packed) or (self.right.is_constant and is_one_matrix)
         # The rows of an image's pointwise layer are a product of sizes, and are hardly ever one.
         least = self.target.l1_bytes if sized(rows) <= _SEQUENCE_ROWS else self.target.l2_bytes
-        is_large = bool(self.packed) or weight_bytes >= least
+        # A small layer needs no code for one row, unless that is what it typically has.
+        is_large = bool(self.packed) or weight_bytes >= least or sized(rows) == 1
         return has_weights and is_large and not isinstance(rows, int) and not at_most(2, rows)
 
     def specialization(self, config: Blocking) -> Specialization | None:

@@ -45,7 +45,8 @@ class Map(Streaming):
         if not moving:
             return Schedule(out)
         lanes = min(self.lanes(node.dtype) for node in access.nodes if node is access.body or node.dtype.is_float)
-        if lanes > 1 and (along := _gathered_axis(access, moving)):
+        if lanes > 1 and (along := access.gathered_axis) not in (None, moving[-1]) and access.picks_along(moving[-1]):
+            assert along
             return _gathering_in_tiles(access, along, moving[-1], lanes, cycles)
         s = Schedule(out)
         *others, last = _runs(s, access)
@@ -137,20 +138,6 @@ def _in_tiles(
 def _put_in_order(s: Schedule, first: list[Loop], last: list[Loop]) -> None:
     """The loops of one iteration go between."""
     s.reorder(*first, *(loop for loop in s.loops(last[0].stage) if loop not in (*first, *last)), *last)
-
-
-def _gathered_axis(access: Access, moving: list[Symbol]) -> Symbol | None:
-    """One along which all gathers read whole rows, if along the last they would each pick single elements."""
-    lookups = [node for node in access.nodes if isinstance(node, Lookup)]
-    if not any(moving[-1] in node.value.symbols for node in lookups):
-        return None
-    positions = {node.position for node in lookups}
-    gathered = [at for at, read in zip(access.offsets, access.reads, strict=True) if read.symbols & positions]
-    for axis in moving[:-1]:
-        is_free = highest(extent_of(axis)) >= _SHORTEST_TRANSPOSED and all(axis not in x.value.symbols for x in lookups)
-        if is_free and gathered and all(stride_along(at, axis) == 1 for at in gathered):
-            return axis
-    return None
 
 
 def _gathering_in_tiles(access: Access, along: Symbol, last: Symbol, lanes: int, cycles: float) -> Schedule:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tensorkiln.kernel.algorithm import Stage, extent_of
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Schedule, Tail
-from tensorkiln.schedules.costs import TASK_WORK_CYCLES, as_tasks, blocks, even_blocks, sized
+from tensorkiln.schedules.costs import PART_ROW_CYCLES, TASK_WORK_CYCLES, as_tasks, blocks, even_blocks, sized
 from tensorkiln.schedules.cpu.contraction import Halo
 from tensorkiln.schedules.cpu.depthwise import Orders
 from tensorkiln.schedules.cpu.window_kernel import LONGEST_UNROLLED_WINDOW
@@ -19,6 +19,8 @@ from tensorkiln.schedules.vectors import unrolled_vectors
 
 _ROW_CYCLES = 12
 """For the ends of a row, in the copy and in the result."""
+_NARROWER = 16
+"""How many times less than its typical size a symbolic width may well be."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,13 @@ class PlanarWindow(KernelFamily[Strip]):
         row = blocks(width, lanes) * (taps * each_tap + 2 + self.epilogue.operations) + _ROW_CYCLES
         patch = self.halo.positions(config.band, width)
         copy = patch * 3 / lanes + self.halo.height(config.band) * _ROW_CYCLES
-        copy *= 1 + (patch * self.source.dtype.bytes > self.target.l1_bytes * 0.7)
+        caches = self.target.l1_bytes * 0.7, self.target.l2_bytes / 4
+        copy *= 1 + sum(patch * self.source.dtype.bytes > room for room in caches)
         bands = math.prod(batch) * blocks(height, config.band)
         work = channels * (math.prod(batch) * height * row + bands * copy) + self.orders.cycles_along(-2)
+        if not isinstance(self.totals.shape[-2], int):
+            # On a narrow image a band is a few lines of memory, and in another plane the prefetcher starts afresh.
+            work += channels * bands * _NARROWER * PART_ROW_CYCLES * (1 + (config.planes > 1))
         tasks = bands * blocks(channels, config.planes)
         return as_tasks(work * (1 + 0.01 * (work > 4 * TASK_WORK_CYCLES * tasks)), tasks)
 
