@@ -122,7 +122,7 @@ class StageLoops:
         if s.placements[stage] and isinstance(stage.body, Guard) and channel is None:
             s.partition(stage)
         s.unroll(*unrolled)
-        if _only_looks_up(body, stage.axes[self.column]):
+        if _only_looks_up(self._target, body, stage.axes[self.column]):
             runs, element = s.split(columns, _LOOKUPS_AT_ONCE, Tail.PEEL)
             s.unroll(element)
             return [runs, element, *unrolled]
@@ -197,10 +197,12 @@ def _long_axes(stage: Stage) -> list[int]:
     return [place for place, size in enumerate(stage.shape[: channel_axis(stage)]) if size != 1]
 
 
-def _only_looks_up(body: Expr, column: Symbol) -> bool:
+def _only_looks_up(target: Target, body: Expr, column: Symbol) -> bool:
     """A table is read lane by lane, so with no arithmetic to share, vectors only add moves into and out of lanes."""
-    casts = (node.opcode == Opcode.CAST for node in walk(body) if isinstance(node, Operation))
-    return isinstance(body, Lookup) and column in body.value.symbols and all(casts)
+    if not isinstance(body, Lookup) or column not in body.value.symbols:
+        return False
+    is_in_registers = "avx512" in target.features and body.dtype.bytes == 1 and body.position.high == 255
+    return not is_in_registers and all(x.opcode == Opcode.CAST for x in walk(body) if isinstance(x, Operation))
 
 
 def _is_enlarged(body: Expr, column: Symbol) -> bool:
