@@ -171,6 +171,22 @@ def test_what_is_left_out_has_a_reason_and_runs_between_the_engines(stand_in, mi
     agrees(source, {"x": normal(64, 128), "flag": np.array(True)})
 
 
+def test_a_side_branch_joins_the_only_engine_that_reads_it(stand_in):
+    source = parse(
+        """(float[64,128] x, float[128,128] u, float[64,128] v) => (float[64,128] y) {
+            a = Sin(x)
+            side = Transpose(u)
+            shared = Neg(v)
+            b = Sin(shared)
+            c = MatMul(a, side)
+            y = Sum(c, b, shared)
+        }"""
+    )
+    stand_in.unparsed = {"Sin"}
+    assert division(source)[0] == [{"side", "c", "y"}]
+    agrees(source, {"x": normal(64, 128), "u": W, "v": normal(64, 128, seed=1)})
+
+
 def test_a_small_model_gets_no_engine_and_needs_no_tensorrt_to_run(stand_in, tmp_path):
     options = {"shapes": {"x": (1, 2, 128)}}
     assert division(PRODUCT, **options) == (
@@ -222,6 +238,8 @@ def test_each_engine_decodes_its_own_weights_and_has_the_functions_that_it_calls
         ["DequantizeLinear", "MatMul"],
         ["DequantizeLinear", "MatMul", "Square"],
     ]
+    stand_in.unparsed = {"DequantizeLinear"}
+    assert division(source)[0] == [], "our kernels read such weights as they are"
 
 
 def test_states_grow_in_place_and_are_overwritten_around_engines(stand_in):
@@ -383,7 +401,7 @@ def test_what_tensorrt_cannot_be_given_is_refused(stand_in):
 @pytest.mark.slow
 def test_a_c_program_gives_the_provider_and_is_told_if_it_has_not(stand_in, tmp_path):
     tk.compile(PRODUCT, **OFFLOAD).save(tmp_path)
-    assert "model_tensorrt.cpp -I" in (tmp_path / "example.c").read_text()
+    assert "model_tensorrt.cpp -isystem" in (tmp_path / "example.c").read_text()
     for name, said in (
         ("another", "must be given to model_set_provider first"),
         ("tensorrt", "its open was cut short"),
@@ -423,6 +441,10 @@ class TestWithTensorRt:
         source = parse(f"(float[128,128] x) => (float[128,128] y) {{ a = MatMul(x, w) {text} y = MatMul(b, w) }}", w=W)
         said = division(source, target=target)[1].values()
         assert any(reason in each for each in said) and not any("\n" in each or ".cpp" in each for each in said), said
+
+    def test_an_input_that_is_left_out_is_no_obstacle(self):
+        source = parse('(float[1,8,32,32] x) => (float[1,16,30,30] y) { y = Conv(x, k, "") }', k=normal(16, 8, 3, 3))
+        assert division(source) == ([{"y"}], {})
 
     def test_half_precision_reaches_its_tensor_cores(self):
         """It has only float16 products for sm_75."""

@@ -68,7 +68,7 @@ def _how_to_build(manifest: Manifest) -> str:
         return f"cmake -B {build} && cmake --build {build} -t NAME_example && cp {build}/NAME_example example"
     sources, libraries = "example.c", ""
     if TENSORRT in manifest.providers:
-        sources += ' NAME_tensorrt.cpp -I"$TENSORRT_ROOT/include" -I"$CUDA_HOME/include"'
+        sources += ' NAME_tensorrt.cpp -isystem "$TENSORRT_ROOT/include" -isystem "$CUDA_HOME/include"'
         libraries += ' -L"$TENSORRT_ROOT/lib" -ltensorrt_rtx -lstdc++'
     if manifest.emit == "static":
         libraries += " -pthread -lm" + " -ldl" * bool(manifest.device) if system == "linux" else ""

@@ -10,6 +10,7 @@ import ctypes
 import importlib
 import itertools
 import re
+import textwrap
 import threading
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, c_char, c_char_p, c_int32, c_int64, c_size_t, c_void_p
@@ -30,7 +31,8 @@ _INVALIDITIES = {
     "UNSUPPORTED_CC": (_NO_DEVICE, "an engine was not built for this GPU's architecture"),
     "INSUFFICIENT_GPU_MEMORY": (_NO_DEVICE, "the GPU has too little memory for an engine"),
 }
-_CAUSE = re.compile(r"Error Code \d+: [\w ]+ \((.*)\)$", re.MULTILINE)
+_LONGEST_CAUSE = 300
+_CAUSE = re.compile(r"Error Code \d+: [\w ]+ \((.*?)\)$", re.MULTILINE | re.DOTALL)
 _PLACE = re.compile(r" ?In \S+ at /\S+|\[\w+\.cpp:\d+: \w+\] ")
 
 
@@ -45,7 +47,7 @@ def bindings() -> ModuleType:
 def brief(message: str) -> str:
     """One of TensorRT's as a line, without the places in its own source."""
     cause = _CAUSE.search(message)
-    return " ".join(_PLACE.sub("", cause[1] if cause else message).split()).rstrip(".")
+    return textwrap.shorten(_PLACE.sub("", cause[1] if cause else message), _LONGEST_CAUSE).rstrip(".")
 
 
 @cache

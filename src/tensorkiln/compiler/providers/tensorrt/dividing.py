@@ -116,6 +116,8 @@ class _Divider:
         self._free.clear()
         for node in (node for node in outline.nodes if node not in self.reasons):
             try:
+                if any(x in self.reasons and x.proto.op_type == "DequantizeLinear" for x in outline.predecessors(node)):
+                    raise Declines("it reads integers that TensorRT cannot decode")
                 if node in asked:
                     ask(self._subgraph([node]))
             except Declines as error:
@@ -139,7 +141,7 @@ class _Divider:
         outline = self._outline
         nodes = [node for node in outline.nodes if node not in self._free]
         regions = convex_regions(nodes, outline.predecessors, self.reasons.__contains__)
-        for region in [region for region in regions if region[0] not in self.reasons]:
+        for region in self._joined([region for region in regions if region[0] not in self.reasons]):
             weights = {outline.values[name] for x in self._with_free(region) for name in x.reads}
             if outline.flops_in_sums(region) < _FEWEST_FLOPS:
                 self.reasons |= dict.fromkeys(region, "its region has too little arithmetic to be worth an engine")
@@ -147,6 +149,20 @@ class _Divider:
                 self.reasons |= dict.fromkeys(region, "its region has more weights than an ONNX message holds")
             else:
                 yield region
+
+    def _joined(self, regions: Sequence[list[Node]]) -> list[list[Node]]:
+        """A region that only one other reads becomes part of that one. No path leads elsewhere, so none comes back."""
+        joined: list[list[Node]] = []
+        numbers: dict[Node, int] = {}
+        for region in reversed(regions):
+            readers = {x for node in region for x in self._outline.successors(node)}.difference(region)
+            number, *others = {numbers.get(reader) for reader in readers} or {None}
+            if number is None or others:
+                number = len(joined)
+                joined.append([])
+            joined[number][:0] = region
+            numbers |= dict.fromkeys(region, number)
+        return joined[::-1]
 
     def _with_free(self, nodes: Sequence[Node]) -> list[Node]:
         return list(postorder(nodes, lambda node: [x for x in self._outline.predecessors(node) if x in self._free]))

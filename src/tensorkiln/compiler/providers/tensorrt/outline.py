@@ -78,11 +78,14 @@ class Outline:
         return [Node(x, own, [name for name in x.output if name in used]) for x, own in zip(needed, reads, strict=True)]
 
     def _between(self, first: str, last: str) -> set[Node]:
-        after = postorder(self.readers[first], lambda node: [x for name in node.results for x in self.readers[name]])
+        after = postorder(self.readers[first], self.successors)
         return set(after).intersection(postorder([self.makers[last]], self.predecessors))
 
     def predecessors(self, node: Node) -> list[Node]:
         return [self.makers[name] for name in node.reads if name in self.makers]
+
+    def successors(self, node: Node) -> list[Node]:
+        return [reader for name in node.results for reader in self.readers[name]]
 
     def flops_in_sums(self, nodes: Iterable[Node]) -> int:
         """At the typical sizes: the operations beyond one for each element."""

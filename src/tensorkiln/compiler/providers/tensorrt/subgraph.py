@@ -90,6 +90,8 @@ class Subgraph:
 
     def _add_source_node(self, node: Node, in_half: bool) -> None:
         inputs = [name and (self._as_half(name) if in_half else self._read(name)) for name in node.proto.input]
+        while inputs and not inputs[-1]:  # The parser takes a last one that is left out for one that it cannot find.
+            inputs.pop()
         (copy := self._graph.node.add()).CopyFrom(node.proto)
         copy.name, copy.input[:] = node.name, inputs
         copy.output[:] = [name and self._names.setdefault(name, self._new_name()) for name in node.proto.output]
