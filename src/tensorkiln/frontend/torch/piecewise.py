@@ -8,7 +8,7 @@ of their nodes have translations. Here only those kinds are traced, once each.
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -60,7 +60,7 @@ class _Copier:
                     raise _NeedsWholeTrace
             elif node.op == "call_function":
                 copies[node] = self._copy(node, copies, origin)
-        return fx.node.map_arg(module.graph.output_node().args[0], copies.__getitem__)
+        return _replaced(module.graph.output_node().args[0], copies)
 
     def _copy(self, node: fx.Node, copies: dict[fx.Node, Any], origin: str | None) -> Any:
         target, arguments, keywords = node.target, node.args, node.kwargs
@@ -68,7 +68,7 @@ class _Copier:
             (target, arguments), keywords = call, {}
         elif isinstance(target, OpOverload) and target._schema.is_mutable:
             target = _out_of_place(node, target)
-        given, named = fx.node.map_arg((arguments, keywords), copies.__getitem__)
+        given, named = _replaced((arguments, keywords), copies)
         if target is operator.getitem and not isinstance(given[0], fx.Node):
             return given[0][given[1]]
         if isinstance(target, HigherOrderOperator):
@@ -93,10 +93,10 @@ class _Copier:
         sources = node.all_input_nodes
         examples = [source.meta.get("val") for source in sources]
         places = {source: (number, _signature(examples[number])) for number, source in enumerate(sources)}
-        key = repr((target, fx.node.map_arg((node.args, node.kwargs), places.__getitem__)))
+        key = repr((target, _replaced((node.args, node.kwargs), places)))
 
         def call(*values: Any) -> Any:
-            given, named = fx.node.map_arg((node.args, node.kwargs), lambda source: values[sources.index(source)])
+            given, named = _replaced((node.args, node.kwargs), dict(zip(sources, values, strict=True)))
             return target(*given, **named)
 
         if key not in self._traces:
@@ -113,6 +113,10 @@ class _Copier:
     @cached_property
     def _table(self) -> Any:
         return decompositions(self._kept_whole).materialize()
+
+
+def _replaced(arguments: Any, replacements: Mapping[fx.Node, Any]) -> Any:
+    return fx.node.map_arg(arguments, replacements.__getitem__)
 
 
 def _signature(example: object) -> object:
@@ -152,11 +156,11 @@ def _is_private(node: fx.Node) -> bool:
     if any(result.alias_info for result in target._schema.returns):
         return False
     # A schema does not say it if the result may be an operand, or a view of one, as that of `einsum` may.
-    given, named = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-    examples = [source.meta["val"] for source in node.all_input_nodes]
-    if not any(map(torch.is_tensor, examples)):
+    examples = {source: source.meta["val"] for source in node.all_input_nodes}
+    if not any(map(torch.is_tensor, examples.values())):
         return True
     if free_unbacked_symbols(node.meta["val"]):
         return False
+    given, named = _replaced((node.args, node.kwargs), examples)
     result = target(*given, **named)
-    return not any(share_storage(result, example) for example in examples)
+    return not any(share_storage(result, example) for example in examples.values())
