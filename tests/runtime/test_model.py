@@ -214,6 +214,7 @@ def test_a_mistaken_call_names_the_right_one(model):
     x, right_call = rows_of(1), re.escape("model.run({'x': ...})")
     for mistake in (
         lambda: model.run(None, {"x": x}),
+        lambda: model.run(None, input_feed={"x": x}),
         lambda: model.run(x),
         lambda: model({"x": x}),
         lambda: model(x=x),

@@ -49,14 +49,19 @@ class Model:
         self._release.atexit = False  # a daemon thread may still be running
 
     def run(
-        self, inputs: Mapping[str, ArrayLike], *_mistaken: NoReturn, out: Mapping[str, Array] | None = None
+        self,
+        inputs: Mapping[str, ArrayLike],
+        *_mistaken: NoReturn,
+        out: Mapping[str, Array] | None = None,
+        **_unknown: NoReturn,
     ) -> dict[str, Array]:
         """The outputs by name. Those named in `out` are written into the given arrays; the others are new.
 
         A model for CUDA also takes arrays that are on the GPU, if all the inputs and all the outputs are.
         """
-        if _mistaken:
-            raise self._miscalled("run takes one dict, and gives a dict of all the outputs", _LIKE_ONNX_RUNTIME)
+        if _mistaken or _unknown:
+            fault = f"has no argument {min(_unknown)!r}" if _unknown else "takes one dict"
+            raise self._miscalled(f"run {fault}, and gives a dict of all the outputs", _LIKE_ONNX_RUNTIME)
         outputs = self._call(arguments.in_order(self._inputs_by_name, inputs), out)
         return dict(zip(self._output_names, outputs))  # noqa: B905 (the keyword would cost 0.3 us)
 
