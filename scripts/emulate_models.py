@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import onnxruntime
+import pytest
 
 from tensorkiln.codegen.text import cuda_module, device_prelude
 from tensorkiln.compiler.options import Options
@@ -19,6 +20,7 @@ from tensorkiln.tools.samples import complete_inputs
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from gpu import emulator
+from gpu.tensorrt_stand_in import StandIn
 
 TOLERANCES = {"float32": 1e-4, "half": 1e-2}
 """Of an output's peak."""
@@ -28,7 +30,8 @@ FULL_GRID = 108
 
 def spilled_bytes(compilation: Compilation) -> int:
     """In any of the target's architectures."""
-    sources = {routine.source for each in compilation.planned.step_groups for routine in each.kernel.routines}
+    on_gpu = [each for each in compilation.planned.step_groups if not each.group.on_host]
+    sources = {routine.source for each in on_gpu for routine in each.kernel.routines}
     architectures, prelude = compilation.target.architectures, device_prelude("cuda")
     modules = [cuda_module(prelude, text) for text in sources]
     return sum(nvrtc.compile_cuda(module, each).spilled_bytes for module in modules for each in architectures)
@@ -47,7 +50,7 @@ def check(file: Path, options: Options) -> bool:
         file.stem,
         precision,
         f"{error:.0e}",
-        f"{in_mma / (in_mma + in_fma):.1%}",
+        f"{in_mma / (in_mma + in_fma or 1):.1%}",
         spilled_bytes(compilation),
         sum(each.conflicts_in_loops for each in launches),
         f"{len(small)} of {len(launches)}",
@@ -62,9 +65,11 @@ def main() -> int:
     parser.add_argument("files", nargs="+", type=Path, metavar="MODEL", help="an ONNX file")
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--precision", choices=TOLERANCES, action="append")
-    parser.add_argument("--offload", choices=["cutlass"], action="append")
+    parser.add_argument("--offload", choices=["cutlass", "tensorrt"], action="append")
     arguments = parser.parse_args()
     emulator.install()
+    if "tensorrt" in (arguments.offload or ()):  # It builds the engines, and ONNX Runtime runs in their place.
+        StandIn(pytest.MonkeyPatch(), is_real=True)
     columns = f"Error | In mma | Spills | Conflicts in loops | Under {FULL_GRID} blocks | Most threads in those"
     print(f"| Model | Precision | {columns} |\n{'|---' * 8}|")
     are_right = [

@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import onnx
 import pytest
+from typer.testing import CliRunner
 
 import tensorkiln as tk
 from compiler.differential import assert_close
@@ -18,6 +19,7 @@ from gpu.tensorrt_stand_in import Context, Diagnostics, StandIn, has_gpu_for_ten
 from models import assert_same, i64, normal, onnxruntime_outputs, parse
 from property_tests import seeds
 from tensorkiln import lang
+from tensorkiln.cli import app
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import optimize
 from tensorkiln.compiler.providers.tensorrt import dividing
@@ -45,6 +47,22 @@ ENCODER = """(int64[b,s] ids) => (float[b,s,128] y) {
     e = Reshape(d, whole)
     y = MatMul(e, w)
 }"""
+SLICED = parse(
+    """(float[64,128] x, float[m] other) => (float[?,128] y) {
+        a = MatMul(x, w)
+        m = Shape(other)
+        less = Sub(five, m)
+        rest = Mod(less, five)
+        half = Div(m, two)
+        least = Min(half, five)
+        start = Add(rest, least)
+        y = Slice(a, start, end)
+    }""",
+    w=W,
+    five=i64([5]),
+    two=i64([2]),
+    end=i64([60]),
+)
 
 
 @lang.operator
@@ -122,23 +140,7 @@ def test_a_profile_has_the_bounds_that_the_model_takes_and_prepare_keeps_to_it(s
 
 
 def test_a_dimension_that_no_operand_has_comes_in_an_empty_tensor(stand_in):
-    source = parse(
-        """(float[64,128] x, float[m] other) => (float[?,128] y) {
-            a = MatMul(x, w)
-            m = Shape(other)
-            less = Sub(five, m)
-            rest = Mod(less, five)
-            half = Div(m, two)
-            least = Min(half, five)
-            start = Add(rest, least)
-            y = Slice(a, start, end)
-        }""",
-        w=W,
-        five=i64([5]),
-        two=i64([2]),
-        end=i64([60]),
-    )
-    agrees(source, *({"x": normal(64, 128), "other": normal(m)} for m in (0, 3, 7, 24)))
+    agrees(SLICED, *({"x": normal(64, 128), "other": normal(m)} for m in (0, 3, 7, 24)))
     assert stand_in.built[-1].profile == {"2": [(0, 128, 1024), (0, 0, 0)]}
 
 
@@ -315,6 +317,24 @@ def test_a_random_graph_cut_at_random_between_engines_and_kernels_agrees(monkeyp
             assert_close(model.run(feed), onnxruntime_outputs(source, feed), "cut")
 
 
+@pytest.mark.slow
+def test_the_commands_verify_and_time_a_model_with_engines(stand_in, tmp_path):
+    def command(name, *flags):
+        words = [name, str(tmp_path / "net.onnx"), "--target", CUDA, "--offload", "tensorrt", *flags]
+        done = CliRunner().invoke(app, words, catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        return done.stdout
+
+    onnx.save(encoder("Sin"), tmp_path / "net.onnx")
+    stand_in.unparsed = {"Sin"}
+    np.save(tmp_path / "ids.npy", ids(2, 7)["ids"])
+    command("verify", *(given := ("--input", f"ids={tmp_path / 'ids.npy'}")))
+    assert "Did not offload to TensorRT: the parser refuses Sin." in command("inspect")
+    partitions = json.loads(command("profile", *given, "--seconds", "0.01", "--json"))["partitions"]
+    assert [each["provider"] for each in partitions][-3:] == ["tensorrt", "cuda", "tensorrt"]
+    assert all(each["seconds"] > 0 for each in partitions)
+
+
 def test_threads_share_the_engines_and_closing_frees_them(stand_in):
     before, results = len(tensorrt._objects), {}
     with tk.compile(PRODUCT, **OFFLOAD) as model:
@@ -465,3 +485,4 @@ class TestWithTensorRt:
         if not (has_nvidia_gpu() and has_gpu_for_tensorrt()):
             pytest.skip("no GPU that TensorRT for RTX supports, with a driver for CUDA 13")
         agrees(encoder(), ids(2, 7), ids(1, 200), ids(0, 3), reference=encoder("Add"), operators={"my::Twice": twice})
+        agrees(SLICED, *({"x": normal(64, 128), "other": normal(m)} for m in (0, 3, 24)))

@@ -184,7 +184,7 @@ const int64_t *NAME_context_needed_dimensions(const NAME_context *context);
 /* Makes the run in progress, if there is one, return TENSORKILN_CANCELLED. Safe in any thread or signal handler. */
 void NAME_context_cancel(NAME_context *context);
 /* For hosts that must be asked: while a run is in a loop, its own thread calls should_stop about 50 times a second,
- * and a result other than 0 cancels it. NULL removes the function. */
+ * as it does before each offloaded subgraph. A result other than 0 cancels it. NULL removes the function. */
 void NAME_context_poll(NAME_context *context, int32_t (*should_stop)(void *user), void *user);
 /* Why the last prepare or run failed, in more detail than its status. Valid until the context is used again. */
 const char *NAME_context_message(const NAME_context *context);
