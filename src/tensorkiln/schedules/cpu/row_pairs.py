@@ -67,9 +67,9 @@ class RowPairContraction(Contraction):
         return self._extents[-1]
 
     def _tiles(self, target: Target, lanes: int) -> Iterator[Tile]:
-        """Each vector of columns takes two registers for its sums in a pair of rows, and two for its weights."""
+        """A vector of columns is two registers wide, both for its sums in a pair of rows and for its weights."""
         *_, rows, columns, _ = self._extents
-        spare = target.registers - 1 - self.instruction.temporaries
+        spare, lanes = target.registers - 1 - self.instruction.temporaries, 2 * lanes
         for vectors in range(1, min(blocks(sized(columns), lanes), 4) + 1):
             most = min(spare // (2 * vectors) - 1, MOST_ROWS // 2, blocks(sized(rows), 2))
             for pairs in range(max(most - 1, 1), most + 1):
