@@ -42,6 +42,7 @@ from tensorkiln.plan.printer import format_plan
 from tensorkiln.plan.weights import WeightPool
 from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.support.cpus import usable_cpus
+from tensorkiln.support.system import system
 from tensorkiln.toolchain.build import Compilers
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -224,4 +225,6 @@ def outside_files(groups: Sequence[Group]) -> list[Path]:
 
 
 def build(source: Source, options: Options, progress: Progress | None = None) -> Bundle:
-    return compile_model(source, options, progress).bundle
+    bundle = compile_model(source, options, progress).bundle
+    system.close_unused_mappings()
+    return bundle

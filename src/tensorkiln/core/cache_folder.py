@@ -25,4 +25,5 @@ def trim(folder: Path, room: int) -> None:
     for _, size, path in sorted(entries, reverse=True):
         room -= size
         if room < 0:
-            Path(path).unlink(missing_ok=True)
+            with suppress(FileNotFoundError, PermissionError):  # Windows gives the second for a file that is open.
+                os.unlink(path)

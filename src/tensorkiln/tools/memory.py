@@ -6,6 +6,9 @@ import psutil
 
 from tensorkiln.support.cgroups import memory_limits
 
+_HAS_ENDED = (psutil.Error, OSError)
+"""On Windows, psutil passes on some of the system's errors about a process that is just ending."""
+
 
 def free_memory() -> int:
     """What can be used without swapping, within the limits of this process's control groups."""
@@ -19,11 +22,11 @@ def own_memory() -> int:
 def tree_memory(pid: int) -> int:
     """The resident bytes of a process and of the programs that it has started. 0 once it has ended."""
     total = 0
-    with suppress(psutil.Error):
+    with suppress(*_HAS_ENDED):
         root = psutil.Process(pid)
         total = root.memory_info().rss
         for child in root.children(recursive=True):
-            with suppress(psutil.Error):
+            with suppress(*_HAS_ENDED):
                 # Between fork and exec a child shows its parent's pages as its own.
                 if child.exe() != root.exe():
                     total += child.memory_info().rss

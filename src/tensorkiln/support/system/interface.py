@@ -65,6 +65,9 @@ class System(ABC):
     def drop_pages(self, mapping: mmap.mmap, start: int, size: int) -> None:  # noqa: B027
         """Advise that these pages of a mapped file will not be read soon."""
 
+    def close_unused_mappings(self) -> None:  # noqa: B027
+        """Where a file cannot be changed or removed while it is mapped."""
+
     @abstractmethod
     def peak_memory(self) -> int:
         """The most bytes that this process has had resident."""

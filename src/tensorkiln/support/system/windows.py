@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import gc
 import hashlib
 import mmap
 import msvcrt
@@ -108,6 +109,10 @@ class Windows(System):
 
     def map_pages(self, size: int) -> mmap.mmap:
         return mmap.mmap(-1, size)
+
+    def close_unused_mappings(self) -> None:
+        """A graph has cycles, so the arrays that it held outlive it until the next collection."""
+        gc.collect()
 
     def peak_memory(self) -> int:
         counters = ctypes.create_string_buffer(_PEAK_MEMORY.size)
