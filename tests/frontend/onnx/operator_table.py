@@ -9,6 +9,7 @@ from tensorkiln.frontend.onnx.importer import DEEPEST_NESTING, HIGHEST_RANK, MOS
 from tensorkiln.frontend.onnx.ml import ML_OPERATORS
 from tensorkiln.frontend.onnx.operators import OPERATORS
 from tensorkiln.frontend.onnx.registry import NEWEST_ML_OPSET, NEWEST_OPSET, OLDEST_OPSET
+from tensorkiln.frontend.tflite.flex import TWINS
 from tensorkiln.frontend.tflite.lists import LIST_OPERATORS
 from tensorkiln.frontend.tflite.operators import BUILTIN, CUSTOM
 from tensorkiln.frontend.tflite.scope import STRUCTURAL
@@ -112,7 +113,7 @@ compiled like any other graph. Every attribute and input of its schemas is accep
 
 
 def tflite_section():
-    builtin, custom = sorted([*BUILTIN, *STRUCTURAL]), sorted([*CUSTOM, *LIST_OPERATORS])
+    builtin, custom = sorted([*BUILTIN, *STRUCTURAL]), sorted([*CUSTOM, *LIST_OPERATORS, *TWINS])
     by_note = defaultdict(list)
     for name, meaning in sorted((BUILTIN | CUSTOM).items()):
         by_note[meaning.limits].append(name)

@@ -10,7 +10,7 @@ from flatbuffers import flexbuffers
 
 import tensorkiln as tk
 from frontend.tflite import models
-from frontend.tflite.builder import Builder, LiteRT, Spec, assert_agree, f32, fixed, fresh_state, stepped
+from frontend.tflite.builder import Builder, LiteRT, Spec, assert_agree, f32, fixed, flags, fresh_state, stepped
 from frontend.tflite.cases import every, levels, weights
 from property_tests import seeds
 from tensorkiln import lang
@@ -241,6 +241,25 @@ def test_random_numbers_have_their_distributions():
     first, second, normal, classes = imported(builder)
     found = first.mean(), np.corrcoef(first, second)[0, 1], normal.mean(), normal.std(), classes.mean()
     np.testing.assert_allclose(found, [0.5, 0, 0, 1, 0.75], atol=0.05)
+
+
+def test_a_tensorflow_operator_becomes_its_built_in_twin():
+    """Keras's causal mask is one: LiteRT's own slice cannot add axes to booleans."""
+
+    def field(number, content):
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    def sliced(options):
+        builder, ends = Builder(), [fixed([0, 0, 1]), fixed([0, 0, 3]), fixed([1, 1, 1])]
+        return builder.give(builder.op("FlexStridedSlice", flags(4, 5), *ends, custom_options=options))
+
+    masks = {b"new_axis_mask": 1, b"end_mask": 2}
+    node = b"".join(field(5, field(1, name) + field(2, bytes([3 << 3, mask]))) for name, mask in masks.items())
+    builder = sliced(flexbuffers.Dumps(["StridedSlice", (field(2, b"StridedSlice") + node).decode()]))
+    assert_agree(imported(builder), [next(iter(builder.feed.values()))[None, :, 1:3]])
+    for damaged in (b"", flexbuffers.Dumps(["StridedSlice", node[:-3].decode()]), flexbuffers.Dumps({})):
+        with pytest.raises(tk.ModelError, match="not a node of TensorFlow's"):
+            imported(sliced(damaged))
 
 
 def test_all_that_is_unsupported_is_listed_at_once():

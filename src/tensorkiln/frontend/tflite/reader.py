@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 
 _SCHEMA_VERSION = 3
 _DEEPEST_CALLS = 32
-_PARSING_ERRORS = (struct.error, ArithmeticError, AssertionError, LookupError, TypeError, ValueError, RecursionError)
+PARSING_ERRORS = (struct.error, ArithmeticError, AssertionError, LookupError, TypeError, ValueError, RecursionError)
 """What the flatbuffers package raises where an offset or a length leads astray."""
 _ENUMERATIONS = {
     "fused_activation_function": "ActivationFunctionType",
@@ -49,7 +49,7 @@ def read_model(content: Array, label: str) -> Model:
     try:
         # The schema's parser checks no bounds, but Python does.
         parsed = schema.ModelT.InitFromPackedBuf(content.data)
-    except _PARSING_ERRORS:
+    except PARSING_ERRORS:
         raise DamagedModelError(f"{label} is a TFLite model that is truncated or damaged") from None
     if parsed.version != _SCHEMA_VERSION:
         raise DamagedModelError(f"{label} has version {parsed.version} of the TFLite schema, and only 3 exists")
@@ -174,7 +174,7 @@ def flexible_options(data: bytes) -> dict[str, Any]:
     flexbuffers = importlib.import_module("flatbuffers.flexbuffers")
     try:
         options = flexbuffers.Loads(data) if data else {}
-    except _PARSING_ERRORS:
+    except PARSING_ERRORS:
         options = None
     if not isinstance(options, dict):
         raise DamagedModelError("its options are not a FlexBuffer's map")

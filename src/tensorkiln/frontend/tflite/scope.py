@@ -15,6 +15,7 @@ from tensorkiln.core.errors import DamagedModelError, ModelError, UnsupportedErr
 from tensorkiln.frontend.custom import CustomOperators
 from tensorkiln.frontend.refusals import Refusals, Refused, Unknown
 from tensorkiln.frontend.tflite.counting import counter_bounds
+from tensorkiln.frontend.tflite.flex import as_built_in
 from tensorkiln.frontend.tflite.lists import LIST_OPERATORS, TensorList, Writes
 from tensorkiln.frontend.tflite.model import Model, Operator, Subgraph, Tensor
 from tensorkiln.frontend.tflite.operators import meaning_of, translate
@@ -106,6 +107,7 @@ class Scope:
             items = [x if isinstance(x, TensorList) else tensors_among([x])[0] for x in given]
             return [LIST_OPERATORS[operator.kind](self.graph, items)]
         own = self.custom.get(operator.kind)
+        operator = operator if own else as_built_in(operator)
         meaning = None if own else meaning_of(operator)
         values = [None if binding is None else tensors_among([binding])[0] for binding in inputs]
         if own:
