@@ -117,3 +117,8 @@ def test_scales_that_follow_from_another_picture(call, opset):
     )
     assert import_model(model).outputs["y"].shape[:2] == (1, 2)
     assert_agrees(model, *({"x": IMAGE, "like": normal(*size)} for size in ((10, 3), (7, 19))))
+
+
+def test_a_long_signal_is_scaled_by_a_fraction_that_float32_cannot_hold():
+    model = parse('(float[1, 1, n] x) => (y) { y = Resize<mode="linear">(x, "", scales) }', scales=f32([1, 1, 1 / 300]))
+    assert_agrees(model, *({"x": f32([[range(n)]])} for n in (299_999, 300_000)))

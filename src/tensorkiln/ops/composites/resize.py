@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
 from functools import reduce
 from typing import Literal, TypeAlias
 
@@ -38,7 +39,9 @@ Alignment: TypeAlias = Literal[
     "tf_crop_and_resize",
 ]
 
-_LONGEST_SCALED_AXIS = 1 << 16
+_LONGEST_SCALED_SIDE = 1 << 16
+_LONGEST_SCALED_SIGNAL = 1 << 24
+"""Up to here float32 holds every length. Checking them all takes a tenth of a second, so images stop earlier."""
 _WIDEST_FILTER = 1024
 
 
@@ -79,18 +82,22 @@ def scaled_length(x: Value, axis: int, scale: Value | float) -> Size:
         return length * int(scale)
     if isinstance(length, int):
         return int(np.float32(length) * np.float32(scale))
-    ratio, limit = as_fraction(scale, F32)
+    ratio, limit = as_fraction(scale, F32, _LONGEST_SCALED_SIGNAL if x.rank <= 3 else _LONGEST_SCALED_SIDE)
     if ratio != scale:
         x.graph.require(limit - 1 - length, f"a scale of {scale:g} needs {length} to be fixed, or below {limit}")
     return length * ratio.numerator // ratio.denominator
 
 
-def as_fraction(scale: float, precision: DType) -> tuple[Fraction, int]:
+@cache
+def as_fraction(scale: float, precision: DType, longest: int = _LONGEST_SCALED_SIDE) -> tuple[Fraction, int]:
     """Sizes have no floats. This is the fraction that a scale stands for, and below which length the two agree."""
-    ratio, lengths = Fraction(scale).limit_denominator(_LONGEST_SCALED_AXIS), np.arange(_LONGEST_SCALED_AXIS)
-    products = lengths.astype(precision.numpy) * np.asarray(scale, precision.numpy)
-    differs = np.floor(products) != lengths * ratio.numerator // ratio.denominator
-    return ratio, int(differs.argmax()) if differs.any() else _LONGEST_SCALED_AXIS
+    ratio = Fraction(scale).limit_denominator(_LONGEST_SCALED_SIDE)
+    for start in range(0, longest, _LONGEST_SCALED_SIDE):
+        lengths = np.arange(start, start + _LONGEST_SCALED_SIDE)
+        products = lengths.astype(precision.numpy) * np.asarray(scale, precision.numpy)
+        if (differs := np.floor(products) != lengths * ratio.numerator // ratio.denominator).any():
+            return ratio, start + int(differs.argmax())
+    return ratio, longest
 
 
 def resize(x: Value, stretches: Sequence[Stretch], sampling: Sampling) -> Value:
