@@ -8,8 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
-from functools import reduce
+from functools import cache, reduce
 from typing import Literal, TypeAlias
 
 import numpy as np

@@ -29,8 +29,8 @@ MOST_ROWS = 12
 _TILES_CONSIDERED = 3
 _TILE_CYCLES = 18
 """Zeroing the accumulators, the loop's mispredicted end, and the last products' latency."""
-_ODD_PANEL_WASTE = 0.5
-"""In panels. Symbolic sizes are often multiples of a power of two, which other widths leave a slow remainder of."""
+_PANEL_WASTE, _ODD_PANEL_WASTE = 0.25, 0.75
+"""The panels that symbolic columns leave idle. They are often a multiple of a power of two, which other widths miss."""
 _PEEL_WHEN_WASTE = 0.01
 """A short last tile gets code of its own if computing it whole would waste this share."""
 
@@ -77,8 +77,8 @@ class Tile:
 
         tall, short = whole_and_rest(rows, self.rows)
         wide, narrow = divmod(blocks(sized(columns), self.lanes), self.vectors)
-        is_odd = not isinstance(columns, int) and self.columns.bit_count() > 1
-        widths = ((self.vectors, wide + _ODD_PANEL_WASTE * is_odd), (narrow, narrow > 0))
+        waste = _PANEL_WASTE if self.columns.bit_count() == 1 else _ODD_PANEL_WASTE
+        widths = ((self.vectors, wide if isinstance(columns, int) else wide + waste), (narrow, narrow > 0))
         heights = ((self.rows, tall), (short if self.peels_rows(rows) else self.rows, short > 0))
         return sum(m * n * one(h, w) for h, m in heights for w, n in widths if m * n)
 

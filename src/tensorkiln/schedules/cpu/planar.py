@@ -19,8 +19,8 @@ from tensorkiln.schedules.vectors import unrolled_vectors
 
 _ROW_CYCLES = 12
 """For the ends of a row, in the copy and in the result."""
-_NARROWER = 16
-"""How many times less than its typical size a symbolic width may well be."""
+_NARROW = 32
+"""A width that a symbolic one may well have, whatever its typical size."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ class PlanarWindow(KernelFamily[Strip]):
         copy *= 1 + sum(patch * self.source.dtype.bytes > room for room in caches)
         bands = math.prod(batch) * blocks(height, config.band)
         work = channels * (math.prod(batch) * height * row + bands * copy) + self.orders.cycles_along(-2)
-        if not isinstance(self.totals.shape[-2], int):
+        if not isinstance(self.totals.shape[-2], int) and width > 2 * _NARROW:
             # On a narrow image a band is a few lines of memory, and in another plane the prefetcher starts afresh.
-            work += channels * bands * _NARROWER * PART_ROW_CYCLES * (1 + (config.planes > 1))
+            work += channels * bands * width / _NARROW * PART_ROW_CYCLES * (1 + (config.planes > 1))
         tasks = bands * blocks(channels, config.planes)
         return as_tasks(work * (1 + 0.01 * (work > 4 * TASK_WORK_CYCLES * tasks)), tasks)
 
