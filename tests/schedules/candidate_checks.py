@@ -114,6 +114,7 @@ class ScheduledGraph:
             operands = Operands(group)
             options = backend_for(builder.target).candidates(operands, set(Technique))
             options = [option for option in options if wanted in option.label] or options
+            options = [option for option in options if option.label.startswith(wanted)] or options
             cheapest = min(options, key=lambda option: option.cycles)
             chosen = cheapest if builder.random.random() < 0.25 else builder.pick(*options)
             self.labels.append(chosen.label)
