@@ -56,9 +56,9 @@ def with_place(planned, number, place):
     return with_call(replace(planned, steps=with_item(planned.steps, 0, places=places)), 0, buffers=buffers)
 
 
-def with_first_steps_swapped(planned):
-    (a, b, *calls), (c, d, *steps) = planned.plan.steps, planned.steps
-    return with_plan(replace(planned, steps=(d, c, *steps)), steps=(b, a, *calls))
+def with_last_step_first(planned):
+    (*calls, call), (*steps, step) = planned.plan.steps, planned.steps
+    return with_plan(replace(planned, steps=(step, *steps)), steps=(call, *calls))
 
 
 FAULTS = {
@@ -69,7 +69,7 @@ FAULTS = {
     "at weights 64 do not fit": lambda p: with_place(p, 1, Location(Space.WEIGHTS, 64)),
     "it writes to input 0": lambda p: with_place(p, 2, Location(Space.INPUT, 0)),
     "the actions run 1 steps": lambda p: with_plan(p, actions=with_item(p.plan.actions, 0, b=1)),
-    "step 0 reads its buffer 0 before it is written": with_first_steps_swapped,
+    "step 0 reads its buffer 0 before it is written": with_last_step_first,
     "of an arena of 0": lambda p: with_plan(p, arena_bytes=p.plan.sizes.constant(0)),
     "reads dimension 0, which is none": lambda p: with_plan(p, dimensions=()),
 }
@@ -100,7 +100,7 @@ def test_an_arena_that_holds_only_at_small_sizes_is_found(monkeypatch):
 
 def test_buffers_that_are_live_together_must_not_overlap(monkeypatch):
     monkeypatch.setattr(planner, "arrange", lambda allocations, **_: dict.fromkeys(arrange(allocations), ()))
-    with pytest.raises(AssertionError, match="the result of step 1 overlaps that of step 0"):
+    with pytest.raises(AssertionError, match="the result of step 2 overlaps that of step 0"):
         plan_of(CHAIN)
 
 

@@ -16,8 +16,10 @@ from tensorkiln.ops.primitives.reindex import Reindex
 from tensorkiln.ops.primitives.state import StatePair
 from tensorkiln.plan.arena import Allocation, arrange
 from tensorkiln.plan.capacity import Capacities
+from tensorkiln.plan.constants import Constants
 from tensorkiln.plan.kernels import CompiledGroup
 from tensorkiln.plan.ordering import least_live_order
+from tensorkiln.plan.pending import PendingAction, PendingSubgraph, Place, Step
 from tensorkiln.plan.plan import (
     NOWHERE,
     Call,
@@ -31,7 +33,7 @@ from tensorkiln.plan.plan import (
     State,
     Subgraph,
 )
-from tensorkiln.plan.sequence import PendingAction, PendingSubgraph, Place, Sequencer, Step
+from tensorkiln.plan.sequence import Sequencer
 from tensorkiln.plan.sizes import Slot
 from tensorkiln.plan.slots import Slots
 from tensorkiln.plan.verify import verify
@@ -89,7 +91,9 @@ def make_plan(
     is_reordered = least_memory and not symbols and len([*graph.family()]) == 1
     groups = least_live_order(graph, groups) if is_reordered else groups
     weights = weights or WeightPool()
-    sequence = Sequencer(groups, capacities, slots, in_place, weights, widenings, not least_memory, is_split)
+    compiled = {each.group.output: each for each in groups}
+    constants = Constants(weights, [compiled[group.output] for group in widenings], derives=not least_memory)
+    sequence = Sequencer(groups, capacities, slots, in_place, constants, is_split)
     sequence.add_model(graph, {pair.output for pair in pairs if not pair.growth}, is_reordered)
     ports = _port_allocations(graph, pairs, sequence) if least_memory and not symbols else {}
     arrangement = arrange([x for x in (*sequence.allocations, *ports.values()) if not x.on_host], thorough=least_memory)
@@ -109,7 +113,7 @@ def make_plan(
     if is_split:
         host_offsets, host_bytes = slots.offsets(arrange([each for each in sequence.allocations if each.on_host]))
         offsets |= host_offsets
-        start = weights.add("the host's", sequence.host_weights.size, sequence.host_weights.write_into)
+        start = weights.add("the host's", constants.host_weights.size, constants.host_weights.write_into)
         host = HostSide(host_bytes, start, tuple(map(subgraph, sequence.subgraphs)))
     with_scratch = [step for step in sequence.steps if step.group.group.on_host == is_split]
 
@@ -143,7 +147,7 @@ def make_plan(
         ),
         inputs=tuple(port(name, value) for name, value in graph.inputs.items()),
         outputs=tuple(port(name, value) for name, value in graph.outputs.items()),
-        setup=tuple(map(call, sequence.setup)),
+        setup=tuple(map(call, constants.setup)),
         steps=tuple(map(call, sequence.steps)),
         actions=tuple(
             replace(p.action, source=locate(p.source), destination=locate(p.destination), counter=locate(p.counter))
@@ -151,7 +155,7 @@ def make_plan(
         ),
         arena_bytes=arena_bytes,
         scratch_bytes=slots.largest(slots.of(capacities.reserved(s.routine.scratch_bytes)) for s in with_scratch),
-        derived_bytes=sequence.derived_bytes,
+        derived_bytes=constants.derived_bytes,
         weights=weights,
         unknown_count=len(capacities.unknowns),
         states=tuple(map(state, pairs)),
@@ -160,7 +164,7 @@ def make_plan(
         host=host,
     )
     planned = Planned(
-        plan, sequence.setup, sequence.steps, sequence.actions, offsets, symbols, slots.formulas, sequence.subgraphs
+        plan, constants.setup, sequence.steps, sequence.actions, offsets, symbols, slots.formulas, sequence.subgraphs
     )
     if is_verifying():
         verify(planned)

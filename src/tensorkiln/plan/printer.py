@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from tensorkiln.core.symbolic import Size, typical
 from tensorkiln.plan.arena import Allocation
+from tensorkiln.plan.pending import PendingAction, Place, Step
 from tensorkiln.plan.plan import Location, Port, Space, Verb
 from tensorkiln.plan.planner import Planned
-from tensorkiln.plan.sequence import PendingAction, Place, Step
 
 
 def format_plan(planned: Planned) -> str:

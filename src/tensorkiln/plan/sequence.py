@@ -7,18 +7,13 @@ reader there. The model's inputs and outputs are on the GPU, and whatever an act
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence, Set
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import replace
 
-import numpy as np
-
-from tensorkiln.core.dtypes import BOOL, I64, Array, DType
-from tensorkiln.core.symbolic import Size, Symbol, highest, maximum, product, round_up, symbols_of
-from tensorkiln.fusion.group import Group
+from tensorkiln.core.dtypes import BOOL, I64, DType
+from tensorkiln.core.symbolic import Size, Symbol, maximum, product, symbols_of
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.leaves import Input
-from tensorkiln.graph.types import Op
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.ops.primitives.control import Branch, Loop, Result
 from tensorkiln.ops.primitives.elementwise import is_copy
@@ -26,39 +21,11 @@ from tensorkiln.ops.primitives.offloaded import Offloaded
 from tensorkiln.ops.primitives.state import Grow, is_filled_buffer, is_grown
 from tensorkiln.plan.arena import Allocation
 from tensorkiln.plan.capacity import Capacities
-from tensorkiln.plan.halving import halved
+from tensorkiln.plan.constants import Constants
 from tensorkiln.plan.kernels import CompiledGroup, Operand, Routine
+from tensorkiln.plan.pending import PendingAction, PendingSubgraph, Place, Step
 from tensorkiln.plan.plan import Action, Location, Space, Verb
 from tensorkiln.plan.slots import Slots
-from tensorkiln.plan.storing import store
-from tensorkiln.plan.weights import ALIGNMENT, WeightPool
-
-Place = Location | Allocation
-"""An allocation gets its location once all lifetimes are known."""
-
-
-@dataclass(frozen=True)
-class Step:
-    routine: Routine
-    places: tuple[Place, ...]
-    group: CompiledGroup
-
-
-@dataclass(frozen=True)
-class PendingAction:
-    action: Action
-    source: Place | None
-    destination: Place | None
-    counter: Place | None
-
-
-@dataclass(frozen=True)
-class PendingSubgraph:
-    node: Value
-    op: Offloaded
-    offset: int
-    operands: tuple[Place, ...]
-    results: tuple[Place, ...]
 
 
 class Sequencer:
@@ -68,30 +35,22 @@ class Sequencer:
         capacities: Capacities,
         slots: Slots,
         in_place: bool,
-        weights: WeightPool,
-        widenings: Sequence[Group],
-        derives: bool = True,
+        constants: Constants,
         is_split: bool = False,
     ) -> None:
-        """Unless it `derives`, what is made from the weights alone is made afresh in each run, in the arena."""
-        self.weights, self.host_weights = weights, WeightPool()
         self.allocations: list[Allocation] = []
-        self.setup: list[Step] = []
         self.steps: list[Step] = []
         self.actions: list[PendingAction] = []
         self.subgraphs: list[PendingSubgraph] = []
-        self.derived_bytes = 0
         self.uses: dict[Location, tuple[int, int]] = {}
         """The first and the last step at which each buffer outside the arena is needed."""
-        self._capacities, self._slots, self._in_place, self._derives = capacities, slots, in_place, derives
+        self._capacities, self._slots, self._in_place, self._constants = capacities, slots, in_place, constants
         self._groups = {compiled.group.output: compiled for compiled in groups}
         self._last_reader = {value: compiled for compiled in groups for value in compiled.group.inputs}
         self._is_split = is_split
         self._places: dict[Value, Place] = {}
         self._places_across: dict[Value, Place] = {}
         """Of the values that are on both sides."""
-        self._widenings = [self._groups[group.output] for group in widenings]
-        self._weight_places: dict[tuple[Op, Layout], Location] = {}
         self._steps_run = 0
         self._reserved: set[Action] = set()
         """The checks that stand in front of the current straight run."""
@@ -173,10 +132,10 @@ class Sequencer:
             self._touch(step.places)
             if (routine.only_copies or only_copies) and step.places[:-1] == step.places[-1:]:
                 continue
-            (self.setup if self._is_derived(compiled, routine) else self.steps).append(step)
+            (self._constants.setup if self._is_derived(compiled, routine) else self.steps).append(step)
 
     def _is_derived(self, compiled: CompiledGroup, routine: Routine) -> bool:
-        return routine.runs_once and self._derives and not compiled.group.on_host
+        return routine.runs_once and self._constants.derives and not compiled.group.on_host
 
     def _add_compound(self, node: Value) -> list[Place]:
         match op := node.op:
@@ -207,10 +166,8 @@ class Sequencer:
     def _add_subgraph(self, node: Value, op: Offloaded, operands: Sequence[Place]) -> list[Place]:
         direct = self._outputs_among_results(node)
         results = [direct.get(number) or self._allocate(False, type.bytes) for number, type in enumerate(op.types)]
-        code = np.frombuffer(op.code, np.uint8)
-        offset = self.host_weights.add(op, code.size, lambda into: np.copyto(into, code))
         self._act(Action(Verb.OFFLOAD, len(self.subgraphs)))
-        self.subgraphs.append(PendingSubgraph(node, op, offset, tuple(operands), tuple(results)))
+        self.subgraphs.append(PendingSubgraph(node, op, self._constants.add_code(op), tuple(operands), tuple(results)))
         return results
 
     def _add_branch(self, node: Value, op: Branch, operands: Sequence[Place]) -> list[Place]:
@@ -366,44 +323,17 @@ class Sequencer:
         return self._place_of(value, Operand(value.type.bytes, layout=Layout.row_major(value.rank)), on_host)
 
     def _place_of(self, value: Value, operand: Operand, on_host: bool) -> Place:
-        if value.data is None:
-            if self._places[value].on_host == on_host:
-                return self._places[value]
-            if value not in self._places_across:
-                self._places_across[value] = self._transfer(self._places[value], value.type.bytes)
-            return self._places_across[value]
-        assert operand.layout
-        op = self.weights.first_alike(value)
-        if on_host:
-            write = partial(store, value.data, operand.layout, value.data.dtype)
-            return Location(
-                Space.WEIGHTS, self.host_weights.add((op, operand.layout), highest(operand.bytes), write), True
-            )
-        if (key := (op, operand.layout)) not in self._weight_places:
-            self._weight_places[key] = self._add_weight(op, value.data, operand.layout, highest(operand.bytes))
-        return self._weight_places[key]
-
-    def _add_weight(self, op: Op, data: Array, layout: Layout, size: int) -> Location:
-        def pooled(number: int, size: int, write: Callable[[Array], None]) -> Location:
-            return Location(Space.WEIGHTS, self.weights.add((op, layout, number), size, write))
-
-        if not (halves := self._widenings and halved(data, layout)):
-            return pooled(0, size, partial(store, data, layout, data.dtype))
-        widening, singles = self._widenings[halves.group], self._derive(size)
-        (routine,) = widening.kernel.bound(halves.sizes).routines
-        inputs = [pooled(number, *each) for number, each in enumerate(halves.inputs)]
-        read = (inputs[operand.input_number] for operand in routine.reads if operand.input_number is not None)
-        self.setup.append(Step(routine, (*read, singles), widening))
-        return singles
-
-    def _derive(self, size: Size) -> Location:
-        start = self.derived_bytes
-        self.derived_bytes += highest(round_up(size, ALIGNMENT))
-        return Location(Space.DERIVED, start)
+        if value.data is not None:
+            return self._constants.locate(value, operand, on_host)
+        if self._places[value].on_host == on_host:
+            return self._places[value]
+        if value not in self._places_across:
+            self._places_across[value] = self._transfer(self._places[value], value.type.bytes)
+        return self._places_across[value]
 
     def _destination(self, compiled: CompiledGroup, routine: Routine) -> Place:
         if self._is_derived(compiled, routine):
-            return self._derive(routine.writes.bytes)
+            return self._constants.derive(routine.writes.bytes)
         on_host = compiled.group.on_host
         if routine.writes is not compiled.kernel.routines[-1].writes:
             self._reserve(routine.writes.bytes)

@@ -11,8 +11,8 @@ from tensorkiln.core.symbolic import Size, Substitution, at_most, highest, lowes
 from tensorkiln.core.verifying import blaming
 from tensorkiln.graph.graph import Value
 from tensorkiln.plan.arena import Allocation
+from tensorkiln.plan.pending import Place, Step
 from tensorkiln.plan.plan import NOWHERE, Call, Location, Plan, Space, Verb
-from tensorkiln.plan.sequence import Place, Step
 from tensorkiln.plan.sizes import Opcode, Slot
 from tensorkiln.plan.weights import ALIGNMENT
 
