@@ -29,6 +29,7 @@ from tensorkiln.core.target import find_target
 from tensorkiln.kernel.lowering import lower
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.matmul import matmul
+from tensorkiln.ops.primitives.window import Window, conv
 from tensorkiln.passes.halves import multiply_in_half
 from tensorkiln.runtime.model import Model
 from tensorkiln.selection.operands import Operands
@@ -66,6 +67,9 @@ LAYERS = parse(
     q=normal(20),
     r=normal(40),
 )
+ATTENTION = """(float[2,40,16] x, float[2,16,40] k) => (float[2,40,16] z) {
+    y = MatMul(x, k) p = Softmax(y) z = MatMul(p, x)
+}"""
 
 
 def scheduled(source, **options):
@@ -117,6 +121,16 @@ def test_the_parts_of_a_long_sum_are_added_before_the_epilogue():
     assert graph.labels[-1].endswith("splits=3") and b"mma.sync.aligned.m16n8k16" in graph.kernels[-1][1].ptx
 
 
+@pytest.mark.slow
+@pytest.mark.cuda
+def test_a_product_may_have_no_terms_and_no_rows():
+    source = parse("(float[m,k] a, float[k,n] b) => (float[m,n] y) { y = MatMul(a, b) }")
+    with tk.compile(source, **OFFLOAD) as model:
+        for m, k, n in ((3, 0, 5), (0, 4, 5), (3, 1, 5), (70, 9, 65)):
+            a, b = normal(m, k), normal(k, n)
+            np.testing.assert_allclose(model(a, b), a @ b, atol=1e-5)
+
+
 DRAWS = {
     "product": layers.product,
     "free_depth": layers.free_depth,
@@ -151,9 +165,11 @@ def test_random_layers_agree_with_numpy(name, rules):
 @pytest.mark.skipif(has_nvidia_gpu(), reason="only the emulator is any architecture")
 @pytest.mark.parametrize(("name", "architecture"), [("product", 75), ("convolution", 75), ("product", 90)])
 def test_other_architectures(name, architecture):
-    builder = builder_for(name, 2, "cuda")
+    builder, window = builder_for(name, 0, "cuda"), Window((3, 2), (2, 1), (1, 2), ((1, 0), (1, 1)))
+    x = builder.input(2, 7, 9, 72)
+    result = matmul(x, builder.weights(72, 30)) if name == "product" else conv(x, builder.weights(30, 72, 3, 2), window)
     kernel = partial(CudaKernel, architecture=architecture)
-    graph = offloaded(builder, DRAWS[name](builder), kernel=kernel, rules=[multiply_in_half])
+    graph = offloaded(builder, result, kernel=kernel, rules=[multiply_in_half])
     with emulator.settings(capability=architecture):
         graph.check()
     ptx = graph.kernels[-1][1].ptx
@@ -189,13 +205,7 @@ def test_only_an_operand_that_is_no_strided_view_is_copied(text, copies):
         ("(double[4,8] x) => (double[4,8] y) { y = MatMul(x, w) }", np.ones((8, 8)), {}, "multiplies f64"),
         ("(uint8[4,64] x) => (int32[4,64] y) { y = MatMulInteger(x, w) }", np.ones((64, 64), "b"), {}, "integers"),
         ("(float[4,256] x) => (float[4,256] y) { y = MatMul(x, w) }", normal(256, 256), {"weights": "int4"}, "packed"),
-        (
-            "(float[2,40,16] x, float[2,16,40] k) => (float[2,40,16] z)"
-            "{ y = MatMul(x, k) p = Softmax(y) z = MatMul(p, x) }",
-            normal(1),
-            {},
-            "softmax",
-        ),
+        (ATTENTION, normal(1), {}, "softmax"),
     ],
 )
 def test_what_is_left_out_has_a_reason(text, weights, options, reason):
@@ -203,6 +213,11 @@ def test_what_is_left_out_has_a_reason(text, weights, options, reason):
     (miss,) = (each for each in optimized.near_misses if each.rule == "offload_to_CUTLASS")
     assert reason in miss.reason and "y" in miss.nodes
     assert not any(group.provider for group in optimized.groups)
+
+
+def test_strict_math_leaves_the_products_of_an_attention_to_cutlass():
+    optimized = optimize(parse(ATTENTION), Options(**OFFLOAD, strict_math=True), Progress())
+    assert [group.provider for group in optimized.groups if group.anchor] == ["cutlass", "", "cutlass"]
 
 
 def test_tuning_sees_both_kernels_and_records_of_one_compile_do_not_reach_the_other():

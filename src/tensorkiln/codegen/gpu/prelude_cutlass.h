@@ -157,13 +157,16 @@ struct Block {
     const int thread = threadIdx.x, warp = canonical_warp_idx_sync(), lane = thread % 32;
     typename Mma::FragmentC totals;
     totals.clear();
-    Mma(*(typename Mma::SharedStorage *)shared, thread, warp, lane)(steps, totals, left, right, totals);
+    /* With no terms, the main loop would still load its second tiles. */
+    if (steps > 0) Mma(*(typename Mma::SharedStorage *)shared, thread, warp, lane)(steps, totals, left, right, totals);
     Epilogue(*(typename Epilogue::SharedStorage *)shared, thread, warp, lane)({}, Output(sums, places, corner), totals);
   }
 };
 }  // namespace tk_cutlass
 
-#undef INT64_MIN
+#undef INT64_MIN /* The usual prelude has its own. */
+
+/* The first ten arguments are those of the template Block. */
 #define TK_CUTLASS_PRODUCT(a, b, c, d, e, f, g, h, i, j, left, right, ...)                                             \
   tk_cutlass::Block<a, b, c, d, e, f, g, h, i, j>::product<left, right>(__VA_ARGS__)
 #define TK_CUTLASS_CONVOLUTION(a, b, c, d, e, f, g, h, i, j, ...)                                                      \
