@@ -89,6 +89,13 @@ def test_a_state_pair_is_replaced(target):
             np.testing.assert_equal((y, state), (-1 - passes * x, 1 + (passes + 1) * x))
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_large_batch_of_tiny_products(target):
+    a, b = normal(1500, 2, 3), normal(1500, 3, 2, seed=1)
+    source = parse("(float[1500,2,3] a, float[1500,3,2] b) => (float[1500,2,2] y) { y = MatMul(a, b) }")
+    np.testing.assert_allclose(tk.compile(source, target=target)(a, b), a @ b, atol=1e-5)
+
+
 @needs_nvidia_gpu
 def test_pytorch_tensors_stay_on_the_gpu():
     import torch

@@ -38,7 +38,8 @@ DETECTOR = parse(
         all = Squeeze(boxes, zero)
         found = Gather(all, numbers)
         wide = MatMul(found, second)
-        wider = MatMul(wide, third)
+        active = Relu(wide)
+        wider = MatMul(active, third)
         strength = ReduceMean<axes=[1], keepdims=0>(wider)
     }""",
     w=normal(5, 8, 3, 3) / 8,

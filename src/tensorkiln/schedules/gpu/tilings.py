@@ -61,14 +61,14 @@ class ProductWorkload(Workload[Tiling]):
 
     def tilings(self) -> Iterator[Tiling]:
         instruction, gpu = self.instruction, self.gpu
-        sides = _sides(instruction.rows, self.rows), _sides(instruction.columns, self.columns)
-        for rows, columns in itertools.product(*sides):
+        sides = [*itertools.product(_sides(instruction.rows, self.rows), _sides(instruction.columns, self.columns))]
+        is_too_small_to_share = all(slices > 1 for side in sides for *_, slices in _teams(self, *side))
+        for rows, columns in sides:
             tiles = self.batch * blocks(self.rows, rows) * blocks(self.columns, columns)
+            may_slice = tiles <= 8 * gpu.multiprocessors or is_too_small_to_share
             for (down, across, slices), splits in itertools.product(_teams(self, rows, columns), self.splits(tiles)):
                 length = blocks(self.depth, splits)
-                for depth in (
-                    _depths(instruction, slices, length) if slices == 1 or tiles <= 8 * gpu.multiprocessors else ()
-                ):
+                for depth in _depths(instruction, slices, length) if slices == 1 or may_slice else ():
                     steps = blocks(length, depth)
                     has_empty_part = (splits - 1) * steps * depth >= self.depth
                     for stages in () if has_empty_part else _stages(gpu, steps):
