@@ -31,7 +31,7 @@ def classifier(dtype="int8"):
 
 
 def separable():
-    """Pointwise layers that each feed a window: of whole words and not, with a stride and a swish, and a pool of bytes."""
+    """Pointwise layers that each feed a window: of whole words or not, with a stride and a swish, and a pool."""
     b, hidden = Builder(), levels("int8", 0.05, zero=-100)
     spec = levels("int8", 0.02, 2, 9, 14, 8)
     x, inputs = b.add(spec, "image"), 8

@@ -71,4 +71,5 @@ def _attributes(data: bytes) -> dict[str, Any]:
 
 
 def _fields(message: bytes) -> list[tuple[int, Any]]:
-    return [(field.field_number, field.data) for field in UnknownFieldSet(Empty.FromString(bytes(message)))]
+    fields = UnknownFieldSet(Empty.FromString(bytes(message)))
+    return [(fields[n].field_number, fields[n].data) for n in range(len(fields))]
