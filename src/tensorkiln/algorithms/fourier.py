@@ -15,7 +15,7 @@ from operator import add
 from tensorkiln.core.symbolic import Shape, Size, highest, index, maximum, minimum
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, axes_of, compute, define
 from tensorkiln.kernel.expr import Expr, Index, Operand, case, fma, guard
-from tensorkiln.kernel.updates import add_update, workspace
+from tensorkiln.kernel.updates import add_update, uninitialized
 
 ODD_RADICES = (3, 5, 7, 11, 13)
 
@@ -114,7 +114,7 @@ def _butterfly(x: Sequence[Complex], sign: int) -> list[Complex]:
 def to_and_fro(x: Flat, outer: Shape, length: Size, roots: Roots, sign: int) -> Flat:
     """For a CPU: the passes alternate between two halves of a buffer, and those of one radix share their code."""
     signal, at = axes_of(outer), index("at", 2 * length)
-    state = workspace("passes", x(signal, at).dtype, (*outer, 2, 2 * length))
+    state = uninitialized("passes", x(signal, at).dtype, (*outer, 2, 2 * length))
     add_update(state, (*signal, at), (*signal, 0, at), lambda _: x(signal, at), (*signal, at))
     done: Size = 0
     first_span: Size = 1

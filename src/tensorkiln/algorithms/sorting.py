@@ -13,7 +13,7 @@ from tensorkiln.core.dtypes import I32, I64, U32
 from tensorkiln.core.symbolic import Shape, Size, Symbol, at_most, ceil_div, highest, index, maximum, minimum, round_up
 from tensorkiln.kernel.algorithm import Reducer, Reduction, Stage, Tensor, axes_of, compute
 from tensorkiln.kernel.expr import Expr, Index, case, constant, equal, guard, lookup, select
-from tensorkiln.kernel.updates import add_update, workspace
+from tensorkiln.kernel.updates import add_update, uninitialized
 
 LONGEST_INSERTION = 24
 """Inserting into so few takes about as long as the empty buckets of a radix sort do."""
@@ -93,7 +93,7 @@ def passing(keys: Tensor, threshold: Tensor, ties: Size) -> tuple[Entries, Calla
         (*outer, length // _CHUNK),
         lambda *i: Reduction(Reducer.MIN, (within,), keys[*i[:-1], i[-1] * _CHUNK + within]),
     )
-    origins = workspace("origins", I32, (*outer, 1 + length))  # How many there are, and then each.
+    origins = uninitialized("origins", I32, (*outer, 1 + length))  # How many there are, and then each.
     found = origins[*row, 0]
     add_update(origins, row, (*row, 0), lambda _: constant(I32, 0), row)
 
@@ -116,7 +116,7 @@ def passing(keys: Tensor, threshold: Tensor, ties: Size) -> tuple[Entries, Calla
     def origin(row: Shape, number: Expr) -> Expr:
         return lookup("passed", number, length, lambda at: origins[*row, 1 + at])
 
-    passed = workspace("contenders", keys.dtype, keys.shape)
+    passed = uninitialized("contenders", keys.dtype, keys.shape)
     entries = Entries(passed, lambda row: origins[*row, 0])
     entry, fetched = entries.positions(row)
     key = lookup("origin", origins[*row, 1 + entry], length, lambda at: keys[*row, at])
@@ -180,7 +180,7 @@ def by_digits(entries: Entries) -> Order:
     places = index("places", digits + 1)
     place, bucket, cursors = index("place", places), index("bucket", _BUCKETS - 1), digits * _BUCKETS
     # Where the next entry of each bucket goes, and then two orders, of which each pass reads one and writes the other.
-    state = workspace("sorting", I32, (*outer, cursors + 2 * room))
+    state = uninitialized("sorting", I32, (*outer, cursors + 2 * room))
     passes, at = {places: needed[row]}, place * _BUCKETS + bucket
     add_update(state, (*row, place), (*row, place * _BUCKETS), lambda _: constant(I32, 0), row, fetched=passes)
     end = state[*row, at] + counts[*row, place, bucket]

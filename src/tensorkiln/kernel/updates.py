@@ -137,7 +137,7 @@ def _depth_of(at: Expr, stage: Stage, depths: Mapping[Symbol, int]) -> int:
     return max((depths.get(each, 0) for each in at.symbols), default=0)
 
 
-def workspace(name: str, dtype: DType, shape: Shape) -> Stage:
+def uninitialized(name: str, dtype: DType, shape: Shape) -> Stage:
     """A stage with no first values, so it costs nothing for its size. Its updates must write all that is used."""
     stage = compute(name, shape, lambda *_: constant(dtype, 0))
     stage.is_in_place = True

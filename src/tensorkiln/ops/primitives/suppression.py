@@ -12,7 +12,7 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.graph.types import Dimensions, TensorType
 from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, axes_of, compute, greater, lesser
 from tensorkiln.kernel.expr import Expr, Index, case, constant, equal, guard, select
-from tensorkiln.kernel.updates import add_update, workspace
+from tensorkiln.kernel.updates import add_update, uninitialized
 from tensorkiln.ops.composites.indexing import pick
 from tensorkiln.ops.composites.selection import coordinates_of, count_true, flat_nonzero
 from tensorkiln.ops.composites.shaping import split, unsqueeze
@@ -94,7 +94,7 @@ class Suppress(RowByRow):
         order, row = sorting.by_digits(candidates), axes_of(outer)
         rank, fetched = candidates.positions(row)
         number, side, box = origin(row, order(row, rank)), index("side", 4), index("box", length)
-        ranked = workspace("ranked", boxes.dtype, (*outer, 4, length))
+        ranked = uninitialized("ranked", boxes.dtype, (*outer, 4, length))
         corners = case(side, [boxes[row[0], box, n] for n in range(4)])
         add_update(
             ranked, (*row, rank, side), (*row, side, rank), lambda _: corners, row, None, fetched | {box: number}
@@ -115,7 +115,7 @@ class Suppress(RowByRow):
         Zero, but for the best box, means that the search stopped before it.
         """
         *outer, _, length = ranked.shape
-        row, marks = axes_of(outer), workspace("marks", I32, (*outer, length))
+        row, marks = axes_of(outer), uninitialized("marks", I32, (*outer, length))
         rank, fetched = candidates.positions(row)
         add_update(marks, (*row, rank), (*row, rank), lambda _: constant(I32, 0), (*row, rank), fetched=fetched)
 
