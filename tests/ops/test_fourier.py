@@ -94,3 +94,22 @@ def test_a_real_signal_may_lack_its_last_axis_and_its_highest_frequency_is_real(
     spectrum, frames = as_complex(load(model)(feed)["y0"]), np.lib.stride_tricks.sliding_window_view(feed["x0"], 20, 1)
     np.testing.assert_allclose(spectrum, np.fft.rfft(frames[:, ::5]), atol=1e-5)
     assert not spectrum[..., -1].imag.any()
+
+
+def test_a_tiny_addend_keeps_the_phase_of_a_flat_signal_finite():
+    """The remedy that docs/numerics.md gives for a bin that is exactly zero."""
+    model = parse(
+        """(float[b, 20, 1] x) => (y) {
+            s = STFT(x, hop, window)
+            real, imaginary = Split<axis=3, num_outputs=2>(s)
+            divisor = Add(real, tiny)
+            slope = Div(imaginary, divisor)
+            y = Atan(slope)
+        }""",
+        20,
+        hop=i64(5),
+        window=np.float32(np.hanning(21)[:-1]),
+        tiny=np.float32(1e-20),
+    )
+    levels = np.linspace(0, 0.2, 200, dtype=np.float32)
+    assert np.isfinite(tk.compile(model)(levels[:, None, None].repeat(20, 1))).all()

@@ -56,6 +56,21 @@ run that would give it another fails. |
 | External data | Read from the model's folder and below. A link may lead out of it only to where the model's own \
 file lies, or to a blob of the Hugging Face cache that holds the model. The model must be given by path or as `hf:`. |
 
+## What operators cost
+
+These hold on a CPU, at fixed and at symbolic sizes. [Performance](performance.md#every-operator) compares each \
+operator with ONNX Runtime's.
+
+| Operator | Its work |
+|---|---|
+| DFT, STFT | `n log n` for any length. A symbolic length, or one with a prime factor above 13, goes through \
+Bluestein's convolution and takes several times as long. A short transform is a matrix product |
+| TopK | A threshold rules out most of a long row, and only the rest is sorted |
+| NonMaxSuppression | Only boxes above the score threshold are sorted, the best few first. It stops at its limit |
+| RoiAlign | Each box visits its own samples, whatever the size of the others |
+| Multinomial, TfIdfVectorizer, `searchsorted` | A binary search for each sample, token or value |
+| GridSample, DeformConv | Each tap loads whole vectors of channels |
+
 ## Narrow types
 
 {", ".join(dtype.value for dtype in DType if dtype.is_narrow)}.
