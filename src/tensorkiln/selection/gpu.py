@@ -6,7 +6,6 @@ from typing import Any
 
 from tensorkiln.core.indexing import flatten, static_shape
 from tensorkiln.core.target import Target
-from tensorkiln.fusion.group import CUTLASS
 from tensorkiln.kernel.algorithm import Stage, Tensor, alias, axes_of, tensors_behind
 from tensorkiln.kernel.matrix_instructions import BYTE_PRODUCTS
 from tensorkiln.ops.primitives.attention import Attention
@@ -20,31 +19,9 @@ from tensorkiln.ops.primitives.window import Conv
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.schedules.gpu.attention import FlashAttention
 from tensorkiln.schedules.gpu.blocks import Blocks, tiles_or_blocks
-from tensorkiln.schedules.gpu.cutlass import Cutlass
-from tensorkiln.schedules.gpu.cutlass_layers import Convolution, Layer, Product, Slide
 from tensorkiln.schedules.gpu.steps import DeviceSteps
 from tensorkiln.selection.integer import Words
 from tensorkiln.selection.operands import Operands, appending
-
-
-def gpu_families(operands: Operands, target: Target) -> list[KernelFamily[Any]]:
-    own = gpu_family(operands, target)
-    return [_cutlass(operands, target), own] if operands.group.provider == CUTLASS else [own]
-
-
-def _cutlass(operands: Operands, target: Target) -> Cutlass:
-    anchor = operands.group.anchor
-    assert anchor
-    x, y = operands.of(anchor)
-    layer: Layer
-    if isinstance(anchor.op, Conv):
-        window, counts = anchor.op.window, anchor.shape[1:-1]
-        befores = (before for before, _ in window.padding)
-        slides = [*map(Slide, counts, window.size, befores, window.strides, window.dilations)]
-        layer = Convolution.of(x, y, slides, target.gpu)
-    else:
-        layer = Product.of(MatMul().algorithm(x, y), target.gpu)
-    return Cutlass.of(target, operands.epilogue, layer)
 
 
 def gpu_family(operands: Operands, target: Target) -> KernelFamily[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -18,7 +18,7 @@ from tensorkiln.core.errors import UnsupportedError
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.techniques import CPU_ONLY, Technique
 from tensorkiln.fusion.arguments import check_arguments, split_wide_groups
-from tensorkiln.fusion.group import Group
+from tensorkiln.fusion.group import CUTLASS, Group
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.rewrite import NearMiss, rewrite
 from tensorkiln.kernel.statements import Function
@@ -79,9 +79,9 @@ class GpuBackend(Backend):
         return sides.needs_host(graph, groups)
 
     def families(self, operands: Operands, techniques: Set[Technique]) -> Iterable[KernelFamily[Any]]:
-        from tensorkiln.selection.gpu import gpu_families
+        from tensorkiln.selection.gpu import gpu_family
 
-        return gpu_families(operands, self.target)
+        return [gpu_family(operands, self.target)]
 
     def finish_function(self, function: Function) -> Function:
         from tensorkiln.kernel.threads import for_threads
@@ -128,6 +128,13 @@ class CudaBackend(GpuBackend):
     techniques = frozenset(Technique) - CPU_ONLY
     header_marks = ("CUDA",)
     argument_bytes = 4096
+
+    def families(self, operands: Operands, techniques: Set[Technique]) -> Iterator[KernelFamily[Any]]:
+        yield from super().families(operands, techniques)
+        if operands.group.provider == CUTLASS:
+            from tensorkiln.selection.cutlass import cutlass_family
+
+            yield cutlass_family(operands, self.target)
 
     def codes(self, prelude: str, functions: Sequence[str], progress: Progress) -> list[Code]:
         """A module for each kernel, so that the cache serves every kernel that another model shares."""
