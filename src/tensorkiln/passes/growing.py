@@ -34,11 +34,14 @@ def _extends(after: Value, before: Value, is_result: bool = False) -> bool:
 
 
 def _extended_operand(after: Value, before: Value) -> Value | None:
-    """Of a branch: the one that extends `before`, and that both sides extend to give `after`."""
+    """Of a branch: the one that extends `before`, and that both sides extend to give `after`.
+
+    If neither adds anything, the state may be a scalar or lie in an output of the model, and those cannot grow.
+    """
     sides = _sides(after)
     for operand in after.operands[0].operands if sides else ():
         is_extended = all(operand in own and _extends(end, own[operand], is_result=True) for end, own in sides)
-        if is_extended and _extends(operand, before):
+        if is_extended and any(end is not own[operand] for end, own in sides) and _extends(operand, before):
             return operand
     return None
 

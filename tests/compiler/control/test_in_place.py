@@ -60,6 +60,23 @@ def test_a_state_is_not_overwritten_while_it_is_needed(agrees):
     agrees(model, {"x": normal(8, 8), "trips": i64(4)})
 
 
+def test_both_sides_of_a_branch_pass_a_state_on(agrees):
+    model = parse(
+        """(float x, float[n,8] table, int64 trips) => (float p, float[?,?] q) {
+            p, q = Loop(trips, yes, x, table) <body = step (int64 i, bool go, float a, float[?,8] b)
+                => (bool again, float c, float[?,8] d) {
+                again = Identity(go)
+                is_later = Less(zero, i)
+                c, d = If(is_later) <
+                    then_branch = later () => (float e, float[?,8] f) { e = Identity(a) f = Identity(b) },
+                    else_branch = first () => (float g, float[?,8] h) { g = Identity(a) h = Identity(b) }>
+            }>
+        }""",
+        **NUMBERS,
+    )
+    agrees(model, {"x": normal(), "table": normal(3, 8), "trips": i64(2)})
+
+
 APPENDING = {
     "always": "longer = SequenceInsert(list, item)",
     "after reading": "top = SequenceAt(list, last) sum = Add(top, item) longer = SequenceInsert(list, sum)",
