@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tensorkiln.core.errors import ModelError
@@ -60,6 +60,8 @@ class Planned:
     formulas: Mapping[Slot, Size]
     """What the slots compute, but for the arena's offsets."""
     subgraphs: Sequence[PendingSubgraph] = ()
+    ports: Mapping[Location, Allocation] = field(default_factory=dict)
+    """The inputs and outputs that have room in the arena."""
 
     @cached_property
     def step_groups(self) -> tuple[CompiledGroup, ...]:
@@ -163,9 +165,8 @@ def make_plan(
         port_offsets=tuple((place, slots.program.instructions[offsets[room]].a) for place, room in ports.items()),
         host=host,
     )
-    planned = Planned(
-        plan, constants.setup, sequence.steps, sequence.actions, offsets, symbols, slots.formulas, sequence.subgraphs
-    )
+    steps, actions, subgraphs = sequence.steps, sequence.actions, sequence.subgraphs
+    planned = Planned(plan, constants.setup, steps, actions, offsets, symbols, slots.formulas, subgraphs, ports)
     if is_verifying():
         verify(planned)
     return planned

@@ -197,6 +197,7 @@ class Sequencer:
         sides = [self._is_split] * 2 + [self._is_made_on_host(x) for x in list(op.body.outputs.values())[2:]]
         direct = {number: place for number, place in self._outputs_among_results(node).items() if not sides[number]}
         results = [direct.get(n) or self._allocate(sides[n], *factors) for n, factors in enumerate(sizes)]
+        self._touch(results)  # An output that collects is first written at the end of a pass, but outlasts the next.
         self._places |= {value: results[n] for n, value in self._updated_in_place(op).items()}
         (goes_on, counter, *_), inputs = results, len(op.body.inputs)
         self._hand_over(op, operands[:count] + operands[inputs:], results[:count])

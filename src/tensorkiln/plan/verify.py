@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -43,7 +44,7 @@ def verify(planned: Planned) -> None:
         events = list(_events(planned))
         _check_written_before_read(planned, events)
         _check_values_survive(planned.steps)
-        lifetimes = _lifetimes(planned.plan, events)
+        lifetimes = _lifetimes(planned, events)
         for sizes in _sample_sizes(planned):
             with blaming(f"at the sizes {dict(zip(planned.symbols, sizes, strict=True))}"):
                 for on_host in {allocation.on_host for allocation in lifetimes}:
@@ -145,6 +146,8 @@ def _events(planned: Planned) -> Iterator[_Event]:
         yield _Event(f"action {number}", reads, writes, number)
         for n in range(action.a, action.b) if action.verb == Verb.RUN else ():
             yield _Event(f"step {n}", planned.steps[n].places[:-1], planned.steps[n].places[-1:], number)
+    outputs = [Location(Space.OUTPUT, number) for number in range(len(planned.plan.outputs))]
+    yield _Event("the caller", outputs, (), len(planned.actions))
 
 
 def _check_written_before_read(planned: Planned, events: Sequence[_Event]) -> None:
@@ -154,8 +157,7 @@ def _check_written_before_read(planned: Planned, events: Sequence[_Event]) -> No
     written: set[Place | None] = {each.destination for each in planned.actions if each.action.verb == Verb.APPEND}
     at_target: dict[int, set[Place | None]] = {}
     falls_through = True
-    outputs = [Location(Space.OUTPUT, number) for number in range(len(planned.plan.outputs))]
-    for event in (*events, _Event("the caller", outputs, (), len(actions))):
+    for event in events:
         if (jumped := at_target.pop(event.action, None)) is not None:
             written = written & jumped if falls_through else jumped
         for number, place in enumerate(event.reads):
@@ -184,17 +186,24 @@ def _check_values_survive(steps: Sequence[Step]) -> None:
             computed.add((group.output, group.on_host))
 
 
-def _lifetimes(plan: Plan, events: Sequence[_Event]) -> dict[Allocation, tuple[int, int]]:
+def _lifetimes(planned: Planned, events: Sequence[_Event]) -> dict[Allocation, tuple[int, int]]:
     """The first and the last event at which each allocation is live, in the order of the first."""
+    actions = planned.plan.actions
+    # A collection is first written at the end of a pass, and must then outlast the whole of the next.
+    collections = defaultdict(list)
+    for number, pending in enumerate(planned.actions):
+        if pending.action.verb == Verb.APPEND:
+            end = next(action for action in actions[number:] if action.verb == Verb.JUMP)
+            collections[end.a].append(pending.destination)
     lifetimes: dict[Allocation, tuple[int, int]] = {}
     starts: dict[int, int] = {}
     for now, event in enumerate(events):
         starts.setdefault(event.action, now)
-        used = [*event.reads, *event.writes]
-        if event.action >= 0 and plan.actions[event.action].verb in _JUMPS:
-            top = starts.get(plan.actions[event.action].a, now)  # What enters a loop is needed by its next pass too.
-            used += [allocation for allocation, (first, last) in lifetimes.items() if first < top <= last]
-        for place in used:
+        used = [*event.reads, *event.writes, *collections.get(event.action, ())]
+        if 0 <= event.action < len(actions) and actions[event.action].verb in _JUMPS:
+            top = starts.get(actions[event.action].a, now)  # What enters a loop is needed by its next pass too.
+            used += [allocation for allocation, (first, last) in lifetimes.items() if first <= top <= last]
+        for place in (planned.ports.get(each, each) if isinstance(each, Location) else each for each in used):
             if isinstance(place, Allocation):
                 lifetimes[place] = lifetimes.get(place, (now, now))[0], now
     return lifetimes

@@ -86,6 +86,20 @@ def test_control_flow_in_static_memory(tmp_path):
     assert_agrees(bundle, model, feed, tmp_path / "fixed", "tcc")
 
 
+def test_an_output_that_a_loop_collects_shares_no_memory_with_its_passes():
+    model = parse(
+        """(float[4,16] x) => (float[3,4,16] y) {
+            z, y = Loop(passes, "", x) <body = step (int64 i, bool c, float[4,16] a)
+                => (bool d, float[4,16] b, float[4,16] e) {
+                d = Identity(c) t = MatMul(a, w) b = Softmax(t) e = Neg(b) }> }""",
+        passes=np.int64(3),
+        w=normal(16, 16),
+    )
+    planned = compile_model(model, Options(target="portable")).planned
+    _, collected = planned.ports.values()
+    assert (collected.first_step, collected.last_step) == (0, len(planned.steps))
+
+
 def test_a_state_stays_out_of_the_arena():
     model = parse("(float[64] x, float[64] sum) => (float[64] y, float[64] new) { new = Add(sum, x) y = Tanh(new) }")
     bundle = build(model, Options(name="net", target="portable", state={"sum": "new"}))
