@@ -126,6 +126,20 @@ def test_control_flow_works_wherever_it_is_cut(monkeypatch, scenario, seed):
 
 
 @pytest.mark.cuda
+def test_a_result_that_goes_to_the_cpu_and_straight_back_is_waited_for(monkeypatch):
+    source = parse(
+        """(bool c, float[4] x) => (float[4] y) {
+            z = If(c) <then_branch = a () => (float[4] p) { p = Neg(x) },
+                       else_branch = b () => (float[4] q) { q = Abs(x) }>
+            y = Exp(z)
+        }"""
+    )
+    monkeypatch.setattr(sides, "why_not_on_gpu", lambda group: "the test says so" if "p" in group.origins else None)
+    monkeypatch.setattr(sides._Sides, "_is_too_small", lambda *_: False)
+    agrees_on_cuda(source, *({"c": c, "x": normal(4)} for c in (control.NO, control.YES)))
+
+
+@pytest.mark.cuda
 def test_a_sort_may_be_over_a_product_of_dimensions():
     measured.test_a_sort_over_a_product_of_many_dimensions(agrees_on_cuda)
 

@@ -7,6 +7,13 @@ static bool tk_is_transfer(const tk_action *action) {
     return copies && action->source.is_on_host != action->destination.is_on_host;
 }
 
+/* Only in one direction: a driver may read what it is to send at once, before a transfer to that memory has ended. */
+static bool tk_shares_wait_with_next(const tk_plan *plan, const tk_action *transfer) {
+    const tk_action *next = transfer + 1;
+    return next < plan->actions + plan->action_count && next->verb == TK_COPY && tk_is_transfer(next) &&
+           next->source.is_on_host == transfer->source.is_on_host;
+}
+
 static void tk_copy_on_device(tk_calls *calls, const NAME_context *context, const tk_memory *host,
                               const tk_action *action, size_t offset) {
     tk_stream stream = context->device_job->kernels;
@@ -61,10 +68,8 @@ static void tk_work_on_its_side(tk_calls *calls, const NAME_context *context, co
     else if (action->verb == TK_RUN) tk_launch_steps(calls, context, (int32_t)action->a, (int32_t)action->b);
     else if (action->verb == TK_OFFLOAD) tk_run_subgraph(calls, context, (int32_t)action->a);
     else if (context->values[action->a] > 0) tk_copy_on_device(calls, context, host, action, offset);
-    /* The host's memory is the host's again once a transfer has ended. Several in a row share one wait. */
-    if (!tk_is_transfer(action)) return;
-    const tk_action *next = action + 1;
-    if (next == plan->actions + plan->action_count || next->verb != TK_COPY || !tk_is_transfer(next))
+    /* The host's memory is the host's again once a transfer has ended. */
+    if (tk_is_transfer(action) && !tk_shares_wait_with_next(plan, action))
         tk_stream_finish(calls, context->device_job->kernels);
 }
 
@@ -111,4 +116,6 @@ static void tk_perform_split(tk_calls *calls, NAME_context *context) {
     tk_memory host = {(const void *const *)tensors, tensors + inputs, job->host_workspace, weights, weights};
     job->calls = calls, job->started = TK_IS_TIMED ? tk_now() : 0;
     job->outcome = calls->status == TENSORKILN_OK ? tk_run_actions(context, &host) : calls->status;
+    /* A cancel may leave kernels that write the caller's buffers, or a transfer whose wait was still to come. */
+    if (job->outcome != TENSORKILN_OK) tk_stream_finish(calls, job->kernels);
 }

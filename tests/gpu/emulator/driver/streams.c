@@ -80,6 +80,9 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstr
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream stream) {
     IN_CONTEXT; MAY_FAIL;
     REQUIRE(is_allocated((void *)to, size, false));
+    /* CUDA allows this. But the runtime also serves OpenCL, whose drivers may read the source at once. */
+    for (const Work *work = resolve(stream)->last; work && !work->pass; work = work->before)
+        if (work->to == from) return misuse("an upload", "a wait for the download into its source");
     const char *word = is_allocated(from, size, true) ? "upload" : "pageable-upload";
     return append(stream, word, (Work){.to = (char *)to, .from = from, .size = size});
 }
