@@ -23,6 +23,7 @@ from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.partitions import partitions_of
 from tensorkiln.compiler.pipeline import compile_model, optimize
 from tensorkiln.core.progress import Progress
+from tensorkiln.plan.plan import Verb
 from tensorkiln.selection import sides
 from tensorkiln.selection.sides import why_not_on_gpu
 
@@ -210,6 +211,34 @@ def test_a_loop_keeps_its_counter_on_the_cpu_and_its_products_on_the_gpu():
     plan = compile_model(source, Options(target="opencl", emit="source")).planned.plan
     assert {call.on_host for call in plan.steps} == {False, True}
     assert not any(action.is_transfer for action in plan.actions)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_what_a_loop_only_reads_crosses_before_it_however_deep_its_readers_are(monkeypatch, target):
+    source = parse(
+        """(float[4] x, float[4] k, bool flag) => (float[4] y, float[4] z) {
+            y, z = Loop(passes, "", x, x) <body = step (int64 i, bool c, float[4] a, float[4] b)
+                => (bool d, float[4] on_gpu, float[4] on_cpu) {
+                d = Identity(c)
+                on_gpu = Add(a, k)
+                on_cpu = If(flag) <then_branch = yes () => (float[4] p) { p = Mul(b, k) },
+                                   else_branch = no () => (float[4] q) { q = Sub(b, k) }>
+            }>
+        }""",
+        passes=i64(3),
+    )
+    monkeypatch.setattr(
+        sides, "why_not_on_gpu", lambda group: None if "on_gpu" in group.origins else "the test says so"
+    )
+    monkeypatch.setattr(sides._Sides, "_is_too_small", lambda *_: False)
+    compilation = compile_model(source, Options(target=target))
+    actions = compilation.planned.plan.actions
+    end, back = next((n, action) for n, action in enumerate(actions) if action.verb == Verb.JUMP and action.a < n)
+    assert not any(action.is_transfer for action in actions[back.a : end])
+    with tk.Model(compilation.bundle) as model:
+        for flag in (control.YES, control.NO):
+            feed = {"x": normal(4), "k": normal(4, seed=1), "flag": flag}
+            assert_same(model.run(feed), onnxruntime_outputs(source, feed))
 
 
 def test_a_model_that_needs_no_host_has_no_partitions_however_small():

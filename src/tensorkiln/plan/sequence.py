@@ -48,6 +48,10 @@ class Sequencer:
         self._groups = {compiled.group.output: compiled for compiled in groups}
         self._last_reader = {value: compiled for compiled in groups for value in compiled.group.inputs}
         self._is_split = is_split
+        self._sides_of_kernels: defaultdict[Value, set[bool]] = defaultdict(set)
+        for compiled in groups:
+            for value in compiled.group.inputs:
+                self._sides_of_kernels[value].add(compiled.group.on_host)
         self._places: dict[Value, Place] = {}
         self._places_across: dict[Value, Place] = {}
         """Of the values that are on both sides."""
@@ -138,27 +142,43 @@ class Sequencer:
         return routine.runs_once and self._constants.derives and not compiled.group.on_host
 
     def _add_compound(self, node: Value) -> list[Place]:
+        readers = _inputs_only_read(node)
         match op := node.op:
             case Branch():
-                operands = list(map(self._stored, node.operands))
+                operands = [self._stored(node.operands[0], self._is_split)]
+                operands += [self._lend(node.operands[n], inner, in_advance=False) for n, inner in readers.items()]
                 results = self._add_branch(node, op, operands)
             case Loop():
-                # What the body only reads is taken across once, and not in every pass.
-                read = dict(list(enumerate(op.body.inputs.values()))[op.state_count :])
-                operands = [self._stored(x, self._side_of_readers(read.get(n))) for n, x in enumerate(node.operands)]
+                lent = {n: self._lend(node.operands[n], inner, in_advance=True) for n, inner in readers.items()}
+                operands = [lent.get(n) or self._stored(value) for n, value in enumerate(node.operands)]
                 results = self._add_loop(node, op, operands)
             case _:
                 assert isinstance(op, Offloaded)
                 operands = [self._stored(value, on_host=False) for value in node.operands]
                 results = self._add_subgraph(node, op, operands)
-        self._touch([*results, *operands])
+        self._touch([*results, *operands, *map(self._places_across.get, readers.values())])
         return results
 
-    def _side_of_readers(self, value: Value | None) -> bool | None:
-        """Whether they are on the host. None unless all agree."""
-        groups = (each.group for each in self._groups.values()) if value and self._is_split else ()
-        sides = {group.on_host for group in groups if value in group.inputs}
-        return sides.pop() if len(sides) == 1 else None
+    def _lend(self, value: Value, inner: Value, in_advance: bool) -> Place:
+        """The place of a body's input. If it is read on the other side, the body also gets what is there already.
+
+        A loop takes it across `in_advance`, and not in every pass. A branch leaves that to the side that is taken.
+        """
+        sides, is_constant = self._sides_reading(inner), value.data is not None
+        place = self._stored(value, min(sides, default=None) if is_constant else None)
+        if (other := not place.on_host) in sides and (in_advance or is_constant or value in self._places_across):
+            self._places_across[inner] = self._stored(value, other)
+        return place
+
+    def _sides_reading(self, value: Value) -> set[bool]:
+        """For each that does, whether it is the host. The bodies that are lent the value count too."""
+        sides = set(self._sides_of_kernels[value])
+        for user in value.users:
+            if isinstance(user.op, Branch) and user.operands[0] is value:
+                sides.add(self._is_split)
+            for number, inner in _inputs_only_read(user).items():
+                sides |= self._sides_reading(inner) if user.operands[number] is value else set()
+        return sides
 
     def _is_made_on_host(self, value: Value) -> bool:
         return value in self._groups and self._groups[value].group.on_host
@@ -178,7 +198,7 @@ class Sequencer:
         grown = [number for number in range(len(op.types)) if is_grown(op.then.outputs[str(number)])]
         for n in [n for n in range(len(op.types)) if n not in (*buffers, *grown)]:
             buffers[n] = self._allocate(self._is_made_on_host(op.then.outputs[str(n)]), op.types[n].bytes)
-        jump = self._act(Action(Verb.JUMP_UNLESS), self._for_decision(condition, BOOL))
+        jump = self._act(Action(Verb.JUMP_UNLESS), condition)
         for body, own in ((op.then, inputs[: len(op.then.inputs)]), (op.otherwise, inputs[len(op.then.inputs) :])):
             ends = {body.outputs[str(number)]: number for number in buffers}
             self._places |= {x: buffers[n] for x, n in ends.items() if x.type == op.types[n] or is_filled_buffer(x)}
@@ -366,6 +386,14 @@ class Sequencer:
             if isinstance(place, Allocation) and place.on_host == compiled.group.on_host and fits and dies:
                 return place
         return None
+
+
+def _inputs_only_read(node: Value) -> dict[int, Value]:
+    """Those of its bodies, but for a loop's state, by the numbers of its operands."""
+    inputs = [value for body in node.op.bodies for value in body.inputs.values()]
+    if isinstance(node.op, Loop):
+        return dict(enumerate(inputs[node.op.state_count :], node.op.state_count))
+    return dict(enumerate(inputs, 1))
 
 
 def _is_kept(value: Value) -> bool:
