@@ -56,7 +56,8 @@ def test_the_two_networks_cover_every_family(target):
         compile_model(model, Options(name="net", target=target)) for model in (network(), odds_and_ends()[0])
     ]
     families = {group.kernel.label.split()[0] for each in compilations for group in each.planned.step_groups}
-    assert families >= {"contraction", "winograd", "window", "band", "attention", "map", "reduce", "rows", "steps"}
+    assert families >= {"contraction", "winograd", "band", "attention", "map", "reduce", "rows", "steps"}
+    assert families & {"window", "rolling_window"}
 
 
 @only_on_x86

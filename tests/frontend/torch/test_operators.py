@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.ao.quantization.fx._decomposed  # Defines the operators of quantised programs.
 from torch import nn
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
@@ -15,9 +16,9 @@ import tensorkiln as tk
 from pytorch.programs import assert_same, export, interpreted, randn
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.pipeline import optimize
+from tensorkiln.core.dtypes import U8
 from tensorkiln.core.progress import Progress
 from tensorkiln.ops.primitives.integer import IntegerConv
-from tensorkiln.ops.primitives.quantization import QUANTIZE
 
 X = randn(2, 4, 6, 5)
 WHOLE = torch.tensor([[-7, -2, 0, 3, 8], [5, -1, 4, -9, 2]])
@@ -485,7 +486,7 @@ def test_quantised_layers_become_integer_kernels():
     graph = optimize(export(function, randn(1, 8, 6, 6)), Options(), Progress()).graph
     operators = [value.op for value in graph.order()]
     assert sum(isinstance(op, IntegerConv) for op in operators) == 1
-    assert operators.count(QUANTIZE) == 2
+    assert sum(x.dtype == U8 != x.operands[0].dtype for x in graph.order() if x.operands) == 2
 
 
 @pytest.mark.slow

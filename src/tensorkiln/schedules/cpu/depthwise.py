@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tensorkiln.core.symbolic import Size, at_most
-from tensorkiln.kernel.algorithm import Stage, Tensor
+from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
 from tensorkiln.kernel.expr import Operation
 from tensorkiln.kernel.instructions import DotProduct, Instruction
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
@@ -224,7 +224,7 @@ class PointwiseThenDepthwise(DepthwiseWindow):
         return at_most(self.totals.shape[-2], config.tiles * config.pixels)
 
     def _schedule_source(self, s: Schedule, task: Loop, image_row: Loop, config: Patch) -> None:
-        tile, weights = config.pointwise, self.sums.sources[-1]
+        tile, weights = config.pointwise, next(filter(_is_made_of_constants, reversed(self.sums.sources)))
         assert tile
         *outer, pixels, channels = s.loops(self.source)
         row_tiles, row = split_rows(s, pixels, self.sums.shape[-2] if self._spans_rows(config) else 0, tile)
@@ -238,3 +238,7 @@ class PointwiseThenDepthwise(DepthwiseWindow):
             stage_copy(s, self._words, task, tile.lanes, whole_pixels=True)
         count = config.band * blocks(min(config.tiles * config.pixels, sized(self.sums.shape[-2])), tile.rows)
         prefetch_next_panel(s, weights, panels, passes, terms * tile.columns, count)
+
+
+def _is_made_of_constants(tensor: Tensor) -> bool:
+    return all(each.is_constant or isinstance(each, Stage) for each in tensors_behind(tensor))
