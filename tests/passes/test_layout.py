@@ -45,3 +45,26 @@ def test_a_pixel_shuffle_whose_channels_are_last_keeps_them_there():
         r = Reshape(t, shape) y = Concat<axis=3>(r, skip)
     }"""
     assert Optimized(text, phases=[1, 4, 4, 2, 2, 8], shape=[1, 8, 8, 8]).ops == {"reindex": 1, "concat": 1}
+
+
+@pytest.mark.parametrize("size", ["4,6", "h,w"])
+def test_an_interpolating_resize_picks_whole_pixels(size):
+    text = f"""(float[1,3,{size}] x) => (float[] y) {{
+        a = Conv(x, f) b = Resize<mode="linear">(a, , scales) y = Conv<pads=[1,1,1,1]>(b, g)
+    }}"""
+    result = Optimized(text, f=(8, 3, 3, 3), g=(5, 8, 3, 3), scales=[1.0, 1, 2, 2])
+    assert {value.shape[-1] for value in result.graph.order() if value.op.name == "gather"} == {8}
+
+
+@pytest.mark.parametrize(("size", "groups"), [("2,3,5,6", 4), ("2,3,5,6", 1), ("n,3,h,w", 2), ("2,3,9", 4)])
+def test_a_group_norm_between_convolutions_keeps_the_channels_last(size, groups):
+    text = f"""(float[{size}] x) => (float[] y) {{
+        a = Conv(x, f) shape = Shape(a) rows = Reshape(a, grouped)
+        b = InstanceNormalization(rows, scale, bias) c = Reshape(b, shape) d = Relu(c) y = Conv(d, g)
+    }}"""
+    window = (2,) * (size.count(",") - 1)
+    weights = {"f": (8, 3, *window), "g": (5, 8, *window), "scale": (groups,), "bias": (groups,)}
+    result = Optimized(text, grouped=[0, groups, -1], **weights)
+    assert "normalize" not in result.ops
+    assert result.kernels[-1].count("conv") == 1 and "maximum" in result.kernels[-1]
+    assert result.only("maximum").shape[-1] == 8

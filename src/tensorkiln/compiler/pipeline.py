@@ -17,6 +17,7 @@ from tensorkiln.compiler.providers import providers_for
 from tensorkiln.compiler.providers.provider import Provider
 from tensorkiln.compiler.records import recorded_choices
 from tensorkiln.compiler.translation_units import TranslationUnits
+from tensorkiln.core.dtypes import F32
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.symbolic import highest
 from tensorkiln.core.target import Target, find_target
@@ -77,7 +78,7 @@ def optimize(source: Source, options: Options, progress: Progress) -> Optimized:
         progress.artifact("imported.txt", lambda: format_graph(graph))
     with progress.phase("optimise"):
         log = RewriteLog(options.rewrite_budget)
-        passes = graph_passes(options.techniques, options.weights, options.precision)
+        passes = graph_passes(options.techniques, options.weights, options.precision, backend.target.lanes(F32))
         for each in (*passes, *backend.precision_passes(options)):
             with progress.piece("pass", each.name) as facts:
                 near_misses += each.run(graph, log)

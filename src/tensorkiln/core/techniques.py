@@ -8,6 +8,7 @@ class Technique(Enum):
     FOLDED_SCALES = "folded scales"
     MERGED_LAYERS = "merged layers"
     SUB_PIXEL = "sub-pixel convolution"
+    TAPS_AS_CHANNELS = "taps as channels"
     BAND_FUSION = "band fusion"
     LAYER_CHAINS = "layer chains"
     FUSED_ATTENTION = "fused attention"
@@ -16,7 +17,7 @@ class Technique(Enum):
     IN_PLACE = "in-place updates"
 
 
-CPU_ONLY = frozenset({Technique.WINOGRAD, Technique.BAND_FUSION, Technique.LAYER_CHAINS})
+CPU_ONLY = frozenset({Technique.WINOGRAD, Technique.BAND_FUSION, Technique.LAYER_CHAINS, Technique.TAPS_AS_CHANNELS})
 GPU_ONLY = frozenset({Technique.SIBLING_LAYERS})
 
 CHANGE_ROUNDING = frozenset(
@@ -25,6 +26,7 @@ CHANGE_ROUNDING = frozenset(
         Technique.FOLDED_SCALES,
         Technique.MERGED_LAYERS,
         Technique.SUB_PIXEL,
+        Technique.TAPS_AS_CHANNELS,
         Technique.FUSED_ATTENTION,
     }
 )

@@ -14,7 +14,7 @@ from tensorkiln.core.symbolic import Substitution, symbols_of, typical
 from tensorkiln.graph.graph import Value
 from tensorkiln.kernel.algorithm import axes_of
 from tensorkiln.ops.primitives.elementwise import Elementwise
-from tensorkiln.ops.primitives.movement import Concat, Pad, concat, pad
+from tensorkiln.ops.primitives.movement import Concat, Gather, Pad, concat, pad
 from tensorkiln.ops.primitives.reduce import Reduce
 from tensorkiln.ops.primitives.reindex import Reindex, apply_map, inverse_order, transpose
 
@@ -25,6 +25,8 @@ def merge_index_maps(value: Value) -> Value | None:
 
 def follow_producers_order(value: Value) -> Value | None:
     op = value.op
+    if isinstance(op, Gather):
+        return _gather_in_producers_order(op, *value.operands)
     if not isinstance(op, Elementwise | Concat | Pad | Reduce):
         return None
     full = [x for x in value.operands if x.operands and (x.shape == value.shape or not isinstance(op, Elementwise))]
@@ -41,6 +43,15 @@ def follow_producers_order(value: Value) -> Value | None:
             moved = pad(operands[0], [op.padding[axis] for axis in order], operands[1])
         case Reduce():
             moved = value.graph.add(replace(op, axes=tuple(sorted(map(order.index, op.axes)))), operands[0])
+    return transpose(moved, inverse_order(order))
+
+
+def _gather_in_producers_order(op: Gather, table: Value, positions: Value) -> Value | None:
+    """As an interpolating resize does. It then picks whole pixels, and not single elements."""
+    order = _order_in_memory(table)
+    if order is None or positions.rank != 1 or order[-1] == op.axis:
+        return None
+    moved = table.graph.add(Gather(order.index(op.axis)), transpose(table, order), positions)
     return transpose(moved, inverse_order(order))
 
 

@@ -12,6 +12,7 @@ from tensorkiln.graph.verify import verifying_after
 from tensorkiln.passes import (
     affine,
     decoder_attention,
+    group_norms,
     layout,
     linear,
     quantized,
@@ -39,14 +40,17 @@ class Pass:
             return [miss for each in graph.family() for miss in rewrite(each, self.rules, self.revisit, log)]
 
 
-def graph_passes(techniques: Set[Technique], weights: str | None = None, precision: str = "float32") -> Iterator[Pass]:
+def graph_passes(
+    techniques: Set[Technique], weights: str | None = None, precision: str = "float32", lanes: int = 8
+) -> Iterator[Pass]:
     yield Pass("simplify", (affine.drop_unit_factor, quantized.decode_all_but_weights, quantized.move_unsigned_bytes))
     if Technique.FUSED_ATTENTION in techniques:
         # Before layout, which would put transposes between a scale and its scores.
         yield Pass("attention", (recognize.recognize_attention,))
         yield Pass("decoder_attention", (decoder_attention.mask_to_window, decoder_attention.group_heads))
     # One sweep: an operand that had no order of its own gets a transpose, which a second would move back.
-    yield Pass("layout", (layout.merge_index_maps, layout.follow_producers_order), revisit=False)
+    norms = (group_norms.normalize_by_channel, group_norms.scale_groups_by_channel, group_norms.restore_image)
+    yield Pass("layout", (*norms, layout.merge_index_maps, layout.follow_producers_order), revisit=False)
     # After layout, so that a norm over channels is along the last axis; before folding takes a GELU's factors apart.
     yield Pass("recognize", (recognize.recognize_activation, recognize.recognize_norm))
     yield Pass("pointwise", (windows.absorb_wide_padding, affine.pointwise_conv_to_matmul))
@@ -67,6 +71,8 @@ def graph_passes(techniques: Set[Technique], weights: str | None = None, precisi
         yield Pass("merge", (linear.sum_before_layer, *merges))
     if Technique.SUB_PIXEL in techniques:
         yield Pass("sub_pixel", (linear.convolve_before_enlarging, linear.multiply_before_enlarging))
+    if Technique.TAPS_AS_CHANNELS in techniques:
+        yield Pass("taps", windows.narrow_output_rules(lanes))
     if Technique.SIBLING_LAYERS in techniques:
         yield Pass("siblings", (siblings.merge_sibling_layers,))
     yield Pass("tied_weights", (tied.gather_from_tied_weights,))

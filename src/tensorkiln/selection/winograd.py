@@ -8,15 +8,16 @@ from collections.abc import Iterator, Sequence
 from tensorkiln.algorithms import integer_winograd
 from tensorkiln.algorithms.winograd import AxisTiling, tilings_with, winograd, worthwhile_tilings
 from tensorkiln.core.dtypes import F32, I16
-from tensorkiln.core.symbolic import Shape, at_most, product
+from tensorkiln.core.symbolic import Shape, at_most, product, symbols_of
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.algorithm import Tensor, alias
+from tensorkiln.kernel.algorithm import Stage, Tensor, alias
+from tensorkiln.kernel.expr import Guard
 from tensorkiln.kernel.instructions import dot_product_for, multiply_add_for
 from tensorkiln.ops.primitives.integer import IntegerConv
 from tensorkiln.ops.primitives.window import Window
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import sized
-from tensorkiln.schedules.cpu.winograd import TileGrid, Winograd
+from tensorkiln.schedules.cpu.winograd import SourceStaging, TileGrid, Winograd
 from tensorkiln.schedules.family import Epilogue
 from tensorkiln.selection.integer import Words
 from tensorkiln.selection.operands import is_view
@@ -36,8 +37,7 @@ def winograd_convolutions(
     if not (at_most(_FEWEST_CHANNELS, inputs) and filters.is_constant and x.dtype == F32):
         return
     source, result = alias("source", x), window.result_shape(x.shape, groups * outputs)
-    access, direct = Access(source), _direct_products(window, result)
-    is_cheap = len(access.nodes) <= _CHEAP_NODES and access.contiguous_axis() == len(x.shape) - 1
+    staging, direct = _staging_of(source, window), _direct_products(window, result)
     for tilings in worthwhile_tilings(window):
         if all(
             _suits_any_size(each, len(tilings))
@@ -45,7 +45,7 @@ def winograd_convolutions(
             if not isinstance(n, int)
         ):
             stages, grids = winograd(source, filters, window, tilings), _grids(window, tilings, x.shape, result)
-            yield Winograd(target, epilogue, multiply_add_for(target), *stages, direct, source, not is_cheap, *grids)
+            yield Winograd(target, epilogue, multiply_add_for(target), *stages, direct, source, staging, *grids)
 
 
 def exact_winograd_convolutions(
@@ -56,14 +56,25 @@ def exact_winograd_convolutions(
     if not (is_plain and max(window.size) > 1 and at_most(_FEWEST_CHANNELS, x.shape[-1] // 2)):
         return
     source, pairs = words.activations(x), words.weights(filters, x, borrowing=True)
-    result, is_stored = window.result_shape(x.shape, filters.shape[-1]), not is_view(alias("bytes", x), contiguous=True)
+    result = window.result_shape(x.shape, filters.shape[-1])
+    staging = SourceStaging.INLINE if is_view(alias("bytes", x), contiguous=True) else SourceStaging.STEP
     direct = _direct_products(window, result)
     for points in (count for count in integer_winograd.POINT_COUNTS if count > max(window.size)):
         if transforms := integer_winograd.exact_transforms(points, window.size, op.result_bits):
             tilings = tilings_with(transforms, window)
             stages = winograd(source, pairs, window, tilings, words.instruction, words.fill(fill[()]))
             grids = _grids(window, tilings, source.shape, result)
-            yield Winograd(target, epilogue, words.instruction, *stages, direct, source, is_stored, *grids)
+            yield Winograd(target, epilogue, words.instruction, *stages, direct, source, staging, *grids)
+
+
+def _staging_of(source: Stage, window: Window) -> SourceStaging:
+    access, channel = Access(source), source.axes[-1]
+    if access.contiguous_axis() != len(source.axes) - 1:
+        return SourceStaging.STEP
+    if any(isinstance(node, Guard) and channel in symbols_of(node.margin) for node in access.nodes):
+        # A concatenation. A dilated tile's pixels lie too far apart to copy all between them.
+        return SourceStaging.TILE if max(window.dilations) == 1 else SourceStaging.STEP
+    return SourceStaging.INLINE if len(access.nodes) <= _CHEAP_NODES else SourceStaging.STEP
 
 
 def _suits_any_size(tiling: AxisTiling, rank: int) -> bool:

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -27,6 +28,17 @@ from tensorkiln.schedules.family import KernelFamily
 _CACHE_LINE_ELEMENTS = 16
 _LOAD_CYCLES, _OPERATION_CYCLES, _STORE_CYCLES = 0.6, 0.4, 1.2
 """For a vector in a transform. They overlap in part, and add up to 2.6 for each of six points."""
+_MARGIN = 1.12
+"""Layers whose estimate won by less measured no faster than direct ones, which are exact and smaller."""
+
+
+class SourceStaging(Enum):
+    """Where the input is computed, if other nodes are fused into it. Tiles overlap, so each pixel is in about two."""
+
+    INLINE = auto()
+    TILE = auto()
+    """Into scratch, so that each part of a concatenation gets a loop of its own."""
+    STEP = auto()
 
 
 @dataclass(frozen=True)
@@ -76,8 +88,7 @@ class Winograd(KernelFamily[WinogradBlocking]):
     direct_products: int
     """Multiplications for each pair of channels, without the transforms."""
     source: Stage
-    is_source_stored: bool
-    """In a step before, since it costs too much to compute again for each tile that it is in."""
+    source_staging: SourceStaging
     read: TileGrid
     written: TileGrid
 
@@ -142,9 +153,9 @@ class Winograd(KernelFamily[WinogradBlocking]):
         cycles += 0.5 * spilling * row_blocks * passed / costs.SHARED_BYTES_PER_CYCLE
         tasks = row_blocks * self._groups * column_blocks
         if config.staging == Staging.TASK:
-            return as_tasks(self._groups * (cycles + forward * column_blocks + back), tasks)
+            return _MARGIN * as_tasks(self._groups * (cycles + forward * column_blocks + back), tasks)
         moved = spectrum * row_blocks * (1 + min(column_blocks, 2)) / costs.SHARED_BYTES_PER_CYCLE
-        return as_tasks(self._groups * (cycles + forward + back + 1.5 * moved), tasks) + costs.STEP_CYCLES
+        return _MARGIN * as_tasks(self._groups * (cycles + forward + back + 1.5 * moved), tasks) + costs.STEP_CYCLES
 
     def schedule(self, config: WinogradBlocking) -> Schedule:
         tile, out = config.tile, self.epilogue.after(self.outputs[-1], self.position, self.margins)
@@ -163,7 +174,9 @@ class Winograd(KernelFamily[WinogradBlocking]):
 
         self._schedule_products(s, batch, config)
         spectrum, rank = self.inputs[-1], len(pixel)
-        s.specialize(_transform_chain(s, self.inputs, lanes))
+        each_tile, channels = _transform_chain(s, self.inputs, lanes)
+        if self.source_staging != SourceStaging.TILE:
+            s.specialize(channels)
         # Without the extra line, the points of a tile would all fall into a few cache sets.
         order = (rank, *range(rank), *range(rank + 1, len(spectrum.axes)))
         s.store_as(spectrum, Layout(order, skew=(rank - 1, _CACHE_LINE_ELEMENTS)))
@@ -172,8 +185,12 @@ class Winograd(KernelFamily[WinogradBlocking]):
         else:
             s.compute_root(spectrum)
             cycles = 4 * self._extents[0] * self._groups * blocks(self._extents[2], lanes)
-            spread(s, [(s.loops(spectrum)[0], spectrum.shape[-3])], cycles)
-        if self.is_source_stored:
+            each_tile = spread(s, [(each_tile, spectrum.shape[-3])], cycles) or each_tile
+        if self.source_staging == SourceStaging.TILE:
+            (padded,) = self.inputs[0].sources
+            assert isinstance(padded, Stage)
+            stage_copy(s, padded, each_tile, lanes)
+        if self.source_staging == SourceStaging.STEP:
             stage_copy(s, self.source, None, lanes)
         self._schedule_filters(s, tile)
         return s
@@ -207,8 +224,8 @@ class Winograd(KernelFamily[WinogradBlocking]):
         """The next block of tiles, and where this block's results go."""
         first, block = self.outputs[0].axes[-2], config.row_tiles * config.tile.rows
         if config.staging == Staging.TASK and block < self._extents[1]:
-            streams = (stored_stream if self.is_source_stored else streams_of)(self.source, self.target)
-            self.read.fetch(s, microkernel, streams, first + block)
+            streams = stored_stream if self.source_staging == SourceStaging.STEP else streams_of
+            self.read.fetch(s, microkernel, streams(self.source, self.target), first + block)
         axes = axes_of(self.written.image)
         streams = result_streams(self.epilogue, self.sums.dtype, axes, axes, self.target)
         is_one_batch = self._groups == 1 and config.panels_at_once * config.tile.columns >= self._extents[3]
@@ -260,8 +277,8 @@ def _transform_in(s: Schedule, stage: Stage, at: Loop, lanes: int) -> None:
     s.compute_at(stage, at)
 
 
-def _transform_chain(s: Schedule, chain: Sequence[Stage], lanes: int) -> Loop:
-    """Order the last stage tile by tile, with the others inside it. Returns the loop over a tile's channels."""
+def _transform_chain(s: Schedule, chain: Sequence[Stage], lanes: int) -> tuple[Loop, Loop]:
+    """Order the last stage tile by tile, with the others inside it. Returns the loops over tiles and over channels."""
     *points, group, all_tiles, part, channels = s.loops(chain[-1])
     line = points[_transformed_axis(chain[-1])]
     vector, lane = s.vectorize(channels, lanes)
@@ -269,4 +286,4 @@ def _transform_chain(s: Schedule, chain: Sequence[Stage], lanes: int) -> Loop:
     s.unroll(line)
     for stage in chain[1:-1]:
         _transform_in(s, stage, vector, lanes)
-    return vector
+    return all_tiles, vector
