@@ -30,7 +30,7 @@ The API has no enum, but the linker of arm-none-eabi-gcc warns unless they are a
 _ARCHITECTURE_FLAGS = {
     "x86_64": ("-fPIC", _UNWIND_TABLES),
     "aarch64": ("-fPIC", _UNWIND_TABLES, "-mno-outline-atomics"),  # Those would call into the compiler's own library.
-    "armv7": ("-fPIC", "-march=armv7-a", "-mfpu=vfpv3-d16", *_PLAIN_MEMCPY),
+    "armv7": ("-fPIC", _UNWIND_TABLES, "-march=armv7-a", "-mfpu=vfpv3-d16", *_PLAIN_MEMCPY),
     "riscv64": ("-fPIC", _UNWIND_TABLES),
     "cortex-m4": (*DSP.flags, *_FOR_FIRMWARE),
     "cortex-m55": (*HELIUM.flags, *_FOR_FIRMWARE),

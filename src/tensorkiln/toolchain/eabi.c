@@ -62,3 +62,7 @@ TK_HELPER float __aeabi_l2f(int64_t x) { return (x < 0 ? -1.0f : 1.0f) * __aeabi
 TK_HELPER double __aeabi_l2d(int64_t x) { return (x < 0 ? -1.0 : 1.0) * __aeabi_ul2d(tk_magnitude(x)); }
 TK_HELPER int64_t __aeabi_f2lz(float x) { return (int64_t)tk_negated_if(x < 0, __aeabi_f2ulz(__builtin_fabsf(x))); }
 TK_HELPER int64_t __aeabi_d2lz(double x) { return (int64_t)tk_negated_if(x < 0, __aeabi_d2ulz(__builtin_fabs(x))); }
+
+/* Unwind tables name these only so that a linker adds an unwinder. Whichever reads the tables calls its own. */
+__attribute__((weak)) void __aeabi_unwind_cpp_pr0(void) {}
+__attribute__((weak)) void __aeabi_unwind_cpp_pr1(void) {}

@@ -26,10 +26,11 @@ CPUS = {
 
 
 def disassembled(model, name, folder, **options):
-    """The last kernel's label and machine code."""
+    """The last layer's label and machine code."""
     needs("llvm-mca", "llvm-objdump")
     target = find_target(name)
-    kernel = compile_model(model, Options(target=name, **options)).planned.step_groups[-1].kernel
+    steps = compile_model(model, Options(target=name, **options)).planned.step_groups
+    kernel = next(step.kernel for step in reversed(steps) if step.group.anchor)
     (folder / "k.o").write_bytes(compile_source(Source.kernels(prelude() + kernel.routines[-1].source, target), target))
     features = ["--mattr=+fullfp16,+dotprod,+i8mm"] * (target.architecture == "aarch64")
     command = ["llvm-objdump", "-d", "--no-show-raw-insn", *features, folder / "k.o"]

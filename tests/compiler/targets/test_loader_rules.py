@@ -66,7 +66,10 @@ def test_linux_asks_for_no_newer_glibc_than_the_manual_says(target, newest, cond
     assert imports["pthread_cond_wait"] == conditions
     needed = re.findall(r"NEEDED.*\[(.*)\]", tool("llvm-readelf -d libnet.so", tmp_path))
     assert needed == ["libc.so.6", "libpthread.so.0"]
-    assert tool("llvm-dwarfdump --eh-frame libnet.so", tmp_path).count(" FDE ") >= len(API)
+    if target == "armv7-linux":  # It has tables of another form, in which neighbours may share an entry.
+        assert tool("llvm-readelf --unwind libnet.so", tmp_path).count("Model: Compact") >= len(API)
+    else:
+        assert tool("llvm-dwarfdump --eh-frame libnet.so", tmp_path).count(" FDE ") >= len(API)
     assert names(tool("llvm-nm -D --defined-only libnet.so", tmp_path)) == API
 
 

@@ -58,7 +58,9 @@ def search(
     table, values = (sort_keys(ew.cast(each, common)) for each in (edges, x))
     values = reshape(values, (rows, x.shape[-1] if edges.rank > 1 else x.type.elements))
     counts = x.graph.add(Search(right or side == "right"), reshape(table, (rows, edges.shape[-1])), values)
-    return reshape(counts, x.shape)
+    counts = reshape(counts, x.shape)
+    # PyTorch puts a NaN after the NaNs among the edges too.
+    return ew.where(ew.is_nan(x), x.graph.sizes(edges.shape[-1]), counts) if x.dtype.is_float else counts
 
 
 @translates("bucketize.Tensor")
