@@ -1,6 +1,7 @@
 """tensorkiln beside ONNX Runtime and OpenVINO, at the same fixed shapes and threads. The peers compute in float32."""
 
 import argparse
+import math
 import tempfile
 from dataclasses import replace
 from functools import partial
@@ -26,16 +27,21 @@ def compare(benchmark: Benchmark, threads: int, count: int, options: Options) ->
         bundle.save(ours)
         write_peer_model(benchmark.path, bundle.manifest, {}, theirs)
         paths = {TENSORKILN: ours} | dict.fromkeys(PEERS, theirs)
-        runs = {
-            e.package: partial(e.load(e.import_package(), str(p), threads), benchmark.feed) for e, p in paths.items()
-        }
+        runs = {}
+        for engine, path in paths.items():
+            try:
+                runs[engine.package] = partial(engine.load(engine.import_package(), str(path), threads), benchmark.feed)
+            except RuntimeError:
+                if engine.package != "openvino":  # It refuses a pool that is larger than its image.
+                    raise
         if options.precision != "float32":
             single = Model(build(benchmark.path, Options(shapes=benchmark.shapes, target=options.target)), threads)
             runs["float32"] = partial(single.run, benchmark.feed)
         rounds = rounds_of(runs, count)
         error = difference(runs["tensorkiln"](), runs["onnxruntime"]())
-    speedup = median(min(times[peer.package] for peer in PEERS) / times["tensorkiln"] for times in rounds)
-    cells = [f"{1e3 * median(times[name] for times in rounds):.1f}" for name in runs]
+    speedup = median(min(times.get(peer.package, math.inf) for peer in PEERS) / times["tensorkiln"] for times in rounds)
+    names = [*(engine.package for engine in paths), *["float32"] * ("float32" in runs)]
+    cells = [f"{1e3 * median(times[name] for times in rounds):.3g}" if name in runs else "" for name in names]
     if "float32" in runs:
         cells.append(f"{median(times['float32'] / times['tensorkiln'] for times in rounds):.2f}")
     print(f"| {benchmark.name} | {' | '.join(cells)} | {speedup:.2f} | {error:.0e} |", flush=True)
