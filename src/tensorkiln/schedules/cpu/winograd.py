@@ -224,8 +224,8 @@ class Winograd(KernelFamily[WinogradBlocking]):
         """The next block of tiles, and where this block's results go."""
         first, block = self.outputs[0].axes[-2], config.row_tiles * config.tile.rows
         if config.staging == Staging.TASK and block < self._extents[1]:
-            streams = stored_stream if self.source_staging == SourceStaging.STEP else streams_of
-            self.read.fetch(s, microkernel, streams(self.source, self.target), first + block)
+            streams_in = stored_stream if self.source_staging == SourceStaging.STEP else streams_of
+            self.read.fetch(s, microkernel, streams_in(self.source, self.target), first + block)
         axes = axes_of(self.written.image)
         streams = result_streams(self.epilogue, self.sums.dtype, axes, axes, self.target)
         is_one_batch = self._groups == 1 and config.panels_at_once * config.tile.columns >= self._extents[3]
