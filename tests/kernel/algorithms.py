@@ -179,6 +179,18 @@ def lookups(m, n):
     return Example(out, (table, rows, columns), expected)
 
 
+def clamped_lookups(m, n):
+    """Where the clamp starts depends on the data."""
+    x, shifts = Tensor("x", F32, (m, n)), Tensor("shifts", I32, (m, n))
+    out = compute("out", (m, n), lambda i, j: lookup("shift", shifts[i, j], 4, lambda by: clamped(x, i, j + by)))
+
+    def expected(x, shifts):
+        columns = np.arange(x.shape[1]) + shifts.clip(0, 3)
+        return np.take_along_axis(x, columns.clip(0, x.shape[1] - 1), 1)
+
+    return Example(out, (x, shifts), expected)
+
+
 def cases(m, n):
     x, y, k = Tensor("x", F32, (m, n)), Tensor("y", F32, (m, n)), index("k", 3)
     source = doubled(x)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kernel.algorithms import clamped_chain, edges, pixels, pooling, pyramid, stencils, upsampling
+from kernel.algorithms import clamped_chain, clamped_lookups, edges, pixels, pooling, pyramid, stencils, upsampling
 from kernel.random_schedules import M, N, assert_correct
 from kernel.shared_library import PendingKernel, build_together
 from property_tests import seeds
@@ -47,7 +47,7 @@ def line_buffered(example, rng):
 @pytest.mark.parametrize("seed", seeds(3))
 def test_random_line_buffers(seed):
     rng, kernels = random.Random(seed), {}
-    for algorithm in (clamped_chain, pyramid, pixels, edges, stencils, pooling, upsampling):
+    for algorithm in (clamped_chain, pyramid, pixels, edges, stencils, pooling, upsampling, clamped_lookups):
         example = algorithm(*(rng.choice([size, size, size, 21]) for size in (M, N)))
         kernels[algorithm.__name__] = example, PendingKernel(line_buffered(example, rng))
     build_together([kernel for _, kernel in kernels.values()], SSE2 if seed % 3 == 2 else host())

@@ -126,6 +126,7 @@ class _Interior:
         self._starts: dict[Size, None] = {0: None}
         self._stops: dict[Size, None] = {self._extent: None}
         self._likely = Likely(variable, self._assume)
+        self._from_data: set[Symbol] = set()
 
     @property
     def start(self) -> Size:
@@ -161,10 +162,13 @@ class _Interior:
                 yield Prefetch(buffer, step * buffer.dtype.bytes)
 
     def _store(self, store: Store) -> Store:
+        self._from_data |= {node.position for node in walk(store.value) if isinstance(node, Lookup)}
         return replace(store, offset=self._likely.size(store.offset), value=self._likely.value(store.value))
 
     def _assume(self, margin: Size) -> bool:
-        """Keep to where the margin is not negative, if that can be solved for the variable."""
+        """Keep to where the margin is not negative, if that can be solved for the variable before the loop."""
+        if not self._from_data.isdisjoint(symbols_of(margin)):
+            return False
         margin = with_remainders(margin)
         for atom in _atoms_of(margin, self._variable):
             line = linear_in(margin, atom)
