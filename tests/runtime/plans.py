@@ -26,6 +26,9 @@ BODIES = {
     "flip_rows": """
         float *x = buffers[0], *y = buffers[1];
         for (int i = 0; i < 4; i++) y[4 * task + i] = x[4 * (sizes[0] - 1 - task) + i] + 1;""",
+    "flip_all": """
+        float *x = buffers[0], *y = buffers[1];
+        for (int64_t i = 0; i < 4 * sizes[0]; i++) y[i] = x[4 * (sizes[0] - 1 - i / 4) + i % 4] + 1;""",
     "sum_rows": """
         float *x = buffers[0], *y = buffers[1];
         y[task] = x[4 * task] + x[4 * task + 1] + x[4 * task + 2] + x[4 * task + 3];""",
@@ -51,8 +54,11 @@ def build(plan, name="net", target=None, functions=FUNCTIONS, **forms):
     return bundle_of([Tier(target, plan, functions)], PRELUDE, Options(name=name, target=target.name, **forms))
 
 
-def layers(weights=(1, 2, 3, 4), flips=5, input_name="x", message="x starts with NaN"):
-    """x[rows, 4] is scaled by twice the weights, flipped and incremented `flips` times, and summed by row."""
+def layers(weights=(1, 2, 3, 4), flips=5, input_name="x", message="x starts with NaN", whole=()):
+    """x[rows, 4] is scaled by twice the weights, flipped and incremented `flips` times, and summed by row.
+
+    The flips whose numbers are in `whole` are one task each.
+    """
     sizes, pool = SizeProgram(), WeightPool()
     rows, zero, one, width = sizes.dimension(0), sizes.constant(0), sizes.constant(1), sizes.constant(WIDTH)
     stride = sizes.apply(Opcode.MUL, rows, sizes.constant(64))
@@ -62,11 +68,12 @@ def layers(weights=(1, 2, 3, 4), flips=5, input_name="x", message="x starts with
     x, y, sums = Location(Space.INPUT, 0), Location(Space.OUTPUT, 0), Location(Space.OUTPUT, 1)
     doubled, flag = Location(Space.DERIVED, 0), Location(Space.ARENA, zero)
     chain = [*(Location(Space.ARENA, offsets[i % 2]) for i in range(flips)), y]
+    forms = [("flip_all", one) if i in whole else ("flip_rows", rows) for i in range(flips)]
     steps = (
         Call("has_no_nan", (x, flag), (rows,), one),
         Call("scale_row", (x, doubled, chain[0]), (), rows),
         Call("twice", (x, y), (), zero),
-        *(Call("flip_rows", (chain[i], chain[i + 1]), (rows,), rows) for i in range(flips)),
+        *(Call(name, (chain[i], chain[i + 1]), (rows,), tasks) for i, (name, tasks) in enumerate(forms)),
         Call("sum_rows", (y, sums), (), rows),
     )
     return Plan(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import tensorkiln as tk
-from runtime.plans import assert_right, rows_of
+from runtime.plans import assert_right, build, layers, rows_of
 
 
 def thread_ids():
@@ -28,6 +28,12 @@ def test_results_are_the_same_at_every_thread_count(bundle, threads):
     with tk.Model(bundle, threads) as model:
         for seed, rows in enumerate([0, 1, 2, 3, 17, 511, 512, 513, 4097, 99_999, 5] * 2):
             assert_right(model, rows_of(rows, seed))
+
+
+def test_steps_of_one_task_each_run_once_and_in_order():
+    with tk.Model(build(layers(flips=9, whole={0, 1, 2, 4, 7, 8})), 3) as model:
+        for seed, rows in enumerate([1, 2, 17, 4097] * 20):
+            assert_right(model, rows_of(rows, seed), flips=9)
 
 
 def test_many_threads_run_one_model(model):

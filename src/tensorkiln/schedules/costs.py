@@ -12,6 +12,8 @@ TASK_CYCLES = 120
 """Claiming a task, calling it, and the mispredicted branches at its end."""
 STEP_CYCLES = 1500
 """Every thread waiting for a step's last task, and hearing of it."""
+SHARING_CYCLES = 2500
+"""Operands going to another core and results coming back. A step of about a microsecond is faster as one task."""
 PART_ROW_CYCLES = 150
 """Copying part of an image's row: its length varies between tasks, and the hardware prefetcher starts afresh."""
 TASK_WORK_CYCLES = 12_000
@@ -36,7 +38,8 @@ def whole_and_rest(extent: Size, block: int) -> tuple[float, int]:
 
 def as_tasks(cycles: float, tasks: int) -> float:
     """The cost of a step. Threads end about a task apart. Only a run knows their count, which is seldom odd."""
-    return cycles * (1 + 0.4 * (1 + tasks % 2) / tasks) + TASK_CYCLES * tasks + STEP_CYCLES
+    overhead = TASK_CYCLES * tasks + STEP_CYCLES + SHARING_CYCLES * (tasks > 1)
+    return cycles * (1 + 0.4 * (1 + tasks % 2) / tasks) + overhead
 
 
 def even_blocks(extent: int) -> Iterator[int]:

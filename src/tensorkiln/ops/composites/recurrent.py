@@ -29,6 +29,11 @@ def gates(x: Value, count: int) -> list[Value]:
     return [slice_axis(x, x.rank - 1, n * width, width) for n in range(count)]
 
 
+def lstm_totals(inputs: Value, recurrent: Value) -> list[Value]:
+    """Gate by gate, so that the cell streams the input's terms. In the product's epilogue, each tile would wait."""
+    return [*map(ew.add, gates(inputs, 4), gates(recurrent, 4))]
+
+
 def lstm_cell(
     totals: Sequence[Value],
     cell: Value,

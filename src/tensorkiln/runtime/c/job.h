@@ -137,7 +137,7 @@ static void tk_add_up_marks(tk_job *job) {
         int64_t finished = before;
         for (int32_t worker = 0; worker < job->workers; worker++) {
             int64_t *marks = tk_timer(job, worker, number), *sums = tk_timer(job, job->pool.threads + worker, number);
-            if (marks[1] < marks[0]) continue; /* It did no task, so its end is from an earlier pass. */
+            if (marks[1] < marks[0] || marks[1] < job->timed_until) continue; /* It did no task in this pass. */
             sums[0] += marks[0] - before, sums[1] += marks[1] - marks[0];
             if (marks[1] > finished) finished = marks[1];
         }
@@ -179,16 +179,35 @@ static int64_t tk_drain_share(tk_job *job, int32_t number, int32_t owner, int32_
     return done;
 }
 
+static void tk_do_whole_steps(tk_job *job, int32_t worker, int32_t first, int32_t stop) {
+    for (int32_t i = first; i < stop; i++) {
+        tk_mark(job, worker, i, 0);
+        tk_do_tasks(job, &job->steps[i], 0, job->steps[i].tasks, job->scratch + worker * job->scratch_size);
+        tk_mark(job, worker, i, 1);
+    }
+}
+
+/* Whoever does a step of one piece does all such steps after it too, which saves a barrier for each. */
+static int32_t tk_next_shared_step(const tk_job *job, int32_t number) {
+    int32_t next = number + 1;
+    while (job->steps[number].pieces == 1 && next < job->stop && job->steps[next].pieces <= 1) next++;
+    return next;
+}
+
 static void tk_work_together(void *argument, int32_t worker) {
     tk_job *job = argument;
     tk_float_mode callers_mode = tk_swap_float_mode(TK_IEEE_MODE);
     int64_t goal = 0, finished = atomic_load_explicit(&job->finished, memory_order_acquire);
-    for (int32_t number = job->first; number < job->stop; number++) {
+    for (int32_t number = job->first, next; number < job->stop; number = next) {
+        next = tk_next_shared_step(job, number);
         goal += job->steps[number].pieces;
         tk_mark(job, worker, number, 0);
         for (int32_t i = 0; i < job->workers && finished < goal; i++) {
             int64_t done = tk_drain_share(job, number, (worker + i) % job->workers, worker);
-            if (done) tk_mark(job, worker, number, 1);
+            if (done) {
+                tk_mark(job, worker, number, 1);
+                tk_do_whole_steps(job, worker, number + 1, next);
+            }
             finished = done ? atomic_fetch_add_explicit(&job->finished, done, memory_order_acq_rel) + done
                             : atomic_load_explicit(&job->finished, memory_order_acquire);
         }
@@ -200,11 +219,7 @@ static void tk_work_together(void *argument, int32_t worker) {
 
 static void tk_work_alone(tk_job *job) {
     tk_float_mode callers_mode = tk_swap_float_mode(TK_IEEE_MODE);
-    for (int32_t i = job->first; i < job->stop; i++) {
-        tk_mark(job, 0, i, 0);
-        tk_do_tasks(job, &job->steps[i], 0, job->steps[i].tasks, job->scratch);
-        tk_mark(job, 0, i, 1);
-    }
+    tk_do_whole_steps(job, 0, job->first, job->stop);
     tk_swap_float_mode(callers_mode);
 }
 

@@ -11,7 +11,7 @@ from tensorkiln.frontend.onnx.registry import Floats, Strings, translates, with_
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites import activations
 from tensorkiln.ops.composites.grids import full
-from tensorkiln.ops.composites.recurrent import Activation, gates, gru_gates, lstm_cell, recur
+from tensorkiln.ops.composites.recurrent import Activation, gates, gru_gates, lstm_cell, lstm_totals, recur
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.matmul import matmul
 from tensorkiln.ops.primitives.movement import concat
@@ -242,7 +242,7 @@ def run_lstm(
 ) -> Sequence[Value]:
     def cell(weights: _Weights, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         on_gate, on_candidate, on_cell = weights.activations
-        i, o, f, c = gates(ew.add(weights.of(state[0], 0, 4), projected), 4)
+        i, o, f, c = lstm_totals(projected, weights.of(state[0], 0, 4))
         p_i, p_o, p_f = gates(_row(peepholes, weights.number), 3) if peepholes else (None, None, None)
         functions = layer.clipping(on_gate), layer.clipping(on_candidate), on_cell
         return lstm_cell((i, f, o, c), state[1], functions, (p_i, p_f, p_o), coupled=input_forget)

@@ -11,7 +11,7 @@ from tensorkiln.frontend.torch.operators.layers import linear
 from tensorkiln.frontend.torch.registry import TRAINING, translates
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.composites.activations import relu
-from tensorkiln.ops.composites.recurrent import Activation, gates, gru_gates, lstm_cell, recur
+from tensorkiln.ops.composites.recurrent import Activation, gates, gru_gates, lstm_cell, lstm_totals, recur
 from tensorkiln.ops.composites.shaping import squeeze, unsqueeze
 from tensorkiln.ops.primitives import elementwise as ew
 from tensorkiln.ops.primitives.movement import concat
@@ -40,7 +40,7 @@ def _gru_cell(weights: _Weights, x: Value, state: Sequence[Value]) -> list[Value
 
 
 def _lstm_cell(weights: _Weights, x: Value, state: Sequence[Value]) -> list[Value]:
-    i, f, g, o = gates(ew.add(x, weights.share_of(state[0])), 4)
+    i, f, g, o = lstm_totals(x, weights.share_of(state[0]))
     hidden, cell = lstm_cell((i, f, o, g), state[1])
     return [linear(hidden, x.graph.adopt(weights.projection), None) if weights.projection else hidden, cell]
 
