@@ -1,4 +1,6 @@
+import multiprocessing
 import queue
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -157,3 +159,27 @@ def test_the_padding_is_chosen_by_input(encoder):
 def test_wrong_padding_is_refused(encoder, options, message):
     with pytest.raises(tk.InputError, match=message):
         Batcher(encoder, **options)
+
+
+def test_results_that_would_depend_on_the_other_requests_are_refused():
+    text = """(float[batch, n] x, float[batch, length] z) => (float[?, ?] joined, float[?, ?] pairs) {
+        joined = Concat<axis = 1>(x, z)
+        turned = Transpose(x)
+        pairs = MatMul(x, turned)
+    }"""
+    joined, pairs = (tk.compile(parse(text), outputs=[name], threads=1) for name in ("joined", "pairs"))
+    with pytest.raises(tk.InputError, match="joins length and n"):
+        Batcher(joined, pad="n")
+    with pytest.raises(tk.InputError, match="one batch axis"):
+        Batcher(pairs)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no fork")
+def test_a_forked_child_is_served_too(compiled):
+    with Batcher(compiled, max_delay=0) as batcher:
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: sys.exit(int(batcher.submit([3]).result(20)[0]))
+        )
+        child.start()
+        child.join()
+    assert child.exitcode == 30

@@ -61,17 +61,22 @@ class Batcher:
             raise InputError(f"max_delay must be a number of seconds, not {max_delay!r}")
         tensors = (*model.inputs, *model.outputs)
         batch, *others = {tensor.shape[0] if tensor.shape else 0 for tensor in tensors}
-        if others or batch == 0 or not model.inputs:
+        is_repeated = isinstance(batch, str) and any(batch in tensor.shape[1:] for tensor in tensors)
+        if others or batch == 0 or is_repeated or not model.inputs:
             raise InputError(
-                f"every input and output must start with one batch axis: {arguments.list_tensors(tensors)}"
+                f"every input and output must have one batch axis, as its first: {arguments.list_tensors(tensors)}"
             )
         self._model, self._max_delay, self._capacity = model, max_delay, capacity
         self._fixed_size = batch if isinstance(batch, int) else 0
         self._max_size = min(max_size, capacity, self._fixed_size or max_size)
         self._items = [Tensor(tensor.name, tensor.dtype, tensor.shape[1:]) for tensor in model.inputs]
+        self._items_by_name = {item.name: item for item in self._items}
         self._padding = Padding(model, pad, fill or {})
-        self._waiting: list[_Request] = []
         self._is_closed, self._changed = False, threading.Condition()
+        self._start()
+
+    def _start(self) -> None:
+        self._waiting: list[_Request] = []
         self._thread = threading.Thread(target=self._serve, name="tensorkiln-batcher", daemon=True)
         self._thread.start()
 
@@ -81,7 +86,7 @@ class Batcher:
         Raises `queue.Full` if there is no room within `timeout` seconds, and `InputError` if the inputs do not fit.
         """
         feed = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Mapping) else None
-        values = inputs if feed is None else arguments.in_order({item.name: item for item in self._items}, feed)
+        values = inputs if feed is None else arguments.in_order(self._items_by_name, feed)
         if len(values) != len(self._items):
             raise InputError(f"got {len(values)} inputs; a request has {arguments.list_tensors(self._items)}")
         arrays = [arguments.as_input(item, value).copy() for item, value in zip(self._items, values, strict=True)]
@@ -90,6 +95,8 @@ class Batcher:
         kind, elements = self._padding.kind_of(shapes), sum(array.size for array in arrays)
         future: Future[Result] = Future()
         with self._changed:
+            if not (self._is_closed or self._thread.is_alive()):  # A forked child inherits no threads.
+                self._start()
             if not self._changed.wait_for(lambda: self._is_closed or len(self._waiting) < self._capacity, timeout):
                 raise queue.Full(f"{self._capacity} requests are waiting")
             if self._is_closed:
@@ -105,7 +112,7 @@ class Batcher:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """As `Model.run` is called."""
-        arguments.in_order({item.name: item for item in self._items}, inputs)
+        arguments.in_order(self._items_by_name, inputs)  # For its error, if they are not a dict.
         return cast("dict[str, Array]", self(inputs))
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """Making requests of different lengths one batch, and cutting each one's results back."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -31,14 +32,23 @@ class Padding:
                 f"fill names {min(map(repr, unknown))}; the model takes {arguments.list_tensors(model.inputs)}"
             )
         self._fills = [arguments.as_input(tensor, fill.get(tensor.name, False)) for tensor in model.inputs]
-        self._cut_axes = [self._varying_axes(tensor) for tensor in model.outputs]
+        for output in model.outputs if self._padded else ():
+            self._check_can_cut(output)
 
-    def _varying_axes(self, output: Tensor) -> list[int]:
-        formulas = {axis: size for axis, size in enumerate(output.shape[1:]) if isinstance(size, str)}
-        given = {size for tensor in self._model.inputs for size in tensor.shape}
-        if self._padded and self._model._resources().bundle.manifest.measures_sizes and {*formulas.values()} - given:
-            raise InputError(f"cannot cut padding from {output.name!r}: {output}, whose size may depend on the data")
-        return [axis for axis, formula in formulas.items() if any(name in formula for name in self._padded)]
+    def _check_can_cut(self, output: Tensor) -> None:
+        """A cut keeps the start of each axis. Where one joins several dimensions, the padding may be in its middle."""
+        given = {size for tensor in self._model.inputs for size in tensor.shape if isinstance(size, str)}
+        # A dimension's name may be any text, and part of another's.
+        name = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, sorted(given, key=len, reverse=True)))})(?!\w)")
+        for formula in {size for size in output.shape[1:] if isinstance(size, str)} - given:
+            names = {*name.findall(formula)} - {output.shape[0]}
+            if self._model._resources().bundle.manifest.measures_sizes:
+                reason = "whose size may depend on the data"
+            elif len(names) > 1 and names & self._padded:
+                reason = f"one of whose axes joins {' and '.join(sorted(names))}"
+            else:
+                continue
+            raise InputError(f"cannot cut padding from {output.name!r}: {output}, {reason}")
 
     def kind_of(self, shapes: Sequence[Shape]) -> Kind:
         declared = (name for tensor in self._model.inputs for name in tensor.shape[1:])
@@ -48,12 +58,9 @@ class Padding:
     def result_parts(self, batch_size: int, shapes: Sequence[Shape]) -> list[tuple[slice, ...]]:
         """For each output, the part that the request would get alone. Raises InputError if alone it would."""
         if not self._padded:
-            return [()] * len(self._cut_axes)
+            return [()] * len(self._model.outputs)
         alone = self._model._output_shapes([(batch_size, *shape) for shape in shapes])
-        return [
-            tuple(slice(size if axis in axes else None) for axis, size in enumerate(shape[1:]))
-            for shape, axes in zip(alone, self._cut_axes, strict=True)
-        ]
+        return [tuple(map(slice, shape[1:])) for shape in alone]
 
     def stack(self, requests: Sequence[Sequence[Array]]) -> list[Array]:
         """The model's inputs."""
