@@ -210,6 +210,11 @@ def test_a_list_is_refused_if_its_numbers_would_change(dtype, numbers):
         as_input(Tensor("x", np.dtype(dtype), (1,)), numbers)
 
 
+@pytest.mark.parametrize(("dtype", "numbers"), [("u8", [2**63 + 1, 1]), ("i8", [2**60 + 1, 1.0])])
+def test_a_list_keeps_integers_that_no_float_holds(dtype, numbers):
+    assert as_input(Tensor("x", np.dtype(dtype), (2,)), numbers).tolist() == numbers
+
+
 def test_a_mistaken_call_names_the_right_one(model):
     x, right_call = rows_of(1), re.escape("model.run({'x': ...})")
     for mistake in (

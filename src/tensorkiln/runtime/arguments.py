@@ -50,25 +50,29 @@ def as_array(tensor: Tensor, value: object) -> Array:
     """Python's own numbers have no element type, so they take the tensor's. Anything else keeps the one it has."""
     try:
         if type(value) in (list, tuple, range, bool, int, float):
-            return _numbers_as(tensor.dtype, np.asarray(value))
+            return _numbers_as(tensor.dtype, value)
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
         return np.asarray(value)
-    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+    except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
         raise InputError(f"input {tensor.name!r} must be {tensor}, got a {type(value).__name__}: {error}") from error
 
 
-def _numbers_as(dtype: np.dtype[Any], numbers: Array) -> Array:
+def _numbers_as(dtype: np.dtype[Any], given: object) -> Array:
     """Floats are rounded, and nothing else may change."""
+    numbers = np.asarray(given)
     if numbers.dtype == dtype:
         return numbers
     if numbers.dtype.kind not in "biuf":
         raise ValueError("it holds something other than numbers of up to 64 bits")
     with np.errstate(all="ignore"):
         converted = numbers.astype(dtype)
-    if not DType(dtype.name).is_float and not np.array_equal(converted, numbers):
+    if DType(dtype.name).is_float:
+        return converted
+    if not np.array_equal(converted, numbers):
         raise ValueError(f"it holds numbers that do not fit {dtype.name}")
-    return converted
+    # NumPy takes a list such as [2**63 + 1, 1] for floats, and so has rounded it.
+    return np.array(given, dtype) if numbers.dtype.kind == "f" else converted
 
 
 def as_inputs(tensors: Sequence[Tensor], feed: Mapping[str, object]) -> list[Array]:
