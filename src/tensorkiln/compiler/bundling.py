@@ -4,7 +4,6 @@ import ctypes
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,6 +28,7 @@ from tensorkiln.runtime.manifest import Cache, ConditionalInput, Footprint, Mani
 from tensorkiln.runtime.sources import c_source, example_source, module_map
 from tensorkiln.runtime.weights_file import FINGERPRINT_BYTES, build_weights_file, content_id
 from tensorkiln.support.system import system
+from tensorkiln.support.threads import Threads
 from tensorkiln.toolchain.build import Compilers, Source, build_library
 from tensorkiln.toolchain.cache import key_of
 from tensorkiln.toolchain.cmake import print_project
@@ -47,7 +47,7 @@ def assemble(tiers: Sequence[Tier], units: TranslationUnits) -> Bundle:
     providers = [provider for provider in providers_for(options) if provider.name in manifest.providers]
     adapters = {file: content for provider in providers for file, content in provider.bundle_files(name).items()}
     others = {f"{name}_runtime.c": units.runtime(runtime), f"{name}_plan.c": Source.data(tables)}
-    with ThreadPoolExecutor(1) as background:
+    with Threads(1) as background:
         packing = background.submit(build_weights_file, plan.weights.size, plan.weights.write_into, layout)
         if lowest.is_bare_metal and options.emit == "source":
             others[f"{name}_weights.c"] = Source.data(print_weights(packing.result(), name))

@@ -2,11 +2,11 @@
 
 import hashlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.support.cpus import usable_cpus
+from tensorkiln.support.threads import Threads
 
 _T = TypeVar("_T")
 
@@ -19,7 +19,7 @@ def for_each_piece(work: Callable[[int, memoryview], _T], content: Array) -> lis
     pieces = [content[start : start + _PIECE_BYTES].data for start in starts]
     if len(pieces) < 2:
         return [*map(work, starts, pieces)]
-    with ThreadPoolExecutor(usable_cpus()) as pool:
+    with Threads(usable_cpus()) as pool:
         return [*pool.map(work, starts, pieces)]
 
 

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 
 from tensorkiln.core.dtypes import Array
 from tensorkiln.core.mapped import have_same_bits
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.types import Op, TensorType
+from tensorkiln.support.threads import Threads
 
 ALIGNMENT = 64
 """A cache line, and the widest vector. Every buffer in the pool and in the arena starts on one."""
@@ -52,7 +52,7 @@ class WeightPool:
     def write_into(self, pool: Array) -> None:
         """Fill a zeroed uint8 array of `size` bytes."""
         # NumPy copies without the GIL, and two threads are enough to fill the memory bus.
-        with ThreadPoolExecutor(2) as threads:
+        with Threads(2) as threads:
             jobs = [threads.submit(write, pool[offset : offset + size]) for offset, size, write in self._writers]
         for job in jobs:
             job.result()

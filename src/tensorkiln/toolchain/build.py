@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
+from concurrent.futures import Future, as_completed, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -13,6 +13,7 @@ from typing import Self
 from tensorkiln.core.errors import ToolchainError
 from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import DSP, HELIUM, Target
+from tensorkiln.support.threads import Threads
 from tensorkiln.toolchain import cc, libc, zig
 from tensorkiln.toolchain.cache import Cache, key_of
 from tensorkiln.toolchain.link import Link
@@ -93,7 +94,7 @@ class Compilers(AbstractContextManager["Compilers"]):
 
     def __init__(self, jobs: int = 1, progress: Progress | None = None) -> None:
         self.progress = progress or Progress()
-        self._executor = ThreadPoolExecutor(jobs)
+        self._executor = Threads(jobs)
         self._objects: dict[str, Future[bytes]] = {}
         self._stubs: dict[tuple[Target, bool], Future[dict[str, bytes]]] = {}
 

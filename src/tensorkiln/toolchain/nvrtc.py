@@ -7,7 +7,6 @@ import pickle
 import platform
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from tensorkiln.core.errors import ToolchainError
 from tensorkiln.core.target import Target
+from tensorkiln.support.threads import Threads
 from tensorkiln.toolchain import cutlass
 from tensorkiln.toolchain.cache import Cache, key_of
 from tensorkiln.toolchain.process import LINES_OF_DIAGNOSTICS
@@ -50,7 +50,7 @@ def compile_all(
     sources: Sequence[str], target: Target, jobs: int = 1, report: Callable[[int], None] | None = None
 ) -> list[list[Compiled]]:
     """Each source for each of the target's architectures. `report` is told how many sources are finished."""
-    executor = ThreadPoolExecutor(jobs)  # ctypes releases the GIL, and NVRTC compiles concurrently.
+    executor = Threads(jobs)  # ctypes releases the GIL, and NVRTC compiles concurrently.
     try:
         futures = [
             [executor.submit(compile_cuda, source, each, each in target.ptx_only) for each in target.architectures]
