@@ -9,6 +9,7 @@ import pytest
 
 from tensorkiln.core.target import host
 from tensorkiln.support.atomic import replacing_file
+from tensorkiln.support.locks import locked_file
 from tensorkiln.support.machine import this_cpu
 from tensorkiln.support.system import system
 
@@ -28,6 +29,17 @@ def test_a_lock_keeps_out_other_locks_but_no_reader(tmp_path):
             assert system.lock(first.fileno(), wait=False) and not system.lock(second.fileno(), wait=False)
             assert second.read() == b"content"
         assert system.lock(second.fileno(), wait=True)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no fork")
+def test_a_lock_ends_with_its_block_although_a_copy_of_its_descriptor_lives(tmp_path, monkeypatch):
+    """A child that is forked meanwhile has such a copy."""
+    copies, lock = [], system.lock
+    monkeypatch.setattr(system, "lock", lambda held, wait: copies.append(os.dup(held)) or lock(held, wait))
+    with locked_file(tmp_path / "file"):
+        pass
+    with (tmp_path / "file").open("r+b") as other, open(copies[0]):
+        assert lock(other.fileno(), wait=False)
 
 
 def test_a_file_is_replaced_while_its_writer_holds_it(tmp_path):

@@ -20,7 +20,7 @@ from tensorkiln.runtime.bundle import Bundle
 from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.memory import allocate_pages
 from tensorkiln.support.atomic import replacing_file
-from tensorkiln.support.locks import lock
+from tensorkiln.support.locks import locked_file
 
 _VERSION = 1
 _TRAILER = struct.Struct("<IQQ32s")  # the version, the bytes of the weights and of the library, and the checksum
@@ -42,13 +42,15 @@ def get_or_make(key: str, make: Callable[[], Bundle]) -> Bundle:
 def _alone(path: Path) -> Iterator[None]:
     """So that workers that start together compile once. Without the lock they would only repeat the work."""
     lock_path = path.with_suffix(".lock")
-    with ExitStack() as stack:
+    try:
+        with ExitStack() as stack:
+            with suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked_file(lock_path))
+            yield
+    finally:
         with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            lock(stack.enter_context(lock_path.open("ab")).fileno())
-        yield
-    with suppress(OSError):
-        lock_path.unlink()
+            lock_path.unlink()
 
 
 def _read(path: Path) -> Bundle | None:

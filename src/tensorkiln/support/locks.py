@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from tensorkiln.support.system import system
@@ -15,11 +15,19 @@ def lock(descriptor: int, before_waiting: Callable[[], None] = lambda: None) -> 
         system.lock(descriptor, wait=True)
 
 
+def locked_file(path: Path) -> AbstractContextManager[None]:
+    """It is made if it does not exist."""
+    return _holding(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+
+
+def locked_folder(folder: Path) -> AbstractContextManager[None]:
+    return _holding(system.open_folder_lock(folder))
+
+
 @contextmanager
-def locked_folder(folder: Path) -> Iterator[None]:
-    descriptor = system.open_folder_lock(folder)
-    try:
+def _holding(descriptor: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor)
         lock(descriptor)
+        stack.callback(system.unlock, descriptor)
         yield
-    finally:
-        os.close(descriptor)

@@ -100,6 +100,9 @@ class System(ABC):
     def lock(self, descriptor: int, wait: bool) -> bool:
         """Hold an open file until it is closed. False if another holds it. It stops nobody's reads or writes."""
 
+    def unlock(self, descriptor: int) -> None:  # noqa: B027
+        """Before closing, where a child that was forked meanwhile would otherwise go on holding the lock."""
+
     def rename(self, source: Path, destination: Path) -> None:
         """A file at the destination is replaced."""
         source.replace(destination)

@@ -56,6 +56,9 @@ class Posix(System):
             return False
         return True
 
+    def unlock(self, descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
     def split_command(self, text: str) -> list[str]:
         return shlex.split(text)
 
