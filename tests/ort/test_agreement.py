@@ -1,6 +1,10 @@
 """Each test does the same with ONNX Runtime and with `tensorkiln.ort`, and compares what a program would see."""
 
+import builtins
+import gc
 import queue
+import weakref
+from contextlib import suppress
 
 import numpy as np
 import onnx.parser
@@ -103,6 +107,7 @@ def test_every_name_is_one_of_onnx_runtimes_and_has_its_default():
     assert [name for name in ort.__all__ if not hasattr(onnxruntime, name) and not hasattr(THEIR_ERRORS, name)] == [
         "install"
     ]
+    assert not set(ort.__all__) & set(dir(builtins))
     for kind in ("GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder", "OrtAllocatorType", "OrtMemType"):
         theirs, ours = ({name: x.value for name, x in getattr(each, kind).__members__.items()} for each in ENGINES)
         assert ours == theirs
@@ -194,6 +199,8 @@ def test_a_model_that_needs_fixed_sizes_is_compiled_for_each_feed(monkeypatch):
     assert len(sessions[1]._variants._models) == 1
     with pytest.raises(ort.NotImplemented, match="Invented"):  # No sizes would help, so it does not wait for a run.
         ort.InferenceSession(model(graph % "Invented"))
+    with pytest.raises(ort.NotImplemented, match="Invented"):  # With no rank, it has to.
+        ort.InferenceSession(model("(float[] x) => (float[] y) { y = Invented(x) }")).run(None, {"x": normal(1)})
 
 
 def test_an_old_model_has_no_overridable_initializers():
@@ -216,6 +223,29 @@ def test_a_classifier_gives_its_labels_and_maps(labels, kind):
     sessions = [engine.InferenceSession(source) for engine in ENGINES]
     assert declared(sessions[1]) == declared(sessions[0])
     assert_runs_alike(sessions, {"x": normal(9, 2)})
+
+
+def test_strings_may_be_picked_from_a_table_but_not_computed_with():
+    source = model("""(int64[n] at) => (string[?, ?] label, string first) <string[3] names = {"7", "élm", "9"}> {
+        picked = ai.onnx.ml.ArrayFeatureExtractor(names, at)
+        shape = Constant<value_ints = [-1, 1]>()
+        label = Reshape(picked, shape)
+        zero = Constant<value_int = 0>()
+        first = Gather(names, zero)
+    }""")
+    assert_runs_alike([engine.InferenceSession(source) for engine in ENGINES], {"at": i64([2, 1, 1, 0])})
+    source = model("""(float[?, 1] x) => (string[?] label, int64[?] number) {
+        label, scores = ai.onnx.ml.LinearClassifier<classlabels_strings = ["7", "9"], coefficients = [1.0, -1.0]>(x)
+        number = Cast<to = 7>(label)
+    }""")
+    with pytest.raises(ort.NotImplemented, match="Cast 'number': strings"):
+        ort.InferenceSession(source)
+
+
+@pytest.mark.parametrize("kind", ["seq(float[?])", "map(int64, float)", "string[]"])
+def test_an_input_that_is_no_tensor_of_numbers_is_refused_at_once(kind):
+    with pytest.raises(ort.NotImplemented, match="input 'x'"):
+        ort.InferenceSession(model(f"({kind} x) => ({kind} y) {{ y = Identity(x) }}"))
 
 
 def test_options_fix_a_dimension_and_replace_an_initializer():
@@ -251,6 +281,42 @@ def test_a_binding_reads_and_writes_the_callers_memory(plain):
             session.run_with_iobinding(binding)
     assert seen[1][0] == seen[0][0]
     assert_alike(seen[1][1], seen[0][1])
+
+
+def test_a_bound_output_is_one_value_from_run_to_run(plain):
+    seen = []
+    for engine, session in zip(ENGINES, plain, strict=True):
+        binding, capsule = session.io_binding(), FEED["x"].__dlpack__()
+        binding.bind_ortvalue_input("x", engine.OrtValue.from_dlpack(capsule))
+        binding.bind_cpu_input("at", FEED["at"])
+        binding.bind_output("y")
+        assert not binding.get_outputs()[0].has_value()
+        session.run_with_iobinding(binding)
+        (y,) = binding.get_outputs()
+        binding.bind_cpu_input("x", FEED["x"] + 5)
+        session.run_with_iobinding(binding)
+        binding.bind_ortvalue_output("y", engine.OrtValue.ortvalue_from_numpy(f32([7])))
+        seen.append([y.numpy().copy(), *binding.copy_outputs_to_cpu()])
+    assert_alike(seen[1], seen[0])
+
+
+def test_a_descriptions_parts_can_be_keys_and_be_filled_in(plain):
+    for session in plain:
+        (x := session.get_inputs()[0]).shape[0] = 1
+        assert {x: x.shape}[session.get_inputs()[0]] == ["n", 3]
+
+
+def test_errors_keep_neither_the_session_nor_the_compilers_graph():
+    session = ort.InferenceSession(model("(float[] x, float[2] z) => (float[] y) { y = Concat<axis = 0>(x, z) }"))
+    gc.disable()
+    try:
+        with suppress(ort.Fail):
+            session.run(None, {"x": normal(2, 2), "z": normal(2)})
+        (refusal,), held = session._variants._refusals.values(), weakref.ref(session)
+        del session
+        assert (held(), refusal.__traceback__, refusal.__context__) == (None, None, None)
+    finally:
+        gc.enable()
 
 
 def test_an_asynchronous_run_calls_back(plain):
@@ -293,5 +359,9 @@ def test_what_cannot_be_honoured_says_so(plain):
         options.add_session_config_entry("tensorkiln.precision", "double")
     with pytest.raises(ort.InvalidProtobuf, match="ONNX Runtime's own format"):
         ort.InferenceSession(b"\x14\0\0\0ORTM")
+    with pytest.raises(TypeError, match="sess_options"):
+        ort.InferenceSession(PLAIN, onnxruntime.SessionOptions())
+    with pytest.raises(ort.NotImplemented, match=r"(?s)constants=.*belong to tensorkiln\.compile"):
+        ort.InferenceSession(model("(float[2] x, int64[1] k) => (float[] y) { y = ReduceSum<keepdims = 0>(x, k) }"))
     with pytest.raises(ort.Fail, match="terminate"):
         plain[1].run(None, FEED, ort.RunOptions(terminate=True))

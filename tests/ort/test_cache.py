@@ -115,6 +115,26 @@ assert not [file for file in files if "onnxruntime" in pathlib.Path(file).parts]
     assert [process.returncode for process in processes] == [0, 0, 0]
 
 
+def test_a_refused_model_leaves_nothing(sessions):
+    with pytest.raises(ort.NotImplemented):
+        ort.InferenceSession(parse("(float[2] x) => (float[2] y) { y = Invented(x) }").SerializeToString())
+    assert not os.listdir(sessions)
+
+
+def test_a_thread_makes_a_session_after_the_main_one_has_returned(tmp_path, sessions):
+    program = f"""
+import pathlib, threading, tensorkiln.ort as ort
+ort.store.cache_folder = lambda: pathlib.Path({str(sessions.parent)!r})
+ort.pieces._PIECE_BYTES = 4096
+def serve():
+    threading.main_thread().join()
+    session = ort.InferenceSession({str(save(tmp_path / "a.onnx", 2))!r})
+    session.run_async(None, {{"x": [[1] * {WIDTH}]}}, lambda results, *_: print(results[0][0, 1]), None)
+threading.Thread(target=serve).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "3.0\n"
+
+
 def test_it_passes_for_the_distribution_where_that_is_not_installed():
     program = """
 import importlib.metadata, sys, tensorkiln.ort

@@ -33,9 +33,9 @@ from tensorkiln.ort.errors import (
     InvalidProtobuf,
     NoModel,
     NoSuchFile,
-    NotImplemented,
     RuntimeException,
 )
+from tensorkiln.ort.errors import NotImplemented as NotImplemented  # In `__all__`, it would hide Python's own.
 from tensorkiln.ort.interface import ModelMetadata, NodeArg
 from tensorkiln.ort.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from tensorkiln.ort.session import InferenceSession
@@ -59,7 +59,6 @@ __all__ = [
     "NoModel",
     "NoSuchFile",
     "NodeArg",
-    "NotImplemented",
     "OrtAllocatorType",
     "OrtArenaCfg",
     "OrtMemType",

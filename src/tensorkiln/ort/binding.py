@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -22,7 +24,7 @@ _TYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()} | {"object": 8}
 
 
 class OrtValue:
-    def __init__(self, content: Array | list[Any]) -> None:
+    def __init__(self, content: Array | list[Any] | None) -> None:
         self._content = content
 
     @classmethod
@@ -51,9 +53,13 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> Self:
-        return cls.ortvalue_from_numpy(np.from_dlpack(data))
+        """From a tensor, or from the capsule that its `__dlpack__` gave."""
+        tensor = data if hasattr(data, "__dlpack__") else SimpleNamespace(__dlpack__=lambda **_: data)
+        return cls.ortvalue_from_numpy(np.from_dlpack(tensor))
 
     def numpy(self) -> Array:
+        if self._content is None:
+            raise errors.InvalidArgument("the output has no value until the binding has been run")
         if isinstance(self._content, list):
             raise errors.InvalidArgument("the value is a sequence, and no tensor; `run` gives it as a list")
         return self._content
@@ -77,10 +83,10 @@ class OrtValue:
         return "cpu"
 
     def has_value(self) -> bool:
-        return True
+        return self._content is not None
 
     def is_tensor(self) -> bool:
-        return not isinstance(self._content, list)
+        return isinstance(self._content, np.ndarray)
 
     def is_tensor_sequence(self) -> bool:
         return isinstance(self._content, list) and not any(isinstance(item, dict) for item in self._content)
@@ -102,13 +108,15 @@ class OrtValue:
 
 
 class IOBinding:
-    """Inputs are read in place at each run, and outputs that were given memory are written there."""
+    """Inputs are read in place at each run, and outputs are written in place.
+
+    An output that was given no memory keeps that of its first result, until it is bound again.
+    """
 
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
         self._inputs: dict[str, ArrayLike] = {}
-        self._outputs: dict[str, Array | None] = {}
-        self._results: list[Any] = []
+        self._outputs: dict[str, Array | list[Any] | None] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: ArrayLike) -> None:
         if name not in self._session._inputs:
@@ -151,18 +159,17 @@ class IOBinding:
         self._outputs[name] = ortvalue.numpy()
 
     def get_outputs(self) -> list[OrtValue]:
-        """Those of the last run, in the order in which they were bound."""
-        return [*map(OrtValue, self._results)]
+        """In the order in which they were bound."""
+        return [*map(OrtValue, self._outputs.values())]
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [result.copy() for result in self._results]
+        return [*map(copy.deepcopy, self._outputs.values())]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
-        self._results = []
 
     def synchronize_inputs(self) -> None:
         """On the CPU nothing is pending."""

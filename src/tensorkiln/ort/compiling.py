@@ -13,8 +13,9 @@ from tensorkiln.frontend.onnx.importer import import_onnx
 from tensorkiln.frontend.onnx.proto import pb
 from tensorkiln.frontend.onnx.reader import DataFiles
 from tensorkiln.graph.graph import Graph
-from tensorkiln.ort.describing import number_the_labels, read, tensor_type_of
+from tensorkiln.ort.describing import read, tensor_type_of
 from tensorkiln.ort.interface import SEED, Axes, shapes_output
+from tensorkiln.ort.labels import number_the_labels
 from tensorkiln.ort.options import Settings
 from tensorkiln.ort.source import Source
 from tensorkiln.runtime.bundle import Bundle
@@ -38,15 +39,10 @@ def compile_variant(source: Source, settings: Settings, fed: Mapping[str, Axes])
     absent: dict[str, None] = {}
     for value in model.graph.input:
         if value.name in fed:
-            _declare(value, fed[value.name])
+            tensor_type_of(value.type).shape.CopyFrom(make_tensor_type_proto(0, fed[value.name]).tensor_type.shape)
         elif value.type.HasField("optional_type"):
             absent[value.name] = None
     for number in reversed(range(len(model.graph.initializer))):
         if model.graph.initializer[number].name in fed:
             del model.graph.initializer[number]
     return build(_SessionModel(model, files), Options(constants=absent, **settings.compile_options))
-
-
-def _declare(value: pb.ValueInfoProto, axes: Axes) -> None:
-    if value.type.WhichOneof("value") in ("tensor_type", "optional_type"):  # The import refuses any other.
-        tensor_type_of(value.type).shape.CopyFrom(make_tensor_type_proto(0, axes).tensor_type.shape)

@@ -1,5 +1,6 @@
 """ONNX Runtime's errors. Each is also the one of ours that has the same cause."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -70,8 +71,14 @@ def refusing_as_onnx_runtime() -> Iterator[None]:
     except (NoSuchFile, InvalidProtobuf):
         raise
     except ModelError as error:
-        raise _BadModel(str(error)) from None
+        raise _BadModel(_message(error)) from None
     except SymbolicSizeError as error:
-        raise NeedsFixedSizes(str(error)) from None
+        raise NeedsFixedSizes(_message(error)) from None
     except UnsupportedError as error:
-        raise _Unsupported(str(error)) from None
+        raise _Unsupported(_message(error)) from None
+
+
+def _message(error: Exception) -> str:
+    """The compiler's advice may name an option, such as `outputs=`, that a session does not have."""
+    note = "\nSuch options belong to tensorkiln.compile, and not to a session"
+    return f"{error}{note if re.search(r'[a-z]s=', str(error)) else ''}"

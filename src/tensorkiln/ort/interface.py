@@ -14,6 +14,8 @@ from tensorkiln.runtime.description import DTYPE_NAMES
 Axes: TypeAlias = tuple[int | str | None, ...]
 """For each axis a fixed size, the name of a dimension, or None for any size."""
 
+Labels: TypeAlias = list[int] | list[str]
+
 SEED = "tensorkiln.seed"
 """The extra input of a compiled model that draws random numbers."""
 
@@ -35,13 +37,17 @@ def tensor_type(dtype_name: str) -> str:
     return f"tensor({_IRREGULAR_NAMES.get(dtype_name, dtype_name.replace('_', ''))})"
 
 
-@dataclass(frozen=True)
 class NodeArg:
-    name: str
-    type: str
-    """Such as `tensor(float)`."""
-    shape: list[int | str | None]
-    """Empty for a scalar, and also where the rank is unknown."""
+    def __init__(self, port: Port) -> None:
+        self.name, self.type, self._axes = port.name, port.type, port.axes
+
+    @property
+    def shape(self) -> list[int | str | None]:
+        """A new list, which programs fill in. Empty for a scalar, and also where the rank is unknown."""
+        return list(self._axes or ())
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
 @dataclass(frozen=True)
@@ -59,11 +65,12 @@ class ModelMetadata:
 class Port:
     name: str
     type: str
+    """Such as `tensor(float)`."""
     element_type: int
     """ONNX's code."""
     axes: Axes | None
     """None where the rank is unknown."""
-    labels: list[int] | list[str] = field(default_factory=list)
+    labels: Labels = field(default_factory=list)
     """For a classifier's output: the keys of its maps, or the strings that the compiled model gives by number."""
 
     @property
@@ -74,8 +81,9 @@ class Port:
     def is_optional(self) -> bool:
         return self.type.startswith("optional")
 
-    def node_arg(self) -> NodeArg:
-        return NodeArg(self.name, self.type, list(self.axes or ()))
+    @property
+    def is_numeric_tensor(self) -> bool:
+        return "seq" not in self.type and not self.labels
 
 
 @dataclass(frozen=True)

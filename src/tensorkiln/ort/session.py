@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import os
 import random
-import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +23,8 @@ from tensorkiln.ort.variants import Variants
 from tensorkiln.runtime import arguments
 from tensorkiln.runtime.manifest import Tensor
 from tensorkiln.runtime.model import Model
+from tensorkiln.support.cpus import usable_cpus
+from tensorkiln.support.threads import Threads
 
 _T = TypeVar("_T")
 
@@ -40,6 +42,8 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
+        if not isinstance(sess_options, SessionOptions | None):
+            raise TypeError(f"sess_options must be tensorkiln.ort's SessionOptions, not {type(sess_options)}")
         check_providers(providers)
         given = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         self._sess_options = copy.copy(sess_options or SessionOptions())
@@ -49,27 +53,29 @@ class InferenceSession:
         self._inputs = {port.name: port for port in (*self._interface.inputs, *self._interface.overridable)}
         self._outputs = {port.name: port for port in self._interface.outputs}
         self._random = random.Random(defaults.seed)
+        self._background = Threads(usable_cpus())
+        """For `run_async`. Each run at once needs a workspace, which the model then keeps."""
         self._recent = self._variants.declared()
         """The variant that a run tries first."""
         # Libraries read these, although they are private in ONNX Runtime too.
         self._model_path = given if isinstance(given, str) else None
         self._model_bytes = given if isinstance(given, bytes) else None
         self._providers, self._provider_options = [CPU], {CPU: dict[str, str]()}
-        self._inputs_meta = [port.node_arg() for port in self._interface.inputs]
-        self._outputs_meta = [port.node_arg() for port in self._interface.outputs]
+        self._inputs_meta = [*map(NodeArg, self._interface.inputs)]
+        self._outputs_meta = [*map(NodeArg, self._interface.outputs)]
         self._model_meta = self._interface.metadata
 
     def get_inputs(self) -> list[NodeArg]:
-        return [port.node_arg() for port in self._interface.inputs]
+        return self._inputs_meta
 
     def get_outputs(self) -> list[NodeArg]:
-        return [port.node_arg() for port in self._interface.outputs]
+        return self._outputs_meta
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [port.node_arg() for port in self._interface.overridable]
+        return [*map(NodeArg, self._interface.overridable)]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._interface.metadata
+        return self._model_meta
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -125,7 +131,7 @@ class InferenceSession:
                 results, message = [], str(error)
             callback(results, user_data, message)
 
-        threading.Thread(target=run, name="tensorkiln-run").start()
+        self._background.submit(run).add_done_callback(Future.result)  # This logs what the callback raises.
 
     def run_with_ort_values(
         self,
@@ -138,11 +144,12 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         if iobinding._session is not self:
             raise ValueError("the binding belongs to another session")
-        if not iobinding._outputs:
+        if not (bound := iobinding._outputs):
             raise errors.FailedRun("no output is bound; call bind_output first")
-        out = {name: array for name, array in iobinding._outputs.items() if array is not None}
+        numeric = {port.name for port in self._interface.outputs if port.is_numeric_tensor}
+        out = {name: array for name, array in bound.items() if name in numeric and isinstance(array, np.ndarray)}
         try:
-            iobinding._results = self._run(list(iobinding._outputs), iobinding._inputs, run_options, out or None)
+            bound.update(zip(bound, self._run([*bound], iobinding._inputs, run_options, out or None), strict=True))
         except (errors.InvalidArgument, ValueError) as error:
             raise errors.FailedRun(str(error)) from None
 
@@ -163,6 +170,8 @@ class InferenceSession:
             raise errors.Fail("the run's options say to terminate")
         try:
             results = self._results(feed, out)
+        except errors.Fail:
+            raise
         except RunError as error:
             raise errors.FailedRun(str(error)) from None
         return [_as_declared(port, results) for port in ports]
@@ -174,16 +183,19 @@ class InferenceSession:
                 return self._run_variant(self._recent, feed, out)
             except InputError:
                 pass
-        arrays, reasons = self._checked(feed), []
+        arrays, reasons = self._checked(feed), list[tuple[type[Exception], str]]()
         for variant in self._variants.for_feed(arrays):
             try:
                 results = self._run_variant(model := self._variants.model(variant), arrays, out)
+            except errors.NotImplemented as error:
+                reasons.append((type(error), str(error)))
             except (InputError, errors.InvalidGraph) as error:
-                reasons.append(error)
+                reasons.append((errors.FailedRun, str(error)))
             else:
                 self._recent = model
                 return results
-        raise reasons[0] if isinstance(reasons[0], errors.InvalidGraph) else errors.FailedRun(str(reasons[0]))
+        kind, message = reasons[0]  # To hold the error itself would make a cycle, which keeps the feed and the model.
+        raise kind(message)
 
     def _run_variant(self, model: Model, feed: Mapping[str, Any], out: Mapping[str, Array] | None) -> dict[str, Array]:
         if model.inputs and model.inputs[-1].name == SEED:
@@ -219,11 +231,13 @@ class InferenceSession:
 def _as_declared(port: Port, results: Mapping[str, Array]) -> Any:
     """A compiled model gives only tensors of numbers."""
     array = results[port.name]
+    if port.is_numeric_tensor:
+        return array
     if port.labels and port.type.startswith("seq"):
         return [dict(sorted(zip(port.labels, row, strict=True))) for row in array.tolist()]
     if port.labels:
-        return np.array(port.labels, object)[array]
-    if port.type.startswith("tensor") or (shapes := results.get(shapes_output(port.name))) is None:
+        return np.array(port.labels, object)[array, ...]
+    if (shapes := results.get(shapes_output(port.name))) is None:
         return array
     pieces = np.split(array, np.cumsum(shapes[:, -1]))
     return [piece.reshape(shape) for piece, shape in zip(pieces, shapes[:, :-1], strict=False)]

@@ -6,6 +6,7 @@ compiled model relies on them. For each kind of such a feed the session compiles
 
 from __future__ import annotations
 
+import copy
 import threading
 import warnings
 from collections import Counter
@@ -80,7 +81,7 @@ class Variants:
     def model(self, variant: Variant) -> Model:
         """Raises InvalidGraph if the model is not valid with these shapes, or is not supported."""
         if isinstance(found := self._find(variant), errors.InvalidGraph):
-            raise found.with_traceback(None)
+            raise copy.copy(found)
         return found
 
     def _needs_sizes(self, variant: Variant) -> bool:
@@ -101,7 +102,8 @@ class Variants:
         try:
             bundle = store.get_or_make(key_of(self._key, repr(variant)), lambda: self._compile(variant))
         except errors.InvalidGraph as refusal:
-            return self._refusals.setdefault(variant, refusal)
+            # A copy has no traceback, whose frames hold the whole graph.
+            return self._refusals.setdefault(variant, copy.copy(refusal))
         if len(self._models) == _MOST_OPEN:
             del self._models[next(iter(self._models))]
         return self._models.setdefault(variant, Model(bundle, self._settings.threads))
