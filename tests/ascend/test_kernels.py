@@ -12,7 +12,7 @@ TYPES = {"single": np.float32, "half": np.float16}
 # One element, odd sizes, fewer rows than cores, many tiles, both sides of a tile's capacity, a row that is larger
 # than the unified buffer, and nothing at all.
 MATRICES = [(1, 1), (1, 7), (2, 63), (5, 1), (37, 129), (500, 17), (3, 5000), (2, 8193), (2, 100_003), (0, 5), (3, 0)]
-PRODUCTS = [(1, 1, 1), (1, 70, 33), (17, 9, 1), (130, 131, 257), (3, 66_001, 2), (2, 3, 66_001), (0, 4, 5)]
+PRODUCTS = [(1, 1, 1), (1, 70, 33), (17, 9, 1), (130, 131, 257), (3, 66_001, 2), (2, 3, 66_001), (0, 4, 5), (3, 0, 20)]
 rng = np.random.default_rng(0)
 in_each_type = pytest.mark.parametrize("kind", TYPES)
 
@@ -97,7 +97,10 @@ def attention_in_torch(q, k, v, slopes):
 GRADIENTS = {
     "norm": (lambda x, gain: torch.rms_norm(x, gain.shape, gain, 1e-5), [[(70, 33), (33,)], [(3, 9001), (9001,)]]),
     "softmax": (lambda x: x.softmax(1), [[(70, 33)], [(3, 9001)]]),
-    "dense": (lambda x, w, bias: torch.nn.functional.gelu(x @ w + bias), [[(133, 21), (21, 70), (70,)]]),
+    "dense": (
+        lambda x, w, bias: torch.nn.functional.gelu(x @ w + bias),
+        [[(133, 21), (21, 70), (70,)], [(0, 21), (21, 70), (70,)]],
+    ),
     "attention": (attention_in_torch, [[(2, 9, 24), (2, 13, 24), (2, 13, 24), (2,)]]),
 }
 
@@ -125,7 +128,6 @@ def test_special_values_stay_in_their_rows(kernels):
     [
         ("norm", [(2, 3), (4,)], "axis 0 of gain must have the size width"),
         ("norm", [(2, 3, 1), (3,)], "x must have rank 2"),
-        ("dense", [(2, 0), (0, 3), (3,)], "has no terms"),
     ],
 )
 def test_the_host_refuses_shapes_that_do_not_fit(kernels, name, shapes, message):

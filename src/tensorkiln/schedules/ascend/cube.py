@@ -24,7 +24,7 @@ _OPERAND_BYTES = L0_OPERAND_BYTES // 2
 
 def schedule_product(nest: ProductNest) -> Phase:
     program = Program()
-    program.share_out([*((axis, 1) for axis in nest.batch), (nest.row, _SIDE), (nest.column, _SIDE)])
+    program.share_out([*((axis, 1) for axis in nest.batch), (nest.row, _SIDE), (nest.column, _SIDE)], nest.has_terms)
     rows, columns = program.ragged("rows", nest.row, _SIDE), program.ragged("columns", nest.column, _SIDE)
     *outer, along = nest.depth
     slice_depth = _OPERAND_BYTES // _SIDE // nest.left.buffer.dtype.bytes

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from tensorkiln.core.dtypes import F16, F32
 from tensorkiln.core.errors import UnsupportedError
-from tensorkiln.core.symbolic import Size, at_most, product
-from tensorkiln.kernel.algorithm import extent_of
+from tensorkiln.core.symbolic import Size, at_most
 from tensorkiln.kernel.statements import Buffer
 from tensorkiln.kernel.traced import TracedOperator
 from tensorkiln.schedules.ascend.chip import LONGEST_GAP_BYTES, NoAscendForm
@@ -26,7 +25,6 @@ def schedule_operator(operator: TracedOperator) -> Kernel:
     for nest in partition.nests:
         if isinstance(nest, ProductNest):
             phases.append(schedule_product(nest))
-            requirements[product(map(extent_of, nest.depth)) - 1] = f"the product {nest.name} has no terms"
         else:
             phases += schedule_vector(nest)
     for window in (window for phase in phases if phase.unit == Unit.VECTOR for window in phase.reads + phase.writes):

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tensorkiln.core.dtypes import F32
 from tensorkiln.core.indexing import stride_along
-from tensorkiln.core.symbolic import Size, Symbol, index, product
+from tensorkiln.core.symbolic import Size, Symbol, index, minimum, product
 from tensorkiln.kernel.algorithm import Reducer, extent_of
 from tensorkiln.kernel.expr import Expr, Load, Opcode, walk
 
@@ -81,6 +81,11 @@ class ProductNest:
     left: Load
     right: Load
     target: Load
+
+    @property
+    def has_terms(self) -> Size:
+        """1 or 0."""
+        return minimum(product(map(extent_of, self.depth)), 1)
 
 
 def fused(axes: Sequence[Symbol], formulas: Sequence[Expr], prefix: str) -> tuple[Axes, dict[Symbol, Size]]:

@@ -16,7 +16,7 @@ from tensorkiln.core.indexing import flatten, stride_along
 from tensorkiln.core.symbolic import Shape, Size, Symbol, index, product, round_up
 from tensorkiln.core.traversal import postorder
 from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, define, extent_of, reads, tensors_behind
-from tensorkiln.kernel.expr import Expr, Load, Read, substitute, transform
+from tensorkiln.kernel.expr import Expr, Load, Read, constant, substitute, transform
 from tensorkiln.kernel.statements import Buffer
 from tensorkiln.kernel.traced import TracedOperator
 from tensorkiln.schedules.ascend.chip import FRACTAL, NoAscendForm
@@ -55,7 +55,7 @@ class Partition:
         tensors = tensors_behind(*(port.tensor for port in operator.outputs))
         results = {_original(port.tensor) for port in operator.outputs}
         for stage in [self._checked(tensor) for tensor in tensors if tensor not in self._places]:
-            if stage.reducer == Reducer.SUM:
+            if stage.reducer == Reducer.SUM and 0 not in map(extent_of, stage.reduced):
                 self._store_if_product(stage)
             elif not stage.reducer and stage not in results and has_guards(stage.body):
                 self._stored(Read(F32, stage, stage.axes))
@@ -178,7 +178,14 @@ class Partition:
         terms, along_terms = fused(depth, loads, "k")
         (column,), along_columns = fused([column], loads, "j")
         left, right, target = (_substituted(load, along_rows | along_terms | along_columns) for load in loads)
-        self.nests.append(ProductNest(stage.name, (*outer,), row, column, terms, left, right, target))
+        self.nests.append(nest := ProductNest(stage.name, (*outer,), row, column, terms, left, right, target))
+        if nest.has_terms != 1:
+            # The cube unit does nothing with no terms, as in the gradient for weights over an empty batch.
+            at = index("i0", place.buffer.size * (1 - nest.has_terms))
+            zeros = VectorNest(
+                f"{stage.name}.empty", Form.MAP, (at,), (), (), constant(F32, 0), Load(F32, place.buffer, at)
+            )
+            self.nests.append(zeros)
 
     def _operands(self, name: str, factors: Factors, batch: Sequence[Symbol], depth: Sequence[Symbol]) -> list[Load]:
         """Both are float16 if both lie so in memory. Otherwise both are float32, as the formulas are."""
