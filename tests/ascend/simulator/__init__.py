@@ -12,6 +12,11 @@ import tensorkiln as tk
 FOLDER = Path(__file__).parent
 INCLUDE = FOLDER / "include"
 _FLAGS = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", "-Wall", "-Werror", "-Wno-unused-variable", f"-I{INCLUDE}"]
+_KERNEL_TYPES = {
+    "__vector__": "KERNEL_TYPE_AIV_ONLY",
+    "__mix__(0, 1)": "KERNEL_TYPE_MIX_AIV_1_0",
+    "__mix__(1, 2)": "KERNEL_TYPE_MIX_AIC_1_2",
+}
 
 
 class Fault(Exception):
@@ -45,9 +50,10 @@ def save_project(bound, folder, name=None):
 
 
 def plain_launcher(path):
-    """The launch is the only thing in a project that is not C++."""
-    launch = r"simulator::launch(\2, [&] { \1\3; });"
-    path.with_suffix(".h").write_text(re.sub(r"(\w+)<<<(\w+),.*>>>(\(.*\));", launch, path.read_text()))
+    """The launch is the only thing in a project that is not C++. It takes over the kernel's type."""
+    before, qualifier, after = re.split(f"({'|'.join(map(re.escape, _KERNEL_TYPES))})", path.read_text())
+    launch = rf"simulator::launch(\2, [&] {{ simulator::declare({_KERNEL_TYPES[qualifier]}); \1\3; }});"
+    path.with_suffix(".h").write_text(re.sub(r"(\w+)<<<(\w+),.*>>>(\(.*\));", launch, before + after))
     return path.with_suffix(".h")
 
 

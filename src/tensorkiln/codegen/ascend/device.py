@@ -39,11 +39,16 @@ _BARRIERS = {
 }
 
 
-def kernel_type(kernel: Kernel) -> str:
-    """Cores can meet only in a kernel of a mixed type, even if they are all vector cores."""
+def kernel_type(kernel: Kernel) -> tuple[str, str]:
+    """As an operator package names it, and as a direct launch does.
+
+    Cores can meet only in a kernel of a mixed type, even if they are all vector cores.
+    """
     if kernel.uses_cube:
-        return "KERNEL_TYPE_MIX_AIC_1_2"
-    return "KERNEL_TYPE_MIX_AIV_1_0" if len(kernel.rounds) > 1 else "KERNEL_TYPE_AIV_ONLY"
+        return "KERNEL_TYPE_MIX_AIC_1_2", "__mix__(1, 2)"
+    if len(kernel.rounds) > 1:
+        return "KERNEL_TYPE_MIX_AIV_1_0", "__mix__(0, 1)"
+    return "KERNEL_TYPE_AIV_ONLY", "__vector__"
 
 
 def addresses(kernel: Kernel, names: Names) -> list[str]:

@@ -49,6 +49,7 @@ def _filled(paths: Iterable[str], words: Mapping[str, str]) -> dict[str, str]:
 
 def _kernel_words(kernel: Kernel, names: Names) -> dict[str, str]:
     meets = len(kernel.rounds) > 1
+    task_type, qualifier = kernel_type(kernel)
     return {
         "stem": names.stem,
         "STEM": names.stem.upper(),
@@ -57,7 +58,8 @@ def _kernel_words(kernel: Kernel, names: Names) -> dict[str, str]:
         "tiling_fields": print_tiling_fields(kernel, names),
         "device_code": print_device_code(kernel, names),
         "host_code": print_host_code(kernel, names),
-        "kernel_type": kernel_type(kernel),
+        "kernel_type": task_type,
+        "qualifier": qualifier,
         "parameters": ", ".join(f"GM_ADDR {each}" for each in addresses(kernel, names)),
         "addresses": ", ".join(addresses(kernel, names)),
         "tensors": ", ".join(f"tensors[{number}]" for number in range(len(kernel.arguments))),
