@@ -5,6 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
 
 import tensorkiln as tk
 from ascend import operators
@@ -74,14 +75,21 @@ def test_aclnn_runs_a_kernel_with_a_workspace(machine, tmp_path):
 
 def test_users_names_stay_text(machine, tmp_path):
     @lang.operator
-    def awkward(workspace, float, größe, X, x, unused=None):
+    def awkward(workspace, float, größe, X, x, in_, i_n, unused=None):
         total = stage(lambda i: workspace[i] + float[i] + größe[i] + X[()] + lang.extend(x)[i - 1], name='*/ "@stem@\n')
-        return total, stage(lambda: lang.sum(lambda i: total[i]))
+        return total, stage(lambda: lang.sum(lambda i: total[i]) + in_[()] - i_n[()])
 
     named = Input(('batch */ "size\\',))
-    save_project(awkward.bind(named, Input(("tasks",)), named, Input(()), Input(("9",))), tmp_path, "A_b__2d_")
+    scalar = Input(())
+    inputs = named, Input(("tasks",)), named, scalar, Input(("9",)), scalar, scalar
+    save_project(awkward.bind(*inputs), tmp_path, "A_b__2d_")
     expected = "output_0: 0 of 7 elements are wrong\noutput_1: 0 of 1 elements are wrong\n"
-    assert run(aclnn_program(machine, tmp_path, "ab2d", 7), 7, 8) == (0, expected)
+    assert run(aclnn_program(machine, tmp_path, "ab2d", 9), 7, 8) == (0, expected)
+    # The toolkit's API has a parameter for each port, in camel case.
+    ports = re.findall(r'Input\("(\w+)"\)', (tmp_path / "op_host" / "ab2d_custom.cpp").read_text())
+    assert len({port.replace("_", "").lower() for port in ports}) == 7
+    schema = re.findall(r'm\.def\("(.*)"\)', (tmp_path / "pytorch" / "binding.cpp").read_text())[0]
+    assert torch._C.parse_schema(schema).arguments[5].name == "in_"
 
 
 def test_it_describes_itself_and_does_not_run(tmp_path):

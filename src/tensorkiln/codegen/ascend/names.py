@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,6 +22,8 @@ from tensorkiln.core.symbolic import (
     lowest,
 )
 from tensorkiln.schedules.ascend.tiles import Kernel
+
+_SCHEMA_KEYWORDS = frozenset({*keyword.kwlist, "Ellipsis", "NoneType"})
 
 Spelling = Callable[[Binary], str]
 """The format for an atom's two operands."""
@@ -53,6 +56,8 @@ class Names:
         self.tiling = f"Tk{self.title}Tiling"
         buffers = [*kernel.arguments, *kernel.workspace]
         self.buffers = dict(zip(buffers, _distinct(buffer.name for buffer in buffers), strict=True))
+        inputs = (self.buffers[buffer] for buffer in kernel.arguments[: len(kernel.operator.inputs)])
+        self.torch_inputs = [f"{each}_" if each in _SCHEMA_KEYWORDS else each for each in inputs]
         dimensions = kernel.operator.dimensions
         spelled = _distinct(dimension.name for dimension in dimensions)
         self.dimensions = {dimension: f"{own}_size" for dimension, own in zip(dimensions, spelled, strict=True)}
@@ -75,14 +80,14 @@ class Names:
 
 
 def _distinct(names: Iterable[str]) -> Iterator[str]:
-    """They differ in upper case too, in which the toolkit makes macros of them."""
+    """They differ in more than case and underscores, since the toolkit respells them in capitals and in camel case."""
     taken: set[str] = set()
     for name in names:
         plain = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
         plain = plain if plain[:1].isalpha() else f"v{plain}"
-        while plain.upper() in taken:
+        while (letters := plain.replace("_", "").upper()) in taken:
             plain += str(len(taken))
-        taken.add(plain.upper())
+        taken.add(letters)
         yield plain
 
 

@@ -83,10 +83,10 @@ def _aclnn_words(kernel: Kernel, names: Names) -> dict[str, str]:
 def _torch_words(name: str, kernels: Mapping[str, tuple[Kernel, Names]], gradients: Gradients) -> dict[str, str]:
     schemas, bindings, rules = [], [], []
     for op, (kernel, names) in kernels.items():
-        inputs = [names.buffers[buffer] for buffer in kernel.arguments[: len(kernel.operator.inputs)]]
+        inputs = ", ".join(f"Tensor {each}" for each in names.torch_inputs)
         count = len(kernel.operator.outputs)
         returns = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
-        schemas.append(f'm.def("{op}({", ".join(f"Tensor {each}" for each in inputs)}) -> {returns}");')
+        schemas.append(f'm.def("{op}({inputs}) -> {returns}");')
         bindings.append(f'm.impl("{op}", boxed<tk_host::{names.title}Host>());')
         rules += ["", "", f'@torch.library.register_fake("tensorkiln::{op}")', "def _(*inputs):"]
         rules += indented(_fake_rule(kernel, names))
@@ -129,5 +129,5 @@ def _manual_words(kernel: Kernel, names: Names, gradients: Gradients) -> dict[st
         "ports": "\n".join(rows),
         "dimensions": ", ".join(f"`{each.name}`" for each in operator.dimensions) or "none",
         "sample_sizes": " ".join(map(str, sample_sizes(kernel))),
-        "arguments": ", ".join(names.buffers[buffer] for buffer in kernel.arguments[: len(operator.inputs)]),
+        "arguments": ", ".join(names.torch_inputs),
     }
