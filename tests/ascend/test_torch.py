@@ -65,6 +65,13 @@ def test_the_backward_pass_is_the_derived_gradient(ops):
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (found, expected)))
 
 
+def test_a_second_derivative_is_refused(ops):
+    x = torch.randn(5, 9, requires_grad=True)
+    (gradient,) = torch.autograd.grad(ops.rms_norm(x, torch.randn(9)).sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="rms_norm has no second derivative"):
+        (gradient.square() + x).sum().backward()
+
+
 @pytest.mark.slow
 def test_it_can_be_traced_with_symbolic_sizes(ops):
     inputs = torch.randn(5, 9, requires_grad=True), torch.randn(9)
