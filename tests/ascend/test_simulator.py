@@ -12,7 +12,8 @@ VECTOR = """
     TPipe pipe;
     TQue<TPosition::VECIN, 1> in, spare;
     TQue<TPosition::VECOUT, 1> out;
-    TBuf<TPosition::VECCALC> first, second, third;
+    TBuf<TPosition::VECIN> first, second;
+    TBuf<TPosition::VECCALC> third;
     pipe.InitBuffer(in, 2, 1024);
     pipe.InitBuffer(out, 2, 1024);
     pipe.InitBuffer(first, 1024);
@@ -43,6 +44,7 @@ CUBE = """
 TAKE = "auto x = in.AllocTensor<float>();"
 FLAG = "SetFlag<HardEvent::V_S>(0);"
 FIT = "the buffers must fit their memory"
+FLAGS = "the queues between two pipes have at most 8 buffers"
 HELD = "a tensor may be used only while it is allocated or dequeued"
 ALIGNED = "a local address must be aligned"
 DEPENDENT = "dependent vector calls need a barrier between them"
@@ -55,7 +57,8 @@ BROKEN = [
     (FIT, CUBE + "pipe.InitBuffer(l1, 1, 512 << 10);"),
     (FIT, CUBE + "pipe.InitBuffer(l0b, 1, 64 << 10);"),
     (FIT, CUBE + "pipe.InitBuffer(l0c, 1, 128 << 10);"),
-    ("a position has at most 8 buffers in queues", VECTOR + "pipe.InitBuffer(spare, 7, 32);"),
+    (FLAGS, VECTOR + "pipe.InitBuffer(spare, 7, 32);"),
+    (FLAGS, CUBE + "pipe.InitBuffer(spare, 7, 512);"),
     ("a kernel has at most 64 buffers", VECTOR + "for (int n = 0; n < 59; ++n) pipe.InitBuffer(third, 32);"),
     ("a kernel has one TPipe at a time", VECTOR + "TPipe other;"),
     ("a queue needs InitBuffer before it is used", VECTOR + "spare.AllocTensor<float>();"),
@@ -98,6 +101,7 @@ BROKEN = [
     ("a count must be positive", VECTOR + "Abs(a, b, 0);"),
     ("operands may coincide, but not partly overlap", VECTOR + "Abs(a, a[8], 16);"),
     ("DataCopyPad takes at most 4095 rows", VECTOR + "load(a, 4096, 4);"),
+    ("DataCopyPad cannot reach VECCALC", VECTOR + "pipe.InitBuffer(third, 32); load(third.Get<float>(), 1, 4);"),
     ("DataCopyPad takes whole elements", VECTOR + "load(a, 1, 6);"),
     ("Cast needs a rounding mode that its types have", VECTOR + "Cast(a, b, RoundMode::CAST_NONE, 8);"),
     ("Compare takes whole repeats", VECTOR + "Compare(mask, a, a, CMPMODE::LT, 72);"),

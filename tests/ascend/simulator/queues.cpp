@@ -61,10 +61,12 @@ Queue* new_queue(Position position, int depth, int copies, int64_t bytes) {
     }
     int all = 0, with_flags = 0;
     for (const Slot& slot : core().slots) {
+        const Route& other = ROUTES[static_cast<int>(slot.position)];
+        const bool shares_flags = other.producer == route(&queue).producer && other.consumer == route(&queue).consumer;
         all += slot.state != State::stale;
-        with_flags += slot.state != State::stale && slot.state != State::temporary && slot.position == position;
+        with_flags += slot.state != State::stale && slot.state != State::temporary && shares_flags;
     }
-    require(with_flags <= 8, "a position has at most 8 buffers in queues");
+    require(with_flags <= 8, "the queues between two pipes have at most 8 buffers");
     require(all <= 64, "a kernel has at most 64 buffers");
     return &queue;
 }

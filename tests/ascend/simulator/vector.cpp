@@ -54,9 +54,10 @@ float tree(Op op, const float* terms, int64_t count) {
     return apply(op, tree(op, terms, count / 2), tree(op, terms + count / 2, count - count / 2));
 }
 
-void check_rows(Rows rows, Type type) {
+void check_copy(Local tensor, Rows rows) {
+    require(!tensor.slot || tensor.slot->position != Position::VECCALC, "DataCopyPad cannot reach VECCALC");
     require(rows.count <= 4095, "DataCopyPad takes at most 4095 rows");
-    require(rows.bytes % bytes_of(type) == 0, "DataCopyPad takes whole elements");
+    require(rows.bytes % bytes_of(tensor.type) == 0, "DataCopyPad takes whole elements");
 }
 
 }  // namespace
@@ -64,7 +65,7 @@ void check_rows(Rows rows, Type type) {
 /* Each row takes whole blocks locally, and what pads it is junk. */
 void copy_in(Local target, Global source, Rows rows) {
     start_call(Pipe::MTE2, true);
-    check_rows(rows, target.type);
+    check_copy(target, rows);
     const int64_t padded = ceil_div(rows.bytes, BLOCK) * BLOCK;
     for (int64_t row = 0; row < rows.count; ++row) {
         uint8_t* to = touch(target, Memory::unified, row * (padded + rows.target_gap * BLOCK), padded, Access::write);
@@ -75,7 +76,7 @@ void copy_in(Local target, Global source, Rows rows) {
 
 void copy_out(Global target, Local source, Rows rows) {
     start_call(Pipe::MTE3, true);
-    check_rows(rows, source.type);
+    check_copy(source, rows);
     const int64_t padded = ceil_div(rows.bytes, BLOCK) * BLOCK;
     for (int64_t row = 0; row < rows.count; ++row) {
         uint8_t* from = touch(source, Memory::unified, row * (padded + rows.source_gap * BLOCK), padded, Access::read);
