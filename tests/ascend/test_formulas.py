@@ -258,6 +258,7 @@ def kernels(machine, tmp_path_factory):
 
     operators = {name: bound(definition, shapes, {}) for name, (definition, _, shapes) in CASES.items()}
     operators |= {name: bound(definition, shapes, SIZES[2]) for name, (definition, _, shapes) in FIXED.items()}
+    operators["power"] = bound(lambda x, y: stage(lambda i: x[i] ** y[i]), ["c", "c"], {})
     return Kernels(machine, tmp_path_factory.mktemp("formulas"), operators, DIFFERENTIATED)
 
 
@@ -273,6 +274,11 @@ def test_it_agrees_with_numpy(kernels, name):
         inputs = normal(shapes, sizes)
         expected = meaning(*(x.astype(float) for x in inputs))
         kernels.check(name, inputs, expected, kernels.projects[name].outputs[0].dtype)
+
+
+def test_powers_at_special_values(kernels):
+    x, y = np.array([[-np.inf, -np.inf, -np.inf, -2, 0, 0, -1], [1.5, -0.5, 3, 0.5, 0, -2, np.inf]], np.float32)
+    kernels.check("power", [x, y], np.array([np.inf, 0, -np.inf, np.nan, 1, np.inf, 1]))
 
 
 def test_a_long_sum_is_added_in_blocks(kernels):

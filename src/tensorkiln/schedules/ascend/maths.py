@@ -79,7 +79,8 @@ def power(x: Expr, y: Expr) -> Expr:
     if isinstance(y, Constant) and y.value in _SIMPLE_POWERS:
         return _SIMPLE_POWERS[y.value](x)
     magnitude = select(equal(absolute(x), 1) | equal(y, 0), 1, exp(y * log(absolute(x))))
-    of_negative = select(equal(floor(y), y), select(_is_odd(y), -magnitude, magnitude), math.nan)
+    is_real = equal(floor(y), y) | equal(x, -math.inf)
+    of_negative = select(is_real, select(_is_odd(y), -magnitude, magnitude), math.nan)
     return select(x < 0, of_negative, magnitude)
 
 
