@@ -123,6 +123,13 @@ for dtype in LEVELS:
         levels("int8" if dtype == "int16" else dtype, 0.01, 8).constant,
         out=levels(dtype, 0.04),
     )
+# A ratio of scales that was rounded to float32 would change about one int16 result in ten thousand.
+many, out = levels("int16", 0.0317, 60_000), levels("int16", 0.0419)
+for kind in ("ABS", "RELU"):
+    case(kind, many, out=out)
+case("LEAKY_RELU", many, out=out, alpha=0.7)
+case("PRELU", many, levels("int8", 0.007, 60_000), out=out)
+case("MUL", many, many, out=levels("int16", 0.0719))
 case("LOGISTIC", every("int16", 1 / 16), out=Spec("int16", (), 2.0**-15))
 case("TANH", every("int16", 1 / 8), out=Spec("int16", (), 2.0**-15))
 for dtype, scale in itertools.product(BYTES, (0.004, 0.05, 0.4)):

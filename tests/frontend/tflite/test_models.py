@@ -79,6 +79,13 @@ def test_a_gated_byte_is_one_table_if_it_is_its_own_gate(is_own_gate):
     assert_agree(list(tk.compile(bytes(builder)).run(builder.feed).values()), LiteRT(builder)(builder.feed))
 
 
+def test_a_dynamic_range_layer_gives_litert_s_bits():
+    """The last bit of a result may decide a level in the next layer, and a deep model magnifies that step."""
+    builder, matrix = Builder(), weights("int8", 4, 64)
+    builder.give(builder.op("FULLY_CONNECTED", f32(8000, 64), matrix, None, asymmetric_quantize_inputs=True))
+    np.testing.assert_array_equal(imported(builder), LiteRT(builder)(builder.feed))
+
+
 def test_a_residual_sum_takes_one_step():
     assert "weighted_sum" in {value.op.name for value in import_model(bytes(models.classifier())).order()}
 

@@ -61,10 +61,7 @@ def _layer(
 ) -> Value:
     """Quantised floats have a scale for each image."""
     if isinstance(x, Quantized) and isinstance(weights, Quantized):
-        layer = Layer(linear, weights, output_axis)
-        return layer.in_fixed_point(
-            x, levels(bias) if bias else None, clamped(node), single_scales=x.levels.dtype == U8
-        )
+        return Layer(linear, weights, output_axis).in_fixed_point(x, levels(bias) if bias else None, clamped(node))
     if isinstance(x, Quantized):
         raise UnsupportedError("its weights must be quantised, as its input is")
     if isinstance(weights, Quantized):
@@ -221,4 +218,4 @@ def batch_matmul(
         return layer.of_floats(left, range(left.rank - 1, left.rank), asymmetric_quantize_inputs)
     if not node.result.read_encoding:
         return ew.cast(layer.sums(a.with_levels(left)), node.dtype)
-    return layer.in_fixed_point(a.with_levels(left), None, node.encoding, single_scales=True)
+    return layer.in_fixed_point(a.with_levels(left), None, node.encoding)

@@ -245,10 +245,10 @@ def svdf(*inputs: Operand | None, node: Node, rank: int) -> Sequence[Value]:
 
     if isinstance(x, Quantized):
         features, times, kept = _quantized(features, times, state)
-        newest = rescale(dense_layer(features).sums(x), Multiplier.of(x.scale * features.scale / kept.scale))
+        newest = rescale(dense_layer(features).sums(x), Multiplier.between(kept.scale, x.scale, features.scale))
         history = advanced(ew.cast(clip(newest, *I16.limits), I16))
         sums = summed(ew.multiply(ew.cast(history, I32), times.steps()))
-        by = Multiplier.of(kept.scale * times.scale / node.encoding.scale)
+        by = Multiplier.between(node.encoding.scale, kept.scale, times.scale)
         result = node.encoding.rescaled(ew.add(sums, levels(bias)) if bias else sums, by, ALMOST_ONE)
     else:
         history = advanced(_times(x, features, options))

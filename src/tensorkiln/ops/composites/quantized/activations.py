@@ -78,25 +78,27 @@ def interpolated(table: Value, levels: Value) -> Value:
 
 def clamp(x: Quantized, out: Encoding) -> Value:
     """To the bounds of `out`."""
-    return out.rescaled(x.steps(), Multiplier.of(x.scale / out.scale), x.encoding.reach)
+    return out.rescaled(x.steps(), Multiplier.between(out.scale, x.scale), x.encoding.reach)
 
 
 def absolute(x: Quantized, out: Encoding) -> Value:
-    return out.rescaled(ew.absolute(x.steps()), Multiplier.of(x.scale / out.scale), x.encoding.reach)
+    return out.rescaled(ew.absolute(x.steps()), Multiplier.between(out.scale, x.scale), x.encoding.reach)
 
 
 def leaky_relu(x: Quantized, slope: float, out: Encoding) -> Value:
     steps, reach = x.steps(), x.encoding.reach
-    below = rescale(steps, Multiplier.of(x.scale * np.float32(abs(slope)) / out.scale), reach)
-    above = rescale(steps, Multiplier.of(x.scale / out.scale), reach)
+    below = rescale(steps, Multiplier.between(out.scale, x.scale, abs(slope)), reach)
+    above = rescale(steps, Multiplier.between(out.scale, x.scale), reach)
     return out.from_steps(ew.where(ew.less(steps, 0), ew.negate(below) if slope < 0 else below, above))
 
 
 def parametric_relu(x: Quantized, slopes: Quantized, out: Encoding) -> Value:
     steps, reach = x.steps(), x.encoding.reach
-    by = Multiplier.of(x.scale * slopes.scale / out.scale)
+    by = Multiplier.between(out.scale, x.scale, slopes.scale)
     below = rescale(ew.multiply(steps, slopes.steps()), by, reach * slopes.encoding.reach)
-    return out.from_steps(ew.where(ew.less(steps, 0), below, rescale(steps, Multiplier.of(x.scale / out.scale), reach)))
+    return out.from_steps(
+        ew.where(ew.less(steps, 0), below, rescale(steps, Multiplier.between(out.scale, x.scale), reach))
+    )
 
 
 def hard_swish(x: Quantized, out: Encoding) -> Value:

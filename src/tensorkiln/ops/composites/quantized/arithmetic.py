@@ -23,7 +23,7 @@ _NEIGHBOURS = sorted(itertools.product((-1, 0, 1), repeat=2), key=np.count_nonze
 
 
 def _on_one_scale(x: Quantized, scale: float, fraction_bits: int) -> Value:
-    by = Multiplier.of(float(x.scale) / scale)
+    by = Multiplier.between(scale, x.scale)
     return rescale(x.steps(), replace(by, left=by.left + fraction_bits), x.encoding.reach)
 
 
@@ -82,13 +82,13 @@ def squared_difference(a: Quantized, b: Quantized, out: Encoding) -> Value:
 
 
 def multiply(a: Quantized, b: Quantized, out: Encoding) -> Value:
-    by = Multiplier.of(a.scale * b.scale / out.scale)
+    by = Multiplier.between(out.scale, a.scale, b.scale)
     return out.rescaled(ew.multiply(a.steps(), b.steps()), by, a.encoding.reach * b.encoding.reach)
 
 
 def divide(a: Quantized, b: Quantized, out: Encoding) -> Value:
     """The dividend is shifted up as far as it goes, and multiplied by the reciprocal."""
-    by, divisor = Multiplier.of(a.scale / (b.scale * out.scale)), b.steps()
+    by, divisor = Multiplier.between(float(b.scale) * float(out.scale), a.scale), b.steps()
     dividend = ew.where(ew.less(divisor, 0), ew.negate(a.steps()), a.steps())
     inverse, length = fixed_point.reciprocal(ew.absolute(divisor))
     headroom = ew.subtract(31, fixed_point.bit_length(ew.maximum(dividend, ew.bit_not(dividend))))
@@ -106,7 +106,7 @@ def comparable(a: Quantized, b: Quantized) -> tuple[Value, Value]:
 
 def total(x: Quantized, axes: Sequence[int], out: Encoding, is_mean: bool) -> Value:
     """A mean divides the multiplier by the count, after it has shifted in as many bits as that takes out."""
-    sums, by = reduce(Reducer.SUM, x.steps(), axes), Multiplier.of(float(x.scale) / float(out.scale))
+    sums, by = reduce(Reducer.SUM, x.steps(), axes), Multiplier.between(out.scale, x.scale)
     graph = sums.graph
     count = graph.sizes(product_of_sizes(x.levels.shape[axis] for axis in axes) if is_mean else 1, I32)
     shift = clip(ew.subtract(fixed_point.bit_length(count), 1), 0, 31 + int(by.exponent))

@@ -48,6 +48,11 @@ class Multiplier:
         return cls.normal((significand >> carry) * is_kept, (exponent + carry) * is_kept)
 
     @classmethod
+    def between(cls, new: ArrayLike, *factors: ArrayLike) -> Multiplier:
+        """From the scale that is the product of the factors to a new one. LiteRT divides them in float64."""
+        return cls.of(math.prod(np.asarray(each, np.float64) for each in factors) / np.asarray(new, np.float64))
+
+    @classmethod
     def normal(cls, significand: ArrayLike, exponent: ArrayLike) -> Multiplier:
         power = np.asarray(exponent, np.int64)
         return cls(np.asarray(significand, np.int64), np.maximum(power, 0), np.maximum(-power, 0))

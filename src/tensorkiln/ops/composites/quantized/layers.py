@@ -65,11 +65,10 @@ class Layer:
         exact = F32 if x.encoding.reach * self.gain.max() <= _EXACT_IN_FLOAT else wide
         return ew.cast(self.linear(ew.cast(x.steps(), exact), ew.cast(weights, exact)), wide)
 
-    def in_fixed_point(self, x: Quantized, bias: Value | None, out: Encoding, single_scales: bool = False) -> Value:
-        """With `single_scales` the two scales are multiplied in float32, as for uint8 and for batched products."""
+    def in_fixed_point(self, x: Quantized, bias: Value | None, out: Encoding) -> Value:
+        """With the two roundings of a convolution."""
         sums, largest = self.sums(x), x.encoding.reach * self.gain
-        scales = x.scale * (self.scales if single_scales else self.scales.astype(np.float64))
-        by = Multiplier.of(scales.astype(np.float64) / float(out.scale))
+        by = Multiplier.between(out.scale, x.scale, self.scales)
         if sums.dtype == I64 and (bias is None or bias.dtype == I64):
             return out.from_steps(fixed_point.rescale_wide(_with_bias(sums, bias), by))
         sums = ew.cast(sums, I32)
@@ -116,23 +115,14 @@ def _rounded_to_bytes(x: Value, axes: range, asymmetric: bool) -> tuple[Value, V
     """The int8 levels as uint8, their zero points before that change, and their scales."""
     if asymmetric:
         low, high = ew.minimum(reduce(Reducer.MIN, x, axes), 0), ew.maximum(reduce(Reducer.MAX, x, axes), 0)
-        scale = ew.where(ew.equal(low, high), 1, _step_between(low, high))
+        scale = ew.where(ew.equal(low, high), 1, ew.divide(ew.subtract(high, low), 255))
         zero = round_away(clip(ew.subtract(-128, ew.divide(low, scale)), -128, 127))
-        steps = ew.add(ew.cast(zero, F32), ew.multiply(x, ew.divide(1, scale)))
+        steps = ew.multiply(x, ew.divide(1, scale))
     else:
         peak = reduce(Reducer.MAX, ew.absolute(x), axes)
         peak = ew.where(ew.equal(peak, 0), 127, peak)
         scale, zero, steps = ew.divide(peak, 127), x.graph.constant(0, I32), ew.multiply(x, ew.divide(127, peak))
-    return ew.cast(ew.add(round_away(clip(steps, -128, 127)), 128), U8), zero, scale
-
-
-def _step_between(low: Value, high: Value) -> Value:
-    """`(high - low) / 255` as float64 gives it, in float32: both roundings leave errors that float32 holds exactly."""
-    larger, smaller = ew.maximum(high, ew.negate(low)), ew.minimum(high, ew.negate(low))
-    span = ew.add(larger, smaller)
-    step, lost = ew.divide(span, 255), ew.subtract(smaller, ew.subtract(span, larger))
-    rest = ew.add(ew.subtract(span, ew.multiply(step, 256)), step)
-    return ew.add(step, ew.divide(ew.add(rest, lost), 255))
+    return ew.cast(clip(ew.add(round_away(clip(steps, -255, 255)), ew.add(zero, 128)), 0, 255), U8), zero, scale
 
 
 def _as_channels(bias: Value, sums: Value) -> Value:

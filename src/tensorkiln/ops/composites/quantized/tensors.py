@@ -129,4 +129,4 @@ def requantize(x: Quantized, out: Encoding) -> Value:
     if x.levels.dtype.bytes == out.dtype.bytes == 1 and x.scale == out.scale and is_same_zero:
         unsigned = quantization.unsigned(x.levels)
         return quantization.signed(unsigned) if out.dtype == I8 else unsigned
-    return out.rescaled(x.steps(), Multiplier.of(float(x.scale) / float(out.scale)), x.encoding.reach)
+    return out.rescaled(x.steps(), Multiplier.between(out.scale, x.scale), x.encoding.reach)
