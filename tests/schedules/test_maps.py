@@ -96,3 +96,22 @@ def test_integers_are_divided_exactly():
         top, bottom = top.astype(np.int64), bottom.astype(np.int64)
         expected = abs(top) // np.maximum(abs(bottom), 1) * np.sign(top) * np.sign(bottom)
         np.testing.assert_array_equal(result, expected.astype(result.dtype))
+
+
+def test_every_part_of_a_concatenated_row():
+    model = parse(
+        """(float[2, a] x, float[2, b] z, float[2, 5] k, uint8[2, a] u, uint8[2, b] v) => (s, p, w) {
+            first = Concat<axis=1>(x, k, z)
+            second = Concat<axis=1>(z, x, k)
+            s = Sub(first, second)
+            p = Pad(first, pads)
+            w = Concat<axis=1>(u, v)
+        }""",
+        pads=i64([1, 18, 0, 2]),
+    )
+
+    def feed(a, b):
+        u, v = (np.arange(2 * n).reshape(2, n).astype(np.uint8) + n % 7 for n in (a, b))
+        return {"x": normal(2, a), "z": normal(2, b, seed=1), "k": normal(2, 5, seed=2), "u": u, "v": v}
+
+    check(model, *(feed(a, b) for a, b in [(0, 1), (16, 15), (65, 0), (3, 130), (70_001, 9000)]))

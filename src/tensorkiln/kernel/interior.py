@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
+from itertools import islice
 
 from tensorkiln.core.indexing import with_remainders
 from tensorkiln.core.symbolic import (
@@ -32,6 +33,8 @@ from tensorkiln.core.symbolic import (
 )
 from tensorkiln.kernel.expr import Expr, Load, Lookup, walk
 from tensorkiln.kernel.likely import Likely
+from tensorkiln.kernel.partition import segments
+from tensorkiln.kernel.spans import Span
 from tensorkiln.kernel.statements import Block, For, If, Let, LoopKind, Prefetch, StartPrefetch, Statement, Store, when
 
 _MOST_STORES = 32
@@ -80,6 +83,25 @@ def in_whole_vectors(variable: Symbol, origin: Size, lanes: int, body: Block) ->
         edge = index(f"{variable.name}.edge", extent - done)
         position = edge + done * _flag(edge - (start * period - origin))
         block.append(For(edge, extent - done, LoopKind.SERIAL, 1, (Let(variable, position), *body)))
+    return (If((), tuple(block)),)
+
+
+def in_segments(variable: Symbol, origin: Size, lanes: int, body: Block) -> Block | None:
+    """The same for each segment between the guards of a concatenation, since any of its parts may be long."""
+    match body:
+        case (Store() as store,):
+            parts = list(islice(segments(variable, Span.whole(variable.high + 1), store.value), _MOST_STORES + 1))
+        case _:
+            parts = []
+    if not 1 < len(parts) <= _MOST_STORES:
+        return in_whole_vectors(variable, origin, lanes, body)
+    block: list[Statement] = []
+    for number, (span, value) in enumerate(parts):
+        name = f"{variable.name}.part{number}"
+        start, at = _named(f"{name}.from", span.start, block), index(name, _named(f"{name}.length", span.extent, block))
+        vectors = in_whole_vectors(at, origin + start, lanes, (replace(store, value=value).at({variable: start + at}),))
+        assert vectors
+        block += vectors
     return (If((), tuple(block)),)
 
 

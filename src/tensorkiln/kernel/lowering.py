@@ -28,7 +28,7 @@ from tensorkiln.core.symbolic import (
 from tensorkiln.kernel.accumulation import Accumulation, terms_in
 from tensorkiln.kernel.algorithm import Stage, Tensor
 from tensorkiln.kernel.block_program import Formulas
-from tensorkiln.kernel.interior import in_whole_vectors
+from tensorkiln.kernel.interior import in_segments, in_whole_vectors
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.long_sums import Blocks
 from tensorkiln.kernel.nest import Nest
@@ -331,7 +331,9 @@ class _FunctionBuilder:
         point = replace(point, nest=point.nest.peeling(split, extent).entering(split.outer, 0).entering(lane, variable))
         position = point.spans[lane.axis].start if isinstance(lane.axis, Symbol) else variable
         origin = position - variable if stride_along(position, variable) == 1 else 0
-        return in_whole_vectors(variable, origin, lane.lanes, self._rest(point, loops[1:-1]))
+        body = self._rest(point, loops[1:-1])
+        vectorize = in_segments if stage in self._schedule.partitioned else in_whole_vectors
+        return vectorize(variable, origin, lane.lanes, body)
 
     def _for(self, loop: Loop, variable: Symbol, extent: Size, most: Size, body: Block) -> Block:
         if loop.kind.is_unrolled:

@@ -4,8 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorkiln.core.indexing import coarse_margin, stride_along
-from tensorkiln.core.symbolic import Maximum, Minimum, Remainder, Size, Substitution, Symbol, ceil_div, highest, index
+from tensorkiln.core.indexing import stride_along
+from tensorkiln.core.symbolic import (
+    Maximum,
+    Minimum,
+    Remainder,
+    Size,
+    Substitution,
+    Symbol,
+    ceil_div,
+    highest,
+    index,
+    symbols_of,
+)
 from tensorkiln.kernel.algorithm import define, extent_of
 from tensorkiln.kernel.expr import Guard, Lookup
 from tensorkiln.kernel.layout import Layout
@@ -57,8 +68,8 @@ class Map(Streaming):
             side = max(_CACHE_LINE_BYTES // (lanes * out.dtype.bytes), 1) if is_large else 1
             tiles = _in_tiles(s, source, last, lanes, side, [loop for loop, _ in outer])
             spread(s, [*outer, *tiles], cycles * lanes * side**2)
-        elif _has_boundaries(access, last.innermost, lanes):
-            _with_free_interior(s, outer, last, lanes, cycles)
+        elif _has_boundaries(access, last.innermost, wide := self._narrow_lanes(access, last) or lanes):
+            _with_free_interior(s, outer, last, wide, cycles)
         else:
             channels = []
             if others and lanes > 1 and _holds_pixels(access, others[-1], last):
@@ -81,13 +92,14 @@ class Map(Streaming):
 def _holds_pixels(access: Access, columns: _Run, last: _Run) -> bool:
     """Whether the last run is a pixel's few channels, and vectors along the columns would need only shuffles."""
     is_short = isinstance(last.extent, int) and 1 < last.extent <= MOST_CHANNELS
-    return is_short and _streams(access, columns, range(-MOST_CHANNELS, MOST_CHANNELS + 1))
+    is_plain = not any(isinstance(node, Guard) for node in access.nodes)
+    return is_short and is_plain and _streams(access, columns, range(-MOST_CHANNELS, MOST_CHANNELS + 1))
 
 
 def _streams(access: Access, run: _Run, strides: range) -> bool:
     """Whether a run is long, and every read and the store go along it with one of these strides."""
     assert access.stage.scatter
-    is_plain = sized(run.extent) >= _LONG_RUN and not any(isinstance(node, Guard | Lookup) for node in access.nodes)
+    is_plain = sized(run.extent) >= _LONG_RUN and not any(isinstance(node, Lookup) for node in access.nodes)
     offsets = (*access.offsets, access.stage.scatter.offset)
     return is_plain and all(stride_along(at, run.innermost) in strides for at in offsets)
 
@@ -159,12 +171,11 @@ def _gathering_in_tiles(access: Access, along: Symbol, last: Symbol, lanes: int,
 
 
 def _has_boundaries(access: Access, axis: Symbol, lanes: int) -> bool:
-    """Whether a guard, a clamp or a wrap-around can go different ways in the lanes of one vector."""
+    """Whether a guard changes along the axis, or a clamp or a wrap-around can within one vector."""
+    if any(isinstance(node, Guard) and axis in symbols_of(node.margin) for node in access.nodes):
+        return True
     lane = index("lane", lanes)
     in_vector = Substitution({axis: index("vector", ceil_div(extent_of(axis), lanes)) * lanes + lane})
-    margins = (in_vector(node.margin) for node in access.nodes if isinstance(node, Guard))
-    if any(coarse_margin(margin, lane, lanes) is None for margin in margins):
-        return True
     atoms = atoms_in(map(in_vector, access.offsets))
     return any(isinstance(atom, Minimum | Maximum | Remainder) and lane in atom.symbols for atom in atoms)
 
@@ -176,4 +187,5 @@ def _with_free_interior(s: Schedule, outer: list[tuple[Loop, Size]], last: _Run,
         pieces, row = s.split(row, longest)
         outer, length = [*outer, (pieces, ceil_div(last.extent, longest))], longest
     _put_in_order(s, [loop for loop, _ in outer], list(s.vectorize(row, lanes, Tail.SHIFT)))
+    s.partition(s.output)
     spread(s, outer, cycles * length / lanes)
