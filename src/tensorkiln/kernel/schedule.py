@@ -206,7 +206,7 @@ class Schedule:
 
         Reads that are contiguous along it, and not along the vector, are then made a square tile at a time.
         """
-        tiles, inner = self.split(loop, lanes)
+        tiles, inner = self.split(loop, lanes, Tail.PEEL)
         inner.kind = LoopKind.TRANSPOSED
         return tiles, inner
 

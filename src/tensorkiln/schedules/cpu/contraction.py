@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
-from tensorkiln.core.dtypes import DType
+from tensorkiln.core.dtypes import F32, DType
 from tensorkiln.core.symbolic import Shape, Size, Substitution, Symbol, at_most, ceil_div, index, maximum
 from tensorkiln.core.target import Target
 from tensorkiln.kernel.algorithm import Stage, Tensor, define, extent_of, reads, tensors_behind
@@ -21,6 +21,7 @@ from tensorkiln.kernel.instructions import Instruction
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, Schedule, Tail
 from tensorkiln.schedules import costs
+from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.costs import as_tasks, blocks, even_blocks, sized
 from tensorkiln.schedules.cpu.microkernel import (
     Tile,
@@ -357,7 +358,12 @@ def pack_panels(s: Schedule, right: Tensor, depth_axes: int, tile: Tile) -> None
     if isinstance(right, Stage):
         *outer, columns = s.loops(right)
         panels, within = s.split(columns, tile.columns, Tail.PEEL)
-        s.reorder(*outer[:first], panels, *outer[first:], *unrolled_vectors(s, within, tile.lanes))
+        vectors, lane = unrolled_vectors(s, within, tile.lanes)
+        inner = [*outer[first:], vectors, lane]
+        if tile.lanes > 1 and right.dtype == F32 and Access(right).stride(right.axes[-2]) == 1:
+            inner[-3], row = s.transpose(outer[-1], tile.lanes)
+            inner.insert(-1, row)
+        s.reorder(*outer[:first], panels, *inner)
         s.compute_root(right)
         extents = (*right.shape[:first], (right.shape[-1] + tile.columns - 1) // tile.columns)
         depth = math.prod(map(sized, right.shape[first:last]))
