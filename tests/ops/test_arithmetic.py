@@ -90,3 +90,9 @@ def test_composed_functions_keep_the_precision_of_float64(name):
     with np.errstate(all="ignore"):
         expected = getattr(np, name.lower())(x)
     np.testing.assert_allclose(load(model)(feed)["y0"], expected, rtol=2e-15)
+
+
+def test_exp_gives_subnormal_results_and_overflows():
+    x = np.concatenate([FLOATS, f32(np.linspace(-105, -86, 200))])
+    (y,) = run("Exp", [x]).values()
+    np.testing.assert_allclose(y, rounded(np.exp, x), rtol=2e-7, atol=1.5e-45)

@@ -45,7 +45,8 @@ from tensorkiln.kernel.expr import (
     select,
     walk,
 )
-from tensorkiln.kernel.instructions import Dot, DotAddition, Float16Conversion, RowPair, Word
+from tensorkiln.kernel.instructions import Dot, DotAddition, Float16Conversion, PowerScaling, RowPair, Word
+from tensorkiln.kernel.maths import times_two_to_the
 from tensorkiln.kernel.statements import WIDEST_VECTOR_BYTES, Buffer, Store
 
 
@@ -224,6 +225,10 @@ class ValuePrinter:
                 return self._onto(node.total, node.instruction.addition, products=self._vector(node.products))
             case Float16Conversion():
                 return self._convert_float16(node)
+            case PowerScaling() if self._type(node) == "f32x16":
+                return self._define("f32x16", f"TK_SCALE_BY_POWER({', '.join(map(self._vector, node.operands))})")
+            case PowerScaling():
+                return self._value(times_two_to_the(*node.operands))
             case Builtin():
                 return self._value(spelled_out(node))
             case RowPair():

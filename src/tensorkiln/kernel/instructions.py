@@ -194,6 +194,18 @@ def narrowed(x: Expr) -> Expr:
     return Float16Conversion(U16, (x,))
 
 
+@dataclass(frozen=True, eq=False)
+class PowerScaling(Application):
+    """`maths.times_two_to_the` of float32, which AVX-512 has as one instruction."""
+
+    dtype: DType
+    operands: tuple[Expr, ...]
+
+
+def scaled_by_power(x: Expr, n: Expr) -> Expr:
+    return PowerScaling(F32, (x, n))
+
+
 def part(word: Expr, number: int | Expr, dtype: DType) -> Expr:
     """One of the integers of this type that a wider one holds, counting from the lowest."""
     above = word.dtype.bits - dtype.bits

@@ -108,19 +108,22 @@ def nearest_exponent(x: Expr, scale: float) -> tuple[Expr, Expr]:
 
 
 def times_two_to_the(x: Expr, n: Expr) -> Expr:
-    half, first = nearest_exponent(n, 0.5)  # 2 ** n may be out of range where its two halves are not.
-    return x * first * nearest_exponent(n - half, 1)[1]
+    """In two factors, since `2 ** n` may be out of range where its halves are not."""
+    places = _FRACTION_BITS[x.dtype]
+    whole = _bits(n + (1.5 * 2**places + 2 * _EXPONENT_BIAS[x.dtype]))
+    half = whole >> 1
+    return x * (half << places).bitcast(x.dtype) * (whole - half << places).bitcast(x.dtype)
 
 
 def _plus_ln2_times(x: Expr, n: Expr, sign: int) -> Expr:
     return fma(n, sign * _LN2_LOW, fma(n, sign * _LN2_HIGH, x))
 
 
-def exp(x: Expr) -> Expr:
+def exp(x: Expr, scaled: Callable[[Expr, Expr], Expr] = times_two_to_the) -> Expr:
     """Within 1.5 ulp, subnormal results included."""
     x = clamped(x, -105, 89)
     n, _ = nearest_exponent(x, 1 / _LN2)
-    return times_two_to_the(polynomial(_plus_ln2_times(x, n, -1), _EXP), n)
+    return scaled(polynomial(_plus_ln2_times(x, n, -1), _EXP), n)
 
 
 def exp_nonpositive(x: Expr) -> Expr:

@@ -133,6 +133,9 @@ TK_VECTORS(_Float16, f16)
     (u16x8)(__builtin_constant_p(any) && any == 0 ? left * right : TK_FLOAT16_FUSED(left, right, (f16x8)(c))); \
   })
 
+#define TK_SCALE_BY_POWER(x, n) \
+  ({ f32x16 scaled; __asm__("vscalefps %2, %1, %0" : "=v"(scaled) : "v"(x), "v"(n)); scaled; })
+
 #define TK_BLEND(a, order, b) TK_SELECT(__typeof__(a order b), a order b, a, b)
 #ifdef TK_EXTREME
 #define TK_PICK(name, a, order, b) \
