@@ -42,6 +42,7 @@ from tensorkiln.selection.float16 import float16_factors
 from tensorkiln.selection.folding import Folding
 from tensorkiln.selection.integer import Words
 from tensorkiln.selection.operands import Operands, is_view
+from tensorkiln.selection.reductions import is_always_thin, thin_product
 from tensorkiln.selection.windows import halo_of, padded_source, tap_bounds, window_forms
 from tensorkiln.selection.winograd import exact_winograd_convolutions, winograd_convolutions
 
@@ -58,9 +59,14 @@ def _contractions(operands: Operands, target: Target, may_transform: bool) -> It
     match op := anchor.op:
         case MatMul():
             is_packed = _is_read_from_weights(anchor.operands[1], weights)
+            thin = None if is_packed or target.is_scalar else thin_product(target, epilogue, x, weights)
+            if thin and is_always_thin(x, weights):
+                yield thin
+                return
             right = weights if is_packed else _panelled(weights)
             family = _matmul(target, epilogue, multiply_add_for(target), op, x, right)
-            yield replace(family, packed=tuple(constants_behind(right)) if is_packed else ())
+            family = replace(family, packed=tuple(constants_behind(right)) if is_packed else ())
+            yield for_any_batch(family, thin) if thin else family
         case Conv():
             filters = _panelled(weights)
             yield from _zero_padded(target, epilogue, multiply_add_for(target), op, x, filters)

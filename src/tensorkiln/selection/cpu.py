@@ -6,16 +6,25 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 from typing import Any
 
-from tensorkiln.core.dtypes import F16, I16, U16
+from tensorkiln.core.dtypes import F16, F32, I16, U16
 from tensorkiln.core.target import Target
 from tensorkiln.core.techniques import Technique
 from tensorkiln.graph.graph import Value
+from tensorkiln.kernel import maths
 from tensorkiln.kernel.algorithm import Stage, Tensor, alias, compute, tensors_behind
-from tensorkiln.kernel.instructions import Instruction, dot_product_for, multiply_add_for, narrowed, widened
+from tensorkiln.kernel.instructions import (
+    Instruction,
+    dot_product_for,
+    multiply_add_for,
+    narrowed,
+    scaled_by_power,
+    widened,
+)
 from tensorkiln.ops.primitives.attention import Attention
 from tensorkiln.ops.primitives.byte_blocks import ByteMatMul, ByteRows
 from tensorkiln.ops.primitives.conversions import converts_float16
 from tensorkiln.ops.primitives.custom import Custom
+from tensorkiln.ops.primitives.elementwise import exp
 from tensorkiln.ops.primitives.float16 import Float16Rows
 from tensorkiln.ops.primitives.forest import Forest
 from tensorkiln.ops.primitives.integer import IntegerLayer, IntegerMatMul
@@ -35,7 +44,7 @@ from tensorkiln.schedules.cpu.planar import PlanarWindow
 from tensorkiln.schedules.cpu.rounding import byte_rounding, float16_rounding, rounding
 from tensorkiln.schedules.cpu.row_steps import RowsInLanes, RowSteps
 from tensorkiln.schedules.cpu.stepwise import Steps
-from tensorkiln.schedules.cpu.streaming import Rows, Total
+from tensorkiln.schedules.cpu.streaming import Rows
 from tensorkiln.schedules.cpu.trees import TreeWalks
 from tensorkiln.schedules.family import Epilogue, KernelFamily
 from tensorkiln.selection.attention import attentions
@@ -44,6 +53,7 @@ from tensorkiln.selection.contractions import contractions
 from tensorkiln.selection.folding import Folding
 from tensorkiln.selection.integer import Words
 from tensorkiln.selection.operands import Operands, appending, is_view
+from tensorkiln.selection.reductions import reduction
 from tensorkiln.selection.windows import halo_of, orders_of, padded_source, tap_bounds, window_forms
 
 
@@ -75,8 +85,7 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
         case Depthwise() | Pool():
             yield from _depthwise(target, epilogue, instruction, op, x, *others)
         case Reduce():
-            along_rows = all(size == 1 for size in x.shape[op.axes[-1] + 1 :])
-            yield Total(target, epilogue, op.algorithm(x), along_rows)
+            yield reduction(target, epilogue, op, x)
         case Softmax() | LogSoftmax() | Normalize():
             row = alias("row", x)
             yield Rows(target, epilogue, op.algorithm(row), row, is_view(row, contiguous=True))
@@ -108,7 +117,10 @@ def cpu_families(operands: Operands, target: Target, techniques: Set[Technique])
 
 
 def _by_instruction(member: Value, operands: Operands, target: Target) -> Stage | None:
-    """A conversion to or from float16, where the target has an instruction for it."""
+    """An exponential, or a conversion to or from float16, where the target has an instruction for it."""
+    if member.op is exp and member.dtype == F32 and "avx512" in target.lineage:
+        (power,) = operands.of(member)
+        return compute("exp", power.shape, lambda *i: maths.exp(power[i], scaled_by_power))
     if not (converts_float16(member) and (target.architecture == "aarch64" or "avx2" in target.lineage)):
         return None
     (x,) = operands.of(member)
