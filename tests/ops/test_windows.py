@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from models import assert_agrees, assert_same, i64, load, normal, one_node, onnxruntime_outputs
+from models import assert_agrees, assert_same, i64, load, normal, one_node, onnxruntime_outputs, parse
 
 SEEDS = range(40)
 
@@ -83,3 +83,11 @@ def test_pool(op_type, seed):
     extra = {"AveragePool": {"count_include_pad": seed % 2}, "LpPool": {"p": 1 + seed % 3}}.get(op_type, {})
     attributes, images = random_window(rng, dilated=not extra.get("count_include_pad"))
     check(op_type, 2, [], attributes | extra | {"ceil_mode": rng.randint(0, 1)}, images)
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_a_large_window_finds_the_first_of_equal_maxima(order):
+    attributes = f"kernel_shape=[5, 21], pads=[2, 10, 1, 9], strides=[2, 1], storage_order={order}"
+    model = parse(f"(float[n, 3, h, w] x) => (y, places) {{ y, places = MaxPool<{attributes}>(x) }}")
+    feed = {"x": np.round(normal(2, 3, 9, 14))}
+    assert_same(load(model)(feed), onnxruntime_outputs(model, feed))

@@ -18,6 +18,9 @@ from tensorkiln.ops.primitives.reindex import reindex, reshape
 from tensorkiln.ops.primitives.scatter import put_along_axis
 from tensorkiln.ops.primitives.window import Window, pool
 
+_MOST_TAPS_AT_ONCE = 16
+"""A larger window is searched one axis at a time, which takes the sum of its sides and not their product."""
+
 
 def _numbered(graph: Graph, space: Shape) -> Value:
     """An image of one channel in which each pixel holds its row-major position."""
@@ -35,20 +38,33 @@ def _under_taps(padded: Value, window: Window, counts: Shape) -> Value:
     return reindex(padded, (*window.size, padded.shape[0], *counts, padded.shape[-1]), source)
 
 
+def _by_axis(window: Window) -> list[Window]:
+    """Windows of one axis each that together make this one. The last is first, as it is in the order of places."""
+    axes = list(zip(window.size, window.strides, window.dilations, window.padding, strict=True))
+    still = [(1, 1, 1, (0, 0))] * len(axes)
+    return [Window(*zip(*still[:n], axes[n], *still[n + 1 :], strict=True)) for n in reversed(range(len(axes)))]
+
+
+def _first_maxima(x: Value, places: Value, window: Window, nowhere: Value) -> tuple[Value, Value]:
+    """The maximum of each window, and the least of the places of the elements that equal it."""
+    peaks, padding = pool(Reducer.MAX, x, window), ((0, 0), *window.padding, (0, 0))
+    elements = _under_taps(pad(x, padding), window, peaks.shape[1:-1])
+    places = _under_taps(pad(places, padding, nowhere), window, peaks.shape[1:-1])
+    is_peak = ew.equal(elements, peaks)
+    if x.dtype.is_float:
+        is_peak = ew.bit_or(is_peak, ew.is_nan(elements))
+    return peaks, reshape(reduce(Reducer.MIN, ew.where(is_peak, places, nowhere), range(len(window.size))), peaks.shape)
+
+
 def places_of_maxima(x: Value, window: Window, column_major: bool) -> Value:
     """Where the first maximum of each window is. `x` is channels last, but places count with channels first.
 
     With `column_major`, the first spatial axis is the fastest.
     """
     graph, (batch, *space, channels) = x.graph, x.shape
-    peaks, pixels, padding = pool(Reducer.MAX, x, window), product(space), ((0, 0), *window.padding, (0, 0))
-    counts, nowhere = peaks.shape[1:-1], graph.sizes(pixels)
-    elements = _under_taps(pad(x, padding), window, counts)
-    places = _under_taps(pad(_numbered(graph, tuple(space)), padding, nowhere), window, counts)
-    is_peak = ew.equal(elements, peaks)
-    if x.dtype.is_float:
-        is_peak = ew.bit_or(is_peak, ew.is_nan(elements))
-    place = reshape(reduce(Reducer.MIN, ew.where(is_peak, places, nowhere), range(len(space))), peaks.shape)
+    place, nowhere = _numbered(graph, tuple(space)), graph.sizes(product(space))
+    for part in _by_axis(window) if math.prod(window.size) > _MOST_TAPS_AT_ONCE else [window]:
+        x, place = _first_maxima(x, place, part, nowhere)
     if column_major:
         *others, place = coordinates_of(place, tuple(space))
         for coordinate, size in reversed(list(zip(others, space, strict=False))):
