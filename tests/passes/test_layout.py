@@ -68,3 +68,13 @@ def test_a_group_norm_between_convolutions_keeps_the_channels_last(size, groups)
     assert "normalize" not in result.ops
     assert result.kernels[-1].count("conv") == 1 and "maximum" in result.kernels[-1]
     assert result.only("maximum").shape[-1] == 8
+
+
+@pytest.mark.parametrize("size", ["2,3,5,6", "n,3,h,w"])
+def test_so_does_a_group_norm_of_an_enlarged_image(size):
+    text = f"""(float[{size}] x) => (float[] y) {{
+        a = Conv(x, f) large = Resize(a, , scales) shape = Shape(large) rows = Reshape(large, grouped)
+        b = InstanceNormalization(rows, scale, scale) c = Reshape(b, shape) y = Conv(c, g)
+    }}"""
+    result = Optimized(text, grouped=[0, 2, -1], scales=[1.0, 1, 2, 2], f=(8, 3, 2, 2), g=(5, 8, 2, 2), scale=(2,))
+    assert "normalize" not in result.ops

@@ -13,6 +13,8 @@ from tensorkiln.ops.primitives.reduce import Normalize, mean
 from tensorkiln.ops.primitives.reindex import Reindex, apply_map, move_axis, reindex, reshape
 from tensorkiln.passes.recognize import recognize_norm
 
+_ENLARGEMENTS = range(2, 9)
+
 
 def normalize_by_channel(value: Value) -> Value | None:
     norm = recognize_norm(value) if value.rank == 3 else None
@@ -53,9 +55,18 @@ def _image_behind(rows: Value) -> Value | None:
     (batch, groups, length), channels = rows.shape, x.shape[-1]
     if not (isinstance(groups, int) and isinstance(channels, int) and 0 < groups < channels and channels % groups == 0):
         return None
+    x = _enlarged_to(x, length // (channels // groups))
     pixels = product(x.shape[1:-1])
     fits = batch == x.shape[0] and pixels != 1 and length == channels // groups * pixels
     return x if fits and _as_rows(x, rows) is rows else None
+
+
+def _enlarged_to(x: Value, pixels: Size) -> Value:
+    """By a nearest resize, whose index map has been merged with that of the rows."""
+    batch, *space, channels = x.shape
+    factor = next((n for n in _ENLARGEMENTS if pixels == product(n * size for size in space)), 1)
+    shape = (batch, *(factor * size for size in space), channels)
+    return reindex(x, shape, lambda *i: (i[0], *(at // factor for at in i[1:-1]), i[-1]))
 
 
 def _as_rows(x: Value, like: Value) -> Value:
