@@ -110,9 +110,10 @@ class Listed(TensorSequence):
         return int(position + self.length if position < 0 else position)
 
     def at(self, position: Value) -> Value:
-        if position.scalar is None:
-            return super().at(position)
-        return self.items[self._number(position.scalar, self.length - 1)]
+        if position.scalar is not None:
+            return self.items[self._number(position.scalar, self.length - 1)]
+        is_uniform = None not in common_type(self.item_types).shape
+        return take(self.joined(0, True), reshape(position, ()), 0) if is_uniform else super().at(position)
 
     def spliced(self, position: Value | None, removed: int, added: Sequence[Value]) -> TensorSequence:
         last = self.length - removed
@@ -160,10 +161,8 @@ class Packed(TensorSequence):
             for axis, size in enumerate(self.item_type.shape)
         ]
         if None not in self.item_type.shape:
-            start = ew.multiply(ew.cast(reshape(number, ()), I64), graph.sizes(product(shape)))
-        else:
-            start = _total_before(self._column(-1), number)
-        return reshape(_run_from(self.elements, 0, start, product(shape)), shape)
+            return graph.add(Gather(0), reshape(self.elements, (self.length, *shape)), reshape(number, ()))
+        return reshape(_run_from(self.elements, 0, _total_before(self._column(-1), number), product(shape)), shape)
 
     def spliced(self, position: Value | None, removed: int, added: Sequence[Value]) -> Packed:
         graph, item_type = self.elements.graph, self._in_general(*added).item_type
