@@ -132,7 +132,8 @@ def dequantize(x: Value, scale: Value, zero: Value | None) -> Value:
 def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
     """To uint8, over the range of the elements and zero. Returns the result, its scale and its zero point."""
     low = minimum(reshape(reduce(Reducer.MIN, x, range(x.rank)), ()), 0)
-    high = maximum(reshape(reduce(Reducer.MAX, x, range(x.rank)), ()), 0)
+    # A NaN reaches the scale through the minimum.
+    high = maximum(reshape(reduce(Reducer.MAX_NUMBER, x, range(x.rank)), ()), 0)
     scale = where(equal(high, low), 1, divide(subtract(high, low), U8.limits[1]))
     zero = saturate(subtract(0, divide(low, scale)), None, U8)
     return quantize(x, scale, zero, U8), scale, zero

@@ -1,6 +1,6 @@
 """Fourier transforms and filter banks. The window functions have function bodies."""
 
-from tensorkiln.core.dtypes import F32, DType
+from tensorkiln.core.dtypes import F32, F64, DType
 from tensorkiln.core.symbolic import Size
 from tensorkiln.frontend.onnx.registry import translates
 from tensorkiln.graph.graph import Value
@@ -47,5 +47,6 @@ def stft(
 def mel_weight_matrix(
     bands: Size, dft_length: Size, sample_rate: Value, lowest: Value, highest: Value, *, output_datatype: DType = F32
 ) -> Value:
-    filters = mel_filters(bands, dft_length, sample_rate, widened(lowest), widened(highest))
+    precision = F32 if output_datatype == F32 else F64
+    filters = mel_filters(bands, dft_length, sample_rate, widened(lowest), widened(highest), precision)
     return convert(filters, output_datatype)
