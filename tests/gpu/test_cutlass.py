@@ -274,5 +274,6 @@ def test_the_commands_say_what_cutlass_took(tmp_path):
 
     onnx.save(LAYERS, tmp_path / "layers.onnx")
     assert "went to cutlass" in command("compile", "-o", "out")
+    assert "BSD-3-Clause" in (tmp_path / "out" / "CUTLASS_LICENSE.txt").read_text()
     report = json.loads(command("profile", "--seconds", "0.01", "--json"))
     assert [each["provider"] for each in report["partitions"]] == ["cutlass"]

@@ -61,7 +61,8 @@ def assemble(tiers: Sequence[Tier], units: TranslationUnits) -> Bundle:
         with progress.phase("pack weights"):
             weights = packing.result()
 
-    extras |= javascript_files(manifest) | module_map(manifest) | adapters
+    notices = {file: text for provider in providers_for(options) for file, text in provider.notices().items()}
+    extras |= javascript_files(manifest) | module_map(manifest) | adapters | notices
     digest = hashlib.sha256(library).hexdigest()
     manifest = replace(manifest, library_sha256=digest, weights_id=str(content_id(weights)), extra_files=tuple(extras))
     marks = ["EMBEDS_WEIGHTS"] * options.embed_weights + ["FREESTANDING"] * options.freestanding

@@ -26,6 +26,12 @@ def is_included_by(source: str) -> bool:
     return "#include <cutlass/" in source
 
 
+def licence() -> bytes:
+    from importlib import metadata
+
+    return next(file for file in metadata.files("nvidia-cutlass") or () if file.name == "LICENSE.txt").read_binary()
+
+
 @cache
 def headers() -> Headers:
     from importlib import metadata  # It takes 20 ms, which a compile without CUTLASS is spared.

@@ -41,6 +41,9 @@ class Cutlass(Provider):
                 placed.append(group.given_to(self.name))
         return placed, misses
 
+    def notices(self) -> dict[str, bytes]:
+        return {"CUTLASS_LICENSE.txt": cutlass.licence()}
+
 
 def _why_not(anchor: Value, group: Group) -> str | None:
     match anchor.op:

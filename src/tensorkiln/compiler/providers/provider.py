@@ -29,6 +29,10 @@ class Provider:
         """The same groups, with its name on those that it has kernels for."""
         return groups, []
 
+    def notices(self) -> dict[str, bytes]:
+        """The licences of its code in the library, by the names of their files in the bundle."""
+        return {}
+
     def bundle_files(self, name: str) -> dict[str, bytes]:
         """What a C program needs beside the library of the model with this name, to run its subgraphs.
 
