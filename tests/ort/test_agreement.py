@@ -307,6 +307,8 @@ def test_a_descriptions_parts_can_be_keys_and_be_filled_in(plain):
 
 
 def test_errors_keep_neither_the_session_nor_the_compilers_graph():
+    import distributed  # noqa: F401  From then on, a copy of any error keeps its traceback.
+
     session = ort.InferenceSession(model("(float[] x, float[2] z) => (float[] y) { y = Concat<axis = 0>(x, z) }"))
     gc.disable()
     try:

@@ -6,7 +6,6 @@ compiled model relies on them. For each kind of such a feed the session compiles
 
 from __future__ import annotations
 
-import copy
 import threading
 import warnings
 from collections import Counter
@@ -81,7 +80,7 @@ class Variants:
     def model(self, variant: Variant) -> Model:
         """Raises InvalidGraph if the model is not valid with these shapes, or is not supported."""
         if isinstance(found := self._find(variant), errors.InvalidGraph):
-            raise copy.copy(found)
+            raise _without_traceback(found)
         return found
 
     def _needs_sizes(self, variant: Variant) -> bool:
@@ -102,8 +101,7 @@ class Variants:
         try:
             bundle = store.get_or_make(key_of(self._key, repr(variant)), lambda: self._compile(variant))
         except errors.InvalidGraph as refusal:
-            # A copy has no traceback, whose frames hold the whole graph.
-            return self._refusals.setdefault(variant, copy.copy(refusal))
+            return self._refusals.setdefault(variant, _without_traceback(refusal))
         if len(self._models) == _MOST_OPEN:
             del self._models[next(iter(self._models))]
         return self._models.setdefault(variant, Model(bundle, self._settings.threads))
@@ -132,6 +130,11 @@ class Variants:
             raise errors.Fail(
                 f"{self._source.beside} or its data has changed since the session was made; make a new one"
             )
+
+
+def _without_traceback(refusal: errors.InvalidGraph) -> errors.InvalidGraph:
+    """Its frames hold the whole graph. `copy.copy` would keep them in a process that has imported Dask."""
+    return type(refusal)(*refusal.args)
 
 
 def _bytes_of(array: Array) -> Array:
