@@ -180,6 +180,7 @@ def test_what_has_no_ascend_form_is_refused_by_name(what):
         ("model.onnx", {"emit": "source"}, "takes one operator and no model"),
         (DISPERSION, {"emit": "source", "precision": "half"}, "does not take the option precision"),
         (DISPERSION, {"emit": "source", "constants": {"x": np.ones(2)}}, "does not take the option constants"),
+        (operators.dispersion.bind(VECTOR, out=Input(("n",), "float16")), {"emit": "source"}, "takes no out="),
         (operators.dispersion.bind(Input(("n",), "bfloat16")), {"emit": "source"}, "x, which holds bfloat16"),
     ],
 )

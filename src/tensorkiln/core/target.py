@@ -149,7 +149,7 @@ class Target:
         The empty name covers every CPU.
         """
         if self.device:
-            return pattern in ("gpu", self.device)
+            return pattern == self.device or (pattern == "gpu" and self.device in DEVICES)
         is_tier = any(tier.tier == pattern and self.extends(tier) for tier in _TIERS[self.architecture])
         return is_tier or pattern in ("", self.architecture, self.platform)
 
@@ -233,7 +233,8 @@ DEVICES = {
 """The platforms that have a driver for each."""
 
 ASCEND = "ascend910b"
-"""It has no tiers and no `Target`, since no library is built for it."""
+ASCEND_TARGET = Target(ASCEND, "", ASCEND, (), (), vector_bytes=256, registers=0, device=ASCEND)
+"""For users' schedules alone, since no library is built for it."""
 ASCEND_TAKES = f'{ASCEND} takes one operator and no model: tk.compile(op.bind(...), target="{ASCEND}", emit="source")'
 
 
@@ -294,7 +295,7 @@ def find_target(name: str) -> Target:
 
 
 def check_target_pattern(pattern: str) -> None:
-    targets = [*TARGETS.values(), *GPU_TARGETS.values()]
+    targets = [*TARGETS.values(), ASCEND_TARGET, *GPU_TARGETS.values()]
     if not any(target.is_a(pattern) for target in targets):
         tiers = ", ".join([*dict.fromkeys(target.tier for target in targets), "gpu"])
         raise UnsupportedError(f"{pattern!r} is no target, architecture or instruction set, such as {tiers}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tensorkiln.core.dtypes import DType
 from tensorkiln.core.symbolic import Size, Symbol
 from tensorkiln.kernel.algorithm import Tensor
+from tensorkiln.kernel.schedule import Scheduler
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class TracedOperator:
     outputs: tuple[Port, ...]
     requirements: Mapping[Size, str]
     """Margins that must not be negative, each with what to say if it is."""
+    scheduler: Scheduler | None
 
     @property
     def dimensions(self) -> list[Symbol]:

@@ -110,8 +110,8 @@ class BoundOperator(OperatorSource):
 
     @cached_property
     def _standalone(self) -> Standalone:
-        if any(each.row_stride is not None for each in (*self._inputs.values(), *self._outs.values())):
-            raise UnsupportedError("this target takes only dense tensors, so no Input can have a row_stride")
+        if self._outs or any(each.row_stride is not None for each in self._inputs.values()):
+            raise UnsupportedError("this target has only dense tensors, so it takes no out= and no row_stride")
         values = Ports(self._inputs, {}, {}, passes_shapes=False).values(Graph())
         types = [values[name].type if name in values else None for name in self._names]
         return Standalone.trace(self._definition, types, self._attributes)

@@ -10,7 +10,6 @@ from tensorkiln.codegen.ascend.project import project_files
 from tensorkiln.compiler.options import OptionError, Options
 from tensorkiln.compiler.project import Project
 from tensorkiln.core.errors import ModelError, UnsupportedError
-from tensorkiln.core.progress import Progress
 from tensorkiln.core.target import ASCEND, ASCEND_TAKES
 from tensorkiln.frontend.custom import OperatorSource
 from tensorkiln.frontend.source import Source, default_name
@@ -23,25 +22,22 @@ _HONOURED = ("target", "emit", "name", "strict_math")
 """No rewrite changes rounding here, so `strict_math` always holds."""
 
 
-def build_project(source: Source, options: Options, progress: Progress | None = None) -> Project:
-    progress = progress or Progress()
+def build_project(source: Source, options: Options) -> Project:
     if not isinstance(source, OperatorSource) or options.emit != "source":
         raise OptionError(ASCEND_TAKES)
     for each in fields(options):
         if each.name not in _HONOURED and getattr(options, each.name) != getattr(Options(), each.name):
             raise OptionError(f"{ASCEND} does not take the option {each.name}")
     name = default_name(source) if options.name is None else options.name
-    with progress.phase("schedule"):
-        operator = source._trace()
-        if not operator.inputs:
-            raise UnsupportedError(f"{name}: an operator with no inputs has no Ascend form")
-        try:
-            forward = schedule_operator(operator)
-        except UnsupportedError as error:
-            raise UnsupportedError(f"{name}: {error}") from None
-        gradients = [_gradient(source, name, port.name) for port in operator.inputs]
+    operator = source._trace()
+    if not operator.inputs:
+        raise UnsupportedError(f"{name}: an operator with no inputs has no Ascend form")
+    try:
+        forward = schedule_operator(operator)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{name}: {error}") from None
+    gradients = [_gradient(source, name, port.name) for port in operator.inputs]
     files = project_files(name, forward, gradients)
-    progress.artifact("tiles.txt", lambda: files["tiles.txt"])
     return Project(name, tuple(map(_described, operator.inputs)), tuple(map(_described, operator.outputs)), files)
 
 

@@ -2,6 +2,7 @@
 
 A task is one tile of the result, which stays in L0C while slices of the depth pass through L1, L0A and L0B.
 Two of each tile fill those: 2 x 128 x 128 floats are L0C's 128 KiB, and the slice is as deep as L0A then allows.
+A user's schedule may ask for other lengths.
 """
 
 from __future__ import annotations
@@ -23,11 +24,10 @@ _OPERAND_BYTES = L0_OPERAND_BYTES // 2
 
 
 def schedule_product(nest: ProductNest) -> Phase:
-    program = Program()
-    program.share_out([*((axis, 1) for axis in nest.batch), (nest.row, _SIDE), (nest.column, _SIDE)], nest.has_terms)
-    rows, columns = program.ragged("rows", nest.row, _SIDE), program.ragged("columns", nest.column, _SIDE)
+    program, (height, width, slice_depth) = Program(), _tile_shape(nest)
+    program.share_out([*((axis, 1) for axis in nest.batch), (nest.row, height), (nest.column, width)], nest.has_terms)
+    rows, columns = program.ragged("rows", nest.row, height), program.ragged("columns", nest.column, width)
     *outer, along = nest.depth
-    slice_depth = _OPERAND_BYTES // _SIDE // nest.left.buffer.dtype.bytes
     sums = LocalBuffer("sums", Scope.CO1, _SIDE * _SIDE * F32.bytes)
     with program.producing("total", F32, sums) as total, ExitStack() as loops:
         for axis in outer:
@@ -46,6 +46,24 @@ def schedule_product(nest: ProductNest) -> Phase:
     program.emit(tiles.CopyProduct(target, View(total), round_up(rows, FRACTAL)))
     program.free(total)
     return program.finish(nest.name, tiles.Unit.CUBE)
+
+
+def _tile_shape(nest: ProductNest) -> tuple[int, int, int]:
+    """Its rows, its columns and a slice's depth."""
+    operand, cuts, lengths = _OPERAND_BYTES // nest.left.buffer.dtype.bytes, dict(nest.cuts), dict[Symbol, int]()
+
+    def choose(axis: Symbol, usual: int, most: int) -> None:
+        if cut := cuts.pop(axis, None):
+            cut.check(FRACTAL, most)
+        lengths[axis] = cut.length if cut else min(usual, most) // FRACTAL * FRACTAL
+
+    # A side that is left alone takes the room that the other leaves.
+    for axis in sorted((nest.row, nest.column), key=lambda axis: axis not in cuts):
+        choose(axis, _SIDE, min(operand // FRACTAL, _SIDE**2 // max(lengths.values(), default=FRACTAL)))
+    choose(nest.depth[-1], operand, operand // max(lengths.values()))
+    for cut in cuts.values():
+        cut.check(1, 1)
+    return lengths[nest.row], lengths[nest.column], lengths[nest.depth[-1]]
 
 
 def _stride(load: Load, axis: Symbol) -> Size:

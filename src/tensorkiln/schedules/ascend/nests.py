@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
 from tensorkiln.core.dtypes import F32
-from tensorkiln.core.indexing import stride_along
-from tensorkiln.core.symbolic import Size, Symbol, index, minimum, product
+from tensorkiln.core.symbolic import Size, Symbol, minimum, product
 from tensorkiln.kernel.algorithm import Reducer, extent_of
 from tensorkiln.kernel.expr import Expr, Load, Opcode, walk
+from tensorkiln.schedules.ascend.moves import Cuts
 
 Axes: TypeAlias = tuple[Symbol, ...]
 COMBINE = {Reducer.SUM: Opcode.ADD, Reducer.MAX: Opcode.MAX, Reducer.MIN: Opcode.MIN}
@@ -58,6 +57,7 @@ class VectorNest:
     swept: Axes
     formula: Expr
     target: Load
+    cuts: Cuts = field(default_factory=dict)
 
     @property
     def formulas(self) -> list[Expr]:
@@ -67,6 +67,20 @@ class VectorNest:
     def sweeps(self) -> list[Axes]:
         """The distinct ones. A tile spans the last axis of each."""
         return list(dict.fromkeys(filter(None, [*(fold.axes for fold in self.folds), self.swept])))
+
+    @property
+    def row_axes(self) -> Axes:
+        """Those that a tile's rows run along, in one sweep or another."""
+        if self.form == Form.COLUMNS:
+            return tuple(sweep[-1] for sweep in self.sweeps)
+        return self.kept[-1:] if self.form == Form.ROWS else self.kept[-2:-1]
+
+    @property
+    def column_axes(self) -> Axes:
+        return tuple(sweep[-1] for sweep in self.sweeps) if self.form == Form.ROWS else self.kept[-1:]
+
+    def cut_along(self, axes: Axes) -> int | None:
+        return next((self.cuts[axis].length for axis in axes if axis in self.cuts), None)
 
 
 @dataclass(frozen=True)
@@ -81,30 +95,12 @@ class ProductNest:
     left: Load
     right: Load
     target: Load
+    cuts: Cuts
 
     @property
     def has_terms(self) -> Size:
         """1 or 0."""
         return minimum(product(map(extent_of, self.depth)), 1)
-
-
-def fused(axes: Sequence[Symbol], formulas: Sequence[Expr], prefix: str) -> tuple[Axes, dict[Symbol, Size]]:
-    """One axis for each run of neighbours that all the formulas step through as one, and what the old ones become."""
-    sizes = {size for node in walk(*formulas) for size in node.sizes}
-
-    def continues(outer: Symbol, inner: Symbol, size: Size) -> bool:
-        stride = stride_along(size, inner)
-        return stride is not None and stride_along(size, outer) == stride * extent_of(inner)
-
-    runs: list[list[Symbol]] = []
-    for axis in axes:
-        if runs and all(continues(runs[-1][-1], axis, size) for size in sizes):
-            runs[-1].append(axis)
-        else:
-            runs.append([axis])
-    merged = tuple(index(f"{prefix}{number}", product(map(extent_of, run))) for number, run in enumerate(runs))
-    values: dict[Symbol, Size] = dict.fromkeys(axes, 0)
-    return merged, values | {run[-1]: axis for run, axis in zip(runs, merged, strict=True)}
 
 
 def loads_in(*formulas: Expr) -> list[Load]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tensorkiln.core.symbolic import Size, at_most, index, product
 from tensorkiln.kernel.algorithm import extent_of
 from tensorkiln.kernel.expr import Expr, Load, apply, substitute, transform
+from tensorkiln.schedules.ascend.moves import moved
 from tensorkiln.schedules.ascend.nests import COMBINE, Fold, Form, Total, VectorNest
 
 PARTS = 48
@@ -30,12 +31,13 @@ def with_partial_totals(nest: VectorNest, new_place: Callable[[Size], Load]) -> 
             continue
         length, place = extent_of(fold.axes[0]) // PARTS, new_place(part)
         own = _stretch(fold, part * length, length)
-        nests.append(VectorNest(f"{nest.name}.parts", Form.ROWS, (part,), (own,), (), Total(0), place))
+        cuts = moved(nest.cuts, zip(fold.axes, own.axes, strict=True))
+        nests.append(VectorNest(f"{nest.name}.parts", Form.ROWS, (part,), (own,), (), Total(0), place, cuts))
         totals[Total(number)] = apply(COMBINE[fold.reducer], Total(len(folds)), Total(len(folds) + 1))
         folds.append(Fold(fold.reducer, (over_parts,), substitute(place, {part: over_parts})))
         folds.append(_stretch(fold, PARTS * length, extent_of(fold.axes[0]) % PARTS))
     formula = transform(nest.formula, lambda node: totals.get(node, node))
-    return [*nests, replace(nest, folds=tuple(folds), formula=formula)]
+    return [*nests, replace(nest, folds=tuple(folds), formula=formula, cuts={} if nests else nest.cuts)]
 
 
 def _stretch(fold: Fold, start: Size, length: Size) -> Fold:

@@ -2,26 +2,29 @@
 
 Cube and vector cores meet only in global memory, so a product is stored, and so is an operand that it cannot read
 as it lies. A reduction is folded into its reader if each task then needs totals of its own, as in a softmax.
-A stage with guards, such as a padded copy, is stored in pieces. All else is inlined.
+A stage with guards, such as a padded copy, is stored in pieces. One that the user's schedule speaks of is stored too.
+All else is inlined.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from tensorkiln.core.dtypes import F16, F32
 from tensorkiln.core.indexing import flatten, stride_along
 from tensorkiln.core.symbolic import Shape, Size, Symbol, index, product, round_up
 from tensorkiln.core.traversal import postorder
-from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, define, extent_of, reads, tensors_behind
+from tensorkiln.kernel.algorithm import Reducer, Stage, Tensor, axes_of, define, extent_of, reads, tensors_behind
 from tensorkiln.kernel.expr import Expr, Load, Read, constant, substitute, transform
 from tensorkiln.kernel.statements import Buffer
 from tensorkiln.kernel.traced import TracedOperator
 from tensorkiln.schedules.ascend.chip import FRACTAL, NoAscendForm
 from tensorkiln.schedules.ascend.formulas import in_floats
-from tensorkiln.schedules.ascend.nests import COMBINE, Axes, Fold, Form, ProductNest, Total, VectorNest, fused, loads_in
+from tensorkiln.schedules.ascend.fusing import fused_product, fused_vector
+from tensorkiln.schedules.ascend.moves import Cuts, moved, scheduled_stages
+from tensorkiln.schedules.ascend.nests import COMBINE, Axes, Fold, Form, ProductNest, Total, VectorNest
 from tensorkiln.schedules.ascend.partial_totals import PARTS, with_partial_totals
 from tensorkiln.schedules.ascend.pieces import Piece, has_guards, without_guards
 from tensorkiln.schedules.ascend.products import Factors, as_product, is_matrix
@@ -54,10 +57,13 @@ class Partition:
         self._places = {port.tensor: place for port, place in zip(operator.inputs, places, strict=False)}
         tensors = tensors_behind(*(port.tensor for port in operator.outputs))
         results = {_original(port.tensor) for port in operator.outputs}
-        for stage in [self._checked(tensor) for tensor in tensors if tensor not in self._places]:
+        stages = [self._checked(tensor) for tensor in tensors if tensor not in self._places]
+        self._scheduled = scheduled_stages(operator)
+        wanted = self._scheduled.keys() & {source for stage in stages for source in stage.sources}
+        for stage in stages:
             if stage.reducer == Reducer.SUM and 0 not in map(extent_of, stage.reduced):
                 self._store_if_product(stage)
-            elif not stage.reducer and stage not in results and has_guards(stage.body):
+            if stage in wanted or (not stage.reducer and stage not in results and has_guards(stage.body)):
                 self._stored(Read(F32, stage, stage.axes))
         for port, place in zip(operator.outputs, places[len(operator.inputs) :], strict=True):
             self._compute(port.tensor, place)
@@ -106,10 +112,19 @@ class Partition:
 
     def _compute(self, tensor: Tensor, place: _Place) -> None:
         axes, indices = _loops(tensor.shape, "at")
+        cuts = {} if tensor in self._places else self._cuts_of(tensor)
         for piece in without_guards(tensor.name, Piece(axes, tuple(indices), self._inlined(tensor[indices]))):
-            self._add_nest(tensor.name, piece.axes, in_floats(piece.formula), place.load(piece.indices))
+            own = {**cuts, **moved(cuts, zip(axes, piece.axes, strict=True))}
+            self._add_nest(tensor.name, piece.axes, in_floats(piece.formula), place.load(piece.indices), own)
 
-    def _add_nest(self, name: str, axes: Axes, formula: Expr, target: Load) -> None:
+    def _cuts_of(self, stage: Tensor) -> Cuts:
+        """Along the axes that `_loops` gives it."""
+        if not isinstance(stage, Stage) or stage not in self._scheduled:
+            return {}
+        loops = axes_of(stage.shape, "at") + axes_of([*map(extent_of, stage.reduced)], "term")
+        return moved(self._scheduled[stage], zip(stage.axes + stage.reduced, loops, strict=True))
+
+    def _add_nest(self, name: str, axes: Axes, formula: Expr, target: Load, cuts: Cuts) -> None:
         form, kept = self._choose_form(formula, axes)
         folds: list[Fold] = []
         totals: dict[Expr, Expr] = {}
@@ -131,7 +146,7 @@ class Partition:
 
         formula = transform(formula, resolve)
         swept = tuple(axis for axis in axes if axis not in kept)
-        nest = _fuse_axes(VectorNest(name, form, kept, (*folds,), swept, formula, target))
+        nest = fused_vector(VectorNest(name, form, kept, (*folds,), swept, formula, target, cuts))
         if kept:
             self.nests.append(nest)
         else:
@@ -173,12 +188,9 @@ class Partition:
         order = [indices.index(axis) for axis in (*batch, row, column)]
         shape = (*map(extent_of, (*batch, row)), round_up(extent_of(column), FRACTAL))
         place = self._places[stage] = self._new_place(order, shape)
-        loads = [left, right, place.load(indices)]
-        (*outer, row), along_rows = fused([*batch, row], loads, "i")
-        terms, along_terms = fused(depth, loads, "k")
-        (column,), along_columns = fused([column], loads, "j")
-        left, right, target = (_substituted(load, along_rows | along_terms | along_columns) for load in loads)
-        self.nests.append(nest := ProductNest(stage.name, (*outer,), row, column, terms, left, right, target))
+        target, cuts = place.load(indices), self._cuts_of(stage)
+        nest = fused_product(ProductNest(stage.name, (*batch,), row, column, (*depth,), left, right, target, cuts))
+        self.nests.append(nest)
         if nest.has_terms != 1:
             # The cube unit does nothing with no terms, as in the gradient for weights over an empty batch.
             at = index("i0", place.buffer.size * (1 - nest.has_terms))
@@ -231,23 +243,3 @@ def _term(stage: Stage, indices: Sequence[Size]) -> tuple[Axes, Expr]:
 
 def _is_consecutive(offset: Size, axes: Sequence[Symbol]) -> bool:
     return any(stride_along(offset, axis) == 1 for axis in axes)
-
-
-def _substituted(load: Load, values: dict[Symbol, Size]) -> Load:
-    result = substitute(load, values)
-    assert isinstance(result, Load)
-    return result
-
-
-def _fuse_axes(nest: VectorNest) -> VectorNest:
-    """Sweeps of equal extents get the same axes, so that they can share their loops and their values."""
-    kept, values = fused(nest.kept, [*nest.formulas, nest.target], "i")
-    folds = []
-    for fold in nest.folds:
-        offsets = [node.offset for node in loads_in(fold.term)]
-        consecutive = {axis: sum(stride_along(offset, axis) == 1 for offset in offsets) for axis in fold.axes}
-        axes, own = fused(sorted(fold.axes, key=consecutive.__getitem__), [fold.term], "j")
-        folds.append(Fold(fold.reducer, axes, substitute(fold.term, values | own)))
-    swept, own = fused(nest.swept, [nest.formula, nest.target], "j")
-    formula, target = substitute(nest.formula, values | own), _substituted(nest.target, values | own)
-    return replace(nest, kept=kept, folds=(*folds,), swept=swept, formula=formula, target=target)

@@ -10,9 +10,11 @@ from itertools import groupby
 from tensorkiln.core.dtypes import BOOL
 from tensorkiln.core.indexing import flatten, stride_along
 from tensorkiln.core.symbolic import Size, Symbol, ceil_div, largest, maximum, minimum, product, round_up
+from tensorkiln.core.target import ASCEND
 from tensorkiln.kernel.algorithm import extent_of
 from tensorkiln.kernel.builtins import Builtin
 from tensorkiln.kernel.expr import Constant, Expr, Load, Opcode, Operation, walk
+from tensorkiln.kernel.schedule import ScheduleError
 from tensorkiln.schedules.ascend import tiles
 from tensorkiln.schedules.ascend.accumulators import Accumulator, reduce_rows
 from tensorkiln.schedules.ascend.barriers import with_barriers
@@ -51,16 +53,35 @@ def _fitted(nest: VectorNest, is_resident: bool, is_wanted: Size = 1) -> tuple[P
         phase = with_reused_temporaries(_Scheduler(nest, capacity, is_resident, wanted).phase())
         if phase.local_bytes <= UNIFIED_BUFFER_BYTES:
             assert sum(buffer.copies for buffer in phase.buffers) <= MOST_BUFFERS
+            _check_cuts(nest, capacity)
             return with_barriers(phase), capacity
         estimate = capacity * UNIFIED_BUFFER_BYTES // phase.local_bytes // REPEAT * REPEAT
         capacity = estimate if capacity == LEAST_ELEMENTS else max(estimate, LEAST_ELEMENTS)
     raise NoAscendForm(f"{nest.name}, which needs more values at a time than the unified buffer holds,")
 
 
+def _check_cuts(nest: VectorNest, capacity: int) -> None:
+    most_rows = gathered_rows(capacity) if _gathers(nest) else MOST_ROWS
+    for axis, cut in nest.cuts.items():
+        if cut.is_parallel and axis not in nest.kept:
+            raise ScheduleError(f"on {ASCEND}, {cut.loop} cannot be parallel, since one core has the totals along it")
+        if axis not in nest.column_axes:
+            cut.check(1, most_rows if axis in nest.row_axes else 1)
+        elif _gathers(nest):
+            cut.check(GATHERED_PITCH, GATHERED_PITCH)
+        else:
+            cut.check(LEAST_PITCH, _widest(nest, capacity))
+
+
+def _widest(nest: VectorNest, capacity: int) -> int:
+    """The largest pitch that leaves room for the rows that a user's schedule asks for."""
+    return capacity // min(nest.cut_along(nest.row_axes) or 1, MOST_ROWS) // LEAST_PITCH * LEAST_PITCH
+
+
 def _fits(nest: VectorNest, capacity: int) -> Size:
     """1 if a row is neither empty nor longer than a tile, and otherwise 0."""
     length = extent_of(nest.sweeps[0][0])
-    return _clamp(minimum(length, capacity + 1 - length), 0, 1)
+    return _clamp(minimum(length, (nest.cut_along(nest.column_axes) or _widest(nest, capacity)) + 1 - length), 0, 1)
 
 
 def _clamp(size: Size, low: int, high: int) -> Size:
@@ -91,20 +112,21 @@ class _Scheduler:
         """The pitch for each axis that columns run along, and the rows. Tiles shrink so that every core gets one."""
         nest, program = self._nest, self._program
         share = ceil_div(product(map(extent_of, nest.kept)), VECTOR_CORES)
-        if nest.form == Form.ROWS:
-            widths, widest = {sweep[-1]: extent_of(sweep[-1]) for sweep in nest.sweeps}, capacity
-        else:
-            share = maximum(share, _LEAST_SHARE if nest.form == Form.MAP else REPEAT)
-            widths = {axis: minimum(extent_of(axis), share) for axis in nest.kept[-1:]}
-            widest = capacity if nest.form == Form.MAP else _WIDEST_COLUMNS
+        rows, widest = nest.cut_along(nest.row_axes), _widest(nest, capacity)
         if _gathers(nest):
-            return dict.fromkeys(widths, GATHERED_PITCH), gathered_rows(capacity)
+            return dict.fromkeys(nest.column_axes, GATHERED_PITCH), rows or gathered_rows(capacity)
+        widths = {axis: extent_of(axis) for axis in nest.column_axes}
+        if nest.form != Form.ROWS:
+            share = maximum(share, _LEAST_SHARE if nest.form == Form.MAP else REPEAT)
+            widths = {axis: minimum(width, share) for axis, width in widths.items()}
+            widest = widest if nest.form == Form.MAP else min(widest, _WIDEST_COLUMNS)
         pitches = {
-            axis: program.parameter("pitch", _clamp(round_up(width, LEAST_PITCH), LEAST_PITCH, widest))
+            axis: nest.cut_along((axis,))
+            or program.parameter("pitch", _clamp(round_up(width, LEAST_PITCH), LEAST_PITCH, widest))
             for axis, width in widths.items()
         }
-        if nest.form != Form.COLUMNS and len(nest.kept) < (2 if nest.form == Form.MAP else 1):
-            return pitches, 1
+        if rows or not nest.row_axes:
+            return pitches, rows or 1
         pitch = largest(pitches.values())
         wanted = {Form.MAP: share // pitch, Form.ROWS: share, Form.COLUMNS: MOST_ROWS}[nest.form]
         return pitches, program.parameter("height", _clamp(minimum(capacity // pitch, wanted), 1, MOST_ROWS))
