@@ -22,6 +22,8 @@ from tensorkiln.codegen.cpu.shuffles import (
     covering_loads,
     is_worth_shuffling,
     lane_pattern,
+    paired_bytes,
+    phase_among,
     shuffled,
     shuffled_bytes,
 )
@@ -98,6 +100,8 @@ class ValuePrinter:
         self._lanes: Lanes | None = None
         self.shared_loads = SharedLoads(scopes)
         self._known: ChainMap[Expr, str] = ChainMap()
+        self._stored: Sequence[Expr] = ()
+        """The values of the stores that are being printed."""
         self.transposed: dict[Load, str] = {}
         """The vectors that the loop around has loaded already."""
         self.private: set[Buffer] = set()
@@ -123,7 +127,7 @@ class ValuePrinter:
 
     def store(self, store: Store, lanes: Lanes | None) -> None:
         self._use(lanes)
-        planes = store.by_plane()
+        planes, self._stored = store.by_plane(), [store.value]
         for later in planes[1:]:
             self._value(later.value)  # It may read what an earlier plane overwrites.
         for plane in planes:
@@ -139,13 +143,15 @@ class ValuePrinter:
     def store_interleaved(self, stores: Sequence[Store], lanes: Lanes) -> None:
         """Strided stores to neighbouring elements, which between them leave no gap."""
         self._use(lanes)
-        buffer, count, values = stores[0].buffer, len(stores), [self._as_stored(store.value) for store in stores]
-        for start in range(0, count * lanes.width, lanes.width):
-            picks = [(place % count, place // count) for place in range(start, start + lanes.width)]
-            address = "&" + self._element(buffer, lanes.first(stores[0].offset) + start)
-            self._scopes.line(
-                f"TK_STORE({self._memory_type(buffer.dtype)}, {address}, {shuffled(values, lanes.width, picks)});"
-            )
+        buffer, count, self._stored = stores[0].buffer, len(stores), [store.value for store in stores]
+        kind, width, values = self._memory_type(buffer.dtype), lanes.width, list(map(self._as_stored, self._stored))
+        if buffer.dtype.bytes == 1 and width >= WORD_SHUFFLE_LANES:
+            kind, width = f"u16x{width // 2}", width // 2
+            values = [self._define(kind, words) for words in paired_bytes(values, kind)]
+        for number in range(count):
+            picks = [(place % count, place // count) for place in range(number * width, (number + 1) * width)]
+            address = "&" + self._element(buffer, lanes.first(stores[0].offset) + number * lanes.width)
+            self._scopes.line(f"TK_STORE({kind}, {address}, {shuffled(values, width, picks)});")
         self.forget()
 
     def _as_stored(self, value: Expr) -> str:
@@ -341,13 +347,12 @@ class ValuePrinter:
             starts = list(range(0, pattern[1] * width, width))
             # A load that starts at a lane which counts ends in the padding. The others are not used.
             places = [minimum(start, pattern[1] * maximum(lanes.count - 1, 0)) for start in starts]
-        elif (
-            stride == pattern[1] > 1
-            and (is_own or load.buffer.size % stride == 0)
-            and isinstance(phase := first % stride, int)
-        ):
-            # The other phases share these.
-            places = starts = [start - phase for start in range(0, pattern[1] * width, width)]
+        elif stride == pattern[1] > 1:
+            phase: Size | None = first % stride
+            if not ((is_own or load.buffer.size % stride == 0) and isinstance(phase, int)):
+                phase = phase_among(load, pattern[1], self._stored)
+            if isinstance(phase, int):  # The other phases share these.
+                places = starts = [start - phase for start in range(0, pattern[1] * width, width)]
         kind = f"{self._memory_type(load.dtype).partition('x')[0]}x{width}"
         vectors = [f"TK_LOAD({kind}, &{self._element(load.buffer, first + place)})" for place in places]
         picks = [next((n, at - start) for n, start in enumerate(starts) if at < start + width) for at in pattern]

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorkiln.core.indexing import evaluate_over, stride_along
 from tensorkiln.core.symbolic import Size, Substitution, Symbol, symbols_of
+from tensorkiln.kernel.expr import Application, Expr, Load, walk
 from tensorkiln.kernel.statements import Block, For, LoopKind, Statement, Store, loads_in
 
 MOST_VECTORS = 4
@@ -56,6 +57,23 @@ def shuffled_bytes(vectors: Sequence[str], kind: str, picks: Sequence[tuple[int,
     picked = shuffled(pairs, lanes, [(number // 2, number % 2 * half + lane // 2) for number, lane in picks])
     shifts = ", ".join(str(lane % 2 * 8) for _, lane in picks)
     return f"__builtin_convertvector({picked} >> (u16x{lanes}){{{shifts}}}, {kind})"
+
+
+def paired_bytes(vectors: Sequence[str], kind: str) -> list[str]:
+    """Vectors of 16-bit words that interleave to the same bytes as these do. A lane of each serves two of theirs."""
+    low = [f"({kind}){vector} {move}" for move in ("& 255", ">> 8") for vector in vectors]
+    high = [f"({kind}){vector} {move}" for move in ("<< 8", "& 0xFF00") for vector in vectors]
+    return [f"({first}) | ({second})" for first, second in zip(low[::2], high[1::2], strict=True)]
+
+
+def phase_among(load: Load, stride: int, values: Sequence[Expr]) -> int | None:
+    """The load's place in a run of `stride` elements, if the values are sure to load both ends of that run."""
+    sure = walk(*values, enter=lambda node: isinstance(node, Application))
+    distances = {x.offset - load.offset for x in sure if isinstance(x, Load) and x.buffer is load.buffer}
+    if not (known := [distance for distance in distances if isinstance(distance, int)]) or min(known) > 0:
+        return None
+    phase = -min(known) % stride
+    return phase if stride - 1 - phase <= max(known) else None
 
 
 def _shuffle(first: str, second: str, places: Sequence[int]) -> str:
