@@ -122,11 +122,17 @@ class Expr:
     def __invert__(self) -> Expr:
         return Expr(~_bits(self)[0])
 
-    def __lshift__(self, count: int) -> Expr:
+    def __lshift__(self, count: Operand) -> Expr:
         return _shifted(operator.lshift, self, count)
 
-    def __rshift__(self, count: int) -> Expr:
+    def __rlshift__(self, other: Operand) -> Expr:
+        return _shifted(operator.lshift, other, self)
+
+    def __rshift__(self, count: Operand) -> Expr:
         return _shifted(operator.rshift, self, count)
+
+    def __rrshift__(self, other: Operand) -> Expr:
+        return _shifted(operator.rshift, other, self)
 
     def __index__(self) -> int:
         return self._node if isinstance(self._node, int) else self._unknown()
@@ -228,11 +234,20 @@ def _bits(*operands: object) -> list[ir.Expr]:
     return typed
 
 
-def _shifted(shift: Callable[[ir.Expr, int], ir.Expr], x: Expr, count: int) -> Expr:
-    (value,) = _bits(Expr(numbers(x)[0]))
-    if not (isinstance(count, int) and 0 <= count < value.dtype.bits):
-        raise ModelError(f"a shift of {value.dtype.value} must be by an int from 0 to {value.dtype.bits - 1}")
-    return Expr(shift(value, count))
+def _shifted(shift: Callable[[ir.Expr, ir.Operand], ir.Expr], x: Operand, count: Operand) -> Expr:
+    """As in NumPy, a computed count that is negative or too large shifts out every bit. An index widens nothing."""
+    places = size_of(count)
+    if isinstance(x, Expr) and places is not None:
+        (value,), (by,) = _bits(Expr(numbers(x)[0])), values(count)
+    else:
+        value, by = _bits(*map(Expr, numbers(x, count)))
+    last = value.dtype.bits - 1
+    if places is not None and at_most(0, places) and at_most(places, last):
+        return Expr(shift(value, places if isinstance(places, int) else by.cast(value.dtype)))
+    if isinstance(places, int):
+        raise ModelError(f"a shift of {value.dtype.value} must be by an int from 0 to {last}")
+    is_within = (by >= 0) & (by <= last)
+    return Expr(ir.select(is_within, shift(value, by.cast(value.dtype) & last), shift(shift(value, last), 1)))
 
 
 def _arithmetic(apply: Callable[[Any, Any], Any], a: Operand, b: Operand) -> Expr:
