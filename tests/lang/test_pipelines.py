@@ -89,12 +89,23 @@ def pipeline(language, image, seed):
             (x + y) % 2 == 0, source[y, x, *c] * 3, other[y, x, *(2 - at if turn else at for at in c)] >> 1
         )
 
+    def search(source):
+        edge, offsets, (height, width) = extended(source), rng.choice([(3, 3), (2, 5)]), source.shape[:2]
+        error = language.stage(
+            lambda j, i, y, x, *c: edge[y, x, *c] ^ edge[y + j - 2, x - i, *c],
+            (*offsets, height + 2, width + 1, *channels),
+        )
+        return lambda y, x, *c: language.sum(
+            lambda j, i: error[j, i, y, x + 1, *c] * error[j, i, y + 2, x, *c], offsets
+        )
+
     def table(source):
         curve = language.stage(lambda n: (n * n).astype(dtype), (32,))
         return lambda *i: curve[source[i] & 31] + source[i]
 
+    kinds = [stencil, stencil, stencil, window, weighted, detail, mosaic, search, table]
     for _ in range(rng.randint(2, 5)):
-        kind, other = rng.choice([stencil, stencil, stencil, window, weighted, detail, mosaic, table]), rng.choice(made)
+        kind, other = rng.choice(kinds), rng.choice(made)
         formula = kind(made[-1])
         made.append(language.stage(lambda *i, formula=formula, other=other: formula(*i) - other[i], image.shape))
     return made[-1]

@@ -61,7 +61,60 @@ def counted_in_numpy(image, _):
     return np.stack([np.bincount(image[..., c].ravel(), minlength=256)[9:108] for c in range(3)])
 
 
+def resized(image, _):
+    """Each column has its own place and its own weights."""
+    first = lang.stage(lambda x: (x * 0.75).astype("int32"), shape=image.shape[1:2])
+    weights = lang.stage(lambda x, k: ((x * x + k) % 7).astype("int32"), shape=(image.shape[1], 5))
+    return lang.stage(lambda y, x, c: lang.sum(lambda k: weights[x, k] * image[y, first[x] + k, c]))
+
+
+def resized_in_numpy(image, _):
+    x = np.arange(image.shape[1])
+    return sum(((x * x + k) % 7)[:, None] * image.take(3 * x // 4 + k, 1, mode="clip") for k in range(5))
+
+
+def matched(image, _):
+    """A search, whose total of weights is the same for all channels."""
+    edge = lang.extend(image, "edge")
+    error = lang.stage(lambda j, i, y, x: edge[y, x, 0].astype("int32") ^ edge[y + j - 1, x + i - 1, 1])
+    down = lang.stage(lambda j, i, y, x: sum(error[j, i, y + k, x] for k in (-1, 0, 1)))
+    weight = lang.stage(lambda j, i, y, x: sum(down[j, i, y, x + k] for k in (-1, 0, 1)))
+
+    def pixel(y, x, c):
+        total = lang.sum(lambda j, i: weight[j, i, y, x] * edge[y + j - 1, x + i - 1, c], (3, 4))
+        return total - lang.sum(lambda j, i: weight[j, i, y, x], (3, 4))
+
+    return lang.stage(pixel, shape=image.shape)
+
+
+def matched_in_numpy(image, _):
+    edge = np.pad(image, ((3, 3), (3, 3), (0, 0)), "edge").astype(np.int32)
+
+    def moved(j, i):
+        return edge[3 + j :, 3 + i :][: image.shape[0], : image.shape[1]]
+
+    def weight(j, i):
+        return sum(moved(v - 1, u - 1)[..., :1] ^ moved(v + j - 2, u + i - 2)[..., 1:2] for v, u in np.ndindex(3, 3))
+
+    return sum(weight(j, i) * (moved(j - 1, i - 1) - 1) for j, i in np.ndindex(3, 4))
+
+
+def through_planes(image, _):
+    planes = lang.stage(lambda c, y, x: image[y, x, c] // 3 + image[y, x, 1] // 2)
+    return lang.stage(lambda y, x, c: planes[2 - c, y, x] ^ planes[c, y, image.shape[1] - 1 - x], shape=image.shape)
+
+
+def through_planes_in_numpy(image, _):
+    mixed = image // 3 + image[..., 1:2] // 2
+    return mixed[..., ::-1] ^ mixed[:, ::-1]
+
+
 CASES = {
+    resized: resized_in_numpy,
+    matched: matched_in_numpy,
+    through_planes: through_planes_in_numpy,
+    (lambda a, _: lang.stage(lambda c, y, x: a[y, x, c] + a[y, x, 0])): lambda a, _: np.moveaxis(a + a[..., :1], 2, 0),
+    (lambda a, _: lang.stage(lambda c: lang.sum(lambda y, x: a[y, x, c].astype("int32")))): lambda a, _: a.sum((0, 1)),
     halved: halved_in_numpy,
     filtered: filtered_in_numpy,
     looked_up: looked_up_in_numpy,
@@ -83,6 +136,43 @@ def test_interleaved_pixels(target):
             sizes = {HEIGHT: height, WIDTH: width, ENTRIES: entries}
             got = kernel(dict(zip(algorithm.parameters, arrays, strict=True)), sizes)
             np.testing.assert_array_equal(got, expected(*arrays), err_msg=f"{expected} at {sizes}")
+
+
+def test_a_search_computes_its_stages_for_one_offset_at_a_time():
+    nests = loop_nests(lang.operator(matched).bind(lang.Input(("h", "w", 3), "uint8"), lang.Input((1,))))
+    assert re.search(r"for \S+\.j < 3:\s+for \S+\.i < 4:\s+(scope:\s+)?allocate", nests)
+
+
+def test_planes_that_become_a_pixels_channels_are_specialised_on():
+    seen = []
+
+    @lang.operator
+    def interleaved(planes):
+        seen.append(planes.shape[0])
+        return lang.stage(lambda y, x, c: planes[c, y, x])
+
+    for shape in ((3, 5, 131), (4, 2, 64), (9, 2, 64)):
+        planes = RNG.integers(0, 256, shape, np.uint8)
+        np.testing.assert_array_equal(interleaved(planes), np.moveaxis(planes, 0, 2))
+    assert {size for size in seen if isinstance(size, int)} == {3, 4}
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint32", "int64"])
+def test_shifts_by_a_computed_count(dtype):
+    def formulas(a, count, i):
+        return a << count, a >> count, 3 << count, a >> 2 * (i % 4), a << i
+
+    @lang.operator
+    def each(a, counts):
+        def element(n, i):
+            shifted = formulas(a[i], counts[i], i)
+            assert {value.dtype for value in shifted} == {np.dtype(dtype)}
+            return sum(lang.select(n == number, value, 0) for number, value in enumerate(shifted))
+
+        return lang.stage(element, shape=(5, *a.shape))
+
+    a, counts = RNG.integers(-(2**62), 2**62, 100).astype(dtype), np.arange(-10, 90).astype(dtype)
+    np.testing.assert_array_equal(each(a, counts), formulas(a, counts, np.arange(100, dtype=dtype)))
 
 
 def test_a_sum_by_key_is_one_pass():

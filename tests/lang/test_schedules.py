@@ -7,6 +7,7 @@ import pytest
 
 import tensorkiln as tk
 from lang.definitions import CASES, SIZES, blur, matmul, moments, tensors
+from lang.nests import loop_nests
 from property_tests import seeds
 from tensorkiln import lang
 
@@ -151,6 +152,42 @@ def test_the_last_schedule_that_fits_the_target_applies():
 def test_an_illegal_schedule_is_refused_with_the_reason(schedule, message):
     with pytest.raises(lang.ScheduleError, match=re.escape(message)):
         blur.with_schedule(schedule)(np.ones((4, 4), np.float32))
+
+
+@lang.operator
+def narrow_product(a, b):
+    return lang.stage(lambda i, j: lang.sum(lambda k: a[i, k].astype("int32") * b[k, j].astype("int32")), name="c")
+
+
+def dot_products_over_panels(s):
+    c = s["c"].split("i", "rows", "row", 3).split("j", "panel", "column", 2 * s.lanes).vectorize("column")
+    c.reorder("panel", "rows", "row", "column").parallel("panel").unroll("row", "column")
+    s["c.sum"].dot_product().split("k", "pairs", "k", 2).unroll("k")
+    s["c.sum.right"].compute_at(c, "panel").vectorize("j")
+
+
+@pytest.mark.parametrize("dtypes", [("uint8", "int8"), ("int16", "int8")])
+def test_a_schedule_can_ask_for_dot_products_and_place_their_words(dtypes):
+    product, rng = narrow_product.with_schedule(dot_products_over_panels), np.random.default_rng(0)
+    bound = product.bind(lang.Input(("m", "k"), dtypes[0]), lang.Input(("k", "n"), dtypes[1]))
+    for target in ("x86_64-linux:avx2", "aarch64-linux", "cortex-m4"):
+        assert "dot(" in loop_nests(bound, target)
+    for m, k, n in ((1, 1, 1), (2, 0, 3), (13, 67, 70)):
+        a, b = (rng.integers(0, 1 << 16, shape).astype(t) for shape, t in zip(((m, k), (k, n)), dtypes, strict=True))
+        np.testing.assert_array_equal(product(a, b), a.astype(np.int32) @ b.astype(np.int32))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "dtype", "message"),
+    [
+        (lambda s: s["c.sum"].dot_product(), "int32", "c.sum is no dot product"),
+        (lambda s: s["c"].dot_product(), "int8", "c is no dot product"),
+        (lambda s: (s["c"].vectorize("i"), s["c.sum"].dot_product()), "int8", "c must be vectorized along j by"),
+    ],
+)
+def test_dot_products_that_cannot_be_made_are_refused(schedule, dtype, message):
+    with pytest.raises(lang.ScheduleError, match=message):
+        narrow_product.with_schedule(schedule)(*np.ones((2, 4, 4), dtype))
 
 
 def test_a_reduction_cannot_be_parallel():

@@ -31,7 +31,7 @@ from tensorkiln.codegen.operations import integer_division, scalar_operation, ve
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.core.dtypes import BOOL, F32, F64, I32, I64, DType
 from tensorkiln.core.indexing import coarse_margin, stride_along
-from tensorkiln.core.symbolic import Size, Substitution, Symbol, lowest, maximum, minimum, symbols_of
+from tensorkiln.core.symbolic import Size, Substitution, Symbol, maximum, minimum, product, symbols_of
 from tensorkiln.kernel.builtins import Builtin, spelled_out
 from tensorkiln.kernel.expr import (
     Case,
@@ -429,12 +429,12 @@ class ValuePrinter:
             return None
         load, offsets = parts
         address = "&" + self._element(load.buffer, load.offset)
+        if (has_elements := product(minimum(at.high + 1, 1) for at in node.chain[0])) != 1:
+            # With a branch, gathers at the same offsets could not share the moves of those out of their lanes.
+            address = f"({self._scopes.size(has_elements)} ? {address} : (const {load.dtype.c_name} *)tk_zeros)"
+            offsets &= Index(-has_elements).cast(offsets.dtype)
         how = "LOOK_UP" if is_table_of_bytes(load, offsets) and lanes.width == 16 else "GATHER"
-        kind = self._memory_type(load.dtype)
-        text = f"TK_{how}({kind}, {address}, {self._vector(offsets)})"
-        if tests := [f"{self._scopes.size(at.high)} >= 0" for at in node.chain[0] if lowest(at.high) < 0]:
-            text = f"({' && '.join(tests)} ? {text} : ({kind}){{0}})"
-        return self._as_loaded(node, text)
+        return self._as_loaded(node, f"TK_{how}({self._memory_type(load.dtype)}, {address}, {self._vector(offsets)})")
 
     def _look_up_lanes(self, node: Lookup) -> str:
         """The positions are computed as vectors, and only the loads go lane by lane."""

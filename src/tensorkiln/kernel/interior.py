@@ -171,9 +171,8 @@ class _Interior:
         return stores and [self._store(store) for store in stores]
 
     def prefetches(self, stores: list[Store], first: Size, lanes: int) -> Iterator[Statement]:
-        """For each whole tensor that the vector at `first` streams through, from the furthest row that it touches."""
-        places = [Load(store.buffer.dtype, store.buffer, store.offset) for store in stores]
-        places += (x for x in walk(*(store.value for store in stores), enter=_is_direct) if isinstance(x, Load))
+        """For each whole tensor that the vector at `first` streams through, from the furthest row that it loads."""
+        places = (x for x in walk(*(store.value for store in stores), enter=_is_direct) if isinstance(x, Load))
         moving = (place for place in places if self._variable in place.symbols and not place.buffer.is_padded)
         furthest = {x.buffer: x.offset for x in sorted(moving, key=lambda place: self._likely.middle(place.offset))}
         for buffer, offset in furthest.items():

@@ -27,19 +27,19 @@ class _SideBySide(TupleReducer):
 
 
 def terms_at(total: Stage, like: Stage) -> Expr:
-    """A reduction's term, in the axes of another with the same extents."""
-    return substitute(total.body, dict(zip(total.axes + total.reduced, like.axes + like.reduced, strict=True)))
+    """A reduction's term, in the axes of another with the same extents, which may have more at the end."""
+    axes = like.axes[: len(total.axes)] + like.reduced
+    return substitute(total.body, dict(zip(total.axes + total.reduced, axes, strict=True)))
 
 
 def in_one_pass(reader: Stage, totals: Sequence[Stage]) -> Stage:
-    """A stage that reads reductions of one type and shape element for element, with those as one of tuples."""
+    """A stage that reads reductions of one type element for element, with those as one of tuples."""
     first = totals[0]
     reducer = _SideBySide(tuple(Reducer(total.reducer) for total in totals), first.dtype)
     terms = tuple_of(*(terms_at(total, first) for total in totals))
     joint = define(first.name, first.axes, Reduction(reducer, first.reduced, terms))
-    values: dict[Expr, Expr] = dict(
-        zip((total[reader.axes] for total in totals), reducer.values(joint[reader.axes]), strict=True)
-    )
+    elements = [total[reader.axes[: len(total.axes)]] for total in (joint, *totals)]
+    values: dict[Expr, Expr] = dict(zip(elements[1:], reducer.values(elements[0]), strict=True))
     return replace(reader, body=transform(reader.body, lambda node: values.get(node, node)))
 
 

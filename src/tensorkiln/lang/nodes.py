@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from tensorkiln.core.symbolic import Symbol, sorted_symbols
+from tensorkiln.core.symbolic import Symbol, sorted_symbols, symbols_of
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.types import TensorType
 from tensorkiln.kernel.algorithm import Stage, Tensor, define, extent_of, tensors_behind
@@ -20,6 +20,7 @@ from tensorkiln.lang.tracing import Trace
 from tensorkiln.ops.primitives.custom import Custom, External, PaddedRows, Pointwise, no_meaning
 from tensorkiln.ops.primitives.reindex import reindex
 from tensorkiln.schedules.access import Access
+from tensorkiln.schedules.cpu.stage_loops import channel_axis
 from tensorkiln.schedules.sites import reads_each_once
 
 
@@ -77,6 +78,8 @@ def _pointwise(name: str, result: Stage, arguments: Mapping[Tensor, Value]) -> V
     fills_result = all(axis in access.body.symbols or axis.high == 0 for axis in result.axes)
     if not (is_arithmetic and fills_result and 0 < len(access.reads) == len({read.tensor for read in access.reads})):
         return None
+    if any(_moves_pixels(read, result) for read in access.reads):
+        return None
     views = [_view(arguments[read.tensor], read, result.axes) for read in access.reads]
     if result.axes and not any(view.rank for view in views):
         return None
@@ -90,6 +93,14 @@ def _pointwise(name: str, result: Stage, arguments: Mapping[Tensor, Value]) -> V
     scalars = [Tensor(f"operand{number}", view.dtype, ())[()] for number, view in enumerate(views)]
     identity = digest(define(name, (), formula(*scalars)))
     return views[0].graph.add(Pointwise(name, no_meaning, formula, result=result.dtype, identity=identity), *views)
+
+
+def _moves_pixels(read: Read, result: Stage) -> bool:
+    """Whether it rearranges interleaved channels within their rows, which only the automatic schedule does well."""
+    source, target = channel_axis(read.tensor), channel_axis(result)
+    pixels, columns = read.indices[:source], result.axes[:target]
+    keeps_rows = bool(pixels and columns) and columns[-1] in symbols_of(pixels[-1])
+    return keeps_rows and read.indices != result.axes and (source, target) != (None, None)
 
 
 def _view(argument: Value, read: Read, axes: Sequence[Symbol]) -> Value:

@@ -10,9 +10,11 @@ from tensorkiln.core.target import Target
 from tensorkiln.kernel import schedule as ir
 from tensorkiln.kernel.algorithm import Stage, Tensor, tensors_behind
 from tensorkiln.kernel.expr import Read
+from tensorkiln.kernel.instructions import Dot
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.schedule import Loop, ScheduleError, Split, Tail
 from tensorkiln.kernel.statements import LoopKind
+from tensorkiln.schedules.cpu.recasting import DotProductWanted
 
 _LONGEST_STRIDE = 4096
 _P = ParamSpec("_P")
@@ -133,6 +135,19 @@ class StageSchedule:
         _peel_above(found)
         return self
 
+    def dot_product(self) -> Self:
+        """Add up an int32 sum of products of narrow integers with the CPU's dot-product instruction.
+
+        Its last loop then counts words of several terms. The stages NAME.left and NAME.right pack the factors.
+        """
+        self._owner._names |= {f"{self._name}.left", f"{self._name}.right"}
+        if self._name in self._owner._stages:
+            total = self._owner._stages.get(f"{self._name}.total", self._stage)
+            if not isinstance(total.body, Dot):
+                raise DotProductWanted(self._name)
+            self._owner._placed.add(total)
+        return self
+
     @_move
     def specialize(self, loop: str) -> Self:
         """Give the loop's body a second copy with no boundary conditions, for the iterations that need none."""
@@ -210,7 +225,7 @@ class Schedule:
         self.lanes: int = min(target.lanes(schedule.output.dtype), ir.MOST_LANES)
         """How many elements of the result fill a vector register."""
         self.registers: int = target.registers
-        self._schedule, self._stages, self._names = schedule, stages, names | stages.keys()
+        self._schedule, self._stages, self._names = schedule, stages, {*names, *stages}
         self._is_for_gpu = bool(target.device)
         self._changed, self._placed = set[Stage](), set[Stage]()
         self._computed_at: dict[Stage, tuple[StageSchedule, str]] = {}

@@ -45,6 +45,13 @@ class Variant:
     def model(self) -> Model:
         return Model(build(self.source, Options()))
 
+    @cached_property
+    def interleaved(self) -> list[_Axis]:
+        """The inputs' axes in front of their rows that become the last of a result, as planes of colour do."""
+        last = {result.shape[-1] for result in self.results if len(result.shape) > 2}
+        planes = ((n, a, size) for n, each in enumerate(self.inputs) if each for a, size in enumerate(each.shape[:-2]))
+        return [(number, axis) for number, axis, size in planes if isinstance(size, Symbol) and size in last]
+
 
 class Variants:
     def __init__(self, definition: Definition) -> None:
@@ -59,12 +66,17 @@ class Variants:
         """A size is only made an int if the definition needs it, so PyTorch's symbolic ones mostly stay so."""
         settings = tuple([(name, *_hashable(name, value)) for name, value in attributes.items()])
         channels = tuple([(number, len(shape) - 1) for number, shape in enumerate(shapes) if _has_channels(shape)])
-        matrices = [(n, a) for n, shape in enumerate(shapes) if channels and _mixes_channels(shape) for a in (0, 1)]
+        others = [(n, a) for n, shape in enumerate(shapes) if channels and _mixes_channels(shape) for a in (0, 1)]
         while True:
-            fixed = (*self._fixed.get((kinds, settings), ()), *channels, *matrices)
+            fixed = (*self._fixed.get((kinds, settings), ()), *channels, *others)
             try:
                 sizes = tuple([(at, int(shapes[at[0]][at[1]])) for at in fixed])
-                return self._variant(kinds, settings, sizes, channels, padding)
+                variant = self._variant(kinds, settings, sizes, channels, padding)
+                if not (
+                    planes := [(n, a) for n, a in variant.interleaved if _has_channels((shapes[n][-1], shapes[n][a]))]
+                ):
+                    return variant
+                others += planes
             except SizesNeeded as needed:
                 asked = [at for at, size in self._symbols(kinds, channels).items() if size in needed.symbols]
                 if set(asked) <= set(fixed):

@@ -151,7 +151,7 @@ TK_VECTORS(_Float16, f16)
 
 /* The first `count` lanes. FIRST is for a count that is known once the loops are unrolled, and becomes a few narrower
    moves. SOME is for any other: unrolled, a tile's worth of those would take seconds to compile. */
-#define TK_EACH_LANE(T, count) _Pragma("GCC unroll 16") for (int lane = 0; lane < TK_LANES(T); lane++) if (lane < (count))
+#define TK_EACH_LANE(T, count) _Pragma("GCC unroll 64") for (int lane = 0; lane < TK_LANES(T); lane++) if (lane < (count))
 #define TK_LANE_LOOP(T, count) for (int lane = 0; lane < (count); lane++)
 #define TK_LOAD_BY(LANES, T, address, count)                \
   ({                                                        \
@@ -200,6 +200,8 @@ TK_VECTORS(_Float16, f16)
 #define TK_LOAD_SOME(...) TK_LOAD_BY(TK_LANE_LOOP, __VA_ARGS__)
 #define TK_STORE_SOME(...) TK_STORE_BY(TK_LANE_LOOP, __VA_ARGS__)
 #endif
+/* What a gather reads in place of an empty table. */
+static const __attribute__((unused)) uint64_t tk_zeros[1];
 #define TK_GATHER(T, address, offsets)                                            \
   ({                                                                              \
     T all = {0};                                                                  \

@@ -14,15 +14,16 @@ from dataclasses import dataclass
 from tensorkiln.core.symbolic import Atom, Quotient, Symbol, symbols_of, terms_of
 from tensorkiln.kernel.algorithm import Stage, extent_of
 from tensorkiln.kernel.expr import Expr, Guard, Operation, Read, walk
-from tensorkiln.kernel.instructions import Word
+from tensorkiln.kernel.instructions import Dot, Word
+from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.placement import Placement
-from tensorkiln.kernel.schedule import Schedule, Scheduler
+from tensorkiln.kernel.schedule import Schedule, ScheduleError, Scheduler
 from tensorkiln.kernel.statements import LoopKind
 from tensorkiln.kernel.updates import Update
 from tensorkiln.schedules.access import Access
 from tensorkiln.schedules.consumers import follow_consumer, schedule_with_consumers
 from tensorkiln.schedules.costs import sized
-from tensorkiln.schedules.cpu.recasting import Recasting
+from tensorkiln.schedules.cpu.recasting import DotProductWanted, Recasting, fills_registers
 from tensorkiln.schedules.cpu.stage_loops import StageLoops, channel_axis, instructions, keeps_pixels_whole
 from tensorkiln.schedules.cpu.strips import Grouping, Strips
 from tensorkiln.schedules.cpu.update_loops import schedule_update
@@ -72,16 +73,21 @@ class Automatic(KernelFamily[Grouping]):
             else:
                 loops[stage].schedule(s, bodies[stage], strips.place(stage), is_flat)
         for total, consumer in consumers.items():
-            if total in bodies and (total not in own or s.placements[total] is None):
-                follow_consumer(
-                    s,
-                    total,
-                    consumer,
-                    keeps_loops=total in own,
-                    lanes=0 if consumer in own else loops[consumer].row_lanes,
-                )
+            if total in bodies and s.placements[total] is None:
+                lanes = 0 if consumer in own else loops[consumer].row_lanes
+                keeps_loops = total in own and bool(lanes or _has_own_tile(s, total))
+                follow_consumer(s, total, consumer, keeps_loops, lanes)
+            if total in own and isinstance(total.body, Dot):
+                self._check_dot_product(s, total, consumer)
         _keep_guards_at_edges(s, bodies, consumers)
         return s
+
+    def _check_dot_product(self, s: Schedule, total: Stage, consumer: Stage) -> None:
+        if not (self.target.is_scalar or fills_registers(s, total, self.target)):
+            raise ScheduleError(
+                f"the dot products of {total.name} take whole registers, so it or {consumer.name} must be vectorized "
+                f"along {total.axes[-1].name} by {self.target.lanes(total.dtype)} lanes"
+            )
 
     def _as_the_user_says(self) -> tuple[Schedule, dict[Stage, Stage], set[Stage]]:
         """The schedule so far, the consumers, and the stages that the user has spoken of."""
@@ -91,12 +97,23 @@ class Automatic(KernelFamily[Grouping]):
             out = self.epilogue.after_updates(core) if core.updates else self.epilogue.joined(core)
             s, consumers = schedule_with_consumers(out)
             stages = {stage.name: stage for stage in s.stages}
-            return s, consumers, self.scheduler(s, stages, self.target) if self.scheduler else set()
+            try:
+                return s, consumers, self.scheduler(s, stages, self.target) if self.scheduler else set()
+            except DotProductWanted as wanted:
+                return attempt(recasting.with_words(wanted.name, self.core))
 
         recasting = Recasting.of(self.core, is_unscheduled=self.scheduler is None)
         if self.scheduler and recasting != Recasting():
             recasting = recasting.beside(*attempt(Recasting()), self.target)
         return attempt(recasting)
+
+
+def _has_own_tile(s: Schedule, total: Stage) -> bool:
+    """Whether a user has done more to a reduction than to split, reorder and unroll the loops over its terms."""
+    kept, loops = s.axis_loops(total)[: len(total.axes)], s.loops(total)
+    hosts = {*s.placements.values(), *(loop for rule in s.prefetches for loop in (rule.after, rule.during))}
+    is_changed = loops[: len(kept)] != kept or any(loop.kind != LoopKind.SERIAL or loop in hosts for loop in kept)
+    return is_changed or total in s.layouts or any(loop.has_partial_totals for loop in loops)
 
 
 def _store_what_repeats(
@@ -111,7 +128,7 @@ def _store_what_repeats(
     for stage in reversed(s.stages):
         is_input = isinstance(stage.body, Read) and stage.body.indices == stage.axes
         if isinstance(stage.body, Word):
-            s.compute_root(stage)
+            s.placements.setdefault(stage, None)
         elif stage not in s.placements and (not own or is_input):
             body = Access(stage).body if own and reads_each_once(stage) else stage.body
             if _is_worth_storing(stage, body, sites.of(stage), inlining):
@@ -124,7 +141,27 @@ def _store_what_repeats(
             ):
                 s.compute_root(stage)
                 s.store_as(stage, layout)
+        if stage in s.placements and stage not in (*own, *s.layouts) and not (stage.reducer or stage.updates):
+            _store_along_columns(s, stage, sites.of(stage), consumers, loops)
         (sites.store if stage in s.placements else sites.inline)(stage)
+
+
+def _store_along_columns(
+    s: Schedule,
+    stage: Stage,
+    sites: Sequence[Site],
+    consumers: Mapping[Stage, Stage],
+    loops: Mapping[Stage, StageLoops],
+) -> None:
+    """Turn a table that every row reads, such as a resize's weights for each column, to lie along the vectors."""
+    places: set[int | None] = set()
+    for reader, read in sites:
+        arranged = loops.get(consumers.get(reader, reader))
+        is_shared = not read.symbols >= {axis for axis in reader.axes[: channel_axis(reader)] if axis.high != 0}
+        places.add(arranged.place_of_column(reader, read) if arranged and is_shared else None)
+    match list(places):
+        case [int(place)] if place != loops[stage].column:
+            s.store_as(stage, Layout((*(other for other in range(len(stage.axes)) if other != place), place)))
 
 
 def _is_worth_storing(stage: Stage, body: Expr, sites: Sequence[Site], inlining: float) -> bool:

@@ -8,7 +8,7 @@ from tensorkiln.core.dtypes import BOOL, I64, U8
 from tensorkiln.core.indexing import flatten, stride_along
 from tensorkiln.core.symbolic import Quotient, Symbol, highest, symbols_of, terms_of
 from tensorkiln.core.target import Target
-from tensorkiln.kernel.algorithm import Stage, Tensor, reads
+from tensorkiln.kernel.algorithm import Stage, Tensor, extent_of, reads
 from tensorkiln.kernel.expr import Constant, Expr, Guard, Index, Lookup, Opcode, Operation, Read, walk
 from tensorkiln.kernel.layout import Layout
 from tensorkiln.kernel.likely import Likely
@@ -37,17 +37,18 @@ class StageLoops:
 
     def __init__(self, target: Target, stage: Stage, consumers: Mapping[Stage, Stage]) -> None:
         self._target, self._stage = target, stage
-        self._total = total = next((total for total, consumer in consumers.items() if consumer is stage), None)
-        long = _long_axes(stage)
+        self.total = total = next((total for total, consumer in consumers.items() if consumer is stage), None)
+        long = long_axes(stage)
         self.column = long[-1] if long else None
         self._row = shared_axis(total) if total else None
         lanes = min(lanes_for(target, stage.body), target.lanes(stage.dtype))
         if total:
             floats = (node.dtype for node in walk(total.body) if node.dtype.is_float)
             lanes = min(MOST_LANES, *map(target.lanes, (total.dtype, *floats)))
-            if any(value.dtype.bytes < total.dtype.bytes for value in parts_of(total.body)):
-                lanes = min(2 * lanes, target.lanes(U8))  # A tuple's narrower values then fill a register too.
-        self.row_lanes = lanes if total and self._row is None and runs_along_terms(total, self.column) else 0
+            if has_narrow_values(total) or (_sums_each_channel(total) and total.dtype.is_integer):
+                lanes = min(2 * lanes, target.lanes(U8))  # The narrower values then fill more of a register.
+        is_along_terms = total and (runs_along_terms(total, self.column) or _sums_each_channel(total))
+        self.row_lanes = lanes if is_along_terms and self._row is None else 0
         """If the vectors run along the reduction, their lanes."""
         self._channel = channel_axis(stage)
         vectors = _WIDEST if total else 1
@@ -64,23 +65,46 @@ class StageLoops:
         return 1 if self.row_lanes else self._tile.columns
 
     @property
+    def lanes(self) -> int:
+        return self._tile.lanes
+
+    @property
     def is_plain(self) -> bool:
         """Whether it consumes no reduction."""
-        return self._total is None
+        return self.total is None
 
     def goes_by_rows(self, axis: int) -> bool:
         """Whether it loses nothing by being computed for one position on this axis at a time."""
         return self._row is None and self.column is not None and axis < self.column
 
+    def joint_planes(self, body: Expr) -> int | None:
+        """A short axis in front, such as colours, if its planes are made from the same pixels and so go together."""
+        if not self.is_plain or self._channel is not None or self.column is None:
+            return None
+        column = self._stage.axes[self.column]
+        moving = [read for read in reads(body) if column in read.symbols]
+        for place in range(self.column - 1):
+            axis, size = self._stage.axes[place], self._stage.shape[place]
+            is_short = isinstance(size, int) and 1 < size <= MOST_CHANNELS
+            if is_short and any(axis not in read.symbols or axis in symbols_of(read.indices[-1]) for read in moving):
+                return place
+        return None
+
+    def place_of_column(self, reader: Stage, read: Read) -> int | None:
+        """Which index of a read the vectors run along. The reader is the stage, or the reduction that it consumes."""
+        column = None if self.column is None or self.row_lanes else reader.axes[self.column]
+        places = [place for place, at in enumerate(read.indices) if column in symbols_of(at)]
+        return places[0] if len(places) == 1 else None
+
     def layout_for(self, read: Read) -> Layout | None:
         """Panels, if this read of a contraction's is of the operand that each row of tiles passes over."""
-        if self._total is None or self._row is None or self.column is None:
+        if self.total is None or self._row is None or self.column is None:
             return None
-        row, column = self._total.axes[self._row], self._total.axes[self.column]
+        row, column = self.total.axes[self._row], self.total.axes[self.column]
         if row in read.symbols or [at for at in read.indices if column in symbols_of(at)] != [column]:
             return None
         panelled = read.indices.index(column)
-        depth = [place for place, at in enumerate(read.indices) if not symbols_of(at).isdisjoint(self._total.reduced)]
+        depth = [place for place, at in enumerate(read.indices) if not symbols_of(at).isdisjoint(self.total.reduced)]
         outer = [place for place in range(len(read.indices)) if place != panelled and place not in depth]
         return Layout((*outer, panelled, *depth), panelled, self._tile.columns)
 
@@ -89,7 +113,7 @@ class StageLoops:
         if self.column is None or self.row_lanes:
             return
         stage, tile = self._stage, self._tile
-        if self._total is None:
+        if self.total is None:
             inner = self._vectorize(s, body, axes, is_flat)
         else:
             panels, *inner = split_columns(s, axes[self.column], tile)
@@ -109,13 +133,17 @@ class StageLoops:
         if stage in s.layouts:
             return list(s.vectorize(columns, self._tile.lanes))
         extent, channel = highest(stage.shape[self.column]), self._channel
-        if channel is not None and is_flat:
+        if channel is not None and is_flat and _gathers_pixels(stage, body):
+            unrolled.append(axes[channel])
+        elif channel is not None and is_flat:
             s.reorder(
                 *(loop for loop in s.loops(stage) if loop not in (columns, axes[channel])), columns, axes[channel]
             )
             columns, extent = s.fuse(columns, axes[channel]), extent * highest(stage.shape[channel])
         elif channel is not None:
             unrolled.append(self._in_planes(s, axes))
+        elif (plane := self.joint_planes(body)) is not None:
+            unrolled.append(axes[plane])
         if (channel is None or stage in s.layouts) and _is_enlarged(body, stage.axes[self.column]):
             columns, pair = s.split(columns, 2, Tail.PEEL)
             unrolled, extent = [*unrolled, pair], extent // 2
@@ -159,10 +187,20 @@ def keeps_pixels_whole(bodies: Mapping[Stage, Expr], own: Set[Stage]) -> bool:
         return is_stored_so and (stride_along(offset, x), stride_along(offset, c)) == (c.high + 1, 1)
 
     return all(
-        stage not in own and not stage.reducer and all(runs_along(node, *stage.axes[-2:]) for node in walk(body))
+        stage not in own
+        and not stage.reducer
+        and (_gathers_pixels(stage, body) or all(runs_along(node, *stage.axes[-2:]) for node in walk(body)))
         for stage, body in bodies.items()
         if channel_axis(stage) is not None and not isinstance(stage, Update)
     )
+
+
+def _gathers_pixels(stage: Stage, body: Expr) -> bool:
+    """Whether it takes each pixel from a column that is computed, as a resize does, so that any layout serves it."""
+    x, c = stage.axes[-2:]
+    picked = {node.position for node in walk(body) if isinstance(node, Lookup) and x in node.value.symbols}
+    pixels = [read for read in reads(body) if c in read.symbols and channel_axis(read.tensor) is not None]
+    return bool(pixels) and all(symbols_of(read.indices[-2]) & picked for read in pixels)
 
 
 def lanes_for(target: Target, body: Expr) -> int:
@@ -186,14 +224,27 @@ def instructions(body: Expr) -> float:
 
 def shared_axis(total: Stage) -> int | None:
     """The nearest axis along which a vector that the reduction loads stays the same."""
-    if not (long := _long_axes(total)):
+    if not (long := long_axes(total)):
         return None
-    loaded = [read for read in reads(total.body) if total.axes[long[-1]] in read.symbols]
+    loaded = [x for x in walk(total.body) if isinstance(x, Read | Lookup) and total.axes[long[-1]] in x.symbols]
     shared = (place for place in reversed(long[:-1]) if all(total.axes[place] not in x.symbols for x in loaded))
     return next(shared, None) if loaded else None
 
 
-def _long_axes(stage: Stage) -> list[int]:
+def has_narrow_values(total: Stage) -> bool:
+    """Whether it keeps a tuple of which some values are narrower than its planes."""
+    return any(value.dtype.bytes < total.dtype.bytes for value in parts_of(total.body))
+
+
+def _sums_each_channel(total: Stage) -> bool:
+    """Whether its few results would leave a vector nearly empty, while its terms are a row of interleaved pixels."""
+    moving = [read for read in reads(total.body) if total.reduced[-1] in read.symbols]
+    is_row = all(channel_axis(x.tensor) and stride_along(x.indices[-2], total.reduced[-1]) == 1 for x in moving)
+    is_long = sized(extent_of(total.reduced[-1])) >= MOST_LANES
+    return bool(moving) and is_row and is_long and all(highest(size) <= MOST_CHANNELS for size in total.shape[-1:])
+
+
+def long_axes(stage: Stage) -> list[int]:
     return [place for place, size in enumerate(stage.shape[: channel_axis(stage)]) if size != 1]
 
 

@@ -24,7 +24,8 @@ from tensorkiln.kernel.spans import Region, Span
 from tensorkiln.kernel.updates import Update
 from tensorkiln.schedules.costs import SHARED_BYTES_PER_CYCLE, TASK_WORK_CYCLES, blocks, sized
 from tensorkiln.schedules.cpu.moves import spread
-from tensorkiln.schedules.cpu.stage_loops import MOST_CHANNELS, StageLoops, instructions
+from tensorkiln.schedules.cpu.searches import TILE_BYTES, TILE_ROWS, offset_axes, offsets_outside
+from tensorkiln.schedules.cpu.stage_loops import MOST_CHANNELS, StageLoops, has_narrow_values, instructions
 
 _SHARED_ROWS = 24
 """For a task whose rows share work: a multiple of each tile's height, and a halo of two rows adds under a tenth."""
@@ -78,6 +79,7 @@ class Strips:
         for stage, body in bodies.items():
             for read in reads(*map(expand, stage.formulas)) if isinstance(stage, Update) else reads(body):
                 self._readers[read.tensor].add(stage)
+        self._searches = {stage: found for stage in bodies if not own and (found := self._stages_of_search(stage))}
 
     def place(self, stage: Stage) -> list[Loop]:
         """Returns a loop for each axis, as far as it is left to arrange. A stage comes after its readers."""
@@ -88,6 +90,8 @@ class Strips:
         if column is None:
             return axes
         long = [place for place, size in enumerate(stage.shape[:column]) if size != 1]
+        if stage in self._searches:
+            return self._in_tiles(stage, long[-1], column)
         row = long[-1] if long and not self._loops[stage].row_lanes else column
         # A few planes in front of the rows, such as colours, often read each other, so a task has them all.
         planes = [place for place in long if place < row and highest(stage.shape[place]) <= MOST_CHANNELS]
@@ -95,7 +99,10 @@ class Strips:
         members = self._members(stage, outer, row)
         if len(members) == 1 and row != column and self._loops[stage].is_plain:
             cycles = max(self._cycles(stage) * members[stage].row_elements, 1) / self._scale
-            spread(s, list(zip(axes[: row + 1], stage.shape, strict=False)), cycles)
+            joint = self._loops[stage].joint_planes(self._bodies[stage])
+            rows = [(axes[place], stage.shape[place]) for place in range(row + 1) if place != joint]
+            s.reorder(*(loop for loop, _ in rows), *(axes[place] for place in range(row) if place == joint))
+            spread(s, rows, cycles)
             return axes
         plain = [each for each in members if not each.reducer]
         slides = len(plain) > 1 and all(self._loops[each].goes_by_rows(members[each].axis) for each in plain)
@@ -110,6 +117,27 @@ class Strips:
         s.parallel(*tasks)
         for member in plain[1:]:
             self._places[member] = self._slide(member, members, axes[row], tasks[-1]) if slides else tasks[-1]
+        return axes
+
+    def _stages_of_search(self, consumer: Stage) -> list[Stage]:
+        """If it consumes a search: the stored stages that can be computed for one offset at a time."""
+        total = self._loops[consumer].total if consumer in self._loops else None
+        if total is None or self._loops[consumer].row_lanes or has_narrow_values(total):
+            return []  # Narrow values would be widened and narrowed again on each trip through memory.
+        stored = {stage: places for stage, places in offset_axes(total).items() if stage in self._bodies}
+        plain = [stage for stage in stored if not stage.reducer]
+        is_private = all(self._readers[stage] <= {total, *stored} for stage in stored)
+        return plain if is_private and all(self._loops[x].goes_by_rows(max(stored[x])) for x in plain) else []
+
+    def _in_tiles(self, stage: Stage, row: int, column: int) -> list[Loop]:
+        s, axes, total = self._s, self._s.loops(stage), self._loops[stage].total
+        assert total
+        strips, axes[row] = s.split(axes[row], max(int(TILE_ROWS * self._scale), 1))
+        width = TILE_BYTES // max(each.dtype.bytes for each in self._searches[stage])
+        tiles, axes[column] = s.split(axes[column], width)
+        s.reorder(*axes[:row], strips, tiles, *axes[row:])
+        s.parallel(*axes[:row], strips, tiles)
+        self._places |= dict.fromkeys(self._searches[stage], offsets_outside(s, total, tiles, self._loops[stage].lanes))
         return axes
 
     def _slide(self, stage: Stage, members: Mapping[Stage, _Member], rows: Loop, task: Loop) -> Loop:
@@ -131,7 +159,12 @@ class Strips:
         footprints, members = Footprints(self._bodies, set(tasks.values())), dict[Stage, _Member]()
         for stage in reversed(list(self._bodies)):
             if stage is not root:
-                is_free = stage not in self._own and not stage.updates and stage in footprints.regions
+                is_free = (
+                    stage not in self._own
+                    and stage not in self._searches
+                    and not stage.updates
+                    and stage in footprints.regions
+                )
                 if not is_free or not self._readers[stage] <= members.keys():
                     continue
                 region = footprints.settle(stage)
