@@ -127,6 +127,15 @@ def test_the_unguarded_copy_does_not_wait_for_a_tail_to_exist():
     assert values and not any(isinstance(node, Guard) for node in walk(*values))
 
 
+def test_a_single_block_that_may_be_full_has_a_copy_of_constant_extent():
+    x = Tensor("x", F32, (10,))
+    s = Schedule(doubled(x))
+    task = s.split(s.loops(s.output)[0], 4, Tail.SHORTEN)[1]
+    s.split(task, 4, Tail.PEEL)
+    assert 4 in [loop.extent for loop in lowered(s, For)]
+    check(Example(s.output, (x,), lambda x: 2 * x), s)
+
+
 def test_a_partitioned_pad_has_no_guards():
     example = algorithms.pooling(M, N)
     s, out, padded, _ = scheduled(example)

@@ -119,7 +119,8 @@ class Nest:
         return origin if self.value(origin.outer) is not None and self.wants_peel(origin) else None
 
     def wants_peel(self, split: Split) -> bool:
+        """Whether a block may be full or partial. Even a single block then gets a copy of constant extent."""
         if split.tail == Tail.SHORTEN or split in self.peeled:
             return False
         whole = self.extent(split.parent)
-        return whole % split.factor != 0 and not at_most(whole, split.factor)
+        return whole % split.factor != 0 and not at_most(whole, split.factor - 1)
