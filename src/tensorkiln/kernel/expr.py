@@ -239,6 +239,9 @@ class Load(Expr):
     def rebuilt(self, children: Sequence[Expr], sizes: Sequence[Size]) -> Expr:
         return Load(self.dtype, self.buffer, sizes[0])
 
+    def at(self, values: Mapping[Symbol, Size]) -> Load:
+        return Load(self.dtype, self.buffer, Substitution(values)(self.offset))
+
 
 @dataclass(frozen=True, eq=False)
 class Guard(Expr):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tensorkiln.core.dtypes import DType
 from tensorkiln.graph.types import TensorType
-from tensorkiln.kernel.algorithm import Stage, Tensor, compute
+from tensorkiln.kernel.algorithm import Stage, Tensor, alias
 from tensorkiln.kernel.builtins import Builtin
 from tensorkiln.kernel.copying import copied
 from tensorkiln.kernel.expr import Expr, transform
@@ -38,7 +38,8 @@ class Standalone:
         pairs = zip(self.algorithm.parameters, self.types, strict=True)
         inputs = tuple(Port(tensor.name, tensor, given.dtype) for tensor, given in pairs if tensor and given)
         scheduler = self.algorithm.scheduler
-        staged = {port.tensor: _as_stage(port.tensor) for port in inputs if scheduler}
+        # A schedule may store a copy of an input.
+        staged = {port.tensor: alias(port.tensor.name, port.tensor) for port in inputs if scheduler}
         copies: dict[Tensor, Tensor] = {}
         outputs = []
         for number, (result, dtype) in enumerate(zip(filter(None, self.algorithm.results), stored, strict=True)):
@@ -46,11 +47,6 @@ class Standalone:
             copy = copied(result, staged, _with_builtins, lambda stage, copy: _first_copy(copies, stage, copy))
             outputs.append(Port("output" if len(stored) == 1 else f"output_{number}", copy, dtype))
         return TracedOperator(inputs, tuple(outputs), self.algorithm.trace.requirements, scheduler)
-
-
-def _as_stage(input: Tensor) -> Stage:
-    """A schedule may store a copy of an input."""
-    return compute(input.name, input.shape, lambda *at: input[at])
 
 
 def _first_copy(copies: dict[Tensor, Tensor], stage: Stage, copy: Stage) -> Stage:

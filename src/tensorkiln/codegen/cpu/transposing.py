@@ -8,7 +8,6 @@ from tensorkiln.codegen.cpu.shuffles import MOST_VECTORS
 from tensorkiln.codegen.scopes import Scopes
 from tensorkiln.core.dtypes import BOOL
 from tensorkiln.core.indexing import stride_along
-from tensorkiln.core.symbolic import Substitution
 from tensorkiln.kernel.expr import Application, Load, walk
 from tensorkiln.kernel.statements import WIDEST_VECTOR_BYTES, Buffer, For, Store
 
@@ -28,7 +27,7 @@ def load_transposed(scopes: Scopes, loop: For, iteration: str, name_of: Callable
             step, stride = (stride_along(load.offset, each.variable) for each in (loop, vector))
             if step in (1, -1) and (not isinstance(stride, int) or abs(stride) >= MOST_VECTORS):
                 first = 0 if step == 1 else loop.extent - 1
-                start = Load(load.dtype, load.buffer, Substitution({loop.variable: first})(load.offset))
+                start = load.at({loop.variable: first})
                 row = iteration if step == 1 else f"{scopes.size(first)} - {iteration}"
                 tiles[load] = f"{_load_tile(scopes, start, name_of(load.buffer), loop, vector)}[{row}]"
     return tiles

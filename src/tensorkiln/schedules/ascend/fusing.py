@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from tensorkiln.core.indexing import stride_along
 from tensorkiln.core.symbolic import Size, Symbol, index, product
 from tensorkiln.kernel.algorithm import extent_of
-from tensorkiln.kernel.expr import Expr, Load, substitute, walk
+from tensorkiln.kernel.expr import Expr, substitute, walk
 from tensorkiln.schedules.ascend.moves import moved
 from tensorkiln.schedules.ascend.nests import Axes, Fold, ProductNest, VectorNest, loads_in
 
@@ -22,7 +22,7 @@ def fused_vector(nest: VectorNest) -> VectorNest:
         axes, terms = _fused(sorted(fold.axes, key=consecutive.__getitem__), [fold.term], "j", nest.cuts)
         folds.append(Fold(fold.reducer, axes, substitute(fold.term, values | terms)))
     swept, own = _fused(nest.swept, [nest.formula, nest.target], "j", nest.cuts)
-    formula, target = substitute(nest.formula, values | own), _substituted(nest.target, values | own)
+    formula, target = substitute(nest.formula, values | own), nest.target.at(values | own)
     cuts = moved(nest.cuts, (values | own | terms).items())  # If the stage is a reduction, it is the last fold.
     return VectorNest(nest.name, nest.form, kept, (*folds,), swept, formula, target, cuts)
 
@@ -33,7 +33,7 @@ def fused_product(nest: ProductNest) -> ProductNest:
     depth, along_depth = _fused(nest.depth, loads, "k", nest.cuts)
     (column,), along_columns = _fused([nest.column], loads, "j", nest.cuts)
     values = along_rows | along_depth | along_columns
-    left, right, target = (_substituted(load, values) for load in loads)
+    left, right, target = (load.at(values) for load in loads)
     return ProductNest(nest.name, (*batch,), row, column, depth, left, right, target, moved(nest.cuts, values.items()))
 
 
@@ -60,9 +60,3 @@ def _fused(
     merged = tuple(index(f"{prefix}{number}", product(map(extent_of, run))) for number, run in enumerate(runs))
     values: dict[Symbol, Size] = dict.fromkeys(axes, 0)
     return merged, values | {run[-1]: axis for run, axis in zip(runs, merged, strict=True)}
-
-
-def _substituted(load: Load, values: dict[Symbol, Size]) -> Load:
-    result = substitute(load, values)
-    assert isinstance(result, Load)
-    return result

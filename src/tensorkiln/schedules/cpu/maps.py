@@ -56,8 +56,7 @@ class Map(Streaming):
         if not moving:
             return Schedule(out)
         lanes = min(self.lanes(node.dtype) for node in access.nodes if node is access.body or node.dtype.is_float)
-        if lanes > 1 and (along := access.gathered_axis) not in (None, moving[-1]) and access.picks_along(moving[-1]):
-            assert along
+        if lanes > 1 and access.picks_along(moving[-1]) and (along := access.gathered_axis):
             return _gathering_in_tiles(access, along, moving[-1], lanes, cycles)
         s = Schedule(out)
         *others, last = _runs(s, access)

@@ -8,7 +8,7 @@ arguments: layers that differ only in those print the same text, and share one k
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -16,7 +16,6 @@ from tensorkiln.core.dtypes import F16, F32, I32, U8
 from tensorkiln.core.indexing import stride_along
 from tensorkiln.core.symbolic import (
     Size,
-    Substitution,
     Symbol,
     at_most,
     ceil_div,
@@ -172,8 +171,8 @@ class _Kernel:
         own, *lines, term = factor.stage.axes
         start = {own: batch if own.high != 0 else 0, term: first}
         fixed = dict.fromkeys((*lines, *(axis for axis, at in start.items() if at == 0)), 0)
-        place = _moved(factor.place(formulas), fixed)
-        return _moved(_Strides(program, [*start], self.dimensions).of_place(place), start)
+        place = factor.place(formulas).at(fixed)
+        return _Strides(program, [*start], self.dimensions).of_place(place).at(start)
 
     def _finish(
         self, program: BlockProgram, formulas: Formulas, part: Size, batch: Size, totals: Array, places: Array
@@ -203,7 +202,7 @@ class _Kernel:
             with program.unrolled(member):
                 at = fetch(height + 1, width + 1)
                 with program.when(height - 1 - at[outer[-1]], width - 1 - at[piece]):
-                    program.store(_moved(place, at), results[member, lane], lane)
+                    program.store(place.at(at), results[member, lane], lane)
 
 
 @dataclass(frozen=True)
@@ -231,7 +230,3 @@ class _Strides:
                     self._made[axis, stride] = unit * self.program.argument(stride // unit)
                 offset += (self._made[axis, stride] - stride) * axis
         return Load(place.dtype, place.buffer, offset)
-
-
-def _moved(place: Load, indices: Mapping[Symbol, Size]) -> Load:
-    return Load(place.dtype, place.buffer, Substitution(indices)(place.offset))
