@@ -257,7 +257,8 @@ def test_a_missing_extra_is_named_in_one_line(other_wheels):
         tk.compile(LAYERS, **OFFLOAD)
 
 
-def test_other_headers_are_compiled_afresh(monkeypatch):
+def test_other_headers_are_compiled_afresh(monkeypatch, tmp_path):
+    monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path))
     made, source = [], "#include <cutlass/version.h>\n/* Only this test has it. */"
     monkeypatch.setattr(nvrtc, "_compile", lambda _, flags: made.append(flags[-1]) or (b"", b"", ""))
     for folder, version in (("here", "4.2"), ("there", "4.2"), ("here", "4.3")):
